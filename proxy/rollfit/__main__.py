@@ -1,0 +1,3 @@
+from rollfit.cli import main
+
+main()

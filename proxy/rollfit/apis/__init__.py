@@ -1,0 +1,1 @@
+"""Each wire shape, in and out. Everything goes upstream as chat or completions."""

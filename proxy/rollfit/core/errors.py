@@ -1,0 +1,41 @@
+"""The one error tree. Every message names the cause and the remedy."""
+
+
+class RollfitError(Exception):
+    """Base of every error that rollfit raises on purpose."""
+
+
+class ConfigError(RollfitError):
+    """A flag, or a combination of flags, cannot work."""
+
+
+class StoreError(RollfitError):
+    """The store cannot be opened, read or written."""
+
+
+class ConflictError(RollfitError):
+    """A rollout was already finished in another way, or its attempt is ambiguous."""
+
+
+class UncountableError(RollfitError):
+    """This request, or this tokenizer, cannot be counted locally."""
+
+
+class HttpError(RollfitError):
+    """An error reply, before an API has put it in its own envelope."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after

@@ -1,0 +1,125 @@
+"""The record of a call, and of a finished rollout: what the store keeps and the API returns."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Outcome = Literal["passed", "clamped", "truncated", "dropped"]
+DropReason = Literal[
+    "prompt_too_long",
+    "bad_request",
+    "misconfigured",
+    "upstream_error",
+    "timeout",
+    "aborted",
+    "disconnected",
+    "bad_output",
+]
+CutBy = Literal["request", "response_cap", "window", "server"]
+Mode = Literal["train", "val"]
+Profile = Literal["generic", "agl-0", "agl-1"]
+Note = Literal[
+    "uncounted",  # neither a tokenizer nor the server could count the prompt
+    "count_mismatch",  # our count differed from the reply's usage
+    "first_turn_too_long",  # the prompt was over the budget before it had any history
+    "refitted",  # upstream reported an overflow, and the call was fitted and sent again
+    "rerun",  # sent again after a pause, or after a reply with no tokens
+    "repeated_prompt",  # cut to the same prompt as an earlier call of its rollout
+    "prompt_ids_missing",
+    "reply_ids_missing",
+    "logprobs_missing",
+]
+
+AGENT_FAULTS: frozenset[DropReason] = frozenset({"prompt_too_long", "bad_request"})
+
+
+class Choice(Struct, frozen=True, kw_only=True):
+    """One sample. Ids and logprobs are the server's, and None where it gave none."""
+
+    index: int = 0
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+    finish_reason: str | None = None
+    cut_by: CutBy | None = None
+    text: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Any] | None = None
+    # Set only in a completions call with several prompts, where it overrides the call's.
+    prompt_token_ids: list[int] | None = None
+
+
+class Cut(Struct, frozen=True, kw_only=True):
+    """What truncation did. Numbers are positions in the request's `messages` (or prompt list)."""
+
+    removed: list[tuple[int, int]] = []  # half-open ranges of messages left out
+    replaced: list[int] = []  # tool results replaced by the marker
+    shortened: list[int] = []  # messages that lost the middle of a text
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    """Seconds. `total` ends where the record is handed to the store."""
+
+    started_at: float = 0.0  # Unix time
+    total: float = 0.0
+    upstream: float = 0.0
+    paused: float = 0.0
+    overhead: float = 0.0  # total, less upstream and paused
+    first_token: float | None = None  # streams only
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """One request from an agent. Written once and never changed.
+
+    A dropped call is never a sample: its ids, if any, are a placeholder's or a fragment.
+    """
+
+    id: str
+    rollout_id: str | None = None
+    attempt_id: str | None = None
+    mode: Mode = "train"
+    api: str = "chat"
+    stream: bool = False
+    model: str | None = None
+    weight_version: str | int | None = None
+    retry_of: str | None = None
+    response_id: str | None = None  # the `id` of the chat or completions reply
+    upstream: str | None = None
+    status: int = 200  # as sent to the agent; 499 if it left first
+
+    outcome: Outcome = "passed"
+    is_drop: bool = False
+    drop_reason: DropReason | None = None
+    message: str | None = None  # the cause of a drop
+    placeholder: bool = False
+    task_cut: bool = False
+    cut: Cut | None = None
+    notes: list[Note] = []
+
+    window: int | None = None
+    prompt_cap: int | None = None
+    response_cap: int | None = None
+    counted_by: Literal["local", "server"] | None = None
+    prompt_tokens_original: int | None = None
+    prompt_tokens: int | None = None  # as forwarded; None if nothing was
+    reply_tokens: int = 0
+    max_tokens_requested: int | None = None
+    max_tokens: int | None = None
+    # Characters of the prompt as asked, by source: a role, `tool:<name>`, or `tool schemas`.
+    prompt_chars: dict[str, int] = {}
+
+    prompt_token_ids: list[int] | None = None
+    choices: list[Choice] = []
+    timing: Timing = field(default_factory=Timing)
+    request: dict[str, Any] | None = None  # as asked, with --store-text only
+
+
+class Rollout(Struct, frozen=True, kw_only=True):
+    """One finished attempt, with the calls that were recorded before it finished, oldest first."""
+
+    rollout_id: str
+    attempt_id: str | None = None
+    group_id: str | None = None
+    step: int | None = None
+    reward: float | None = None
+    finished_at: float = 0.0
+    calls: list[Call] = []

@@ -1,0 +1,35 @@
+"""JSON in and out: msgspec for speed, and the standard library for what only it accepts."""
+
+import json
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse what vLLM would parse, which includes NaN and lone surrogates. Raises ValueError."""
+    try:
+        try:
+            return _decode(data)
+        except (msgspec.MsgspecError, UnicodeError):
+            return json.loads(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def dumps(value: Any) -> bytes:
+    """Valid JSON: NaN and infinities become null, and lone surrogates stay escaped."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)).encode()
+
+
+def valid_text(text: str) -> str:
+    """Text that can be stored and logged: a lone surrogate becomes a question mark."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Metrics, logs and spans, all derived from the record of a call."""

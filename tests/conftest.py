@@ -1,0 +1,23 @@
+import importlib.util
+
+import pytest
+
+from tests.support.servers import real_vllm
+
+if importlib.util.find_spec("hypothesis"):  # the peers' environments do without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def vllm_url():
+    with real_vllm() as url:
+        yield url
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "vllm_url" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

@@ -1,0 +1,166 @@
+"""Start servers on loopback and stop them again. Standard library only: every peer imports it."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOW = 4608  # of the real vLLM; give rollfit a smaller --max-model-len to keep a test quick
+NO_TELEMETRY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+VLLM_ENV = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": str(min(os.cpu_count() or 1, 8)),
+    "VLLM_SERVER_DEV_MODE": "1",  # for /pause and /resume
+}
+
+
+@functools.cache
+def environment(name):
+    """The folder of a pinned environment, installed on first use."""
+    command = [sys.executable, ROOT / "scripts/env", name]
+    return Path(subprocess.check_output(command, text=True).strip())
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def fetch(url, body=None, *, method=None, headers=None, timeout=60):
+    """GET, or POST `body`, and return the parsed JSON (or the text). Raises on a failing status."""
+    data = None if body is None else json.dumps(body).encode()
+    headers = {"content-type": "application/json", **(headers or {})}
+    request = urllib.request.Request(url, data, headers, method=method)
+    with urllib.request.urlopen(request, timeout=timeout) as reply:
+        text = reply.read().decode()
+        return json.loads(text) if "json" in reply.headers.get("content-type", "") else text
+
+
+def wait_for(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {timeout} s: {condition}")
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    """A process group that serves on `port`. Use it in a `with`, or call start() and stop()."""
+
+    def __init__(self, command, port, *, ready="/health", env=None, timeout=180, cwd=None):
+        self.command = [str(part) for part in command]
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.ready, self.timeout, self.cwd = ready, timeout, cwd
+        self.env = {**os.environ, **NO_TELEMETRY, **(env or {})}
+        self._log = tempfile.NamedTemporaryFile("ab", suffix=".log")  # noqa: SIM115
+        self.process = None
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self.command,
+            env=self.env,
+            cwd=self.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            wait_for(self._answers, self.timeout)
+        except BaseException as error:
+            self.stop(signal.SIGKILL)
+            error.add_note(self.log[-4000:])
+            raise
+        return self
+
+    def _answers(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"{self.command} exited with {self.process.returncode}")
+        try:
+            fetch(self.url + self.ready, timeout=5)
+        except OSError:
+            return False
+        return True
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process is None:
+            return
+        self.process.send_signal(how)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def _own(module, arguments, port, env=None, **options):
+    port = port or free_port()
+    command = [environment("dev") / "bin/python", "-m", module, *arguments, "--port", port]
+    env = {"PYTHONPATH": f"{ROOT / 'proxy'}:{ROOT}", **(env or {})}
+    return Server(command, port, env=env, **options)
+
+
+def rollfit(upstream, store, *flags, port=None, ready="/ready", **options):
+    """This checkout's `rollfit serve`."""
+    arguments = ["serve", "--upstream", upstream, "--store", store, *flags]
+    return _own("rollfit", arguments, port, ready=ready, **options)
+
+
+def fake_vllm(*flags, port=None):
+    """The stand-in for faults and speed: see fake_vllm.py."""
+    return _own("tests.support.fake_vllm", flags, port)
+
+
+def start_vllm(window=WINDOW, *flags, executable=None):
+    """Real vLLM generating on the CPU, or whichever `vllm` is named."""
+    port = free_port()
+    if executable:
+        command = [executable, "serve", MODEL]
+    else:
+        command = [environment("vllm-cpu") / "bin/python", "-m"]
+        command += ["vllm.entrypoints.openai.api_server", "--model", MODEL, "--dtype", "float32"]
+    command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", window, "--enforce-eager"]
+    command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", *flags]
+    return Server(command, port, env=VLLM_ENV, timeout=900)
+
+
+@contextlib.contextmanager
+def real_vllm():
+    """The URL of real vLLM: the one that $TEST_VLLM_URL names, else a new one."""
+    if url := os.environ.get("TEST_VLLM_URL"):
+        yield url
+    else:
+        with start_vllm() as server:
+            yield server.url
