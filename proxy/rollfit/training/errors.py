@@ -1,0 +1,65 @@
+"""What can go wrong on the trainer's side, and the drop-rate check."""
+
+from collections.abc import Mapping
+
+from rollfit.core.errors import ConfigError, RollfitError
+
+_UPSTREAM = "check the upstream's health and log"
+_REMEDIES = {
+    "prompt_too_long": "raise --max-prompt-tokens and the window, or shorten the system prompt "
+    "and tool schemas",
+    "task_cut": "raise --max-prompt-tokens and the window, or filter out the longest tasks",
+    "too_wide": "give the batch widths no smaller than the gateway's --max-prompt-tokens and "
+    "--max-response-tokens",
+    "reply_cut": "raise the reply's token limit, or keep cut replies",
+    "bad_request": "fix the agent's request; each call's record holds the server's message",
+    "misconfigured": "start vLLM with the flag that the gateway's log names",
+    "upstream_error": _UPSTREAM,
+    "bad_output": _UPSTREAM,
+    "aborted": "pause the gateway before updating weights",
+    "timeout": "raise --timeout, or lower the load",
+    "disconnected": "raise the agent's own timeout, or lower the load",
+    "ids_missing": "use vLLM 0.10.2 or later, with nothing in between that strips token ids",
+    "no_reward": "finish each rollout with a reward",
+    "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
+}
+
+
+class GatewayError(RollfitError):
+    """A gateway could not be reached, or refused a request of the training client."""
+
+
+class UntrainableError(RollfitError):
+    """Too many rollouts were dropped, or none has a token to train on.
+
+    `counts` holds the dropped rollouts by reason, out of `total` rollouts.
+    """
+
+    def __init__(self, problem: str, counts: Mapping[str, int], total: int) -> None:
+        # All three go into `args`, so the error survives pickling on its way out of a Ray task.
+        super().__init__(problem, dict(counts), total)
+        self.counts = {reason: count for reason, count in counts.items() if count}
+        self.total = total
+
+    def __str__(self) -> str:
+        lines = [self.args[0]]
+        for reason, count in sorted(self.counts.items(), key=lambda item: -item[1]):
+            remedy = _REMEDIES.get(reason, "see `rollfit report`")
+            lines.append(f"  {reason}: {count} ({remedy})")
+        return "\n".join(lines)
+
+
+def check_drop_rate(counts: Mapping[str, int], total: int, max_drop_rate: float = 0.5) -> None:
+    """Raise UntrainableError if more than `max_drop_rate` of `total` rollouts were dropped.
+
+    `counts` names each dropped rollout once, by its reason. A rate of 1 turns the check off.
+    """
+    if not 0 <= max_drop_rate <= 1:
+        raise ConfigError(f"max_drop_rate is a share from 0 to 1, not {max_drop_rate}.")
+    dropped = sum(counts.values())
+    if total and dropped / total > max_drop_rate:
+        problem = (
+            f"{dropped} of {total} rollouts were dropped, more than the {max_drop_rate:.0%} "
+            "that the maximum drop rate allows."
+        )
+        raise UntrainableError(problem, counts, total)
