@@ -1,0 +1,1 @@
+"""How many prompt tokens vLLM will see in a request."""

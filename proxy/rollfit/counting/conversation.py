@@ -1,0 +1,173 @@
+"""A request's messages and tools, in the form in which vLLM hands them to the chat template.
+
+Key order matters throughout, because templates print these objects as JSON. Nothing is validated
+beyond what counting needs: a malformed request may raise anything, and the caller reports it.
+"""
+
+import json
+from typing import Any
+
+from rollfit.core.errors import UncountableError
+from rollfit.core.wire import Json
+from rollfit.counting.rules import Rules
+
+_BILLING_HEADER = "x-anthropic-billing-header"
+# For each type of part that is text, the key that holds it.
+_TEXT_KEY = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "thinking": "thinking",
+    "refusal": "refusal",
+}
+_KNOWN_PART_KEYS = frozenset({"type", "text", "thinking", "refusal", "closed", "name", "uuid"})
+
+
+def messages_for_template(messages: list[Json], rules: Rules, *, as_parts: bool) -> list[Json]:
+    """`as_parts` is vLLM's "openai" content format; otherwise content is one string."""
+    if type(messages) is not list or not messages:
+        raise UncountableError("`messages` must be a list of at least one message")
+    conversation = []
+    for message in messages:
+        role, content = message["role"], message.get("content")
+        wants_parts = as_parts and not (role == "tool" and rules.joins_tool_content)
+        # This loop runs over every message of every turn, so plain text takes a short cut.
+        if type(content) is not str or not content or role == "system":
+            content = _content(message, rules, as_parts, wants_parts)
+        elif wants_parts:
+            content = [{"type": "text", "text": content}]
+        entry = {"role": role, "content": content}
+        if len(message) > 2 or "content" not in message:
+            entry = _with_other_fields(entry, message, rules)
+        conversation.append(entry)
+    return conversation
+
+
+def _content(message: Json, rules: Rules, as_parts: bool, wants_parts: bool) -> str | list[Json]:
+    content = message.get("content")
+    if not content and message["role"] == "assistant" and rules.refusal_fills_content:
+        content = message.get("refusal") or content
+    if content is None:
+        content = []
+    elif type(content) is str:
+        content = [content]
+    elif type(content) is not list:
+        raise UncountableError("a message's content must be text or a list of parts")
+    if message["role"] == "system" and rules.strips_billing_header:
+        content = [rest for part in content if (rest := _without_billing_header(part)) is not None]
+    parts = [_text_part(part, rules) for part in content]
+    if wants_parts:
+        return parts
+    # Only the string format drops empty parts, which shows in a tool result joined from parts.
+    return "\n".join([part["text"] for part in parts if as_parts or part["text"]])
+
+
+def _without_billing_header(part: Any) -> Any:
+    text = part if type(part) is str else part.get("type") == "text" and part["text"]
+    if not text or not text.startswith(_BILLING_HEADER):
+        return part
+    if rest := text.partition("\n")[2]:
+        return rest if type(part) is str else {**part, "text": rest}
+    return None
+
+
+def _text_part(part: Any, rules: Rules) -> Json:
+    if type(part) is str:
+        return {"type": "text", "text": part}
+    key = _TEXT_KEY.get(part.get("type"))
+    if key is None or type(part.get(key)) is not str:
+        raise UncountableError("a content part is not text, and only the server knows its size")
+    result = {"type": "text", "text": part[key]}
+    if len(part) > 2 and rules.keeps_part_extras:
+        result |= {name: value for name, value in part.items() if name not in _KNOWN_PART_KEYS}
+    return result
+
+
+def _with_other_fields(entry: Json, message: Json, rules: Rules) -> Json:
+    role = entry["role"]
+    if role == "assistant":
+        calls = message.get("tool_calls")
+        if calls or (calls is not None and not rules.drops_empty_tool_calls):
+            entry["tool_calls"] = [_tool_call(call, rules) for call in calls]
+        if (reasoning := reasoning_of(message, rules)) is not None:
+            if type(reasoning) is not str:
+                raise UncountableError("an assistant's reasoning is not text")
+            entry["reasoning"] = entry["reasoning_content"] = reasoning
+            if rules.aliases_thinking:
+                entry = {"thinking": reasoning, **entry}
+    elif role == "tool" and "tool_call_id" in message:
+        entry["tool_call_id"] = message["tool_call_id"]
+    elif role == "developer" and message.get("tools"):
+        raise UncountableError("a developer message has tools of its own")
+    if type(message.get("name")) is str:
+        entry["name"] = message["name"]
+    if rules.keeps_task and type(message.get("task")) is str:
+        entry["task"] = message["task"]
+    return entry
+
+
+def reasoning_of(message: Json, rules: Rules) -> Any:
+    reasoning = message.get("reasoning") if rules.reads_reasoning else None
+    if reasoning is None and rules.reads_reasoning_content:
+        return message.get("reasoning_content")
+    return reasoning
+
+
+def _tool_call(call: Json, rules: Rules) -> Json:
+    given = call["function"]
+    function = {"arguments": None, "name": given["name"], **given}
+    function["arguments"] = _arguments(given["arguments"], rules)
+    result = {"id": call["id"], "function": None, "type": "function", **call}
+    result["function"] = function
+    return result
+
+
+def _arguments(text: str, rules: Rules) -> Any:
+    if text == "" and rules.forgives_empty_arguments:
+        return {}
+    try:
+        arguments = json.loads(text)
+    except ValueError:
+        if not rules.forgives_bad_arguments:
+            raise UncountableError("a tool call's arguments are not JSON") from None
+        return {}
+    return {} if rules.forgives_bad_arguments and type(arguments) is not dict else arguments
+
+
+def without_developer_role(conversation: list[Json]) -> list[Json]:
+    """For templates that do not know the role."""
+    if not any(entry["role"] == "developer" for entry in conversation):
+        return conversation
+    renamed = [
+        {**entry, "role": "system"} if entry["role"] == "developer" else entry
+        for entry in conversation
+    ]
+    if not any(entry["role"] == "system" for entry in renamed[1:]):
+        return renamed
+    contents = [entry["content"] for entry in renamed if entry["role"] == "system"]
+    texts = [c if type(c) is str else "\n".join(part["text"] for part in c) for c in contents]
+    merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
+    return [merged, *(entry for entry in renamed if entry["role"] != "system")]
+
+
+def tools_for_template(tools: list[Json] | None, rules: Rules) -> list[Json] | None:
+    return None if tools is None else [_tool(tool, rules) for tool in tools]
+
+
+def _tool(tool: Json, rules: Rules) -> Json:
+    given = tool["function"]
+    function = {
+        "name": given["name"],
+        "description": given.get("description"),
+        "parameters": given.get("parameters"),
+    }
+    if not rules.drops_tool_extras:
+        return {"type": "function", "function": None, **tool} | {"function": function | given}
+    result = {"type": "function", "function": function}
+    if given.get("strict") is not None:
+        function["strict"] = given["strict"]
+    if tool.get("defer_loading") is not None:
+        result["defer_loading"] = function["defer_loading"] = tool["defer_loading"]
+    if given.get("defer_loading") is not None:
+        function["defer_loading"] = given["defer_loading"]
+    return result

@@ -1,0 +1,78 @@
+"""The fastest way to tokenise that gives the same ids as transformers."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import fastokens
+
+# Counts the tokens of each text, adding no special tokens.
+Engine = Callable[[list[str]], list[int]]
+
+# Where engines and pre-tokenizers tend to disagree: runs of spaces and digits, contractions,
+# composed and decomposed accents, scripts without spaces, and either end of a text.
+PROBES = (
+    "",
+    " ",
+    "\n\n",
+    "a  42 1234567 3.14159e-10 0x1F ١٢٣ ½",
+    "  It's THEY'LL we'Ve don’t  \t tabs\r\n\r\n\n  end  ",
+    'def f(x):\n        return {"k": [x**2, None]}  # ok?!...\n\n\n',
+    "caf\u00e9 cafe\u0301 \ufb01 \u212b Straße İstanbul \u00a0\u2003\u2028\u200b\ufeff\u2581x",
+    "漢字とカタカナ，한국어 ภาษาไทย हिन्दी Привет مرحبا 👩‍👩‍👧 🇩🇪",
+    "camelCaseHTTPServer snake_case /a/b.txt <a href='x'>&amp;</a> " + "=" * 200 + " " * 70 + "x",
+)
+
+
+def choose_engine(tokenizer: Any) -> tuple[str, Engine]:
+    """Try each engine on the probes, alone and around the tokenizer's added tokens."""
+    added = list(tokenizer.get_added_vocab())
+    tokens = added[:32] + added[32:][-32:]
+    probes = [*PROBES, *(f"{token}a {token} b\n{token}\n {token}{token}" for token in tokens)]
+    expected = [tokenizer.encode(probe, add_special_tokens=False) for probe in probes]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or _ids(backend.encode_batch_fast, probes) != expected:
+        return "transformers", _transformers(tokenizer)
+    # fastokens refuses the kinds of tokenizer that it does not implement.
+    with contextlib.suppress(Exception):
+        # Not tokenizer.json: transformers rebuilds parts of that as it loads.
+        fast = fastokens.Tokenizer.from_json_str(backend.to_str())
+        if _ids(fast.encode_batch, probes) == expected:
+            return "fastokens", _fastokens(fast, _tokenizers(backend))
+    return "tokenizers", _tokenizers(backend)
+
+
+def _ids(encode_batch: Any, texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
+
+
+def _fastokens(fast: Any, fallback: Engine) -> Engine:
+    def count(texts: list[str]) -> list[int]:
+        counts = []
+        for text in texts:
+            try:
+                counts.append(len(fast.encode(text)))
+            except ValueError:  # a byte that the vocabulary lacks, which tokenizers skips
+                counts += fallback([text])
+        return counts
+
+    return count
+
+
+def _tokenizers(backend: Any) -> Engine:
+    def count(texts: list[str]) -> list[int]:
+        # Of tokenizers' methods, only the batch ones let other threads run.
+        return list(map(len, backend.encode_batch_fast(texts, add_special_tokens=False)))
+
+    return count
+
+
+def _transformers(tokenizer: Any) -> Engine:
+    lock = threading.Lock()  # a tokenizer written in Python promises nothing about threads
+
+    def count(texts: list[str]) -> list[int]:
+        with lock:
+            return [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+
+    return count

@@ -1,0 +1,92 @@
+"""Tokenise only what is new in a prompt.
+
+A tokenizer cuts its input at added tokens before it does anything else, so a prompt can be cut
+just before one of them and its pieces counted apart. An agent's next turn repeats all pieces but
+the last few.
+"""
+
+from typing import Any
+
+from rollfit.counting.engines import PROBES, Engine
+
+# Just under a size at which CPython doubles a dict. A full generation takes about 35 MB.
+GENERATION = 349_000
+
+
+class PieceCounter:
+    """Remembers counts by a 64-bit hash, so its memory does not depend on the texts' length.
+
+    There are two generations: when the young one is full it replaces the old one, and a hit in
+    the old one is copied back. Threads need no lock, as a race can only lose an entry.
+    """
+
+    def __init__(self, engine: Engine, boundary: str | None, generation: int = GENERATION) -> None:
+        self._engine = engine
+        self._boundary = boundary
+        self._generation = generation
+        self._young: dict[int, int] = {}
+        self._old: dict[int, int] = {}
+
+    def count_whole(self, text: str) -> int:
+        # Python hashes a string's memory, which is the same for "\x01\x01" and "\u0101".
+        key = hash(text) + len(text)
+        count = self._young.get(key)
+        return self._recall([key], [text], "") if count is None else count
+
+    def count(self, text: str) -> int:
+        if self._boundary is None:
+            return self._engine([text])[0]
+        head, *pieces = text.split(self._boundary)
+        # Inverted, because these pieces are counted with the boundary in front.
+        keys = [~(hash(piece) + len(piece)) for piece in pieces]
+        return self.count_whole(head) + self._recall(keys, pieces, self._boundary)
+
+    def _recall(self, keys: list[int], pieces: list[str], prefix: str) -> int:
+        total = 0
+        young = self._young
+        new_keys, new_texts = [], []
+        for key, piece in zip(keys, pieces, strict=True):
+            if (count := young.get(key)) is not None:
+                total += count
+            elif (count := self._old.get(key)) is not None:
+                total += self._remember(key, count)
+            else:
+                new_keys.append(key)
+                new_texts.append(prefix + piece)
+        if new_keys:
+            total += sum(map(self._remember, new_keys, self._engine(new_texts)))
+        return total
+
+    def _remember(self, key: int, count: int) -> int:
+        if len(self._young) >= self._generation:
+            self._old, self._young = self._young, {}
+        self._young[key] = count
+        return count
+
+
+def choose_boundary(tokenizer: Any, engine: Engine, prompts: list[str]) -> str | None:
+    """The added token that recurs most in all of these sample prompts and is safe to cut before."""
+    added = list(tokenizer.added_tokens_decoder.values())
+    texts = [token.content for token in added]
+
+    def recurrence(token: Any) -> int:
+        return min((prompt.count(token.content) for prompt in prompts), default=0)
+
+    for token in sorted(filter(recurrence, added), key=recurrence, reverse=True):
+        if _always_starts_a_token(token, texts) and _cuts_exactly(token.content, engine, prompts):
+            return str(token.content)
+    return None
+
+
+def _always_starts_a_token(token: Any, added: list[str]) -> bool:
+    """Whether what comes before the token's text can neither change it nor be changed by it."""
+    text = token.content
+    if token.lstrip or token.single_word or text[0].isspace() or text[0].isalnum():
+        return False
+    starts = tuple(text[:length] for length in range(1, len(text)))
+    return not any(text in other[1:] or other.endswith(starts) for other in added)
+
+
+def _cuts_exactly(boundary: str, engine: Engine, prompts: list[str]) -> bool:
+    texts = [*prompts, *(f"{probe}{boundary}{probe}{boundary}{boundary}" for probe in PROBES)]
+    return list(map(PieceCounter(engine, boundary).count, texts)) == engine(texts)

@@ -1,0 +1,104 @@
+"""The Jinja environment that chat templates expect, with short cuts through its slowest checks.
+
+rollfit renders without transformers, whose handling of messages changes between releases: the
+server's release decides the count, not the one installed here. Its deep copies of every
+conversation also cost more than the rendering.
+"""
+
+import json
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# Attributes that Jinja's sandbox allows on every object of exactly this type.
+_HARMLESS = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset(
+        {"endswith", "lstrip", "replace", "rsplit", "rstrip", "split", "startswith", "strip"}
+    ),
+    LoopContext: frozenset({"first", "index", "index0", "last", "length", "nextitem", "previtem"}),
+}
+_encode_json = json.JSONEncoder(ensure_ascii=False).encode
+_own_attribute = object.__getattribute__
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Each override answers only where the base class is sure to give the same answer."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        self.filters["tojson"] = _tojson
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = _strftime_now
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is Namespace:
+            values = _own_attribute(obj, "_Namespace__attrs")
+            if attribute in values and attribute[0] != "_" and not callable(values[attribute]):
+                return values[attribute]
+        elif attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str:
+            if argument in obj:
+                return obj[argument]
+            if argument not in _DICT_ATTRIBUTES:
+                return self.undefined(obj=obj, name=argument)
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
+            # Jinja adds these two for functions that take its context, which built-ins never do.
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+
+class _Generation(Extension):
+    """{% generation %} marks the assistant's text for training, and adds nothing to a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this neither sorts keys nor escapes HTML."""
+    if not ensure_ascii and indent is None and separators is None and not sort_keys:
+        return _encode_json(value)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

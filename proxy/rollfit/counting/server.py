@@ -1,0 +1,54 @@
+"""Ask vLLM's POST /tokenize a question that has the same answer as the real call."""
+
+from typing import Any, Literal
+
+from rollfit.core.wire import Json
+from rollfit.counting.conversation import reasoning_of
+from rollfit.counting.rules import Rules, rules_for
+from rollfit.counting.template import optional_variables
+
+_COMPLETION_FIELDS = ("model", "prompt", "add_special_tokens")
+_CHAT_FIELDS = (
+    "model",
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    # From 0.35 /tokenize reads these, which models that render without Jinja need.
+    "documents",
+    "reasoning_effort",
+    "response_format",
+)
+
+
+def tokenize_body(
+    body: Json, endpoint: Literal["chat", "completions"], server_version: str | None
+) -> Json:
+    """Never raises and never changes `body`: what is malformed is left for the server to refuse."""
+    fields = _CHAT_FIELDS if endpoint == "chat" else _COMPLETION_FIELDS
+    result = {name: body[name] for name in fields if body.get(name) is not None}
+    if endpoint == "completions":
+        return result
+    rules = rules_for(server_version)
+    if isinstance(messages := result.get("messages"), list):
+        result["messages"] = [_with_reasoning(message, rules) for message in messages]
+    if isinstance(kwargs := result.get("chat_template_kwargs", {}), dict):
+        # Older versions ignore the fields themselves, but all pass kwargs on to the template.
+        variables = optional_variables(body, rules)
+        merged = kwargs | variables if rules.fields_beat_kwargs else variables | kwargs
+        if merged:
+            result["chat_template_kwargs"] = merged
+    return result
+
+
+def _with_reasoning(message: Any, rules: Rules) -> Any:
+    """Only the chat endpoint renames `reasoning_content` to `reasoning`."""
+    if not isinstance(message, dict) or "reasoning_content" not in message:
+        return message
+    reasoning = reasoning_of(message, rules)
+    return message if reasoning is None else {**message, "reasoning": reasoning}
