@@ -1,0 +1,134 @@
+"""The pieces of a chat request, in the form that a chat client would send them."""
+
+from rollfit.apis.translation.fields import Fields
+from rollfit.core.wire import Json
+
+_COMMON: dict[str, type] = {"model": str, "stream": bool, "temperature": float, "top_p": float}
+# What vLLM's users put in `extra_body`. Upstream checks the values.
+VLLM_FIELDS = (
+    "allowed_token_ids",
+    "bad_words",
+    "cache_salt",
+    "chat_template_kwargs",
+    "frequency_penalty",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "logit_bias",
+    "min_p",
+    "min_tokens",
+    "mm_processor_kwargs",
+    "presence_penalty",
+    "priority",
+    "repetition_penalty",
+    "return_token_ids",
+    "seed",
+    "skip_special_tokens",
+    "stop",
+    "stop_token_ids",
+    "structured_outputs",
+    "thinking_token_budget",
+    "top_k",
+    "vllm_xargs",
+)
+
+
+def present(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def sampling(request: Fields, limit_name: str) -> Json:
+    """The fields that need no translation, and the reply's limit."""
+    limit = request.get(limit_name, int)
+    if limit is not None and limit < 1:
+        raise request.invalid(limit_name, "must be at least 1.")
+    body = {name: request.get(name, kind) for name, kind in _COMMON.items()}
+    body |= {name: request.any(name) for name in VLLM_FIELDS}
+    return present({**body, "max_tokens": limit})
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def function_tool(tool: Fields, parameters: Json | None) -> Json:
+    function: Json = {
+        "name": tool.need("name", str),
+        "description": tool.get("description", str),
+        "parameters": parameters,
+        # Templates print `strict` when it is there, and false is what its absence means.
+        "strict": tool.get("strict", bool) or None,
+    }
+    return {"type": "function", "function": present(function)}
+
+
+def tool_fields(request: Fields, tools: list[Json], choice: Json | str | None) -> Json:
+    """`choice` is as in chat. vLLM refuses an empty list of tools, and any choice among none."""
+    if isinstance(choice, dict) and all(
+        tool["function"]["name"] != choice["function"]["name"] for tool in tools
+    ):
+        raise request.invalid("tool_choice", "names a tool that is not in `tools`. Add it there.")
+    if choice == "required" and not tools:
+        raise request.invalid("tool_choice", "requires a call, but offers no tool. Add one.")
+    return present({"tools": tools, "tool_choice": choice}) if tools else {}
+
+
+def named_choice(choice: Fields) -> Json:
+    return {"type": "function", "function": {"name": choice.need("name", str)}}
+
+
+def schema_format(spec: Fields) -> Json:
+    schema = {
+        "name": spec.get("name", str) or "output",
+        "description": spec.get("description", str),
+        "schema": spec.need("schema", dict),
+        "strict": spec.get("strict", bool),
+    }
+    return {"type": "json_schema", "json_schema": present(schema)}
+
+
+def _content(parts: list[Json]) -> str | list[Json]:
+    if len(parts) == 1 and parts[0]["type"] == "text":
+        return str(parts[0]["text"])
+    return parts or ""
+
+
+class History:
+    """Chat messages. The pieces of one assistant turn, sent apart, become one message again."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+
+    def say(self, role: str, parts: list[Json]) -> None:
+        if role != "assistant":
+            self.messages.append({"role": role, "content": _content(parts)})
+            return
+        message = self._assistant()
+        earlier = message["content"] or []
+        earlier = [text_part(earlier)] if isinstance(earlier, str) else earlier
+        message["content"] = _content(earlier + parts)
+
+    def reason(self, text: str) -> None:
+        # `reasoning` is the one name that every vLLM from 0.12 reads.
+        message = self._assistant()
+        message["reasoning"] = message.get("reasoning", "") + text
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        function = {"name": name, "arguments": arguments}
+        calls = self._assistant(after_text=True).setdefault("tool_calls", [])
+        calls.append({"id": call_id, "type": "function", "function": function})
+
+    def result(self, call_id: str, parts: list[Json]) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(parts)})
+
+    def _assistant(self, after_text: bool = False) -> Json:
+        """The turn under way. Its text ends it, unless it has calls: their results come next."""
+        if self.messages and (last := self.messages[-1])["role"] == "assistant":
+            is_open = after_text or last["content"] is None or "tool_calls" in last
+            if is_open:
+                return last
+        self.messages.append({"role": "assistant", "content": None})
+        return self.messages[-1]
