@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rollfit.core.errors import ConfigError, RollfitError
 
 _UPSTREAM = "check the upstream's health and log"
-_REMEDIES = {
+REMEDIES = {
     "prompt_too_long": "raise --max-prompt-tokens and the window, or shorten the system prompt "
     "and tool schemas",
     "task_cut": "raise --max-prompt-tokens and the window, or filter out the longest tasks",
@@ -20,6 +20,7 @@ _REMEDIES = {
     "timeout": "raise --timeout, or lower the load",
     "disconnected": "raise the agent's own timeout, or lower the load",
     "ids_missing": "use vLLM 0.10.2 or later, with nothing in between that strips token ids",
+    "logprobs_missing": "let logprobs through from vLLM, or build the batch without logprobs",
     "no_reward": "finish each rollout with a reward",
     "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
 }
@@ -44,7 +45,7 @@ class UntrainableError(RollfitError):
     def __str__(self) -> str:
         lines = [self.args[0]]
         for reason, count in sorted(self.counts.items(), key=lambda item: -item[1]):
-            remedy = _REMEDIES.get(reason, "see `rollfit report`")
+            remedy = REMEDIES.get(reason, "see `rollfit report`")
             lines.append(f"  {reason}: {count} ({remedy})")
         return "\n".join(lines)
 
