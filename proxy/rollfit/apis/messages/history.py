@@ -33,6 +33,8 @@ def chat_messages(request: Fields) -> list[Json]:
             _add_user(list(zip(kinds, blocks, strict=True)), history)
         else:
             _add_system(blocks, history)
+    if history.messages[-1:] == [{"role": "assistant", "content": ""}]:
+        history.messages.pop()  # an empty prefill asks for a fresh turn
     if len(history.messages) == before:
         raise request.invalid("messages", "is empty. Send at least one message.")
     return history.messages

@@ -4,6 +4,8 @@ from rollfit.apis.translation.turn import Passage, ToolCall, Turn
 from rollfit.core.errors import HttpError
 from rollfit.core.wire import Json
 
+UNENCRYPTED = "rollfit-plain:"
+
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens"}
 # A Response repeats these fields of its request. The values are the API's defaults.
@@ -85,6 +87,9 @@ def passage_item(turn: Turn, index: int, passage: Passage, request: Json) -> Jso
     item = {"id": item_id(turn, index, passage), "status": _status(turn, index)}
     if passage.kind == "reasoning":
         part: Json = {"type": "reasoning_text", "text": passage.text}
+        # LangChain sends reasoning back only from `encrypted_content` when it streams, or when
+        # it sets `store` to false.
+        item["encrypted_content"] = UNENCRYPTED + passage.text
         return {**item, "type": "reasoning", "summary": [], "content": [part]}
     part = {"type": "output_text", "text": passage.text, "annotations": []}
     part["logprobs"] = logprobs(turn.logprobs, request)

@@ -1,5 +1,6 @@
 """A Responses request, as a chat request."""
 
+from rollfit.apis.responses.reply import UNENCRYPTED
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
@@ -103,7 +104,11 @@ def _parts(item: Fields, name: str) -> list[Json]:
 
 
 def _reasoning(item: Fields) -> str:
-    parts = item.children("content") or item.children("summary")
+    sealed = item.get("encrypted_content", str) or ""
+    parts = item.children("content")
+    if not parts and sealed.startswith(UNENCRYPTED):
+        return sealed.removeprefix(UNENCRYPTED)
+    parts = parts or item.children("summary")
     if not parts:
         item.refuse({"encrypted_content": "Send the reasoning's text, or leave the item out."})
     return "\n".join(part.need("text", str) for part in parts)

@@ -38,6 +38,7 @@ class ResponseStream(TurnStream):
         item = reply.passage_item(self.turn, index, passage, {})
         (part,) = item["content"]
         item |= {"status": "in_progress", "content": []}
+        item.pop("encrypted_content", None)
         added = self._event("response.output_item.added", output_index=index, item=item)
         place = self._place(index, passage)
         return added + self._event("response.content_part.added", **place, part=part)
