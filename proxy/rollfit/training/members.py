@@ -68,7 +68,7 @@ def _member(rollout: Rollout, options: BatchOptions) -> Member:
     training = [call for call in rollout.calls if call.mode == "train"]
     calls = [call for call in training if call.id not in superseded]
     counts = Counter(calls_superseded=len(training) - len(calls))
-    refusal = _refusal(calls)
+    refusal = refusal_of(calls)
 
     reward = rollout.reward
     if reward is None and refusal == "prompt_too_long" and options.overflow_reward is not None:
@@ -95,7 +95,7 @@ def _member(rollout: Rollout, options: BatchOptions) -> Member:
     return Member(rollout, calls, reward, rows, reason, counts)
 
 
-def _refusal(calls: Sequence[Call]) -> str | None:
+def refusal_of(calls: Sequence[Call]) -> str | None:
     """The drop that shaped the rollout. An error that the agent recovered from is none."""
     for call in reversed(calls):
         if call.is_drop and (call.placeholder or call is calls[-1]):
