@@ -1,0 +1,1 @@
+"""Benchmarks. `scripts/bench` compares rollfit with its peers: see docs/performance.md."""

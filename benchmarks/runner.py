@@ -1,0 +1,123 @@
+"""A run: which gateway gets which work, each time as a new process, taking turns."""
+
+import contextlib
+import itertools
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.gateways import GATEWAYS, Gateway, Rollfit, UnfairRunError
+from benchmarks.load import Load
+from benchmarks.model import Model
+from benchmarks.rollouts import rollouts
+from benchmarks.works import Agents, Disk, Figures, Prepared, Turns, Work
+from tests.support.servers import Server, environment
+
+# work -> contender -> one sample for each repeat
+Samples = dict[str, dict[str, list[Figures]]]
+
+WORKS: dict[str, Work] = {
+    "8k": Turns(8_000, groups=24),
+    "64k": Turns(64_000, groups=10),
+    "80k": Turns(80_000, groups=10),
+    # The slowest gateway keeps up with four streams at this pace, so chunks arrive one by one.
+    "stream": Turns(8_000, groups=1, turns=2, chunk_gap=0.006),
+    "1000 agents": Agents(1000, seconds=8, deadline=16),
+    "256 agents": Agents(256, seconds=5, deadline=8),
+    "disk": Disk(8, turns=40),
+}
+# A contender is a gateway, or one of these variants of rollfit.
+WINDOWS = {"window 4k": 4096, "window 32k": 32_768}
+RECORDS = {"1,000 records": 1000, "10,000 records": 10_000}
+
+
+def log(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Runner:
+    def __init__(
+        self, model: Model, upstream: Server, scratch: Path, profiles: Path | None = None
+    ) -> None:
+        self._model, self._upstream, self._scratch = model, upstream, scratch
+        self._profiles = profiles
+        self._stores: dict[int, Path] = {}
+
+    def run(self, plan: dict[str, list[str]], repeats: int, works: dict[str, Work]) -> Samples:
+        samples: Samples = {name: defaultdict(list) for name in plan}
+        for name, contenders in plan.items():
+            prepared = Prepared(works[name], self._model, self._upstream)
+            for repeat in range(repeats):
+                shift = repeat * len(contenders) // repeats  # nobody is always first
+                order = contenders[shift:] + contenders[:shift]
+                with self._started(order) as gateways:
+                    for contender, gateway in zip(order, gateways, strict=True):
+                        figures = self._sample(prepared, gateway, f"{name} {contender}")
+                        samples[name][contender].append(figures)
+        return samples
+
+    def _sample(self, prepared: Prepared, gateway: Gateway, title: str) -> Figures:
+        try:
+            with self._profiled(gateway, title):
+                figures = prepared.sample(gateway)
+        except Exception as error:
+            error.add_note(f"{title}; its log ends:\n{gateway.server.log[-3000:]}")
+            raise
+        gateway.server.stop(signal.SIGKILL)  # at once: an overloaded one has a long backlog
+        log(f"{title:26} " + "  ".join(f"{key} {value:.5g}" for key, value in figures.items()))
+        return figures
+
+    @contextlib.contextmanager
+    def _started(self, contenders: list[str]) -> Iterator[list[Gateway]]:
+        """Start-up is slow, so all start together and then wait, idle, for their turn."""
+        with contextlib.ExitStack() as stack:
+            gateways = []
+            for contender in contenders:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
+                gateways.append(self._gateway(contender, Path(folder)))
+                stack.callback(gateways[-1].server.stop, signal.SIGKILL)
+            with ThreadPoolExecutor(len(gateways)) as pool:
+                list(pool.map(lambda gateway: gateway.server.start(), gateways))
+            yield gateways
+
+    def _gateway(self, contender: str, folder: Path) -> Gateway:
+        url = self._upstream.url
+        if contender in WINDOWS:
+            return Rollfit(url, folder, window=WINDOWS[contender])
+        if contender in RECORDS:
+            shutil.copy(self._store(RECORDS[contender]), folder)
+            return Rollfit(url, folder)
+        return GATEWAYS[contender](url, folder)
+
+    def _store(self, records: int) -> Path:
+        """A store that rollfit has filled with short rollouts of four turns."""
+        if records not in self._stores:
+            gateway = Rollfit(self._upstream.url, Path(tempfile.mkdtemp(dir=self._scratch)))
+            earlier = rollouts(self._model, "earlier", first_prompt=0, turns=4)
+            with gateway.server:
+                result = Load(32).run(gateway.target, itertools.islice(earlier, records // 4))
+            if result.calls != records:
+                raise UnfairRunError(f"stored {result.calls} of {records}: {result.errors}")
+            self._stores[records] = gateway.store
+        return self._stores[records]
+
+    @contextlib.contextmanager
+    def _profiled(self, gateway: Gateway, title: str) -> Iterator[None]:
+        if not (self._profiles and isinstance(gateway, Rollfit)):
+            yield
+            return
+        self._profiles.mkdir(parents=True, exist_ok=True)
+        output = self._profiles / f"{title.replace(' ', '-')}.txt"
+        command = [environment("bench") / "bin/py-spy", "record", "--format", "raw", "--function"]
+        command += ["--rate", "400", "--output", output, "--pid", str(gateway.server.process.pid)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
+            try:
+                yield
+            finally:
+                spy.send_signal(signal.SIGINT)

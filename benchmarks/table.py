@@ -1,0 +1,158 @@
+"""The rows that a run can measure, their targets, and the tables in Markdown."""
+
+import operator
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.gateways import GATEWAYS
+from benchmarks.runner import Samples
+
+_ALL = list(GATEWAYS)
+_RECORDING = [name for name, gateway in GATEWAYS.items() if gateway.recording_peer]
+
+# row -> work -> contenders
+ROWS = {
+    "8k": {"8k": _ALL},
+    "64k": {"64k": _ALL},
+    "truncated": {"8k": ["rollfit", "window 4k"], "64k": ["rollfit", "window 32k"]},
+    "stream": {"stream": [name for name in _ALL if GATEWAYS[name].streams]},
+    "throughput": {"1000 agents": _ALL},
+    "latency": {"256 agents": _ALL},
+    "prompt-scale": {"8k": ["rollfit"], "80k": ["rollfit"]},
+    "store-scale": {"8k": ["1,000 records", "10,000 records"]},
+    "disk": {"disk": ["rollfit"]},
+}
+
+
+class Figure(NamedTuple):
+    work: str
+    key: str
+    title: str
+    unit: str
+
+
+CPU_8K = Figure("8k", "cpu_ms", "CPU per turn, 8k prompts", "ms")
+CPU_64K = Figure("64k", "cpu_ms", "CPU per turn, 64k prompts", "ms")
+CHUNK = Figure("stream", "chunk_us", "CPU per streamed chunk", "µs")
+RATE = Figure("1000 agents", "calls_per_s", "1,000 agents: throughput", "calls/s")
+MEMORY = Figure("1000 agents", "peak_mb", "1,000 agents: peak memory", "MB")
+P50 = Figure("256 agents", "p50_ms", "256 agents: added latency, p50", "ms")
+P99 = Figure("256 agents", "p99_ms", "256 agents: added latency, p99", "ms")
+COMPARED = [CPU_8K, CPU_64K, CHUNK, RATE, MEMORY, P50, P99]
+
+_ERRORS = Figure("1000 agents", "errors", "1,000 agents: errors", "")
+_CPU_80K = Figure("80k", "cpu_ms", "", "ms")
+_STORE, _JSONL = (Figure("disk", key, "", "kB") for key in ("store_kb", "jsonl_kb"))
+
+
+class Goal(NamedTuple):
+    """`ours`, divided by the best of `peers` where there are any, against a bound."""
+
+    title: str
+    figure: Figure
+    relation: str
+    bound: float
+    peers: list[str]
+    ours: str = "rollfit"
+    base: Figure | None = None  # what the peers are measured by, if not `figure`
+
+
+_RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
+_SELF, _RLLM, _FEW = ["rollfit"], ["rllm", "rllm-sqlite"], ["1,000 records"]
+GOALS = [
+    Goal("CPU at 8k / best recording peer", CPU_8K, "≤", 0.4, _RECORDING),
+    Goal("CPU at 8k / LiteLLM", CPU_8K, "≤", 0.1, ["litellm"]),
+    Goal("CPU at 64k / best recording peer", CPU_64K, "≤", 0.5, _RECORDING),
+    Goal("CPU at 64k / LiteLLM", CPU_64K, "≤", 0.1, ["litellm"]),
+    Goal("CPU at 8k: cut to a 4k window / whole", CPU_8K, "≤", 2, _SELF, "window 4k"),
+    Goal("CPU at 64k: cut to a 32k window / whole", CPU_64K, "≤", 2, _SELF, "window 32k"),
+    Goal("CPU per streamed chunk / rllm", CHUNK, "≤", 2 / 3, _RLLM),
+    Goal("1,000 agents: throughput / best recording peer", RATE, "≥", 3, _RECORDING),
+    Goal("1,000 agents: errors", _ERRORS, "≤", 0, []),
+    Goal("1,000 agents: peak memory", MEMORY, "≤", 500, []),
+    Goal("256 agents: added latency at p50 / best recording peer", P50, "<", 1, _RECORDING),
+    Goal("CPU at 80k / at 8k", _CPU_80K, "≤", 12, _SELF, base=CPU_8K),
+    Goal("CPU at 8k: 10,000 records stored / 1,000", CPU_8K, "≤", 1.5, _FEW, "10,000 records"),
+    Goal("A 40-turn rollout: store / JSONL", _STORE, "≤", 1 / 20, _SELF, base=_JSONL),
+]
+
+
+def plan(rows: list[str], gateways: list[str]) -> dict[str, list[str]]:
+    """Each work with its contenders. Rows that need the same measurement share it."""
+    works: dict[str, list[str]] = {}
+    for row in rows:
+        for work, contenders in ROWS[row].items():
+            for contender in contenders:
+                chosen = (contender if contender in GATEWAYS else "rollfit") in gateways
+                if chosen and contender not in works.setdefault(work, []):
+                    works[work].append(contender)
+    return works
+
+
+def _values(samples: Samples, work: str, contender: str, key: str) -> list[float]:
+    return [sample[key] for sample in samples.get(work, {}).get(contender, []) if key in sample]
+
+
+def value(samples: Samples, figure: Figure, contender: str) -> float | None:
+    """The median of the repeats; errors are summed, since a median could hide them."""
+    values = _values(samples, figure.work, contender, figure.key)
+    return (sum if figure.key == "errors" else statistics.median)(values) if values else None
+
+
+def number(amount: float) -> str:
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+
+
+def _cell(samples: Samples, figure: Figure, contender: str) -> str:
+    amount = value(samples, figure, contender)
+    text = "-" if amount is None else number(amount)
+    if any(_values(samples, figure.work, contender, "abandoned")):
+        text += "†"
+    errors = sum(_values(samples, figure.work, contender, "errors"))
+    return f"{text} ({errors:,} errors)" if errors else text
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _comparison(samples: Samples) -> Iterator[str]:
+    figures = [figure for figure in COMPARED if figure.work in samples]
+    names = [name for name in GATEWAYS if any(name in samples[figure.work] for figure in figures)]
+    rows = [
+        [f"{figure.title} ({figure.unit})", *(_cell(samples, figure, name) for name in names)]
+        for figure in figures
+    ]
+    if names:
+        yield _markdown(["Work", *(GATEWAYS[name].label for name in names)], rows)
+    if any("†" in cell for row in rows for cell in row):
+        yield "† Calls were still open at the deadline, so the true latency is higher."
+
+
+def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
+    ours = value(samples, goal.figure, goal.ours)
+    measured = (value(samples, goal.base or goal.figure, peer) for peer in goal.peers)
+    bases = [amount for amount in measured if amount is not None]
+    if ours is None or (goal.peers and not bases):
+        return None
+    result, shown, ratio = ours, number(ours), ""
+    if bases:
+        best = max(bases) if goal.relation == "≥" else min(bases)
+        result = ours / best if best else float("inf")
+        shown, ratio = f"{shown} / {number(best)}", f"{result:.3g}"
+    failed = any(_values(samples, goal.figure.work, goal.ours, "errors"))
+    met = _RELATIONS[goal.relation](result, goal.bound) and not failed
+    target = f"{goal.relation} {goal.bound:.3g}"
+    verdict = "met" if met else "**missed**"
+    return [goal.title, f"{shown} {goal.figure.unit}".strip(), ratio, target, verdict]
+
+
+def tables(samples: Samples) -> str:
+    """All gateways side by side, then rollfit against each target that the samples can decide."""
+    parts = list(_comparison(samples))
+    if verdicts := [row for goal in GOALS if (row := _verdict(samples, goal))]:
+        parts.append(_markdown(["rollfit's", "Measured", "Ratio", "Target", "Result"], verdicts))
+    return "\n\n".join(parts)
