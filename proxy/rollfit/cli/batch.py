@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from rollfit.cli.files import add_store_flags, named_stores, output
+from rollfit.cli.files import add_step_flag, add_store_flag, named_stores, output
 from rollfit.core.record import Rollout
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, build_batch
@@ -30,7 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar = {int: "N", float: "F"}.get(how.get("type", str))
         parser.add_argument(flag, default=default, help=summary, metavar=metavar, **how)
 
-    add_store_flags(parser)
+    add_store_flag(parser)
+    add_step_flag(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     option("--max-prompt-tokens", "a row's prompt width", type=int, required=True)
     option("--max-response-tokens", "its response width, for all turns", type=int, required=True)

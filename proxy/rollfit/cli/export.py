@@ -8,13 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from rollfit.cli.files import add_store_flags, named_stores, output
+from rollfit.cli.files import add_step_flag, add_store_flag, named_stores, output
 from rollfit.core import wire
 from rollfit.store.reader import Reader
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_store_flags(parser)
+    add_store_flag(parser)
+    add_step_flag(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="(default: standard output)")
 
 

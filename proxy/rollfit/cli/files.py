@@ -1,4 +1,4 @@
-"""The stores that `batch` and `export` read, and the file that they write."""
+"""The stores that a command reads, and the file that it writes."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from typing import BinaryIO
 from rollfit.core.errors import ConfigError
 
 
-def add_store_flags(parser: argparse.ArgumentParser) -> None:
+def add_store_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--store",
         action="append",
@@ -18,6 +18,9 @@ def add_store_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="repeat it for several gateways (default: $ROLLFIT_STORE, else rollfit.db)",
     )
+
+
+def add_step_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=_step, metavar="N", help="only this step's rollouts")
 
 
@@ -28,11 +31,11 @@ def named_stores(args: argparse.Namespace) -> list[Path]:
 
 
 @contextmanager
-def output(path: Path, stores: Sequence[Path]) -> Iterator[BinaryIO]:
+def output(path: Path, stores: Sequence[Path], flag: str = "--out") -> Iterator[BinaryIO]:
     """A file that appears whole or not at all, so that no trainer reads half of it."""
     target = path.resolve()
     if any(str(target) == f"{s.resolve()}{end}" for s in stores for end in ("", "-wal", "-shm")):
-        raise ConfigError("--out names the store, which it would overwrite. Name another file.")
+        raise ConfigError(f"{flag} names the store, which it would overwrite. Name another file.")
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             with path.open("wb") as file:
@@ -48,7 +51,7 @@ def output(path: Path, stores: Sequence[Path]) -> Iterator[BinaryIO]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        problem = f"Cannot write {path} ({error.strerror}). Give --out a writable file."
+        problem = f"Cannot write {path} ({error.strerror}). Give {flag} a writable file."
         raise ConfigError(problem) from None
 
 
