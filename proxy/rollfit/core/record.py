@@ -22,6 +22,7 @@ Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
     "count_mismatch",  # our count differed from the reply's usage
     "first_turn_too_long",  # the prompt was over the budget before it had any history
+    "first_call_dropped",  # refused before its rollout had any real turn
     "refitted",  # upstream reported an overflow, and the call was fitted and sent again
     "rerun",  # sent again after a pause, or after a reply with no tokens
     "repeated_prompt",  # cut to the same prompt as an earlier call of its rollout

@@ -1,0 +1,1 @@
+"""One call from start to finish: parse, count, fit, send, capture, record, reply."""

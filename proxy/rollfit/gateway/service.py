@@ -1,0 +1,169 @@
+"""The gateway as a whole: its parts, their upkeep, and the way in for a call."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import httpx
+
+from rollfit.core.errors import HttpError, StoreError
+from rollfit.core.record import Profile
+from rollfit.gateway import advice
+from rollfit.gateway.draft import Draft, Responder
+from rollfit.gateway.fitter import Fitter
+from rollfit.gateway.flow import Flow, Parts, parse
+from rollfit.gateway.gate import Gate
+from rollfit.gateway.models import UNLISTED, Models
+from rollfit.gateway.policy import Policy
+from rollfit.gateway.recorder import Recorder
+from rollfit.gateway.retries import Retries
+from rollfit.settings import Settings
+from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
+from rollfit.telemetry.metrics import Metrics
+from rollfit.upstream.client import Upstream
+
+_UPKEEP_SECONDS = 2.0
+_SEARCH_SECONDS = 0.25  # between probes while no upstream answers
+
+
+class Gateway:
+    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None) -> None:
+        """Raises ConfigError or StoreError."""
+        self.settings, self.metrics, self._warnings = settings, Metrics(), Warnings()
+        self.in_flight = 0
+        self._spans = None
+        if settings.otlp_endpoint:
+            from rollfit.telemetry.spans import Spans  # needs the otel extra
+
+            self._spans = Spans(settings.otlp_endpoint)
+        self.upstream = Upstream(settings.upstream, transport)
+        self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
+        self.recorder = Recorder(settings, self.metrics, self._warnings)
+        self.gate, self.policy = Gate(), Policy(settings, self._warnings)
+        self._parts = Parts(
+            self.upstream,
+            self.models,
+            Fitter(self.upstream, settings.truncate, self._warnings),
+            self.gate,
+            self.policy,
+            Retries(self.recorder.writer),
+            self.recorder,
+            settings.timeout,
+        )
+        self._advised: set[Profile] = {"generic"}
+        self._wire_gauges()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        for line in advice.at_start(self.settings):
+            self._warnings.once(line, line)
+        stored = await self.recorder.write(lambda tables: tables.state("weight_version"))
+        self.gate.weight_version = stored if isinstance(stored, str | int) else None
+        loops = [
+            asyncio.create_task(_repeat(job))
+            for job in (self._watch_upstream, self._keep_store, self._summarise)
+        ]
+        try:
+            yield
+        finally:
+            for loop in loops:
+                loop.cancel()
+            self.models.close()
+            await self._let_calls_record()
+            await asyncio.to_thread(self.recorder.writer.close)
+            await self.upstream.close()
+            self._warnings.summarise()
+            if self._spans:
+                await asyncio.to_thread(self._spans.close)
+
+    def not_ready(self) -> str | None:
+        return self.recorder.failure or self.models.not_ready()
+
+    def profile(self, by_url: Profile) -> Profile:
+        if by_url not in self._advised:
+            self._advised.add(by_url)
+            for line in advice.for_profile(self.settings, by_url):
+                self._warnings.once(line, line)
+        return by_url if self.settings.trainer == "auto" else self.settings.trainer
+
+    async def handle(self, draft: Draft, out: Responder, rejection: HttpError | None) -> None:
+        span = None
+        if self._spans:
+            headers = draft.headers
+            span = self._spans.start(headers.get("traceparent"), headers.get("tracestate"))
+            headers.update(span.headers)
+        self.in_flight += 1
+        try:
+            await Flow(self._parts, draft, out).run(rejection)
+        finally:
+            self.in_flight -= 1
+            if span and draft.call:
+                span.end(draft.call)
+
+    async def count(self, draft: Draft) -> int:
+        """The exact size of a prompt as asked. It is no call, so it has no record."""
+        await parse(draft)
+        model = await self.models.get(draft.model, draft.headers)
+        count = await self._parts.fitter.count(draft, model)
+        if count is None:
+            raise HttpError(
+                400,
+                "Neither the tokenizer nor the server could count this request. Check the model's "
+                "name and the messages, or give rollfit --tokenizer.",
+            )
+        return count
+
+    async def resume(self, weight_version: str | int | None) -> None:
+        if weight_version is not None:
+            await self.recorder.write(lambda t: t.set_state("weight_version", weight_version))
+            self.gate.weight_version = weight_version
+        self.gate.resume()
+
+    def _wire_gauges(self) -> None:
+        metrics, replicas = self.metrics, self.upstream.replicas
+        metrics.series(UNLISTED)
+        metrics.in_flight.set_function(lambda: self.in_flight)
+        metrics.breaker_open.set_function(lambda: self.policy.breaker.is_open)
+        metrics.paused.set_function(lambda: self.gate.paused)
+        metrics.upstreams.labels("up").set_function(lambda: sum(r.up for r in replicas.all))
+        metrics.upstreams.labels("down").set_function(lambda: sum(not r.up for r in replicas.all))
+
+    async def _watch_upstream(self) -> float:
+        await self.models.refresh()
+        down = [replica.url for replica in self.upstream.replicas.all if not replica.up]
+        for url in down:
+            self._warnings.warn(url, f"Waiting for upstream {url}, which does not answer.")
+        problem = self.models.not_ready()
+        if len(down) == len(self.upstream.replicas.all):
+            return _SEARCH_SECONDS
+        if problem and all(model.settled for model in self.models.known):
+            self._warnings.once(problem, f"Not ready: {problem}.")
+        return _UPKEEP_SECONDS
+
+    async def _keep_store(self) -> float:
+        with suppress(StoreError):  # the recorder has counted and logged it
+            await self.recorder.maintain()
+        return _UPKEEP_SECONDS
+
+    async def _summarise(self) -> float:
+        self._warnings.summarise()
+        self.policy.remind()
+        return SUMMARY_SECONDS
+
+    async def _let_calls_record(self) -> None:
+        """Calls that the drain cancelled need a turn of the loop to hand in their records."""
+        deadline = time.monotonic() + 1
+        while self.in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+
+async def _repeat(job: Callable[[], Awaitable[float]]) -> None:
+    """Run `job` again after the seconds that it returns, whatever goes wrong in it."""
+    while True:
+        delay = _UPKEEP_SECONDS
+        try:
+            delay = await job()
+        except Exception:
+            logger.exception("A fault in rollfit's own upkeep. Please report it.")
+        await asyncio.sleep(delay)

@@ -1,0 +1,1 @@
+"""The HTTP side: inference, control and operations routes."""

@@ -1,0 +1,50 @@
+"""Wire the routes to a gateway."""
+
+import httpx
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from rollfit.apis.chat import openai_error
+from rollfit.core.errors import ConflictError, HttpError, RollfitError
+from rollfit.gateway.service import Gateway
+from rollfit.server import control, ops
+from rollfit.server.inference import InferenceRoutes
+from rollfit.settings import Settings
+
+_NO_ROUTE = (
+    "rollfit has no such route. Agents use /v1/chat/completions, /v1/completions, /v1/responses, "
+    "/v1/messages or /v1/models, also under /rollouts/{id}; check that the base URL ends in /v1."
+)
+
+
+def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> FastAPI:
+    """Opens the store. Raises ConfigError or StoreError. `transport` replaces the network."""
+    gateway = Gateway(settings, transport)
+    app = FastAPI(lifespan=lambda _: gateway.running(), openapi_url=None)
+    app.state.gateway = gateway
+    app.include_router(ops.router)
+    app.include_router(control.router)
+    app.add_middleware(InferenceRoutes, gateway=gateway)
+    for kind in (RollfitError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _error_reply)
+    return app
+
+
+async def _error_reply(_: Request, raised: Exception) -> Response:
+    match raised:
+        case HttpError():
+            error = raised
+        case ConflictError():
+            error = HttpError(409, str(raised))
+        case RequestValidationError():
+            problem = raised.errors()[0]
+            error = HttpError(400, f"{problem['loc'][-1]}: {problem['msg']}.")
+        case HTTPException(status_code=404):
+            error = HttpError(404, _NO_ROUTE)
+        case HTTPException():
+            error = HttpError(raised.status_code, f"{raised.detail}.")
+        case _:
+            error = HttpError(503, str(raised))
+    return Response(openai_error(error), error.status, media_type="application/json")

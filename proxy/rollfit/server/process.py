@@ -1,0 +1,106 @@
+"""Run the application as one process: its socket, its limits, and a drain on SIGTERM."""
+
+import gc
+import resource
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from rollfit import __version__
+from rollfit.core.errors import ConfigError
+from rollfit.gateway.service import Gateway
+from rollfit.server.app import create_app
+from rollfit.settings import Settings
+from rollfit.telemetry.log import logger
+
+_BACKLOG = 8192
+# Longer than any client's idle limit, so that it is never we who close a connection in reuse.
+_KEEP_ALIVE_SECONDS = 620
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, gateway: Gateway) -> None:
+        super().__init__(config)
+        self._gateway = gateway
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Shutting down, once %d calls have ended.", self._gateway.in_flight)
+        self._gateway.gate.close()
+        await super().shutdown(sockets)
+        self._captured_signals.clear()  # a drained server exits with 0, not by the signal
+
+
+def serve(settings: Settings) -> None:
+    """Raises ConfigError or StoreError before it serves anything."""
+    with _listen(settings) as listener:
+        app = create_app(settings)
+        _raise_file_limit(settings.max_in_flight)
+        # Calls allocate many small objects and leave few cycles; the default of 700 would have
+        # the collector walk every history in flight over and over.
+        gc.set_threshold(50_000, 20, 20)
+        _announce(settings, listener.getsockname()[1])
+        config = uvicorn.Config(
+            app,
+            loop="asyncio",  # a saturated uvloop is slow to accept connections
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
+            proxy_headers=False,  # a header must not be able to claim that a peer is loopback
+            server_header=False,
+            access_log=False,
+            log_config=None,
+            log_level="warning",
+        )
+        _Server(config, app.state.gateway).run([listener])
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    # asyncio turns off Nagle's algorithm only on sockets that name their protocol.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        raise ConfigError(
+            f"cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from None
+    return listener
+
+
+def _raise_file_limit(max_in_flight: int) -> None:
+    """Each call holds two sockets, and a soft limit of 1,024 is common."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, 8 * max_in_flight) if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
+    if 0 <= soft < 2 * max_in_flight:
+        logger.warning(
+            "The open-file limit of %d allows about %d calls at once. Raise it with `ulimit -n`.",
+            *(soft, soft // 2),
+        )
+
+
+def _announce(settings: Settings, port: int) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    logger.info(
+        "rollfit %s on http://%s:%d/v1, in front of %s, recording to %s.",
+        *(__version__, host, port, ", ".join(settings.upstream), settings.store),
+    )
+    logger.info(
+        "Budget: window %s, prompt cap %s, response cap %s, observation cap %s. "
+        "Truncation: %s. Trainer profile: %s.",
+        settings.max_model_len or "from the server",
+        settings.max_prompt_tokens or "none",
+        settings.max_response_tokens or "none",
+        settings.max_observation_tokens or "none",
+        settings.truncate,
+        settings.trainer,
+    )

@@ -1,0 +1,177 @@
+"""Every setting of the gateway. Each field is a flag and a ROLLFIT_ environment variable."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from rollfit.core.address import base_url
+from rollfit.core.budget import UNBOUNDED, Budget, default_min_reply
+from rollfit.core.errors import ConfigError
+from rollfit.core.fit import Truncate
+from rollfit.core.texts import FLOOR
+from rollfit.core.wire import loads
+
+_AGL1_PROMPT_LIMIT = 2048  # its default trajectory_max_prompt_length
+_MOST_TOKENS = 1 << 26
+
+
+def _optional(description: str, least: int = 1, most: int = _MOST_TOKENS) -> Any:
+    return Field(None, ge=least, le=most, description=description)
+
+
+def _text(description: str) -> Any:
+    return Field(None, description=description)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="ROLLFIT_", env_ignore_empty=True, frozen=True)
+
+    upstream: Annotated[list[str], NoDecode] = Field(
+        ["http://127.0.0.1:8000"], min_length=1, description="vLLM's URL; repeat it for replicas"
+    )
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8100, ge=0, le=65535, description="port to listen on")
+
+    tokenizer: str | None = _text("hub id or folder (default: the server's model)")
+    chat_template: Path | None = _text("the file that vLLM got as --chat-template")
+    chat_template_kwargs: Annotated[dict[str, Any] | None, NoDecode] = _text(
+        "the JSON that vLLM got as --default-chat-template-kwargs"
+    )
+    chat_template_content_format: Literal["auto", "string", "openai"] = Field(
+        "auto", description="as given to vLLM"
+    )
+    trust_remote_code: bool = Field(False, description="run the tokenizer's own code")
+
+    max_model_len: int | None = _optional("the window (default: the server's)", least=2)
+    max_prompt_tokens: int | None = _optional("the trainer's cap on a prompt")
+    max_response_tokens: int | None = _optional("the trainer's cap on a reply")
+    min_response_tokens: int | None = _optional(
+        "cut the prompt rather than leave a reply less (default: 256, or an eighth of the window)"
+    )
+    max_observation_tokens: int | None = _optional("cap on each tool result", least=FLOOR)
+    truncate: Truncate = Field("all", description="what may be cut; history spares the task")
+
+    on_overflow: Literal["placeholder", "error"] = Field(
+        "placeholder", description="the answer to a prompt that cannot fit"
+    )
+    on_bad_request: Literal["placeholder", "error"] = Field(
+        "placeholder", description="the answer to any other 400 from upstream"
+    )
+    max_drop_rate: float = Field(
+        0.5, ge=0, le=1, description="share of rollouts that opens the breaker; 1 turns it off"
+    )
+    on_breaker: Literal["error", "warn"] = Field(
+        "error", description="whether an open breaker turns placeholders into errors"
+    )
+    trainer: Literal["auto", "generic", "agl-0", "agl-1"] = Field(
+        "auto", description="the shape of a placeholder's ids"
+    )
+
+    store: Path = Field(Path("rollfit.db"), description="the SQLite file for the records")
+    store_text: bool = Field(False, description="also record each request as it was asked")
+    max_store_bytes: int | None = _optional(
+        "remove the oldest rollouts beyond this size", least=1 << 20, most=1 << 60
+    )
+
+    api_key: SecretStr | None = _text("the key that agents must send")
+    upstream_key: SecretStr | None = _text("the key for upstream (default: pass on the agent's)")
+    admin_key: SecretStr | None = _text("the key for /rollfit/ (default: loopback peers only)")
+    require_admin_key: bool = Field(False, description="keep /rollfit/ shut until it has a key")
+
+    timeout: float | None = Field(None, gt=0, description="seconds that upstream gets per request")
+    drain_timeout: float | None = Field(
+        None, ge=0, le=1e9, description="seconds that calls get to end after SIGTERM"
+    )
+    max_body_bytes: int = Field(64 << 20, ge=1024, description="largest request body")
+    max_in_flight: int = Field(8192, ge=1, description="most calls at once")
+    otlp_endpoint: str | None = _text("send a span per call to this OTLP/HTTP receiver")
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """Flags over the environment. Raises ConfigError with one line."""
+        try:
+            return cls(**flags)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if error["loc"]:
+                name = str(error["loc"][0])
+                source = flag(name) if name in flags else f"ROLLFIT_{name.upper()}"
+                problem = f"{source} {problem}"
+            raise ConfigError(f"{problem}.") from None
+
+    def budget(self, window: int | None) -> Budget:
+        """The limits of a call to a model whose server states this window."""
+        window = min(window or UNBOUNDED, self.max_model_len or UNBOUNDED)
+        least = self.min_response_tokens
+        return Budget(
+            window,
+            least if least and least < window else default_min_reply(window),
+            self.max_prompt_tokens,
+            self.max_response_tokens,
+            self.max_observation_tokens,
+        )
+
+    @field_validator("upstream", mode="before")
+    @classmethod
+    def _base_urls(cls, value: str | list[str]) -> list[str]:
+        urls = ",".join([value] if isinstance(value, str) else value).split(",")
+        return list(dict.fromkeys(base_url(url) for url in urls))
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, value: object) -> object:
+        # Kubernetes sets ROLLFIT_PORT=tcp://... in every pod once a Service is named rollfit.
+        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _json_object(cls, value: object) -> object:
+        try:
+            return loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
+
+    @field_validator("api_key", "upstream_key", "admin_key", mode="before")
+    @classmethod
+    def _usable_key(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        key = value.strip()  # a secret made from a file ends in a newline
+        if not (key and key.isascii() and key.isprintable()):
+            raise ValueError("must be printable ASCII, and not empty")
+        return key
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        least, window = self.min_response_tokens or 0, self.max_model_len
+        if window and least >= window:
+            raise ValueError(
+                f"--min-response-tokens {least} leaves no room for a prompt in a window of "
+                f"{window}. Lower it, or raise --max-model-len"
+            )
+        if self.admin_key and self.admin_key in (self.api_key, self.upstream_key):
+            raise ValueError(
+                "--admin-key equals a key that agents or upstream see, so an agent could write "
+                "its own reward. Give it a key of its own"
+            )
+        if self.trainer == "agl-0" and "error" in (self.on_overflow, self.on_bad_request):
+            raise ValueError(
+                "--trainer agl-0 cannot answer with errors: a 400 becomes an empty row and crashes "
+                "that trainer. Leave --on-overflow and --on-bad-request at placeholder, or use "
+                "rollfit's adapter with --trainer generic"
+            )
+        too_wide = not self.max_prompt_tokens and (window or 0) > _AGL1_PROMPT_LIMIT
+        if self.trainer == "agl-1" and too_wide:
+            raise ValueError(
+                f"--trainer agl-1 with a window of {window} and no prompt cap loses rows in "
+                f"silence: that trainer discards prompts over its limit ({_AGL1_PROMPT_LIMIT} by "
+                "default). Set --max-prompt-tokens to its trajectory_max_prompt_length"
+            )
+        return self
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,1 @@
+"""One local SQLite file: every call, and every finished rollout."""

@@ -1,0 +1,159 @@
+"""Read a store, whether or not a gateway is writing to it."""
+
+import os
+import sqlite3
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import zstandard
+
+from rollfit.core.errors import StoreError
+from rollfit.core.record import Call, Rollout
+from rollfit.core.wire import loads
+from rollfit.store import schema
+
+_CACHE_BYTES = 64 << 20
+_PAGE = 200
+
+
+class Reader:
+    def __init__(self, path: str | Path) -> None:
+        self._path = path = Path(path)
+        if not path.is_file():
+            raise StoreError(f"there is no store at {path}. Give --store the gateway's file.")
+        # SQLite needs to create its log files even to read, unless told that nothing is writing.
+        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+        uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
+        self._decompress = zstandard.ZstdDecompressor().decompress
+        self._decode = msgspec.msgpack.Decoder(Call).decode
+        self._values: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._cached = 0
+        with self._reading():
+            self._db = sqlite3.connect(uri, uri=True, isolation_level=None)
+            try:
+                schema.check(self._db, path)
+            except BaseException:
+                self._db.close()
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def calls(
+        self, rollout_id: str | None = None, after: int = 0, ids: bool = True
+    ) -> Iterator[tuple[int, Call]]:
+        """Each call with its cursor, oldest first. `ids=False` skips prompt ids and requests."""
+        for seq in self._cursors("calls", "rollout_id", rollout_id, after):
+            with self._snapshot():
+                call = self._call(seq, ids)
+            if call:
+                yield seq, call
+
+    def rollouts(self, step: int | None = None, after: int = 0) -> Iterator[tuple[int, Rollout]]:
+        """Each finished rollout with its cursor, in the order in which they finished."""
+        for seq in self._cursors("rollouts", "step", step, after):
+            with self._snapshot():
+                rollout = self._rollout(seq)
+            if rollout:
+                yield seq, rollout
+
+    def unfinished(self) -> int:
+        """The number of training attempts that have calls and no finish."""
+        query = """
+            SELECT count(*) FROM (
+                SELECT rollout_id, attempt_id FROM calls WHERE rollout_id NOTNULL AND mode = 'train'
+                EXCEPT SELECT rollout_id, attempt_id FROM rollouts)"""
+        with self._reading():
+            return int(self._db.execute(query).fetchone()[0])
+
+    def _cursors(self, table: str, column: str, value: object, after: int) -> Iterator[int]:
+        # In pages: a read that stayed open would keep the writer's log from being emptied.
+        only = "?2 IS NULL" if value is None else f"{column} = ?2"
+        query = f"SELECT seq FROM {table} WHERE seq > ?1 AND {only} ORDER BY seq LIMIT {_PAGE}"
+        while True:
+            with self._reading():
+                page = [row[0] for row in self._db.execute(query, (after, value))]
+            yield from page
+            if len(page) < _PAGE:
+                return
+            after = page[-1]
+
+    def _rollout(self, seq: int) -> Rollout | None:
+        row = self._db.execute("SELECT * FROM rollouts WHERE seq = ?", (seq,)).fetchone()
+        if row is None:
+            return None
+        _, rollout_id, attempt_id, group_id, step, reward, finished_at, last_call = row
+        members = self._db.execute(
+            "SELECT seq FROM calls WHERE rollout_id = ? AND attempt_id = ? AND seq <= ? ORDER BY 1",
+            (rollout_id, attempt_id, last_call),
+        ).fetchall()
+        return Rollout(
+            rollout_id=rollout_id,
+            attempt_id=attempt_id or None,
+            group_id=group_id,
+            step=step,
+            reward=reward,
+            finished_at=finished_at,
+            calls=[call for (member,) in members if (call := self._call(member, ids=True))],
+        )
+
+    def _call(self, seq: int, ids: bool) -> Call | None:
+        row = self._db.execute("SELECT record FROM calls WHERE seq = ?", (seq,)).fetchone()
+        if row is None:  # retention took it since the page was listed
+            return None
+        call = self._decode(self._decompress(row[0]))
+        if not ids:
+            return call
+        prompt, request = self._whole("ids", seq), self._whole("request", seq)
+        return msgspec.structs.replace(
+            call,
+            prompt_token_ids=loads(prompt) if prompt else None,
+            request=loads(request) if request else None,
+        )
+
+    def _whole(self, column: str, seq: int) -> bytes:
+        """Follow a value's chain back until the bytes that it keeps are all found."""
+        query = f"SELECT {column}_base, {column}_keep, {column} FROM calls WHERE seq = ?"
+        base, needed, tail = self._db.execute(query, (seq,)).fetchone()
+        if tail is None:
+            return b""
+        pieces = [self._decompress(tail)]
+        while needed:
+            if (known := self._values.get((column, base))) is not None:
+                pieces.append(known[:needed])
+                break
+            base, keep, tail = self._db.execute(query, (base,)).fetchone()
+            if keep < needed:
+                pieces.append(self._decompress(tail)[: needed - keep])
+                needed = keep
+        value = self._values[column, seq] = b"".join(reversed(pieces))
+        self._cached += len(value) + 256
+        while self._cached > _CACHE_BYTES and self._values:
+            self._cached -= len(self._values.popitem(last=False)[1]) + 256
+        return value
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[None]:
+        with self._reading():
+            self._db.execute("BEGIN")
+            try:
+                yield
+            finally:
+                self._db.rollback()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, zstandard.ZstdError, msgspec.MsgspecError) as error:
+            raise StoreError(
+                f"cannot read the store {self._path}: {error}. Give --store the gateway's file; "
+                "copy a live one with `sqlite3 FILE .backup`."
+            ) from None

@@ -1,0 +1,341 @@
+"""A stand-in for vLLM on a real socket, for faults and speed. test_fake_vllm.py checks it
+against the real one.
+
+It renders with SmolLM2's tokenizer and template, and returns true ids and made-up logprobs. It
+refuses an overflow as vLLM 0.20 does, or clamps as 0.32 does with `--version 0.32.0`.
+
+A request's own `"fake": {...}` field scripts its reply. So does each entry of a list posted to
+/fake/script, which the next calls use up in order. The keys:
+
+    text, tool_calls, reasoning    the reply; tool_calls is [{"name": ..., "arguments": "..."}]
+    tokens                         the length of the default reply (4), which the limit may cut
+    token_ids, logprobs, finish_reason, completion_tokens, prompt_tokens    replace the true ones
+    no_ids                         leave the ids out, as a gateway might
+    status, body, headers          answer with this instead
+    events                         stream these `data:` payloads instead
+    delay, chunk_delay             seconds before the reply, and before each chunk
+    break_after                    close the connection after this many chunks (0: before any reply)
+
+GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
+and `cancelled`. POST /fake/config changes max_model_len, stated_len, models, tokenize or version.
+POST /pause aborts running calls and refuses new ones until /resume.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import functools
+import json
+import resource
+import uuid
+
+from aiohttp import web
+
+from tests.support.servers import MODEL
+
+
+def error(status, message):
+    body = {"error": {"message": message, "type": "Error", "param": None, "code": status}}
+    return web.json_response(body, status=status)
+
+
+class Fake:
+    def __init__(self, options):
+        from transformers import AutoTokenizer
+
+        self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        self.encode = functools.lru_cache(4096)(
+            lambda text: self.tokenizer.encode(text, add_special_tokens=False)
+        )
+        self.decode = functools.lru_cache(None)(lambda i: self.tokenizer.decode([i]))
+        self.defaults = options
+        self.reset()
+        self.running = 0
+
+    def reset(self):
+        self.config = dict(self.defaults)
+        self.script, self.requests = collections.deque(), collections.deque(maxlen=50)
+        self.calls = self.peak = self.cancelled = 0
+        self.paused = asyncio.Event()
+
+    @property
+    def version(self):
+        return tuple(map(int, self.config["version"].split(".")))
+
+    def prompts(self, body):
+        if "messages" not in body:
+            prompt = body["prompt"]
+            several = isinstance(prompt, list) and not isinstance(prompt[0], int)
+            prompts = prompt if several else [prompt]
+            return [self.encode(p) if isinstance(p, str) else p for p in prompts]
+        messages = []
+        for message in body["messages"]:
+            content = message.get("content") or ""
+            if isinstance(content, list):  # an image takes 20 tokens
+                parts = [part.get("text", " pixel" * 20) for part in content]
+                content = "\n".join(filter(None, parts))
+            messages.append({**message, "content": content})
+        text = self.tokenizer.apply_chat_template(
+            messages,
+            tools=body.get("tools"),
+            chat_template=self.config["chat_template"],
+            tokenize=False,
+            add_generation_prompt=body.get("add_generation_prompt", True),
+            continue_final_message=body.get("continue_final_message", False),
+        )
+        return [self.encode(text)]
+
+    def overflow(self, length, limit):
+        window = self.config["max_model_len"]
+        start = f"This model's maximum context length is {window} tokens. However, "
+        if (limit or 0) > window:
+            return f"max_tokens={limit} cannot be greater than max_model_len={window}."
+        if self.version < (0, 32) and length + (limit or 0) > window:
+            return f"{start}you requested {limit or 0} output tokens and your prompt contains " + (
+                f"at least {window - (limit or 0) + 1} input tokens."
+            )
+        if length > window:
+            return f"{start}your prompt contains at least {window + 1} input tokens."
+        if length == window or (limit is not None and limit < 1):
+            return "max_tokens must be at least 1, got 0. (parameter=max_tokens, value=0)"
+        return None
+
+    def sample(self, script, room):
+        calls = script.get("tool_calls")
+        text = script.get("text", "" if calls else " word" * (script.get("tokens", 4) - 1))
+        ids = [*self.encode(text + (json.dumps(calls) if calls else "")), 2]
+        finish = "tool_calls" if calls else "stop"
+        if len(ids) > room:
+            ids, finish, calls = ids[:room], "length", None
+        ids = script.get("token_ids", ids)
+        pieces = ["" if calls or i == 2 else self.decode(i) for i in ids]
+        if calls and text:
+            pieces[0] = text
+        logprobs = script.get("logprobs") or [-((i % 7) + 1) / 8 for i in ids]
+        return ids, pieces, logprobs, calls, script.get("finish_reason", finish)
+
+    def choice(self, body, script, index, ids, pieces, logprobs, calls, finish, field="message"):
+        choice = {"index": index, "finish_reason": finish, "logprobs": None}
+        as_ids = body.get("return_tokens_as_token_ids")
+        tokens = [f"token_id:{i}" if as_ids else self.decode(i) for i in ids]
+        if "messages" in body:
+            choice[field] = {"content": "".join(pieces) or (None if calls else "")}
+            if field == "message":
+                choice[field] |= {"role": "assistant", "reasoning": script.get("reasoning")}
+            if calls:
+                choice[field]["tool_calls"] = [
+                    {"index": i, "id": f"call-{uuid.uuid4().hex}", "type": "function"}
+                    | {"function": call}
+                    for i, call in enumerate(calls)
+                ]
+            if body.get("logprobs"):
+                content = [
+                    {"token": token, "logprob": logprob, "bytes": None, "top_logprobs": []}
+                    for token, logprob in zip(tokens, logprobs, strict=False)
+                ]
+                choice["logprobs"] = {"content": content}
+        else:
+            choice["text"] = "".join(pieces)
+            if body.get("logprobs") is not None:
+                choice["logprobs"] = {"tokens": tokens, "token_logprobs": logprobs}
+        return choice | ({"token_ids": ids} if self.gives_ids(body, script) else {})
+
+    def gives_ids(self, body, script):
+        able = self.version >= (0, 10, 2) and not script.get("no_ids")
+        return able and body.get("return_token_ids")
+
+    async def generate(self, request):
+        body = await request.json()
+        self.requests.append(
+            {"path": request.raw_path, "headers": {**request.headers}, "body": body}
+        )
+        script = self.script.popleft() if self.script else body.get("fake", {})
+        self.calls += 1
+        self.running += 1
+        self.peak = max(self.peak, self.running)
+        try:
+            return await self.answer(request, body, script)
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        finally:
+            self.running -= 1
+
+    async def sleep(self, seconds):
+        """True if a pause came first."""
+        if seconds:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.paused.wait(), seconds)
+                return True
+        return False
+
+    async def answer(self, request, body, script):
+        if self.paused.is_set():
+            return error(503, "Generation is paused. Please retry after it resumes.")
+        if script.get("break_after") == 0:
+            request.transport.close()
+            return web.Response()
+        if "status" in script:
+            text = script.get("body", "")
+            text = text if isinstance(text, str) else json.dumps(text)
+            return web.Response(status=script["status"], text=text, headers=script.get("headers"))
+        if "events" in script:
+            return await self.stream(request, script, script["events"])
+        listed = [card["id"] for card in self.cards()]
+        if listed and body.get("model", listed[0]) not in listed:
+            return error(404, f"The model `{body['model']}` does not exist.")
+        try:
+            prompts = self.prompts(body)
+            limit = body.get("max_completion_tokens")
+            limit = (
+                body.get("max_tokens", None if "messages" in body else 16)
+                if limit is None
+                else limit
+            )
+            limit = None if limit is None else int(limit)
+            count = range(int(body.get("n") or 1))[:128]
+        except Exception as problem:
+            return error(400, str(problem))
+        if message := self.overflow(max(map(len, prompts)), limit):
+            return error(400, message)
+        if await self.sleep(script.get("delay")):
+            script = {**script, "finish_reason": "abort", "tokens": 1}
+        window = self.config["max_model_len"]
+        samples = [
+            (prompt, self.sample(script, min(limit or window, window - len(prompt))))
+            for prompt in prompts
+            for _ in count
+        ]
+        usage = {
+            "prompt_tokens": script.get("prompt_tokens", sum(map(len, prompts))),
+            "completion_tokens": script.get(
+                "completion_tokens", sum(len(s[0]) for _, s in samples)
+            ),
+        }
+        usage["total_tokens"] = sum(usage.values())
+        chat = "messages" in body
+        head = {"id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", "created": 1}
+        head |= {"model": body.get("model", MODEL), "object": "text_completion"}
+        if body.get("stream"):
+            head |= {"object": "chat.completion.chunk"} if chat else {}
+            return await self.stream(
+                request, script, self.chunks(body, script, head, samples, usage)
+            )
+        choices = [self.choice(body, script, i, *sample) for i, (_, sample) in enumerate(samples)]
+        reply = head | {"choices": choices, "usage": usage, "fake_extra": True}
+        reply |= {"object": "chat.completion"} if chat else {}
+        if self.gives_ids(body, script):
+            for holder, (prompt, _) in zip([reply] if chat else choices, samples, strict=False):
+                holder["prompt_token_ids"] = prompt
+        return web.json_response(reply, dumps=functools.partial(json.dumps, separators=",:"))
+
+    def chunks(self, body, script, head, samples, usage):
+        with_ids = self.gives_ids(body, script)
+        for index, (prompt, _) in enumerate(samples if "messages" in body else ()):
+            delta = {"role": "assistant", "content": "", "reasoning": script.get("reasoning")}
+            role = head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
+            yield role | ({"prompt_token_ids": prompt} if with_ids else {})
+        for step in range(max(1, *(len(sample[0]) for _, sample in samples))):
+            for index, (prompt, (ids, pieces, logprobs, calls, finish)) in enumerate(samples):
+                if step >= max(1, len(ids)):
+                    continue
+                end = (calls, finish) if step >= len(ids) - 1 else (None, None)
+                parts = (values[step : step + 1] for values in (ids, pieces, logprobs))
+                choice = self.choice(body, script, index, *parts, *end, field="delta")
+                if with_ids and step == 0 and "messages" not in body:
+                    choice["prompt_token_ids"] = prompt
+                yield head | {"choices": [choice]}
+        if (body.get("stream_options") or {}).get("include_usage"):
+            yield head | {"choices": [], "usage": usage}
+        yield "[DONE]"
+
+    async def stream(self, request, script, events):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for sent, event in enumerate(events):
+            if sent == script.get("break_after"):
+                await asyncio.sleep(0.05)
+                request.transport.close()
+                break
+            if await self.sleep(script.get("chunk_delay")):
+                event = {"choices": [{"index": 0, "delta": {}, "finish_reason": "abort"}]}
+            data = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
+            with contextlib.suppress(ConnectionError):
+                await response.write(f"data: {data}\n\n".encode())
+        return response
+
+    def cards(self):
+        window = self.config.get("stated_len") or self.config["max_model_len"]
+        default = [{"id": MODEL, "object": "model", "root": MODEL, "max_model_len": window}]
+        return self.config.get("models", default) or []
+
+    async def tokenize(self, request):
+        if not self.config["tokenize"]:
+            raise web.HTTPNotFound
+        try:
+            (tokens,) = self.prompts(await request.json())
+        except Exception as problem:
+            return error(400, str(problem))
+        return web.json_response({"count": len(tokens), "tokens": tokens})
+
+    async def other(self, request):
+        path = request.path
+        if path == "/fake/state":
+            names = ("calls", "running", "peak", "cancelled")
+            state = {name: getattr(self, name) for name in names}
+            return web.json_response(state | {"requests": list(self.requests)})
+        if path == "/v1/models" and self.cards():
+            return web.json_response({"object": "list", "data": self.cards()})
+        if path == "/version":
+            return web.json_response({"version": self.config["version"]})
+        if path == "/fake/script":
+            self.script.extend(await request.json())
+        elif path == "/fake/config":
+            self.config |= await request.json()
+        elif path == "/fake/reset":
+            self.reset()
+        elif path in ("/pause", "/resume"):
+            (self.paused.set if path == "/pause" else self.paused.clear)()
+        elif path.endswith("/events"):
+            return web.json_response({"path": path, "event": await request.json()}, status=201)
+        elif path != "/health":
+            return web.json_response({"detail": "Not Found"}, status=404)
+        return web.json_response({})
+
+    async def route(self, request):
+        key = self.config["api_key"]
+        offered = request.headers.get("authorization")
+        if key and request.path.startswith("/v1") and offered != f"Bearer {key}":
+            return web.json_response({"error": f"Unauthorized: {offered}"}, status=401)
+        if request.path.endswith("/completions"):
+            return await self.generate(request)
+        return await (self.tokenize if request.path == "/tokenize" else self.other)(request)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--max-model-len", type=int, default=256)
+    parser.add_argument("--version", default="0.20.2")
+    parser.add_argument("--api-key")
+    parser.add_argument("--chat-template", type=lambda path: open(path).read())  # noqa: SIM115
+    options = vars(parser.parse_args()) | {"tokenize": True}
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    app = web.Application(client_max_size=1 << 28)
+    app.router.add_route("*", "/{path:.*}", Fake(options).route)
+    web.run_app(
+        app,
+        host="127.0.0.1",
+        port=options["port"],
+        backlog=8192,
+        keepalive_timeout=5,  # as vLLM's
+        handler_cancellation=True,
+        shutdown_timeout=0.1,
+        access_log=None,
+    )
+
+
+if __name__ == "__main__":
+    main()
