@@ -4,11 +4,10 @@ Key order matters throughout, because templates print these objects as JSON. Not
 beyond what counting needs: a malformed request may raise anything, and the caller reports it.
 """
 
-import json
 from typing import Any
 
 from rollfit.core.errors import UncountableError
-from rollfit.core.wire import Json
+from rollfit.core.wire import Json, loads
 from rollfit.counting.rules import Rules
 
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -45,6 +44,8 @@ def messages_for_template(messages: list[Json], rules: Rules, *, as_parts: bool)
 
 def _content(message: Json, rules: Rules, as_parts: bool, wants_parts: bool) -> str | list[Json]:
     content = message.get("content")
+    if content is None and "refusal" not in message:  # as in most messages that call a tool
+        return [] if wants_parts else ""
     if not content and message["role"] == "assistant" and rules.refusal_fills_content:
         content = message.get("refusal") or content
     if content is None:
@@ -99,9 +100,9 @@ def _with_other_fields(entry: Json, message: Json, rules: Rules) -> Json:
         entry["tool_call_id"] = message["tool_call_id"]
     elif role == "developer" and message.get("tools"):
         raise UncountableError("a developer message has tools of its own")
-    if type(message.get("name")) is str:
+    if "name" in message and type(message["name"]) is str:
         entry["name"] = message["name"]
-    if rules.keeps_task and type(message.get("task")) is str:
+    if "task" in message and type(message["task"]) is str and rules.keeps_task:
         entry["task"] = message["task"]
     return entry
 
@@ -115,10 +116,11 @@ def reasoning_of(message: Json, rules: Rules) -> Any:
 
 def _tool_call(call: Json, rules: Rules) -> Json:
     given = call["function"]
-    function = {"arguments": None, "name": given["name"], **given}
-    function["arguments"] = _arguments(given["arguments"], rules)
-    result = {"id": call["id"], "function": None, "type": "function", **call}
-    result["function"] = function
+    function = {"arguments": _arguments(given["arguments"], rules), "name": given["name"]}
+    result = {"id": call["id"], "function": function, "type": call["type"]}
+    if len(given) > 2 or len(call) > 3:  # unknown keys follow the known ones
+        function |= {name: given[name] for name in given if name not in function}
+        result |= {name: call[name] for name in call if name not in result}
     return result
 
 
@@ -126,12 +128,15 @@ def _arguments(text: str, rules: Rules) -> Any:
     if text == "" and rules.forgives_empty_arguments:
         return {}
     try:
-        arguments = json.loads(text)
+        arguments = loads(text)
     except ValueError:
         if not rules.forgives_bad_arguments:
             raise UncountableError("a tool call's arguments are not JSON") from None
         return {}
-    return {} if rules.forgives_bad_arguments and type(arguments) is not dict else arguments
+    if type(arguments) is dict:
+        return arguments
+    forgiven = rules.forgives_null_arguments if arguments is None else rules.forgives_bad_arguments
+    return {} if forgiven else arguments
 
 
 def without_developer_role(conversation: list[Json]) -> list[Json]:
@@ -151,7 +156,7 @@ def without_developer_role(conversation: list[Json]) -> list[Json]:
 
 
 def tools_for_template(tools: list[Json] | None, rules: Rules) -> list[Json] | None:
-    return None if tools is None else [_tool(tool, rules) for tool in tools]
+    return [_tool(tool, rules) for tool in tools] if tools else None
 
 
 def _tool(tool: Json, rules: Rules) -> Json:
@@ -161,13 +166,16 @@ def _tool(tool: Json, rules: Rules) -> Json:
         "description": given.get("description"),
         "parameters": given.get("parameters"),
     }
-    if not rules.drops_tool_extras:
-        return {"type": "function", "function": None, **tool} | {"function": function | given}
     result = {"type": "function", "function": function}
-    if given.get("strict") is not None:
-        function["strict"] = given["strict"]
-    if tool.get("defer_loading") is not None:
-        result["defer_loading"] = function["defer_loading"] = tool["defer_loading"]
-    if given.get("defer_loading") is not None:
-        function["defer_loading"] = given["defer_loading"]
+    options: tuple[str, ...] = ()
+    if rules.knows_tool_options:
+        options = ("strict", "defer_loading")
+        function |= {name: given[name] for name in options if given.get(name) is not None}
+        if (deferred := tool.get("defer_loading")) is not None:
+            result["defer_loading"] = deferred
+            function.setdefault("defer_loading", deferred)
+    if not rules.drops_tool_extras:
+        function |= {name: given[name] for name in given if name not in options}
+        known = ("function", *options[1:])
+        result |= {name: tool[name] for name in tool if name not in known}
     return result

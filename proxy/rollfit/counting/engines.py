@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import fastokens
@@ -30,6 +31,7 @@ def choose_engine(tokenizer: Any) -> tuple[str, Engine]:
     added = list(tokenizer.get_added_vocab())
     tokens = added[:32] + added[32:][-32:]
     probes = [*PROBES, *(f"{token}a {token} b\n{token}\n {token}{token}" for token in tokens)]
+    # As in vLLM, this call also switches off any padding or truncation saved with the tokenizer.
     expected = [tokenizer.encode(probe, add_special_tokens=False) for probe in probes]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or _ids(backend.encode_batch_fast, probes) != expected:
@@ -49,13 +51,12 @@ def _ids(encode_batch: Any, texts: list[str]) -> list[list[int]]:
 
 def _fastokens(fast: Any, fallback: Engine) -> Engine:
     def count(texts: list[str]) -> list[int]:
-        counts = []
-        for text in texts:
-            try:
-                counts.append(len(fast.encode(text)))
-            except ValueError:  # a byte that the vocabulary lacks, which tokenizers skips
-                counts += fallback([text])
-        return counts
+        try:
+            # The flat form builds no Python objects, so it holds the GIL least.
+            _, offsets = fast.encode_batch_flat(texts)
+        except ValueError:  # a byte that the vocabulary lacks, which tokenizers skips
+            return fallback(texts) if len(texts) == 1 else [count([text])[0] for text in texts]
+        return [end - start for start, end in pairwise(memoryview(offsets).cast("Q"))]
 
     return count
 

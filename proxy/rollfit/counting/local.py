@@ -56,8 +56,8 @@ class LocalCounter:
         trust_remote_code: bool = False,
     ) -> Self:
         """Load a hub id or a folder. This blocks for seconds. Raises UncountableError."""
-        loaded = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
         rules = rules_for(server_version)
+        loaded = load_tokenizer(tokenizer, rules, trust_remote_code=trust_remote_code)
         try:
             sources = chat_template or loaded.chat_template
             if not sources or not renders_with_jinja(tokenizer):
@@ -77,7 +77,7 @@ class LocalCounter:
     def count_chat(self, body: Json) -> int:
         """The prompt tokens of a chat completion. Raises only UncountableError."""
         try:
-            return self._count(self._render(body), flag(body, "add_special_tokens", default=False))
+            return self._count(self.render(body), flag(body, "add_special_tokens", default=False))
         except Exception as error:
             raise _uncountable(error) from None
 
@@ -98,7 +98,8 @@ class LocalCounter:
     def _count(self, text: str, add_special_tokens: bool) -> int:
         return self._pieces.count(text) + (self._special_tokens_added if add_special_tokens else 0)
 
-    def _render(self, body: Json) -> str:
+    def render(self, body: Json) -> str:
+        """The text of a chat's prompt. A malformed request may raise anything."""
         tools = tools_for_template(body.get("tools"), self._rules)
         variables = template_variables(body, tools, self._defaults, self._rules)
         if body.get("chat_template") or variables.get("chat_template"):
@@ -116,7 +117,7 @@ class LocalCounter:
         for exchange in _SAMPLE_EXCHANGES:
             with contextlib.suppress(Exception):  # not every template takes tool calls
                 messages = [{"role": "user", "content": "Start."}, *exchange * 4]
-                prompts.append(self._render({"messages": messages}))
+                prompts.append(self.render({"messages": messages}))
         return prompts
 
 

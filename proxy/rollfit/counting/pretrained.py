@@ -3,11 +3,12 @@
 import fnmatch
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from rollfit.core.errors import UncountableError
-from rollfit.core.wire import Json
+from rollfit.counting.rules import Rules
 
 # vLLM builds these models' prompts in Python, whatever template their repositories hold.
 _ARCHITECTURES_WITHOUT_JINJA = (
@@ -22,18 +23,24 @@ _ARCHITECTURES_WITHOUT_JINJA = (
 )
 
 
-def load_tokenizer(name: str, *, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, rules: Rules, *, trust_remote_code: bool) -> Any:
     # transformers reads these as it is imported; without them it remarks on the missing PyTorch.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="transformers")
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise UncountableError(f"the tokenizer {name} is not a folder on this machine")
     try:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         # An explicit False also keeps transformers from asking on the terminal.
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(trust_remote_code))
+        built_in = type(tokenizer).__module__.startswith("transformers.models.")
+        if built_in and not rules.rebuilds_tokenizer and _file(name, "tokenizer.json"):
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(
+                name, **tokenizer.special_tokens_map
+            )
     except Exception as error:
         if "trust_remote_code" in str(error):
             cause = "it needs code from its repository, which only --trust-remote-code runs"
@@ -47,7 +54,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool) -> Any:
 
 
 def renders_with_jinja(name: str) -> bool:
-    config = _config(name)
+    file = _file(name, "config.json")  # a tokenizer may be saved without its model
+    config = json.loads(file.read_bytes()) if file else {}
     if any(
         str(a).startswith(_ARCHITECTURES_WITHOUT_JINJA) for a in config.get("architectures") or ()
     ):
@@ -60,13 +68,14 @@ def renders_with_jinja(name: str) -> bool:
     return True
 
 
-def _config(name: str) -> Json:
+def _file(name: str, filename: str) -> Path | None:
     from transformers.utils.hub import cached_file
 
     try:
-        return dict(json.loads(Path(str(cached_file(name, "config.json"))).read_bytes()))
-    except (OSError, ValueError, TypeError):  # a tokenizer may be saved without its model
-        return {}
+        path = cached_file(name, filename)
+    except OSError:
+        return None
+    return Path(path) if path else None
 
 
 def _files(name: str) -> list[str]:

@@ -10,6 +10,8 @@ NEWEST = (0, 35)
 class Rules:
     """What one version of vLLM does. `rules_for` holds the table."""
 
+    # The tokenizer
+    rebuilds_tokenizer: bool
     # Messages
     reads_reasoning: bool
     reads_reasoning_content: bool
@@ -23,7 +25,9 @@ class Rules:
     # Tools and calls
     drops_empty_tool_calls: bool
     forgives_empty_arguments: bool
+    forgives_null_arguments: bool
     forgives_bad_arguments: bool
+    knows_tool_options: bool
     drops_tool_extras: bool
     # Template variables
     fields_beat_kwargs: bool
@@ -38,6 +42,9 @@ class Rules:
 def rules_for(server_version: str | None) -> Rules:
     v = _release(server_version)
     return Rules(
+        # Older versions install transformers 4, which takes tokenizer.json as it is. Version 5
+        # rebuilds parts of it from the tokenizer's class, and then splits some texts otherwise.
+        rebuilds_tokenizer=v >= (0, 21),
         # An assistant's earlier reasoning reaches the template from these fields.
         reads_reasoning=v >= (0, 12),
         reads_reasoning_content=(0, 12) <= v < (0, 16) or v >= (0, 24),
@@ -46,7 +53,7 @@ def rules_for(server_version: str | None) -> Rules:
         # A tool result is one string, even where other content is a list of parts.
         joins_tool_content=v >= (0, 20),
         # Unknown keys of a content part, such as cache_control, reach the template.
-        keeps_part_extras=v >= (0, 24),
+        keeps_part_extras=v >= (0, 28),
         keeps_task=v >= (0, 20),
         # An assistant's `refusal` stands in for its empty content.
         refusal_fills_content=v >= (0, 35),
@@ -55,9 +62,12 @@ def rules_for(server_version: str | None) -> Rules:
         # If the template never names that role. System messages are then merged at the front.
         developer_becomes_system=v >= (0, 24),
         drops_empty_tool_calls=v >= (0, 13),
-        # Arguments that are "", or anything but a JSON object, become {}.
+        # Arguments that are "", "null", or anything but a JSON object, become {}.
         forgives_empty_arguments=v >= (0, 12),
+        forgives_null_arguments=v >= (0, 24),
         forgives_bad_arguments=v >= (0, 30),
+        # `strict` and `defer_loading` have a fixed place, and go if they are null.
+        knows_tool_options=v >= (0, 24),
         # Unknown keys of a tool go, where before they followed the known ones.
         drops_tool_extras=v >= (0, 28),
         # add_generation_prompt and its like win over chat_template_kwargs, and nulls are dropped.

@@ -5,15 +5,17 @@ server's release decides the count, not the one installed here. Its deep copies 
 conversation also cost more than the rendering.
 """
 
+import functools
 import json
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -26,12 +28,39 @@ _HARMLESS = {
     ),
     LoopContext: frozenset({"first", "index", "index0", "last", "length", "nextitem", "previtem"}),
 }
+_LONGEST_REMEMBERED = 8192
 _encode_json = json.JSONEncoder(ensure_ascii=False).encode
 _own_attribute = object.__getattribute__
 
 
+class _InlineLookups(CodeGenerator):
+    """Compile `message.role` to a plain dict lookup, with the sandbox's own as the other branch."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if node.attr in _DICT_ATTRIBUTES:
+            super().visit_Getattr(node, frame)
+        else:
+            self._lookup(node.node, node.attr, "getattr", frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
+            self._lookup(node.node, node.arg.value, "getitem", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _lookup(self, owner: nodes.Expr, key: str, otherwise: str, frame: Frame) -> None:
+        name = self.temporary_identifier()
+        self.write(f"({name}[{key!r}] if type({name} := (")
+        self.visit(owner, frame)
+        self.write(
+            f")) is dict and {key!r} in {name} else environment.{otherwise}({name}, {key!r}))"
+        )
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """Each override answers only where the base class is sure to give the same answer."""
+
+    code_generator_class = _InlineLookups
 
     def __init__(self) -> None:
         super().__init__(
@@ -47,7 +76,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if kind is Namespace:
             values = _own_attribute(obj, "_Namespace__attrs")
-            if attribute in values and attribute[0] != "_" and not callable(values[attribute]):
+            if attribute in values and attribute[:1] != "_" and not callable(values[attribute]):
                 return values[attribute]
         elif attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
@@ -62,12 +91,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
-            # Jinja adds these two for functions that take its context, which built-ins never do.
-            kwargs.pop("_loop_vars", None)
-            kwargs.pop("_block_vars", None)
-            return function(*args, **kwargs)
-        return super().call(context, function, *args, **kwargs)
+        if type(function) is Macro:
+            args = (context.eval_ctx, *args)
+        elif type(function) is not BuiltinMethodType or type(function.__self__) not in (str, dict):
+            return super().call(context, function, *args, **kwargs)
+        # Jinja adds these two for functions that take its context, which these never do.
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return function(*args, **kwargs)
 
 
 class _Generation(Extension):
@@ -89,11 +120,21 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, this neither sorts keys nor escapes HTML."""
-    if not ensure_ascii and indent is None and separators is None and not sort_keys:
-        return _encode_json(value)
+    if not ensure_ascii and separators is None and not sort_keys:
+        text = _encode_json(value)
+        if indent is None:
+            return text
+        if len(text) <= _LONGEST_REMEMBERED:
+            return _indented(text, indent)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _indented(text: str, indent: int | str) -> str:
+    """Indenting is done in slow Python, and Llama's templates indent every tool on every turn."""
+    return json.dumps(json.loads(text), ensure_ascii=False, indent=indent)
 
 
 def _raise_exception(message: str) -> NoReturn:

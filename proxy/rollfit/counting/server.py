@@ -31,7 +31,7 @@ def tokenize_body(
 ) -> Json:
     """Never raises and never changes `body`: what is malformed is left for the server to refuse."""
     fields = _CHAT_FIELDS if endpoint == "chat" else _COMPLETION_FIELDS
-    result = {name: body[name] for name in fields if body.get(name) is not None}
+    result = {name: body[name] for name in fields if body.get(name) not in (None, [])}
     if endpoint == "completions":
         return result
     rules = rules_for(server_version)
