@@ -1,0 +1,76 @@
+# vLLM on an NVIDIA GPU, rollfit, Prometheus and Grafana:
+#
+#     docker compose -f deploy/compose.yaml up --build
+#
+# A variable with no value here is passed on from your shell, if it is set there.
+services:
+  vllm:
+    image: vllm/vllm-openai:${VLLM_TAG:-v0.32.0}
+    entrypoint: [vllm, serve]
+    command:
+      - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - --max-model-len=${MAX_MODEL_LEN:-4608}
+      - --enable-auto-tool-choice
+      - --tool-call-parser=${TOOL_CALL_PARSER:-hermes}
+    environment:
+      HF_TOKEN:
+      VLLM_NO_USAGE_STATS: "1"
+    volumes:
+      - models:/root/.cache/huggingface
+    shm_size: 4gb
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - { driver: nvidia, count: 1, capabilities: [gpu] }
+
+  rollfit:
+    build: ..
+    image: rollfit:0.1.0
+    restart: unless-stopped
+    stop_grace_period: 60s
+    environment:
+      ROLLFIT_UPSTREAM: http://vllm:8000
+      ROLLFIT_ADMIN_KEY:
+      ROLLFIT_API_KEY:
+      ROLLFIT_MAX_PROMPT_TOKENS:
+      ROLLFIT_MAX_RESPONSE_TOKENS:
+      ROLLFIT_TRAINER:
+      ROLLFIT_OTLP_ENDPOINT:
+      HF_TOKEN:
+    ports:
+      - 127.0.0.1:8100:8100
+    volumes:
+      - store:/data
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./prometheus:/etc/prometheus:ro
+      - metrics:/prometheus
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment:
+      # Whoever reaches the port may look, and there is no account with a default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/rollfit.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+
+volumes:
+  models:
+  store:
+  metrics:

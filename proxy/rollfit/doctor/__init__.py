@@ -1,0 +1,1 @@
+"""Checks of a live rollfit and its upstream, each with a remedy."""

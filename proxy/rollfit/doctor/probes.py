@@ -1,0 +1,117 @@
+"""Checks that make calls. Upstream sees a few hundred tokens in all, whatever its window."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rollfit.core.record import Call, DropReason
+from rollfit.core.wire import Json
+from rollfit.doctor.finding import FailedCheckError, Finding
+from rollfit.doctor.session import Session, Status
+
+_TASK = {"role": "user", "content": "What is 17 + 25?"}
+_TOOL = {
+    "name": "add",
+    "description": "Add numbers.",
+    "parameters": {"type": "object", "properties": {"terms": {"type": "array"}}},
+}
+# Nine characters, because Mistral's templates accept no other id.
+_TOOL_CALL = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "add", "arguments": '{"terms": [17, 25]}'},
+}
+_EXCHANGE = [
+    {"role": "assistant", "content": None, "tool_calls": [_TOOL_CALL]},
+    {"role": "tool", "tool_call_id": _TOOL_CALL["id"], "content": "42"},
+]
+
+_TOKENIZER = "Give `rollfit serve` the server's --tokenizer and --chat-template."
+_IDS = "Use vLLM 0.13 or later, and let anything between it and rollfit pass ids and logprobs on."
+_REMEDIES: dict[DropReason | None, str] = {
+    "misconfigured": "Start vLLM with the flags that it names. If agents use no tools, "
+    "pass --no-tools.",
+    "prompt_too_long": "Even this short prompt is over the budget: raise the prompt cap or window.",
+    "bad_request": "Give vLLM a --chat-template that accepts this conversation.",
+    "bad_output": _IDS,
+    "aborted": "Wait for the weight update to end, or resume vLLM.",
+    "timeout": "See whether vLLM is paused, asleep or busy, or raise `rollfit serve --timeout`.",
+}
+
+
+@dataclass(frozen=True)
+class Probes:
+    session: Session
+    status: Status
+    model: str
+    window: int
+
+    def counts(self, tools: bool) -> Finding:
+        if tools:
+            call = self._served(
+                [_TASK, *_EXCHANGE], tools=[{"type": "function", "function": _TOOL}]
+            )
+        else:
+            call = self._served([_TASK])
+        if "uncounted" in call.notes:
+            return Finding("FAIL", "Neither rollfit nor the server could count it.", _TOKENIZER)
+        if "count_mismatch" in call.notes:
+            return Finding("FAIL", "rollfit's count differs from the server's usage.", _TOKENIZER)
+        agreed = f"rollfit and the server agree on {call.prompt_tokens} tokens"
+        agreed += ", with tools" if tools else ""
+        if call.counted_by == "server":
+            return Finding("warn", f"{agreed}, but each count is a call to /tokenize.", _TOKENIZER)
+        return Finding("ok", f"{agreed}.")
+
+    def ids(self, stream: bool) -> Finding:
+        call = self._served([_TASK], stream=stream)
+        replies = [choice.token_ids for choice in call.choices]
+        parts = {
+            "prompt ids": call.prompt_token_ids,
+            "reply ids": replies and all(replies),
+            "logprobs": replies and all(choice.logprobs for choice in call.choices),
+        }
+        if missing := [name for name, present in parts.items() if not present]:
+            return Finding("FAIL", f"The record has no {' and no '.join(missing)}.", _IDS)
+        recorded = (
+            f"{len(call.prompt_token_ids or ())} prompt ids and {call.reply_tokens} reply ids"
+        )
+        return Finding("ok", f"{recorded} are recorded, with logprobs.")
+
+    def overflow(self) -> Finding:
+        """The excess is one old exchange, which is removed whole: what is forwarded stays short."""
+        history = [_TASK]
+        for answer in ("word " * (self.window + 1), "42"):
+            history += [
+                {"role": "assistant", "content": answer},
+                {"role": "user", "content": "Why?"},
+            ]
+        reply, call = self.session.chat(self._body(history))
+        asked = f"{call.prompt_tokens_original or 'Too many'} tokens in a window of {self.window}"
+        if call.outcome == "truncated":
+            return Finding("ok", f"{asked} were truncated to {call.prompt_tokens} and answered.")
+        if call.drop_reason != "prompt_too_long":
+            _require_served(call)
+            return Finding("FAIL", f"{asked} were forwarded uncut.", _TOKENIZER)
+        answer = "a placeholder" if call.placeholder else f"status {reply.status_code}"
+        if self.status.truncate != "off":
+            return Finding("FAIL", f"{asked} could not be cut, and got {answer}.", _TOKENIZER)
+        if not call.placeholder:
+            remedy = "Unless agents handle that, run `rollfit serve --on-overflow placeholder`."
+            return Finding("warn", f"{asked} got {answer}.", remedy)
+        return Finding("ok", f"{asked} got {answer}, as --truncate off asks.")
+
+    def _body(self, messages: list[Any], **fields: Any) -> Json:
+        return {"model": self.model, "messages": messages, "max_tokens": 4, **fields}
+
+    def _served(self, messages: list[Any], **fields: Any) -> Call:
+        _, call = self.session.chat(self._body(messages, **fields))
+        _require_served(call)
+        return call
+
+
+def _require_served(call: Call) -> None:
+    if call.is_drop:
+        raise FailedCheckError(
+            f"The call was dropped as {call.drop_reason}: {(call.message or '')[:300]}",
+            _REMEDIES.get(call.drop_reason, "Read vLLM's log for the cause."),
+        )

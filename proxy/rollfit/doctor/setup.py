@@ -1,0 +1,105 @@
+"""Checks that need only the gateway's status."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rollfit.core.record import Profile
+from rollfit.doctor.finding import FailedCheckError, Finding
+from rollfit.doctor.session import Model, Status
+
+
+class Trainer(NamedTuple):
+    """What the trainer is set to, as far as the user has said."""
+
+    profile: Profile | None = None
+    prompt_cap: int | None = None
+    response_cap: int | None = None
+
+
+def gateway(status: Status) -> Finding:
+    if status.paused:
+        raise FailedCheckError("It is paused, so calls would wait.", "POST /rollfit/resume.")
+    if status.breaker_open:
+        return Finding(
+            "FAIL",
+            "The breaker is open.",
+            "Find the cause with `rollfit report`, then POST /rollfit/breaker/reset.",
+        )
+    return Finding("ok", f"rollfit {status.version} answers.")
+
+
+def upstream(status: Status) -> Finding:
+    down = [upstream.url for upstream in status.upstreams if not upstream.up]
+    total = len(status.upstreams)
+    if total and not down:
+        return Finding("ok", f"{total} of {total} up.")
+    error = FailedCheckError(
+        f"{len(down)} of {total} down: {', '.join(down) or 'none is set'}.",
+        "Start vLLM or wait for it to load, or correct `rollfit serve --upstream`.",
+    )
+    if len(down) == total:
+        raise error
+    return error.finding
+
+
+def choose_model(status: Status, name: str | None) -> tuple[Model, int]:
+    """The model to probe, and its window."""
+    models = [model for model in status.models if name in (None, model.name)]
+    if status.models and not models:
+        served = ", ".join(repr(model.name) for model in status.models)
+        raise FailedCheckError(f"{name!r} is not served.", f"Give --model one of {served}.")
+    if not models or not models[0].window:
+        raise FailedCheckError(
+            "The upstream has not told rollfit its window.",
+            "If vLLM has a key, give `rollfit serve` --upstream-key. If the upstream is not vLLM "
+            "itself, give it --max-model-len and --tokenizer.",
+        )
+    return models[0], models[0].window
+
+
+def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
+    caps = f"prompt cap {status.max_prompt_tokens}, response cap {status.max_response_tokens}"
+    fine = Finding("ok", f"{status.trainer}, {caps}.")
+    name = status.trainer
+    if name == "auto":
+        name = trainer.profile or "generic"
+    findings = [*_caps(status, name, trainer)]
+    if trainer.profile and trainer.profile != name:
+        findings.append(
+            Finding(
+                "FAIL",
+                f"Placeholders are shaped for {name}, but the trainer is {trainer.profile}.",
+                f"Run `rollfit serve --trainer {trainer.profile}`.",
+            )
+        )
+    if name == "agl-0" and status.on_overflow == "error":
+        remedy = "Run `rollfit serve --on-overflow placeholder`."
+        findings.append(Finding("FAIL", "A 400 crashes Agent Lightning 0.x.", remedy))
+    total = (status.max_prompt_tokens or 0) + (status.max_response_tokens or 0)
+    if total > window:
+        findings.append(
+            Finding(
+                "warn",
+                f"The caps add up to {total}, so the window of {window} cuts first.",
+                f"Start vLLM with --max-model-len {total}, or lower the trainer's limits.",
+            )
+        )
+    return findings or [fine]
+
+
+def _caps(status: Status, profile: str, trainer: Trainer) -> Iterator[Finding]:
+    for kind, ours, theirs in [
+        ("prompt", status.max_prompt_tokens, trainer.prompt_cap),
+        ("response", status.max_response_tokens, trainer.response_cap),
+    ]:
+        limit = theirs or "N` with the trainer's limit as `N"
+        remedy = f"Run `rollfit serve --max-{kind}-tokens {limit}`."
+        if theirs and (ours is None or ours > theirs):
+            harm = f"The trainer would cut or discard a {kind} over {theirs} tokens"
+            yield Finding("FAIL", f"{harm}, and the gateway's cap is {ours or 'unset'}.", remedy)
+        elif ours is None:
+            message = f"No {kind} cap: a {kind} that fits the window may not fit the trainer."
+            yield Finding("warn", message, remedy)
+        elif theirs and ours < theirs and (kind, profile) == ("prompt", "agl-0"):
+            harm = "Agent Lightning 0.x would train on a placeholder's filler"
+            yield Finding("FAIL", f"{harm}: the prompt cap, {ours}, is below its own.", remedy)

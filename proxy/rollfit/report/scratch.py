@@ -1,0 +1,83 @@
+"""A narrow row per call in a temporary database, which spills to disk so memory stays bounded."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable
+
+from rollfit.core.record import Call, Mode
+
+MIN_REPLY = 256  # the default of --min-response-tokens, in windows of 2,048 or more
+_HELD_TALLIES = 10_000
+
+_TABLES = """
+CREATE TABLE seen (id, retry_of, rollout, attempt, at, outcome, reason, task_cut, asked,
+                   forwarded, wanted, requested, window, prompt_cap, response_cap, capped, source);
+CREATE TABLE tallies (kind, name, amount);
+"""
+_VIEW = """
+CREATE VIEW calls AS SELECT rowid AS position, * FROM seen
+WHERE id NOT IN (SELECT retry_of FROM seen WHERE retry_of IS NOT NULL)
+"""
+
+
+def load(calls: Iterable[Call], mode: Mode) -> sqlite3.Connection:
+    """`calls` holds a row for each call of `mode` that no retry superseded.
+
+    `tallies` holds partial sums over superseded calls too, since their tokens were spent.
+    """
+    database = sqlite3.connect("")
+    database.executescript(_TABLES + _VIEW)
+    tallies: Counter[tuple[str, str]] = Counter()
+    for call in calls:
+        if call.mode != mode:
+            tallies["left out", "mode"] += 1
+            continue
+        database.execute(f"INSERT INTO seen VALUES (?{', ?' * 16})", _row(call))
+        _tally(call, tallies)
+        if len(tallies) > _HELD_TALLIES:
+            _spill(tallies, database)
+    _spill(tallies, database)
+    return database
+
+
+def _row(call: Call) -> tuple[object, ...]:
+    # A client chooses its limit, and may choose one that SQLite cannot hold.
+    requested = call.max_tokens_requested and max(0, min(call.max_tokens_requested, 2**62))
+    # The counts of a call with several prompts are sums, which no cap applies to.
+    single = not any(choice.prompt_token_ids for choice in call.choices)
+    return (
+        call.id,
+        call.retry_of,
+        call.rollout_id,
+        call.attempt_id,
+        call.timing.started_at,
+        call.outcome,
+        call.drop_reason,
+        call.task_cut,
+        call.prompt_tokens_original if single else None,
+        call.prompt_tokens,
+        min(requested or MIN_REPLY, call.response_cap or MIN_REPLY, MIN_REPLY),
+        requested,
+        call.window,
+        call.prompt_cap,
+        call.response_cap,
+        any(choice.cut_by == "response_cap" for choice in call.choices),
+        max(call.prompt_chars, key=call.prompt_chars.__getitem__, default=None),
+    )
+
+
+def _tally(call: Call, tallies: Counter[tuple[str, str]]) -> None:
+    if characters := sum(call.prompt_chars.values()):
+        for source, share in call.prompt_chars.items():
+            tallies["source", source] += round(
+                (call.prompt_tokens_original or 0) * share / characters
+            )
+    if not call.is_drop:
+        for choice in call.choices:
+            tallies["cut by", choice.cut_by or ""] += 1
+
+
+def _spill(tallies: Counter[tuple[str, str]], database: sqlite3.Connection) -> None:
+    rows = ((*key, amount) for key, amount in tallies.items())
+    database.executemany("INSERT INTO tallies VALUES (?, ?, ?)", rows)
+    tallies.clear()

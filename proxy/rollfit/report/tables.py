@@ -1,0 +1,163 @@
+"""A summary in words and tables, the same for the terminal and the page."""
+
+import time
+from dataclasses import dataclass, field
+
+from rollfit.core.record import AGENT_FAULTS
+from rollfit.report.scratch import MIN_REPLY
+from rollfit.report.summary import LAST_TURN, Summary
+from rollfit.telemetry.log import printable
+
+Cell = str | int | float | None  # a float is a share
+
+_LONGEST_NAME = 48
+_TURNS_LISTED = 12
+_LIMITS = {
+    "": "not cut",
+    "request": "the agent's own limit",
+    "response_cap": "the response cap",
+    "window": "the window",
+    "server": "a cap on the server",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[Cell]]
+    empty: str  # shown in place of no rows
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [
+            not any(isinstance(c, str) for c in column) for column in zip(*self.rows, strict=True)
+        ]
+
+
+def show(cell: Cell) -> str:
+    """Ids and tool names are an agent's text: escapes and direction marks must not act."""
+    if cell is None:
+        return "-"
+    if isinstance(cell, str):
+        text = printable(cell)
+        half = _LONGEST_NAME // 2
+        return text if len(text) <= _LONGEST_NAME else f"{text[: half - 3]}...{text[-half:]}"
+    return f"{cell:.1%}" if isinstance(cell, float) else f"{cell:,}"
+
+
+def scope(summary: Summary) -> list[str]:
+    """What the report covers, and what it leaves out."""
+    lines = [f"{summary.calls:,} {summary.mode} calls in {summary.rollouts:,} rollouts."]
+    if summary.period:
+        first, last = (time.strftime("%Y-%m-%d %H:%M", time.gmtime(at)) for at in summary.period)
+        lines.append(f"{first} UTC." if first == last else f"{first} to {last} UTC.")
+    if summary.budgets:
+        window, prompt_cap, response_cap = (f"{n:,}" if n else "none" for n in summary.budget)
+        which = f" (the most used of {summary.budgets} budgets)" if summary.budgets > 1 else ""
+        lines.append(
+            f"Window {window}, prompt cap {prompt_cap}, response cap {response_cap}{which}."
+        )
+    if summary.superseded:
+        lines.append(f"Left out: {summary.superseded:,} superseded by a retry.")
+    if summary.other_mode:
+        other = "val" if summary.mode == "train" else "train"
+        lines.append(f"Left out: {summary.other_mode:,} {other} calls (see --mode {other}).")
+    return lines
+
+
+def tables(summary: Summary) -> dict[str, Table]:
+    return {
+        "growth": _growth(summary),
+        "caps": _caps(summary),
+        "sources": _sources(summary),
+        "drops": _drops(summary),
+        "replies": _replies(summary),
+        "offenders": _offenders(summary),
+    }
+
+
+def _growth(summary: Summary) -> Table:
+    turns, notes = summary.turns, []
+    if len(turns) > _TURNS_LISTED:
+        step = (len(turns) - 1) / (_TURNS_LISTED - 1)
+        turns = [turns[round(i * step)] for i in range(_TURNS_LISTED)]
+    if turns and turns[-1].number == LAST_TURN:
+        notes.append(f"Turn {LAST_TURN} includes all later turns.")
+    if summary.without_rollout:
+        notes.append(
+            f"{summary.without_rollout:,} calls name no rollout, so they have no turn. "
+            "Use /rollouts/{id}/v1 or X-Rollout-Id."
+        )
+    columns = ["Turn", "Calls", "Median asked", "p90 asked", "Longest asked", "Median forwarded"]
+    rows: list[list[Cell]] = [list(turn) for turn in turns]
+    return Table("Prompt tokens per turn", columns, rows, "No counted call names a rollout.", notes)
+
+
+def _caps(summary: Summary) -> Table:
+    caps, budget = summary.caps, summary.budget
+    rows: list[list[Cell]] = []
+    notes = []
+    if caps.over_budget:
+        rows.append(["--max-prompt-tokens", budget.prompt_cap, caps.prompt_cap])
+        rows.append(["vLLM's --max-model-len", budget.window, caps.window])
+        notes.append(
+            f"From the {caps.over_budget:,} prompts that were truncated or dropped for their "
+            f"length, with up to {MIN_REPLY} tokens of the window for the reply. A rollout that a "
+            "drop ended might have grown further."
+        )
+    if caps.response_cap:
+        rows.append(["--max-response-tokens", budget.response_cap, caps.response_cap])
+        notes.append(
+            f"The response cap is what agents asked for in the {caps.capped_replies:,} calls "
+            "whose reply it cut."
+        )
+    elif caps.capped_replies:
+        notes.append(
+            f"The response cap cut a reply in {caps.capped_replies:,} calls. Agents set no limit "
+            "of their own, so the length needed is unknown."
+        )
+    if caps.other_cuts:
+        notes.append(
+            f"{caps.other_cuts:,} other prompts were uncounted or part of a list, or were cut by "
+            "--max-observation-tokens or a raised --min-response-tokens."
+        )
+    title = "Caps that would have avoided 99% of the cuts"
+    return Table(title, ["Setting", "Now", "Needed"], rows, "No cap to suggest.", notes)
+
+
+def _sources(summary: Summary) -> Table:
+    total = summary.source_tokens
+    rest = ("(all others)", total - sum(summary.sources.values()))
+    parts = [*summary.sources.items(), rest]
+    rows: list[list[Cell]] = [[name, tokens, tokens / total] for name, tokens in parts if tokens]
+    note = "An estimate: each prompt's exact count, as asked, is shared out by characters."
+    title = "Roles and tools that use the tokens"
+    return Table(title, ["Source", "Tokens", "Share"], rows, "No prompt was counted.", [note])
+
+
+def _drops(summary: Summary) -> Table:
+    rows: list[list[Cell]] = [
+        [reason, "yes" if reason in AGENT_FAULTS else "no", calls, calls / summary.calls]
+        for reason, calls in summary.drops.items()
+    ]
+    columns = ["Reason", "Agent's doing", "Calls", "Of all calls"]
+    return Table("Drops by reason", columns, rows, "No call was dropped.")
+
+
+def _replies(summary: Summary) -> Table:
+    total = sum(summary.replies.values())
+    rows: list[list[Cell]] = [[_LIMITS[by], n, n / total] for by, n in summary.replies.items()]
+    return Table("What cuts replies", ["Limit", "Replies", "Share"], rows, "No call had a reply.")
+
+
+def _offenders(summary: Summary) -> Table:
+    rows: list[list[Cell]] = [list(offender) for offender in summary.offenders]
+    columns = ["Rollout", "Attempt", "Calls", "Dropped", "Tasks cut", "Truncated"]
+    columns += ["Longest prompt", "Its largest part"]
+    if not any(offender.attempt_id for offender in summary.offenders):
+        for row in (columns, *rows):
+            del row[1]
+    note = "By drops, then cut tasks, then truncations, then length."
+    return Table("Worst rollouts", columns, rows, "No call names a rollout.", [note])

@@ -1,0 +1,222 @@
+"""Each failure is brought about in a running rollfit or its upstream, and names its remedy."""
+
+import re
+
+import msgspec
+import pytest
+
+from rollfit.doctor import setup
+from rollfit.doctor.session import Status
+from rollfit.doctor.setup import Trainer
+from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
+
+CAPS = ["--max-prompt-tokens", 384, "--max-response-tokens", 64]
+CHECKS = "gateway,upstream,window,profile,counts,ids, plain,ids, streamed,overflow"
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def doctor(command):
+    """Gives the exit status, and each check's level and text."""
+
+    def doctor(gateway, *flags):
+        status, text = command("doctor", "--url", getattr(gateway, "url", gateway), *flags)
+        lines = re.findall(r"^(ok|warn|FAIL) +(.{14}) (.*(?:\n +Remedy: .*)?)", text, re.M)
+        return status, {name.strip(): (level, said) for level, name, said in lines}
+
+    return doctor
+
+
+@pytest.fixture
+def upstream(stand_in):
+    yield stand_in
+    fetch(stand_in.url + "/fake/reset", {})
+
+
+@pytest.fixture(scope="module")
+def gateway(stand_in, tmp_path_factory):
+    with rollfit(stand_in.url, tmp_path_factory.mktemp("doctor") / "store.db", *CAPS) as server:
+        yield server
+
+
+def failed(result, check, *phrases):
+    status, findings = result
+    assert [name for name, (level, _) in findings.items() if level == "FAIL"] == [check]
+    assert status == 1
+    for phrase in ("Remedy: ", *phrases):
+        assert phrase in findings[check][1]
+
+
+def test_a_sound_set_up_on_real_vllm_passes_cheaply_and_trains_nothing(doctor, vllm_url, tmp_path):
+    caps = ["--max-prompt-tokens", 4096, "--max-response-tokens", 512]
+    with rollfit(vllm_url, tmp_path / "store.db", *caps) as gateway:
+        status, findings = doctor(gateway, *caps, "--timeout", 600)
+        calls = fetch(gateway.url + "/rollfit/calls")["calls"]
+    print(*findings.items(), sep="\n")
+    assert {level for level, _ in findings.values()} == {"ok"}
+    assert (status, ",".join(findings)) == (0, CHECKS)
+    assert [call["mode"] for call in calls] == ["val"] * 4
+    assert calls[-1]["prompt_tokens_original"] > WINDOW
+    assert sum(call["prompt_tokens"] + call["reply_tokens"] for call in calls) < 300
+
+
+def refusal(status, message):
+    return {"status": status, "body": {"error": {"message": message}}}
+
+
+NO_PARSER = '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
+FAULTS = [
+    ([refusal(400, NO_PARSER)], "counts", ["--tool-call-parser", "--no-tools"]),
+    ([refusal(400, "Roles must alternate\x1b[2J")], "counts", ["Roles must", "--chat-template"]),
+    ([refusal(401, "Unauthorized")], "counts", ["--upstream-key"]),
+    ([{}, refusal(500, "Engine died")], "ids, plain", ["upstream_error", "vLLM's log"]),
+    ([{}, {"no_ids": True}], "ids, plain", ["no prompt ids", "vLLM 0.13"]),
+    ([{}, {"finish_reason": "abort"}], "ids, plain", ["aborted", "resume vLLM"]),
+    ([{}, {}, {"completion_tokens": 9}], "ids, streamed", ["bad_output", "vLLM 0.13"]),
+    ([{}, {}, {}, refusal(503, "Busy")], "overflow", ["Busy", "vLLM's log"]),
+    ([{"delay": 60}], "counts", ["--timeout"]),
+]
+
+
+@slow
+@pytest.mark.parametrize(("script", "check", "phrases"), FAULTS)
+def test_a_fault_upstream_fails_its_own_check(doctor, gateway, upstream, script, check, phrases):
+    fetch(upstream.url + "/fake/script", script)
+    result = doctor(gateway, "--timeout", 5 if "--timeout" in phrases else 60)
+    failed(result, check, *phrases)
+    assert "\x1b" not in result[1][check][1]
+
+
+@slow
+def test_no_tools_sends_none(doctor, gateway, upstream):
+    assert doctor(gateway, "--no-tools")[0] == 0
+    requests = fetch(upstream.url + "/fake/state")["requests"]
+    assert ["tools" in request["body"] for request in requests] == [False] * 4
+
+
+@slow
+def test_a_paused_gateway_a_wrong_model_and_wrong_addresses(doctor, gateway, upstream):
+    fetch(gateway.url + "/rollfit/pause", {})
+    paused = doctor(gateway)
+    fetch(gateway.url + "/rollfit/resume", {})
+    failed(paused, "gateway", "/rollfit/resume")
+    failed(doctor(gateway, "--model", "other"), "window", MODEL)
+    failed(doctor(gateway, "--max-prompt-tokens", 256), "profile", "--max-prompt-tokens 256")
+    failed(doctor(upstream), "gateway", "not at vLLM")
+    failed(doctor(f"http://127.0.0.1:{free_port()}"), "gateway", "Start `rollfit serve`")
+
+
+@slow
+def test_keys(doctor, upstream, tmp_path, monkeypatch):
+    keys = ["--admin-key", "canary-admin", "--api-key", "canary-agent"]
+    with rollfit(upstream.url, tmp_path / "store.db", *keys) as gateway:
+        failed(doctor(gateway), "gateway", "--admin-key")
+        monkeypatch.setenv("ROLLFIT_ADMIN_KEY", "canary-admin")
+        status, findings = doctor(gateway, "--api-key", "canary-wrong")
+        assert status == 1
+        assert "--api-key" in findings["counts"][1]
+        assert "canary" not in str(findings)
+        assert doctor(gateway.url + "/v1", "--api-key", "canary-agent")[0] == 0
+
+
+@slow
+def test_upstreams_that_are_down_or_state_no_window(doctor, upstream, tmp_path):
+    dead = f"http://127.0.0.1:{free_port()}"
+    with rollfit(dead, tmp_path / "store.db", ready="/health") as gateway:
+
+        def use(*urls):
+            fetch(gateway.url + "/rollfit/upstreams", {"upstreams": urls}, method="PUT")
+
+        failed(doctor(gateway), "upstream", "1 of 1 down", "--upstream")
+        fetch(upstream.url + "/fake/config", {"models": None})
+        use(upstream.url)
+        failed(doctor(gateway), "window", "--max-model-len and --tokenizer", "--upstream-key")
+        fetch(upstream.url + "/fake/reset", {})
+        use(upstream.url, dead)
+        failed(doctor(gateway), "upstream", "1 of 2 down", dead)
+
+
+@slow
+def test_a_template_that_differs_from_the_servers(doctor, upstream, tmp_path):
+    template = tmp_path / "other.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    with rollfit(upstream.url, tmp_path / "store.db", "--chat-template", template) as gateway:
+        failed(doctor(gateway), "counts", "differs", "--chat-template")
+        status, findings = doctor(gateway)  # rollfit has turned to the server by now
+        assert (status, findings["counts"][0]) == (0, "warn")
+
+
+@slow
+def test_a_model_that_nobody_can_count(doctor, upstream, tmp_path):
+    card = {"id": "alias", "root": str(tmp_path / "absent"), "max_model_len": 512}
+    fetch(upstream.url + "/fake/config", {"models": [card], "tokenize": False})
+    with rollfit(upstream.url, tmp_path / "store.db") as gateway:
+        status, findings = doctor(gateway)
+    assert status == 1
+    for check in ("counts", "overflow"):
+        assert findings[check][0] == "FAIL"
+        assert "--tokenizer" in findings[check][1]
+
+
+@slow
+@pytest.mark.parametrize(("mode", "level"), [("placeholder", "ok"), ("error", "warn")])
+def test_an_overflow_with_truncation_off(doctor, upstream, tmp_path, mode, level):
+    flags = ["--truncate", "off", "--on-overflow", mode]
+    with rollfit(upstream.url, tmp_path / "store.db", *flags) as gateway:
+        status, findings = doctor(gateway)
+    assert (status, findings["overflow"][0]) == (0, level)
+
+
+@slow
+def test_an_open_breaker(doctor, gateway, upstream):
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "word " * 400}]}
+
+    def opened():
+        for _ in range(32):
+            fetch(gateway.url + "/v1/chat/completions", body)
+        return fetch(gateway.url + "/rollfit/status")["breaker_open"]
+
+    wait_for(opened, 120)
+    result = doctor(gateway)
+    fetch(gateway.url + "/rollfit/breaker/reset", {})
+    failed(result, "gateway", "/rollfit/breaker/reset")
+
+
+SOUND = Status("0", False, False, "auto", 400, 100, "all", "placeholder", [], [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "trainer", "level", "phrase"),
+    [
+        ({}, Trainer("agl-0", 400, 100), "ok", "prompt cap 400"),
+        ({}, Trainer("agl-1", 450, 200), "ok", "prompt cap 400"),
+        ({}, Trainer("agl-0", 450), "FAIL", "--max-prompt-tokens 450"),
+        ({"trainer": "agl-0"}, Trainer(None, 450), "FAIL", "filler"),
+        ({}, Trainer(None, 400, 50), "FAIL", "--max-response-tokens 50"),
+        ({"max_prompt_tokens": None}, Trainer(None, 400), "FAIL", "--max-prompt-tokens 400"),
+        ({"max_prompt_tokens": None}, Trainer(), "warn", "--max-prompt-tokens N"),
+        ({"max_response_tokens": 200}, Trainer(), "warn", "--max-model-len 600"),
+        ({"trainer": "generic"}, Trainer("agl-0"), "FAIL", "--trainer agl-0"),
+        ({"on_overflow": "error"}, Trainer("agl-0"), "FAIL", "--on-overflow placeholder"),
+    ],
+)
+def test_the_profile_against_the_caps(changes, trainer, level, phrase):
+    (finding,) = setup.profile(msgspec.structs.replace(SOUND, **changes), 512, trainer)
+    assert finding.level == level
+    assert phrase in f"{finding.message} {finding.remedy}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        (["--url", "ftp://127.0.0.1"], "--url must be"),
+        (["--url", "http://127.0.0.1:99999"], "--url must be"),
+        (["--admin-key", "canary\u00e9"], "printable ASCII"),
+        (["--max-prompt-tokens", "0"], "whole number"),
+    ],
+)
+def test_bad_flags_get_one_line(command, flags, phrase):
+    status, text = command("doctor", *flags)
+    assert status
+    assert phrase in f"{status} {text}"
+    assert "canary" not in f"{status} {text}"

@@ -1,0 +1,134 @@
+"""Real Prometheus scrapes a running rollfit and real vLLM, with the shipped files."""
+
+import itertools
+import json
+import math
+import re
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from tests.operations import traffic
+from tests.peers.programs import unpacked
+from tests.support.servers import (
+    MODEL,
+    ROOT,
+    Server,
+    fake_vllm,
+    fetch,
+    free_port,
+    rollfit,
+    wait_for,
+)
+
+CONFIG = ROOT / "deploy/prometheus/prometheus.yml"
+ALERTS = CONFIG.with_name("alerts.yml")
+UNIT_TESTS = Path(__file__).with_name("alerts_test.yml")
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/rollfit.json").read_text())
+QUERIES = {
+    f"{panel['title']} {target['refId']}": target
+    for panel in DASHBOARD["panels"]
+    for target in panel.get("targets", [])
+}
+
+
+def promtool(*arguments, text=None):
+    command = [unpacked("promtool", "prometheus"), *arguments]
+    subprocess.run(command, input=text, text=True, check=True)
+
+
+def query(prometheus, expression):
+    return fetch(f"{prometheus.url}/api/v1/query?{urlencode({'query': expression})}")["data"][
+        "result"
+    ]
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    store = tmp_path_factory.mktemp("gateway") / "rollfit.db"
+    with (
+        fake_vllm("--max-model-len", traffic.WINDOW) as upstream,
+        rollfit(upstream.url, store, *traffic.FLAGS) as server,
+    ):
+        yield server
+
+
+@pytest.fixture(scope="module")
+def prometheus(gateway, vllm_url, tmp_path_factory):
+    """The shipped configuration, but for its addresses and intervals."""
+    folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
+    config = CONFIG.read_text().replace("15s", "2s").replace("alerts.yml", str(ALERTS))
+    for name, url in {"rollfit:8100": gateway.url, "vllm:8000": vllm_url}.items():
+        config = config.replace(name, url.removeprefix("http://"))
+    (folder / "prometheus.yml").write_text(config)
+    command = [unpacked("prometheus", "prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
+    command += [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
+    with Server(command, port, ready="/-/ready") as server:
+        wait_for(lambda: len(query(server, "up == 1")) == 2, 90)
+        for number in range(8):
+            traffic.rollout(gateway.url, number)
+        body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}
+        fetch(f"{vllm_url}/v1/chat/completions", body | {"max_tokens": 2}, timeout=300)
+        wait_for(lambda: query(server, "increase(vllm:request_queue_time_seconds_count[10m]) > 0"))
+        # Last, so that once it has been scraped, so has everything else.
+        fetch(f"{gateway.url}/v1/chat/completions", body | {"fake": {"prompt_tokens": 1}})
+        wait_for(lambda: query(server, "rollfit_count_mismatches_total > 0"))
+        yield server
+
+
+def test_promtool_passes_the_config_and_the_alerts_unit_tests():
+    promtool("check", "config", CONFIG)
+    promtool("test", "rules", UNIT_TESTS)
+    cases = [
+        c for t in yaml.safe_load(UNIT_TESTS.read_text())["tests"] for c in t["alert_rule_test"]
+    ]
+    assert {c["alertname"] for c in cases if c["exp_alerts"]} == {rule["alert"] for rule in RULES}
+
+
+def test_promtool_passes_the_metrics(gateway, prometheus):
+    promtool("check", "metrics", text=fetch(gateway.url + "/metrics"))
+
+
+@pytest.mark.parametrize("title", QUERIES)
+@pytest.mark.parametrize("selection", ["all", "one"])
+def test_every_dashboard_query_returns_data(gateway, prometheus, title, selection):
+    one = {"$instance": f"127.0.0.1:{gateway.port}", "$model": MODEL}
+    values = one if selection == "one" else dict.fromkeys(one, ".*")
+    values |= {"$__rate_interval": "10m", "$__range": "1h"}
+    series = query(prometheus, re.sub(r"\$\w+", lambda m: values[m[0]], QUERIES[title]["expr"]))
+    assert series
+    assert all(math.isfinite(float(each["value"][1])) for each in series)
+    for label in re.findall(r"{{(\w+)}}", QUERIES[title]["legendFormat"]):
+        assert all(label in each["metric"] for each in series)
+
+
+def test_the_dashboards_variables_have_values(prometheus):
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+        assert query(prometheus, f'{metric}{{{label}!=""}}')
+
+
+def test_alerts_read_metrics_that_exist_and_a_real_mismatch_fires_one(prometheus):
+    for rule in RULES:
+        for selector in re.findall(r"\b(?:rollfit_\w+|up\b)(?:{.*?})?", rule["expr"]):
+            assert query(prometheus, selector), selector
+    firing = wait_for(lambda: query(prometheus, 'ALERTS{alertstate="firing"}'))
+    assert [alert["metric"]["alertname"] for alert in firing] == ["RollfitCountMismatch"]
+
+
+def test_panels_have_their_own_ids_and_places():
+    panels = DASHBOARD["panels"]
+    assert len({panel["id"] for panel in panels}) == len(panels)
+    squares = [
+        square
+        for at in (panel["gridPos"] for panel in panels)
+        for square in itertools.product(
+            range(at["x"], at["x"] + at["w"]), range(at["y"], at["y"] + at["h"])
+        )
+    ]
+    assert len(set(squares)) == len(squares)
+    assert max(x for x, _ in squares) == 23
