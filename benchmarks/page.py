@@ -34,7 +34,7 @@ def _panel(samples: Samples, figure: table.Figure) -> Iterator[str]:
     for line, (name, amount) in enumerate(amounts.items(), 2):
         y, width = line * _LINE, (amount or 0) / longest * _BAR
         colour = "#1f6feb" if name == "rollfit" else "#afb8c1"
-        shown = "not supported" if amount is None else table.number(amount)
+        shown = "not supported" if amount is None else table.shown(samples, figure, name)
         yield f'<text x="{_LABEL - 8}" y="{y}" text-anchor="end">{GATEWAYS[name].label}</text>'
         yield f'<rect x="{_LABEL}" y="{y - 12}" width="{width:.1f}" height="15" fill="{colour}"/>'
         yield f'<text x="{_LABEL + width + 6:.1f}" y="{y}">{shown}</text>'

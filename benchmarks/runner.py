@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,14 +26,17 @@ WORKS: dict[str, Work] = {
     "64k": Turns(64_000, groups=10),
     "80k": Turns(80_000, groups=10),
     # The slowest gateway keeps up with four streams at this pace, so chunks arrive one by one.
-    "stream": Turns(8_000, groups=1, turns=2, chunk_gap=0.006),
-    "1000 agents": Agents(1000, seconds=8, deadline=16),
-    "256 agents": Agents(256, seconds=5, deadline=8),
+    "stream": Turns(8_000, groups=1, turns=1, chunk_gap=0.008),
+    "1000 agents": Agents(1000, seconds=8, deadline=20),
+    "256 agents": Agents(256, seconds=5, deadline=7),
     "disk": Disk(8, turns=40),
 }
 # A contender is a gateway, or one of these variants of rollfit.
 WINDOWS = {"window 4k": 4096, "window 32k": 32_768}
 RECORDS = {"1,000 records": 1000, "10,000 records": 10_000}
+# LiteLLM holds no records and takes longer to start than all the others together. So one process
+# serves all repeats of a work, and if that is left overloaded it is not measured again.
+_KEPT = "litellm"
 
 
 def log(text: str) -> None:
@@ -50,16 +52,24 @@ class Runner:
         self._stores: dict[int, Path] = {}
 
     def run(self, plan: dict[str, list[str]], repeats: int, works: dict[str, Work]) -> Samples:
-        samples: Samples = {name: defaultdict(list) for name in plan}
-        for name, contenders in plan.items():
-            prepared = Prepared(works[name], self._model, self._upstream)
+        return {name: self._repeat(name, works[name], plan[name], repeats) for name in plan}
+
+    def _repeat(
+        self, name: str, work: Work, contenders: list[str], repeats: int
+    ) -> dict[str, list[Figures]]:
+        prepared = Prepared(work, self._model, self._upstream)
+        samples: dict[str, list[Figures]] = {contender: [] for contender in contenders}
+        running: dict[str, Gateway] = {}
+        with contextlib.ExitStack() as stack:
             for repeat in range(repeats):
+                running |= self._start(stack, [c for c in contenders if c != _KEPT or not repeat])
                 shift = repeat * len(contenders) // repeats  # nobody is always first
-                order = contenders[shift:] + contenders[:shift]
-                with self._started(order) as gateways:
-                    for contender, gateway in zip(order, gateways, strict=True):
-                        figures = self._sample(prepared, gateway, f"{name} {contender}")
-                        samples[name][contender].append(figures)
+                for contender in filter(running.get, contenders[shift:] + contenders[:shift]):
+                    figures = self._sample(prepared, running[contender], f"{name} {contender}")
+                    samples[contender].append(figures)
+                    if contender != _KEPT or figures.get("abandoned"):
+                        # Killed, since an overloaded gateway would first work off its backlog.
+                        running.pop(contender).server.stop(signal.SIGKILL)
         return samples
 
     def _sample(self, prepared: Prepared, gateway: Gateway, title: str) -> Figures:
@@ -69,22 +79,19 @@ class Runner:
         except Exception as error:
             error.add_note(f"{title}; its log ends:\n{gateway.server.log[-3000:]}")
             raise
-        gateway.server.stop(signal.SIGKILL)  # at once: an overloaded one has a long backlog
         log(f"{title:26} " + "  ".join(f"{key} {value:.5g}" for key, value in figures.items()))
         return figures
 
-    @contextlib.contextmanager
-    def _started(self, contenders: list[str]) -> Iterator[list[Gateway]]:
+    def _start(self, stack: contextlib.ExitStack, contenders: list[str]) -> dict[str, Gateway]:
         """Start-up is slow, so all start together and then wait, idle, for their turn."""
-        with contextlib.ExitStack() as stack:
-            gateways = []
-            for contender in contenders:
-                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
-                gateways.append(self._gateway(contender, Path(folder)))
-                stack.callback(gateways[-1].server.stop, signal.SIGKILL)
-            with ThreadPoolExecutor(len(gateways)) as pool:
-                list(pool.map(lambda gateway: gateway.server.start(), gateways))
-            yield gateways
+        gateways = {}
+        for contender in contenders:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
+            gateways[contender] = self._gateway(contender, Path(folder))
+            stack.callback(gateways[contender].server.stop, signal.SIGKILL)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda gateway: gateway.server.start(), gateways.values()))
+        return gateways
 
     def _gateway(self, contender: str, folder: Path) -> Gateway:
         url = self._upstream.url

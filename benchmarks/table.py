@@ -100,15 +100,22 @@ def value(samples: Samples, figure: Figure, contender: str) -> float | None:
     return (sum if figure.key == "errors" else statistics.median)(values) if values else None
 
 
-def number(amount: float) -> str:
+def _number(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
-def _cell(samples: Samples, figure: Figure, contender: str) -> str:
+def shown(samples: Samples, figure: Figure, contender: str) -> str:
+    """The figure as text: a bound, where calls were abandoned."""
     amount = value(samples, figure, contender)
-    text = "-" if amount is None else number(amount)
+    if amount is None:
+        return "-"
     if any(_values(samples, figure.work, contender, "abandoned")):
-        text += "†"
+        return f"{'≤' if figure is RATE else '≥'} {_number(amount)}"
+    return _number(amount)
+
+
+def _cell(samples: Samples, figure: Figure, contender: str) -> str:
+    text = shown(samples, figure, contender)
     errors = sum(_values(samples, figure.work, contender, "errors"))
     return f"{text} ({errors:,} errors)" if errors else text
 
@@ -128,8 +135,8 @@ def _comparison(samples: Samples) -> Iterator[str]:
     ]
     if names:
         yield _markdown(["Work", *(GATEWAYS[name].label for name in names)], rows)
-    if any("†" in cell for row in rows for cell in row):
-        yield "† Calls were still open at the deadline, so the true latency is higher."
+    if any(cell[0] in "≤≥" for row in rows for cell in row):
+        yield "≤ and ≥: calls were still open at the deadline, and count as answered then."
 
 
 def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
@@ -138,16 +145,18 @@ def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
     bases = [amount for amount in measured if amount is not None]
     if ours is None or (goal.peers and not bases):
         return None
-    result, shown, ratio = ours, number(ours), ""
+    result, text, ratio = ours, _number(ours), ""
     if bases:
         best = max(bases) if goal.relation == "≥" else min(bases)
         result = ours / best if best else float("inf")
-        shown, ratio = f"{shown} / {number(best)}", f"{result:.3g}"
-    failed = any(_values(samples, goal.figure.work, goal.ours, "errors"))
+        text, ratio = f"{text} / {_number(best)}", f"{result:.3g}"
+    failed = any(
+        any(_values(samples, goal.figure.work, goal.ours, key)) for key in ("errors", "abandoned")
+    )
     met = _RELATIONS[goal.relation](result, goal.bound) and not failed
     target = f"{goal.relation} {goal.bound:.3g}"
     verdict = "met" if met else "**missed**"
-    return [goal.title, f"{shown} {goal.figure.unit}".strip(), ratio, target, verdict]
+    return [goal.title, f"{text} {goal.figure.unit}".strip(), ratio, target, verdict]
 
 
 def tables(samples: Samples) -> str:

@@ -64,7 +64,7 @@ class Turns(Work):
     prompt: int
     groups: int  # at most
     turns: int = 6
-    seconds: float = 3.0  # no group starts later
+    seconds: float = 2.0  # no group starts later
     chunk_gap: float = 0.0
 
     @property
@@ -113,12 +113,12 @@ class Agents(Work):
         load = Load(self.agents, ramp=self.delay, seconds=self.seconds, deadline=self.deadline)
         with upstream.paced(trial.gateway.upstream, delay=self.delay):
             result = trial.run(load, some)
-        if not result.calls + len(result.abandoned):
-            return {}
-        # An abandoned call counts with its age, which flatters a gateway that is cut off.
+        # An abandoned call counts as answered at the deadline, which can only flatter a gateway.
         added = np.array(result.latencies + result.abandoned) - self.delay
+        if not added.size:
+            return {}
         return {
-            "calls_per_s": result.calls / result.seconds,
+            "calls_per_s": added.size / result.seconds,
             "p50_ms": float(np.percentile(added, 50)) * 1e3,
             "p99_ms": float(np.percentile(added, 99)) * 1e3,
             "peak_mb": process.peak_rss_megabytes(trial.gateway.server),
@@ -154,7 +154,7 @@ class Disk(Work):
 
 
 class Prepared:
-    """A work with its rollouts built and sent to upstream once, which then has every part cached."""
+    """A work with its rollouts built and sent once to upstream, which caches their parts."""
 
     def __init__(self, work: Work, model: Model, upstream_server: Server) -> None:
         self._work, self._rollouts = work, work.rollouts(model)
