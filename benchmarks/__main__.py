@@ -1,6 +1,7 @@
 """Measure rollfit and its peers in one run, and hold rollfit to its targets."""
 
 import argparse
+import dataclasses
 import gc
 import json
 import resource
@@ -13,6 +14,7 @@ from pathlib import Path
 from benchmarks import model, page, table, upstream
 from benchmarks.gateways import GATEWAYS
 from benchmarks.runner import WORKS, Runner, log
+from benchmarks.works import Turns
 from tests.support.servers import ROOT, environment
 
 
@@ -22,6 +24,9 @@ def _options() -> argparse.Namespace:
         choice = {"nargs": "+", "choices": names, "default": names, "metavar": "NAME"}
         parser.add_argument(f"--{flag}", **choice, help=f"of {', '.join(names)} (default: all)")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--seconds", type=float, default=Turns.seconds, help="for each CPU figure (default: 2)"
+    )
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every sample")
     parser.add_argument("--profile", type=Path, metavar="DIR", help="save rollfit's py-spy stacks")
@@ -31,6 +36,8 @@ def _options() -> argparse.Namespace:
         parser.error("--repeats must be at least 1")
     if options.write and (not whole or options.repeats < 3 or options.profile):
         parser.error("--write needs all rows, all gateways, three repeats or more and no --profile")
+    if options.write and options.seconds != Turns.seconds:
+        parser.error("--write needs the default --seconds, which the page states")
     options.plan = table.plan(options.rows, options.gateways)
     if not options.plan:
         parser.error("none of these gateways takes part in these rows")
@@ -45,13 +52,19 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 16_384), most))
     for name in options.gateways:
         environment(GATEWAYS[name].pins)
+    works = {
+        name: dataclasses.replace(work, seconds=options.seconds)
+        if isinstance(work, Turns)
+        else work
+        for name, work in WORKS.items()
+    }
     # Beside the environments, not in /tmp, which is often memory and would make commits free.
     with tempfile.TemporaryDirectory(dir=environment("dev").parent) as scratch:
         built = model.build(Path(scratch, "model"))
         gc.freeze()  # a full collection of transformers' objects would show as a gateway's latency
         with upstream.server(built) as server:
             runner = Runner(built, server, Path(scratch), options.profile)
-            samples = runner.run(options.plan, options.repeats, WORKS)
+            samples = runner.run(options.plan, options.repeats, works)
     log(f"Took {time.monotonic() - started:.0f} s.\n")
     print(f"Median of {options.repeats} on {page.hardware()}.\n\n{table.tables(samples)}")
     if options.json:

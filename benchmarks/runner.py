@@ -122,7 +122,8 @@ class Runner:
         self._profiles.mkdir(parents=True, exist_ok=True)
         output = self._profiles / f"{title.replace(' ', '-')}.txt"
         command = [environment("bench") / "bin/py-spy", "record", "--format", "raw", "--function"]
-        command += ["--rate", "400", "--output", output, "--pid", str(gateway.server.process.pid)]
+        command += ["--nonblocking", "--rate", "250"]
+        command += ["--output", output, "--pid", str(gateway.server.process.pid)]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
             try:
                 yield

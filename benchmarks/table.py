@@ -127,7 +127,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _comparison(samples: Samples) -> Iterator[str]:
-    figures = [figure for figure in COMPARED if figure.work in samples]
+    figures = [figure for figure in COMPARED if GATEWAYS.keys() & samples.get(figure.work, {})]
     names = [name for name in GATEWAYS if any(name in samples[figure.work] for figure in figures)]
     rows = [
         [f"{figure.title} ({figure.unit})", *(_cell(samples, figure, name) for name in names)]
