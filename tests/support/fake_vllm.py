@@ -1,4 +1,4 @@
-"""A stand-in for vLLM on a real socket, for faults and speed. test_fake_vllm.py checks it
+"""A stand-in for vLLM on a real socket, for faults and speed. test_real_vllm.py checks it
 against the real one.
 
 It renders with SmolLM2's tokenizer and template, and returns true ids and made-up logprobs. It
@@ -14,10 +14,12 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
     status, body, headers          answer with this instead
     events                         stream these `data:` payloads instead
     delay, chunk_delay             seconds before the reply, and before each chunk
+    gather                         answer only once this many calls are running
     break_after                    close the connection after this many chunks (0: before any reply)
 
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
-and `cancelled`. POST /fake/config changes max_model_len, stated_len, models, tokenize or version.
+and `cancelled`. POST /fake/config changes max_model_len, stated_len, models, tokenize, version,
+api_key, chat_template or down (close every connection).
 POST /pause aborts running calls and refuses new ones until /resume.
 """
 
@@ -57,7 +59,7 @@ class Fake:
         self.config = dict(self.defaults)
         self.script, self.requests = collections.deque(), collections.deque(maxlen=50)
         self.calls = self.peak = self.cancelled = 0
-        self.paused = asyncio.Event()
+        self.paused, self.gathered = asyncio.Event(), asyncio.Event()
 
     @property
     def version(self):
@@ -147,9 +149,8 @@ class Fake:
 
     async def generate(self, request):
         body = await request.json()
-        self.requests.append(
-            {"path": request.raw_path, "headers": {**request.headers}, "body": body}
-        )
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        self.requests.append({"path": request.raw_path, "headers": headers, "body": body})
         script = self.script.popleft() if self.script else body.get("fake", {})
         self.calls += 1
         self.running += 1
@@ -176,6 +177,12 @@ class Fake:
         if script.get("break_after") == 0:
             request.transport.close()
             return web.Response()
+        if "gather" in script:
+            if self.running >= script["gather"]:
+                self.gathered.set()
+                self.gathered.clear()
+            else:
+                await self.gathered.wait()
         if "status" in script:
             text = script.get("body", "")
             text = text if isinstance(text, str) else json.dumps(text)
@@ -304,6 +311,9 @@ class Fake:
         return web.json_response({})
 
     async def route(self, request):
+        if self.config.get("down") and not request.path.startswith("/fake"):
+            request.transport.close()
+            return web.Response()
         key = self.config["api_key"]
         offered = request.headers.get("authorization")
         if key and request.path.startswith("/v1") and offered != f"Bearer {key}":

@@ -17,11 +17,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW = 4608  # of the real vLLM; give rollfit a smaller --max-model-len to keep a test quick
+# Without bytecode, every start would compile torch and transformers again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 NO_TELEMETRY = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # Ray reports even that reporting is off
 }
 VLLM_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",

@@ -217,7 +217,7 @@ class Capture:
         if any(sample.finish_reason == "error" for sample in samples):
             return "upstream_error", "Upstream's engine failed while it generated the reply."
         if any(None in sample.logprobs for sample in samples):
-            return "bad_output", "A sampled token's logprob is NaN or null: check the weights."
+            return "bad_output", "A sampled token has no finite logprob. Check the weights."
         if all(sample.ids is not None for sample in samples):
             found = sum(len(sample.ids or ()) for sample in samples)
             if found < (stated := self.usage.completion_tokens or 0):

@@ -8,7 +8,7 @@ from rollfit.core.wire import Json
 
 # Never empty: empty text makes the OpenAI Agents SDK raise or loop.
 TEXT = "[dropped by rollfit]"
-_PREFIXES = {"chat": "chatcmpl-drop-", "completions": "cmpl-drop-"}
+ID_PREFIXES = {"chat": "chatcmpl-drop-", "completions": "cmpl-drop-"}
 _MOST_CHOICES = 1024
 _LONGER_THAN_ANY_CAP = 131_072
 
@@ -60,7 +60,7 @@ class Placeholder:
     def _envelope(self, choices: list[Json], *, stream: bool) -> Json:
         chat = "chat.completion.chunk" if stream else "chat.completion"
         envelope = {
-            "id": _PREFIXES[self.endpoint] + self.call_id,
+            "id": ID_PREFIXES[self.endpoint] + self.call_id,
             "object": chat if self.endpoint == "chat" else "text_completion",
             "created": self.created,
             "model": self.model,

@@ -146,7 +146,7 @@ class Trimmer:
         spare = [i for i in positions if self._messages[i].get("role") == "user"][1:-1]
         each = min(2 * _USUAL_OVERHEAD, around / max(1, len(positions)))
         target = low_mark(high, around - each * len(spare))
-        least = around + sum(min(size, FLOOR) for size in sizes)
+        least: float = around + sum(min(size, FLOOR) for size in sizes)
         gone = set()
         for position in spare:
             if least <= target:

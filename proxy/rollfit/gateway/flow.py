@@ -63,8 +63,10 @@ class Flow:
         except asyncio.CancelledError:
             if draft.call is None:
                 left = failure("disconnected", "The client left before its reply was complete.")
-                status, drop = (499, left) if draft.client_left else (503, shutting_down())
-                self._parts.recorder.record(draft, status, drop).cancel()
+                status, cause = (499, left) if draft.client_left else (503, shutting_down())
+                self._parts.recorder.record(draft, status, cause).cancel()
+                if not draft.client_left:  # the drain ran out
+                    return await self._fail(cause.error, draft.reply_headers(cause))
             raise
         except Exception:
             logger.exception("A fault in rollfit itself ended call %s. Please report it.", draft.id)

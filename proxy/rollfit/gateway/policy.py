@@ -54,9 +54,10 @@ class Policy:
         rollout.has_turn = True
         if fit.task_cut:
             self._lose(draft, "task_cut")
-        if draft.profile == "agl-1" and fit.cut:
+        if draft.profile == "agl-1":
             sent = zlib.crc32(dumps([fit.body.get(key) for key in ("messages", "prompt", "tools")]))
-            if any(sent == other and asked != draft.digest for other, asked in rollout.prompts):
+            same = (asked for other, asked in rollout.prompts if other == sent)
+            if fit.cut and any(asked != draft.digest for asked in same):
                 draft.notes.add("repeated_prompt")
             rollout.prompts = (*rollout.prompts, (sent, draft.digest))[-_MOST_PROMPTS:]
 

@@ -1,0 +1,68 @@
+import contextlib
+import functools
+import itertools
+import threading
+
+import httpx
+import pytest
+import uvicorn
+
+from rollfit.counting.local import LocalCounter
+from rollfit.server.app import create_app
+from rollfit.settings import Settings
+from tests.support import servers
+from tests.support.clients import Agent, Fake
+
+_load_once = functools.cache(LocalCounter.load)
+
+
+@pytest.fixture(scope="session")
+def _fakes():
+    """Started on demand, and shared: `_fakes(0)`, `_fakes(1)`."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda _: Fake(stack.enter_context(servers.fake_vllm())))
+
+
+@pytest.fixture
+def fake(_fakes):
+    return _fakes(0).reset()
+
+
+@pytest.fixture
+def other_fake(_fakes):
+    return _fakes(1).reset()
+
+
+@pytest.fixture
+def serve(request, tmp_path, monkeypatch):
+    """Start a gateway in this process, on a real socket, by default in front of the fake."""
+    monkeypatch.setattr(LocalCounter, "load", _load_once)
+    numbers = itertools.count()
+
+    def start(upstream=None, *, transport=None, ready=True, **flags):
+        upstream = upstream or request.getfixturevalue("fake").url
+        flags.setdefault("store", tmp_path / f"{next(numbers)}.db")
+        app, port = (
+            create_app(Settings.load(upstream=upstream, **flags), transport),
+            servers.free_port(),
+        )
+        config = uvicorn.Config(
+            app, "127.0.0.1", port, log_config=None, access_log=False, timeout_graceful_shutdown=1
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        agent = stack.enter_context(Agent(f"http://127.0.0.1:{port}"))
+        agent.gateway = app.state.gateway
+
+        def is_up():
+            with contextlib.suppress(httpx.TransportError):
+                return agent.get("/ready" if ready else "/health").is_success
+
+        servers.wait_for(is_up, 120)
+        return agent
+
+    with contextlib.ExitStack() as stack:
+        yield start

@@ -1,0 +1,143 @@
+"""`rollfit serve` as a process: signals, a full disk, and load."""
+
+import asyncio
+import resource
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import aiohttp
+import pytest
+
+from rollfit.store.reader import Reader
+from tests.support import servers
+from tests.support.clients import CHAT, Agent
+from tests.support.servers import wait_for
+from tests.support.words import tool_loop, user, w
+
+pytestmark = pytest.mark.slow
+
+
+def stored(path):
+    with Reader(path) as reader:
+        return [call for _, call in reader.calls()]
+
+
+def test_an_answered_call_survives_sigkill_and_so_does_what_a_retry_needs(fake, tmp_path):
+    with servers.rollfit(fake.url, tmp_path / "s.db") as server, Agent(server.url) as agent:
+        agent.post("/rollfit/resume", json={"weight_version": 3})
+        answered = [agent.chat(rollout="r", stream=stream) for stream in (True, False)]
+        server.stop(signal.SIGKILL)
+        ids = [response.headers["x-request-id"] for response in answered]
+        assert [call.id for call in stored(tmp_path / "s.db")] == ids
+        server.start()
+        agent.chat(rollout="r", stream=False, headers={"x-stainless-retry-count": "1"})
+        retry = agent.calls()[-1]
+        assert (retry["retry_of"], retry["weight_version"]) == (ids[1], 3)
+        for said in ("Budget: window from the server", "Trainer profile: auto", "not protected"):
+            assert said in server.log
+
+
+def test_sigterm_drains_and_ends_what_is_held_or_overdue(fake, tmp_path):
+    server = servers.rollfit(fake.url, tmp_path / "s.db", "--drain-timeout", 6)
+    with server, Agent(server.url) as agent:
+        pool = ThreadPoolExecutor(3)
+        quick, overdue = (pool.submit(agent.chat, fake={"delay": delay}) for delay in (3, 600))
+        wait_for(lambda: fake.state["calls"] == 2)
+        agent.post("/rollfit/pause", json={"timeout": 0})
+        held = pool.submit(agent.chat)
+        wait_for(lambda: agent.metric("rollfit_requests_in_flight") + quick.done() == 3)
+        server.process.terminate()
+        assert [call.result().status_code for call in (quick, held, overdue)] == [200, 503, 503]
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
+    reasons = [str(call.drop_reason) for call in stored(tmp_path / "s.db")]
+    assert sorted(reasons) == ["None", "aborted", "aborted"]
+
+
+def test_a_full_disk_fails_calls_loudly_until_there_is_room(fake, tmp_path):
+    with servers.rollfit(fake.url, tmp_path / "s.db") as server, Agent(server.url) as agent:
+        answered = [agent.chat(tool_loop(turns), rollout="r") for turns in range(4)]
+        # A limit on file size fails writes as a full disk does, and needs no mount.
+        full = (tmp_path / "s.db-wal").stat().st_size
+        _, hard = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (full, hard))
+        refused = agent.chat(tool_loop(4), rollout="r")
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "store_error")
+        assert b"store_error" in agent.chat(stream=True).content
+        assert "store cannot be written" in agent.get("/ready").json()["reason"]
+        assert agent.metric("rollfit_store_errors_total") >= 2
+        assert "ERROR The store cannot be written" in server.log
+
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (hard, hard))
+        wait_for(lambda: agent.get("/ready").is_success)
+        answered.append(agent.chat(tool_loop(4), rollout="r"))
+        prompts = [response.json()["prompt_token_ids"] for response in answered]
+        assert [call["prompt_token_ids"] for call in agent.calls()] == prompts
+
+
+def test_the_store_keeps_to_its_limit(serve, fake):
+    fake.configure(max_model_len=100_000)
+    agent = serve(max_store_bytes=1 << 20)
+    for number in range(60):
+        ids = [(number + 7919 * n * n) % 49_000 for n in range(12_000)]
+        agent.post(f"/rollouts/r{number}/v1/completions", json={"prompt": ids}).raise_for_status()
+        if number:
+            agent.post(f"/rollfit/rollouts/r{number}/finish")
+    wait_for(lambda: agent.gateway.recorder.writer._tables.used_bytes() <= 1 << 20)
+    kept = [call["rollout_id"] for call in agent.calls()]
+    assert kept == ["r0", *(f"r{n}" for n in range(61 - len(kept), 60))]
+    assert agent.metric("rollfit_store_removed_calls_total", state="finished") == 60 - len(kept) > 0
+
+
+def test_2000_calls_at_once_twice_from_a_soft_limit_of_1024(fake, tmp_path):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    server = servers.rollfit(fake.url, tmp_path / "s.db")
+    server.command = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *server.command]
+
+    async def bursts():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+
+            async def call():  # upstream answers none until it holds them all
+                body = {"messages": [user("Hi.")], "fake": {"gather": 2000}}
+                async with session.post(server.url + CHAT, json=body) as response:
+                    return response.status, "choices" in await response.json()
+
+            first = await asyncio.gather(*(call() for _ in range(2000)))
+            await asyncio.sleep(6)  # longer than upstream keeps an idle connection
+            return first + await asyncio.gather(*(call() for _ in range(2000)))
+
+    with server:
+        assert asyncio.run(bursts()) == [(200, True)] * 4000
+    assert (fake.state["peak"], fake.state["calls"]) == (2000, 4000)
+    assert [call.outcome for call in stored(tmp_path / "s.db")] == ["passed"] * 4000
+
+
+def test_a_million_token_prompt_is_served_whole_or_cut(serve, fake):
+    fake.configure(max_model_len=1 << 20)
+    for agent, outcome in ((serve(), "passed"), (serve(max_model_len=4096), "truncated")):
+        usage = agent.chat([user(w(1_000_000))]).json()["usage"]
+        call = agent.call()
+        assert (call["outcome"], call["prompt_tokens_original"]) == (outcome, 1_000_030)
+        assert len(call["prompt_token_ids"]) == usage["prompt_tokens"]
+
+
+def test_other_calls_are_served_while_a_huge_prompt_is_counted(serve):
+    agent = serve()
+    counter = agent.gateway.models.known[0].counter
+    counting, release = (threading.Event() for _ in range(2))
+
+    def count_chat(body, count=counter.count_chat):
+        if len(body["messages"][0]["content"]) > 10**6:
+            counting.set()
+            assert release.wait(60)
+        return count(body)
+
+    with mock.patch.object(counter, "count_chat", count_chat):
+        huge = ThreadPoolExecutor(1).submit(agent.chat, [user(w(300_000))])
+        assert counting.wait(60)
+        assert (agent.chat().status_code, huge.done()) == (200, False)
+        release.set()
+        assert huge.result().headers["x-rollfit-outcome"] == "truncated"

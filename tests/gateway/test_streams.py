@@ -1,0 +1,263 @@
+"""Streams, broken output, retries and clients that leave."""
+
+import json
+import math
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.clients import CHAT, events
+from tests.support.servers import MODEL, fetch, wait_for
+from tests.support.words import user
+
+both = pytest.mark.parametrize("stream", [False, True])
+REFUSAL = {"error": {"message": "Token id 9999999 is out of vocabulary", "code": 400}}
+TOOL_CALL = {"name": "read", "arguments": '{"path": "a"}'}
+
+
+def chunk(delta, ids, finish=None):
+    logprobs = {"content": [{"token": "x", "logprob": -0.5}] * len(ids)}
+    choice = {"index": 0, "delta": delta, "token_ids": ids, "logprobs": logprobs}
+    return {"id": "chatcmpl-1", "choices": [choice | {"finish_reason": finish}]}
+
+
+def test_a_stream_is_relayed_and_reassembled_per_choice(serve):
+    agent = serve()
+    *chunks, done = events(agent.chat(stream=True, n=2, fake={"text": "a\u2028b c"}))
+    assert done == "[DONE]"
+    assert all(each["choices"] for each in chunks), "the usage chunk was ours alone"
+    call = agent.call()
+    for index, recorded in enumerate(call["choices"]):
+        parts = [c for each in chunks for c in each["choices"] if c["index"] == index]
+        assert recorded["token_ids"] == [i for part in parts for i in part.get("token_ids", ())]
+        assert recorded["text"] == "".join(part["delta"]["content"] for part in parts)
+        assert len(recorded["logprobs"]) == len(recorded["token_ids"])
+    assert (len(call["choices"]), call["prompt_token_ids"]) == (2, chunks[0]["prompt_token_ids"])
+    assert 0 < call["timing"]["first_token"] <= call["timing"]["total"]
+    asked = events(agent.chat(stream=True, stream_options={"include_usage": True}))
+    assert asked[-2]["usage"]["completion_tokens"] == 4
+
+
+def test_tool_calls_and_ids_on_empty_deltas_are_reassembled(serve):
+    def part(**function):
+        return {
+            "tool_calls": [
+                {"index": 0, "function": function} | ({"id": "c"} if "name" in function else {})
+            ]
+        }
+
+    sent = [
+        chunk({"reasoning": "Hm\u2028"}, [4]),
+        chunk({}, [5]),
+        chunk(part(name="read"), [6]),
+        chunk(part(arguments='{"path":'), [7]),
+        chunk(part(arguments=' "a"}'), [8, 2], "tool_calls"),
+        "[DONE]",
+    ]
+    agent = serve()
+    assert events(agent.chat(stream=True, fake={"events": sent})) == sent
+    (choice,) = agent.call()["choices"]
+    assert (choice["token_ids"], choice["reasoning"]) == ([4, 5, 6, 7, 8, 2], "Hm\u2028")
+    assert choice["tool_calls"] == [{"id": "c", "type": "function", "function": TOOL_CALL}]
+
+
+def test_chunks_arrive_while_upstream_is_still_generating(serve, fake):
+    body = {"messages": [user("Hi.")], "stream": True, "fake": {"tokens": 200, "chunk_delay": 0.2}}
+    with serve().stream("POST", CHAT, json=body) as response:
+        lines = response.iter_lines()
+        assert next(lines).startswith("data: ")
+        assert fake.state["running"] == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "reason"),
+    [
+        ({"status": 400, "body": REFUSAL}, 200, "bad_request"),
+        ({"events": [REFUSAL, "[DONE]"]}, 200, "bad_request"),
+        ({"events": [chunk({"role": "assistant"}, []), REFUSAL]}, 200, "bad_request"),
+        ({"events": [{"error": {"message": "Dead.", "code": 500}}]}, 500, "upstream_error"),
+        ({"events": ["[DONE]"]}, 502, "bad_output"),
+        ({"events": ["<html>"]}, 502, "bad_output"),
+        ({"events": []}, 502, "upstream_error"),
+        ({"events": [chunk({"content": "a"}, [5], "abort"), "[DONE]"]}, 503, "aborted"),
+    ],
+)
+def test_a_failure_before_the_first_token_is_seen_before_our_headers(serve, script, status, reason):
+    agent = serve()
+    response = agent.chat(stream=True, fake=script)
+    assert (response.status_code, response.headers["x-rollfit-drop-reason"]) == (status, reason)
+    assert (agent.call()["drop_reason"], agent.call()["status"]) == (reason, status)
+    if status == 200:
+        placeholder, done = events(response)
+        assert (placeholder["id"][:14], done) == ("chatcmpl-drop-", "[DONE]")
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ({"break_after": 2, "chunk_delay": 0.1}, "upstream_error"),
+        ({"events": [chunk({"content": "a"}, [5]), "[DONE]"]}, "upstream_error"),
+        ({"events": [chunk({"content": "a"}, [5]), REFUSAL]}, "bad_request"),
+        ({"events": [chunk({"content": "a"}, [5]), chunk({}, [], "abort"), "[DONE]"]}, "aborted"),
+    ],
+)
+def test_a_broken_stream_ends_in_an_error_event(serve, script, reason):
+    agent, received = serve(), []
+    stream = agent.sdk().chat.completions.create(
+        model=MODEL, messages=[user("Hi.")], stream=True, extra_body={"fake": script}
+    )
+    with pytest.raises(openai.APIError) as raised:
+        received.extend(stream)
+    assert raised.value.body["message"]
+    assert received
+    assert not any("drop-" in each.id or each.choices[0].finish_reason for each in received)
+    assert (agent.call()["drop_reason"], agent.call()["placeholder"]) == (reason, False)
+
+
+@both
+@pytest.mark.parametrize(
+    "script",
+    [{"completion_tokens": 9}, {"logprobs": [-1, math.nan, -1, -1]}, {"logprobs": [None] * 4}],
+)
+def test_missing_ids_and_unusable_logprobs_are_bad_output(serve, fake, stream, script):
+    agent = serve()
+    fake.script(script)
+    response = agent.chat(stream=stream)
+    assert (agent.call()["drop_reason"], b"NaN" in response.content) == ("bad_output", False)
+    if stream:
+        *chunks, done = events(response)
+        assert (len(chunks), done) == (5, "[DONE]")
+    else:
+        assert response.status_code == 502
+
+
+@both
+def test_a_reply_with_no_tokens_is_sampled_once_more(serve, fake, stream):
+    agent, empty = serve(), {"token_ids": []}
+    fake.script(empty, {}, empty, empty)
+    assert [agent.chat(stream=stream).status_code for _ in range(2)] == [200, 502]
+    assert [call["drop_reason"] for call in agent.calls()] == [None, "bad_output"]
+    assert fake.state["calls"] == 4
+
+
+@both
+@pytest.mark.parametrize("script", [{"token_ids": [2]}, {"tool_calls": [TOOL_CALL]}])
+def test_a_lone_end_token_or_tool_call_is_a_sample(serve, fake, stream, script):
+    agent = serve()
+    agent.chat(stream=stream, fake=script)
+    assert (agent.call()["outcome"], fake.state["calls"]) == ("passed", 1)
+
+
+@both
+def test_an_old_server_gives_reply_ids_through_logprobs(serve, fake, stream):
+    fake.configure(version="0.8.5")
+    agent = serve()
+    agent.chat(stream=stream, fake={"token_ids": [7, 8, 2]})
+    agent.post(
+        "/v1/completions", json={"prompt": "a", "stream": stream, "fake": {"token_ids": [9]}}
+    )
+    calls = agent.calls()
+    assert [call["choices"][0]["token_ids"] for call in calls] == [[7, 8, 2], [9]]
+    assert [call["notes"] for call in calls] == [["prompt_ids_missing"]] * 2
+
+
+@pytest.mark.parametrize("script", [{"delay": 60}, {"tokens": 200, "chunk_delay": 0.3}])
+def test_a_client_that_leaves_cancels_upstream(serve, fake, script):
+    agent, streamed = serve(), "tokens" in script
+    body = json.dumps({"messages": [user("Hi.")], "stream": streamed, "fake": script})
+    with socket.create_connection(("127.0.0.1", agent.base_url.port)) as client:
+        client.sendall(
+            f"POST {CHAT} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_for(lambda: client.recv(1) if streamed else fake.state["running"])
+    wait_for(lambda: fake.state["cancelled"], timeout=5)
+    assert (agent.call()["drop_reason"], agent.call()["status"]) == ("disconnected", 499)
+    assert agent.metric("rollfit_requests_in_flight") == 0
+
+
+def test_there_is_no_read_timeout_unless_one_is_set(serve):
+    slow = {"delay": 0.6}
+    assert serve().chat(fake=slow).status_code == 200
+    agent = serve(timeout=0.2)
+    assert (agent.chat(fake=slow).status_code, agent.call()["drop_reason"]) == (504, "timeout")
+
+
+def test_a_retry_by_the_sdk_supersedes_the_call_that_it_gave_up_on(serve, fake):
+    agent = serve()
+    fake.script({"delay": 60}, {"status": 503, "headers": {"retry-after": "0.01"}})
+    sdk = agent.sdk("/rollouts/r", max_retries=2, timeout=1.5)
+    sdk.chat.completions.create(model=MODEL, messages=[user("Hi.")])
+    first, second, third = agent.calls(3)
+    assert [c["drop_reason"] for c in (first, second, third)] == [
+        "disconnected",
+        "upstream_error",
+        None,
+    ]
+    assert [c["retry_of"] for c in (first, second, third)] == [None, first["id"], second["id"]]
+
+
+def test_only_a_marked_retry_in_the_same_attempt_supersedes(serve):
+    agent, mark = serve(), {"x-stainless-retry-count": "1"}
+    list(ThreadPoolExecutor(8).map(lambda _: agent.chat(rollout="r"), range(8)))
+    agent.chat(rollout="other", headers=mark)
+    agent.chat(rollout="r/attempts/2", headers=mark)
+    agent.chat(headers=mark)
+    assert [call["retry_of"] for call in agent.calls()] == [None] * 11
+    list(ThreadPoolExecutor(2).map(lambda _: agent.chat(rollout="r", headers=mark), range(2)))
+    calls = agent.calls()
+    assert len({call["retry_of"] for call in calls[11:]} & {call["id"] for call in calls[:8]}) == 2
+
+
+def test_other_statuses_are_kept_and_not_retried(serve, fake):
+    agent = serve()
+    for status in (401, 403, 404, 429, 500, 503):
+        response = agent.chat(
+            fake={"status": status, "body": "No.", "headers": {"retry-after": "7"}}
+        )
+        assert (response.status_code, response.headers["retry-after"]) == (status, "7")
+        assert response.json()["error"]["message"] == "No."
+    assert fake.state["calls"] == agent.metric("rollfit_drops_total", reason="upstream_error") == 6
+
+
+def test_only_a_connection_that_failed_before_any_reply_is_tried_again(serve, fake):
+    agent = serve()
+    fake.script({"break_after": 0})
+    assert (agent.chat().status_code, fake.state["calls"]) == (200, 2)
+    assert (agent.chat(fake={"break_after": 0}).status_code, fake.state["calls"]) == (502, 4)
+
+
+def test_pause_holds_new_calls_and_reports_the_drain(serve, fake):
+    agent, pool = serve(), ThreadPoolExecutor(2)
+    running = pool.submit(agent.chat, fake={"delay": 1.5})
+    wait_for(lambda: fake.state["running"])
+    early = agent.post("/rollfit/pause", json={"timeout": 0}).json()
+    assert early == {"paused": True, "drained": False, "in_flight": 1}
+    held = pool.submit(agent.chat)
+    assert agent.post("/rollfit/pause").json() == {"paused": True, "drained": True, "in_flight": 0}
+    assert running.result().status_code == 200
+    wait_for(lambda: agent.metric("rollfit_requests_in_flight") == 1)
+    assert (fake.state["calls"], agent.metric("rollfit_paused")) == (1, 1)
+    agent.post("/rollfit/resume", json={"weight_version": 7})
+    assert held.result().status_code == 200
+    before, after = agent.calls()
+    assert (before["weight_version"], after["weight_version"]) == (None, 7)
+    assert after["timing"]["paused"] > 0 == before["timing"]["paused"]
+
+
+@both
+def test_a_call_aborted_during_a_pause_runs_again_after_it(serve, fake, stream):
+    agent = serve()
+    fake.script({"delay": 60})
+    running = ThreadPoolExecutor(1).submit(agent.chat, stream=stream)
+    wait_for(lambda: fake.state["running"])
+    agent.post("/rollfit/pause", json={"timeout": 0})
+    fetch(f"{fake.url}/pause", {})
+    assert agent.post("/rollfit/pause").json()["drained"]
+    fetch(f"{fake.url}/resume", {})
+    agent.post("/rollfit/resume", json={"weight_version": "v2"})
+    assert b"abort" not in running.result().content
+    call = agent.call()
+    assert (call["outcome"], call["weight_version"], call["notes"]) == ("passed", "v2", ["rerun"])
+    assert len(call["choices"][0]["token_ids"]) == 4

@@ -1,0 +1,143 @@
+import asyncio
+import contextlib
+import json
+import random
+import shutil
+import sqlite3
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollfit.core.errors import StoreError
+from rollfit.core.record import Call, Rollout, Timing
+from rollfit.store import retention, schema
+from rollfit.store.reader import Reader
+from rollfit.store.tables import Entry, Tables
+from rollfit.store.writer import Writer
+from tests.support.servers import ROOT
+
+NOW = 10**9
+
+
+@contextlib.contextmanager
+def opened(path):
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        schema.prepare(db, path)
+        yield Tables(db)
+
+
+def entry(rollout, ids, started_at=NOW):
+    call = Call(id="c", rollout_id=rollout, timing=Timing(started_at=started_at))
+    return Entry(call, json.dumps(ids).encode(), json.dumps({"prompt": ids}).encode())
+
+
+def noise(count, seed=0):
+    return random.Random(seed).choices(range(50_000), k=count)
+
+
+edits = st.tuples(st.sampled_from(["a", "b", None]), st.floats(0, 1.5), st.integers(0, 400))
+
+
+@settings(max_examples=40)
+@given(st.lists(edits, max_size=25))
+def test_prompts_come_back_whole_however_they_grow_or_are_cut(tmp_path_factory, steps):
+    path, latest, written = tmp_path_factory.mktemp("store") / "s.db", {}, []
+    with opened(path) as tables:
+        for seed, (rollout, kept, added) in enumerate(steps):
+            old = latest.get(rollout, [])
+            latest[rollout] = ids = old[: int(len(old) * kept)] + noise(added, seed)
+            tables.insert(entry(rollout, ids))
+            written.append(ids)
+    for after in {0, len(written) // 2, max(0, len(written) - 1)}:
+        with Reader(path) as reader:
+            calls = [call for _, call in reader.calls(after=after)]
+        assert [call.prompt_token_ids for call in calls] == written[after:]
+        assert [call.request["prompt"] for call in calls] == written[after:]
+
+
+def test_size_grows_linearly_even_with_two_conversations_interleaved(tmp_path):
+    def size(turns):
+        with opened(tmp_path / f"{turns}.db") as tables:
+            empty, conversations = tables.used_bytes(), [noise(300 * turns, s) for s in (1, 2)]
+            for turn in range(1, turns + 1):
+                for ids in conversations:
+                    tables.insert(entry("r", ids[: 300 * turn]))
+            return tables.used_bytes() - empty
+
+    assert size(80) < 4.5 * size(20)
+
+
+def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):
+    with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
+        tables.insert(entry("r", [1]))
+        assert reader.unfinished() == 1
+        tables.finish(Rollout(rollout_id="r", reward=1))
+        tables.insert(entry("r", [1, 2]))
+        ((_, rollout),) = reader.rollouts()
+        assert (len(rollout.calls), len(list(reader.calls("r"))), reader.unfinished()) == (1, 2, 0)
+
+
+def test_retention_spares_running_rollouts_and_counts_what_it_takes(tmp_path):
+    with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
+        for turn in (1, 2):
+            for name, age in {"running": 60, "done": 60, "abandoned": 10**6, None: 60}.items():
+                tables.insert(entry(name, noise(4000 * turn), NOW - age))
+        tables.finish(Rollout(rollout_id="done"))
+        assert not retention.prune(tables, tables.used_bytes(), NOW, 0).removed
+        assert retention.prune(tables, tables.used_bytes() - 1, NOW, 0).removed == {"finished": 2}
+        done = retention.prune(tables, 1, NOW, 0)
+        assert (done.removed, done.over_limit) == ({"unfinished": 2, "no_rollout": 2}, True)
+        tables.insert(entry("done", noise(9000)))  # its earlier prompts are gone
+        left = [(call.rollout_id, call.prompt_token_ids) for _, call in reader.calls()]
+        assert left == [("running", noise(4000)), ("running", noise(8000)), ("done", noise(9000))]
+
+
+def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):
+    writer = Writer(tmp_path / "s.db")
+
+    def insert_then_fail(tables):
+        tables.insert(entry("r", noise(1000)))
+        tables.db.execute("INSERT INTO state VALUES (NULL, NULL)")
+
+    async def write():
+        with pytest.raises(StoreError):
+            await writer.submit(insert_then_fail)
+        await writer.submit(lambda tables: tables.insert(entry("r", noise(2000))))
+
+    asyncio.run(write())
+    writer.close()
+    with Reader(tmp_path / "s.db") as reader:
+        assert [call.prompt_token_ids for _, call in reader.calls()] == [noise(2000)]
+
+
+@pytest.mark.parametrize("opener", [Writer, Reader])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("user_version = 2", "format 2.*Upgrade rollfit"), ("application_id = 0", "not a rollfit")],
+)
+def test_a_newer_or_foreign_file_is_refused_and_left_alone(tmp_path, opener, change, message):
+    path = tmp_path / "s.db"
+    with opened(path) as tables:
+        tables.db.execute(f"PRAGMA {change}")
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=message):
+        opener(path)
+    assert path.read_bytes() == before
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    """The files were written once, by a gateway of that format. Never write them again."""
+    path = shutil.copy(ROOT / "tests/data/store-format-1.db", tmp_path / "s.db")
+    Writer(path).close()
+    with Reader(path) as reader:
+        found = {
+            "calls": [c for _, c in reader.calls()],
+            "rollouts": [r for _, r in reader.rollouts()],
+        }
+    expected = (ROOT / "tests/data/store-format-1.json").read_bytes()
+    shape = msgspec.defstruct("Stored", [("calls", list[Call]), ("rollouts", list[Rollout])])
+    assert found == msgspec.structs.asdict(msgspec.json.decode(expected, type=shape))
+    for call, stored in zip(found["calls"], json.loads(expected)["calls"], strict=True):
+        assert stored.keys() <= set(call.__struct_fields__)

@@ -1,0 +1,84 @@
+"""What tests use to talk to a gateway and to the fake upstream."""
+
+import json
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.servers import MODEL, fetch, wait_for
+from tests.support.words import user, w
+
+CHAT = "/v1/chat/completions"
+_TEMPLATE_TOKENS = 30  # SmolLM2's default system message and markers, around one user message
+
+
+def padded(tokens):
+    """Messages that SmolLM2 renders to exactly this many tokens."""
+    return [user(w(tokens - _TEMPLATE_TOKENS))]
+
+
+def events(response):
+    lines = [line for line in response.content.split(b"\n") if line.startswith(b"data: ")]
+    return ["[DONE]" if line == b"data: [DONE]" else json.loads(line[6:]) for line in lines]
+
+
+class Agent(httpx.Client):
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=300, verify=False, **options)
+        self.url = url
+
+    def chat(self, messages=None, *, rollout=None, headers=None, path=CHAT, **fields):
+        body = {"model": MODEL, "messages": messages or [user("Hi.")], **fields}
+        prefix = f"/rollouts/{rollout}" if rollout else ""
+        return self.post(prefix + path, json=body, headers=headers)
+
+    def sdk(self, prefix="", **options):
+        options = {"api_key": "EMPTY", "max_retries": 0, **options}
+        return openai.OpenAI(base_url=f"{self.url}{prefix}/v1", **options)
+
+    def calls(self, at_least=0, **query):
+        def read():
+            found, after = [], 0
+            while True:
+                params = query | {"after": after, "limit": 1000}
+                page = self.get("/rollfit/calls", params=params).raise_for_status().json()
+                if not page["calls"]:
+                    return [found] if len(found) >= at_least else None
+                found, after = found + page["calls"], page["next"]
+
+        return wait_for(read)[0]
+
+    def call(self):
+        """The one record."""
+        (call,) = self.calls(1)
+        return call
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        assert samples, f"no metric {name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+class Fake:
+    def __init__(self, server):
+        self.server, self.url = server, server.url
+
+    def reset(self):
+        fetch(f"{self.url}/fake/reset", {})
+        return self
+
+    def configure(self, **config):
+        fetch(f"{self.url}/fake/config", config)
+
+    def script(self, *replies):
+        fetch(f"{self.url}/fake/script", replies)
+
+    @property
+    def state(self):
+        return fetch(f"{self.url}/fake/state")
+
+    @property
+    def bodies(self):
+        return [request["body"] for request in self.state["requests"]]

@@ -1,0 +1,66 @@
+"""Conversations to fit, and a counter in which a word is a token."""
+
+import json
+
+from rollfit.core import fit as rules
+from rollfit.core.budget import Budget, default_min_reply
+
+
+def w(count, word="word"):
+    """`count` tokens, for the word counter and for SmolLM2 alike."""
+    return " ".join([word] * count)
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text=None, *call_ids, arguments="{}"):
+    function = {"name": "read", "arguments": arguments}
+    calls = [{"id": name, "type": "function", "function": function} for name in call_ids]
+    return {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+
+
+def tool(call_id, text):
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
+
+
+def tool_loop(turns, size=30):
+    messages = [system("Be brief."), user("Find the bug.")]
+    for turn in range(turns):
+        messages += [assistant(f"Step {turn}", f"c{turn}"), tool(f"c{turn}", w(size))]
+    return messages
+
+
+def measure(text):
+    return len(text.split())
+
+
+def render(body):
+    if "prompt" in body:
+        return body["prompt"].split()
+    words = json.dumps(body["tools"]).split() if body.get("tools") else []
+    for message in body["messages"]:
+        content = message.get("content") or ""
+        if isinstance(content, list):
+            content = " ".join(part.get("text", w(9, "<image>")) for part in content)
+        words += [f"<{message['role']}>", *content.split()]
+        for call in message.get("tool_calls", ()):
+            words += ["<call>", *call["function"]["arguments"].split()]
+        words.append("<end>")
+    return [*words, "<assistant>"]
+
+
+def count(body):
+    return len(render(body))
+
+
+def fit(body, window=256, truncate="all", *, counter=count, measure=measure, **limits):
+    body = {"messages": body} if isinstance(body, list) else body
+    budget = Budget(window, limits.pop("min_reply", default_min_reply(window)), **limits)
+    endpoint = "completions" if "prompt" in body else "chat"
+    return rules.run(rules.fit(body, endpoint, budget, truncate, measure), counter)
