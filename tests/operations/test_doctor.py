@@ -52,12 +52,11 @@ def test_a_sound_set_up_on_real_vllm_passes_cheaply_and_trains_nothing(doctor, v
     with rollfit(vllm_url, tmp_path / "store.db", *caps) as gateway:
         status, findings = doctor(gateway, *caps, "--timeout", 600)
         calls = fetch(gateway.url + "/rollfit/calls")["calls"]
-    print(*findings.items(), sep="\n")
     assert {level for level, _ in findings.values()} == {"ok"}
     assert (status, ",".join(findings)) == (0, CHECKS)
     assert [call["mode"] for call in calls] == ["val"] * 4
-    assert calls[-1]["prompt_tokens_original"] > WINDOW
-    assert sum(call["prompt_tokens"] + call["reply_tokens"] for call in calls) < 300
+    assert calls[-1]["placeholder"] and calls[-1]["prompt_tokens_original"] > WINDOW
+    assert sum(call["prompt_tokens"] or 0 for call in calls) < 300
 
 
 def refusal(status, message):
@@ -73,7 +72,6 @@ FAULTS = [
     ([{}, {"no_ids": True}], "ids, plain", ["no prompt ids", "vLLM 0.13"]),
     ([{}, {"finish_reason": "abort"}], "ids, plain", ["aborted", "resume vLLM"]),
     ([{}, {}, {"completion_tokens": 9}], "ids, streamed", ["bad_output", "vLLM 0.13"]),
-    ([{}, {}, {}, refusal(503, "Busy")], "overflow", ["Busy", "vLLM's log"]),
     ([{"delay": 60}], "counts", ["--timeout"]),
 ]
 
@@ -91,7 +89,7 @@ def test_a_fault_upstream_fails_its_own_check(doctor, gateway, upstream, script,
 def test_no_tools_sends_none(doctor, gateway, upstream):
     assert doctor(gateway, "--no-tools")[0] == 0
     requests = fetch(upstream.url + "/fake/state")["requests"]
-    assert ["tools" in request["body"] for request in requests] == [False] * 4
+    assert ["tools" in request["body"] for request in requests] == [False] * 3
 
 
 @slow
@@ -107,8 +105,8 @@ def test_a_paused_gateway_a_wrong_model_and_wrong_addresses(doctor, gateway, ups
 
 
 @slow
-def test_keys(doctor, upstream, tmp_path, monkeypatch):
-    keys = ["--admin-key", "canary-admin", "--api-key", "canary-agent"]
+def test_keys_and_an_overflow_that_gets_an_error(doctor, upstream, tmp_path, monkeypatch):
+    keys = ["--admin-key", "canary-admin", "--api-key", "canary-agent", "--on-overflow", "error"]
     with rollfit(upstream.url, tmp_path / "store.db", *keys) as gateway:
         failed(doctor(gateway), "gateway", "--admin-key")
         monkeypatch.setenv("ROLLFIT_ADMIN_KEY", "canary-admin")
@@ -116,7 +114,9 @@ def test_keys(doctor, upstream, tmp_path, monkeypatch):
         assert status == 1
         assert "--api-key" in findings["counts"][1]
         assert "canary" not in str(findings)
-        assert doctor(gateway.url + "/v1", "--api-key", "canary-agent")[0] == 0
+        status, findings = doctor(gateway.url + "/v1", "--api-key", "canary-agent")
+    assert (status, findings["overflow"][0]) == (0, "warn")
+    assert "--on-overflow placeholder" in findings["overflow"][1]
 
 
 @slow
@@ -151,20 +151,11 @@ def test_a_model_that_nobody_can_count(doctor, upstream, tmp_path):
     card = {"id": "alias", "root": str(tmp_path / "absent"), "max_model_len": 512}
     fetch(upstream.url + "/fake/config", {"models": [card], "tokenize": False})
     with rollfit(upstream.url, tmp_path / "store.db") as gateway:
-        status, findings = doctor(gateway)
-    assert status == 1
-    for check in ("counts", "overflow"):
-        assert findings[check][0] == "FAIL"
-        assert "--tokenizer" in findings[check][1]
-
-
-@slow
-@pytest.mark.parametrize(("mode", "level"), [("placeholder", "ok"), ("error", "warn")])
-def test_an_overflow_with_truncation_off(doctor, upstream, tmp_path, mode, level):
-    flags = ["--truncate", "off", "--on-overflow", mode]
-    with rollfit(upstream.url, tmp_path / "store.db", *flags) as gateway:
-        status, findings = doctor(gateway)
-    assert (status, findings["overflow"][0]) == (0, level)
+        failed(doctor(gateway), "counts", "--tokenizer")
+        fetch(upstream.url + "/fake/config", {"max_model_len": 4096})  # more than it states
+        level, said = doctor(gateway)[1]["overflow"]
+    assert level == "FAIL"
+    assert "--max-model-len" in said
 
 
 @slow
@@ -182,7 +173,7 @@ def test_an_open_breaker(doctor, gateway, upstream):
     failed(result, "gateway", "/rollfit/breaker/reset")
 
 
-SOUND = Status("0", False, False, "auto", 400, 100, "all", "placeholder", [], [])
+SOUND = Status("0", False, False, "auto", 400, 100, "placeholder", [], [])
 
 
 @pytest.mark.parametrize(

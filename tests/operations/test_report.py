@@ -87,7 +87,11 @@ def test_no_response_cap_is_made_up_for_agents_without_a_limit():
 
 
 def test_the_worst_rollouts_come_first_with_their_largest_part():
-    calls = [call(900, "long"), call(1500, "cut"), call(1100, "task", task_cut=True)]
+    calls = [
+        call(900, "long", drop_reason="timeout"),
+        call(1500, "cut"),
+        call(1100, "task", task_cut=True),
+    ]
     calls += [call(10, "bad", prompt_chars={"user": 9})]
     calls += [
         call(5000, "bad", drop_reason="prompt_too_long", prompt_chars={"a": 1, "tool:cat": 9})

@@ -26,7 +26,7 @@ def examine(
     yield name, Finding("ok", f"{window} tokens for {model.name!r}{server}.")
     for finding in setup.profile(status, window, trainer):
         yield "profile", finding
-    probes = Probes(session, status, model.name, window)
+    probes = Probes(session, model.name, window)
     calls: dict[str, Callable[[], Finding]] = {
         "counts": lambda: probes.counts(tools),
         "ids, plain": lambda: probes.ids(stream=False),

@@ -6,7 +6,7 @@ from typing import Any
 from rollfit.core.record import Call, DropReason
 from rollfit.core.wire import Json
 from rollfit.doctor.finding import FailedCheckError, Finding
-from rollfit.doctor.session import Session, Status
+from rollfit.doctor.session import Session
 
 _TASK = {"role": "user", "content": "What is 17 + 25?"}
 _TOOL = {
@@ -41,7 +41,6 @@ _REMEDIES: dict[DropReason | None, str] = {
 @dataclass(frozen=True)
 class Probes:
     session: Session
-    status: Status
     model: str
     window: int
 
@@ -78,33 +77,26 @@ class Probes:
         return Finding("ok", f"{recorded} are recorded, with logprobs.")
 
     def overflow(self) -> Finding:
-        """The excess is one old exchange, which is removed whole: what is forwarded stays short."""
-        history = [_TASK]
-        for answer in ("word " * (self.window + 1), "42"):
-            history += [
-                {"role": "assistant", "content": answer},
-                {"role": "user", "content": "Why?"},
-            ]
-        reply, call = self.session.chat(self._body(history))
+        """A system message cannot be cut. A prompt that can would cost upstream a long prefill."""
+        system = {"role": "system", "content": "word " * (self.window + 1)}
+        call = self.session.chat(self._body([system, _TASK]))
         asked = f"{call.prompt_tokens_original or 'Too many'} tokens in a window of {self.window}"
-        if call.outcome == "truncated":
-            return Finding("ok", f"{asked} were truncated to {call.prompt_tokens} and answered.")
         if call.drop_reason != "prompt_too_long":
             _require_served(call)
-            return Finding("FAIL", f"{asked} were forwarded uncut.", _TOKENIZER)
-        answer = "a placeholder" if call.placeholder else f"status {reply.status_code}"
-        if self.status.truncate != "off":
-            return Finding("FAIL", f"{asked} could not be cut, and got {answer}.", _TOKENIZER)
+            remedy = "Stop the upstream from cutting prompts itself, or correct --max-model-len."
+            return Finding("FAIL", f"{asked} were served.", remedy)
         if not call.placeholder:
-            remedy = "Unless agents handle that, run `rollfit serve --on-overflow placeholder`."
-            return Finding("warn", f"{asked} got {answer}.", remedy)
-        return Finding("ok", f"{asked} got {answer}, as --truncate off asks.")
+            remedy = (
+                "Unless agents handle that, use --on-overflow placeholder and a closed breaker."
+            )
+            return Finding("warn", f"{asked} got status {call.status}.", remedy)
+        return Finding("ok", f"{asked} got a placeholder, flagged prompt_too_long.")
 
     def _body(self, messages: list[Any], **fields: Any) -> Json:
         return {"model": self.model, "messages": messages, "max_tokens": 4, **fields}
 
     def _served(self, messages: list[Any], **fields: Any) -> Call:
-        _, call = self.session.chat(self._body(messages, **fields))
+        call = self.session.chat(self._body(messages, **fields))
         _require_served(call)
         return call
 

@@ -31,7 +31,6 @@ class Status(msgspec.Struct):
     trainer: str
     max_prompt_tokens: int | None
     max_response_tokens: int | None
-    truncate: str
     on_overflow: str
     upstreams: list[Upstream]
     models: list[Model]
@@ -50,8 +49,8 @@ class Session:
     def status(self) -> Status:
         return self._read(Status, "/rollfit/status")
 
-    def chat(self, body: Json) -> tuple[httpx.Response, Call]:
-        """The reply and its record. The call is marked `val`, so nothing trains on it."""
+    def chat(self, body: Json) -> Call:
+        """Make a call and give its record. It is marked `val`, so nothing trains on it."""
         rollout_id = f"rollfit-doctor-{uuid.uuid4().hex[:12]}"
         headers = {**self._agent, "X-Rollout-Mode": "val", "X-Rollout-Id": rollout_id}
         reply = self._send("POST", "/v1/chat/completions", json=body, headers=headers)
@@ -68,7 +67,7 @@ class Session:
                 "Check the store's disk and rollfit's log. --url must name one gateway, "
                 "not a load balancer.",
             )
-        return reply, calls[-1]
+        return calls[-1]
 
     def _read(self, shape: type[T], path: str, **query: str) -> T:
         reply = self._send("GET", path, params=query, headers=self._admin)

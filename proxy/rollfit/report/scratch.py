@@ -56,7 +56,7 @@ def _row(call: Call) -> tuple[object, ...]:
         call.task_cut,
         call.prompt_tokens_original if single else None,
         call.prompt_tokens,
-        min(requested or MIN_REPLY, call.response_cap or MIN_REPLY, MIN_REPLY),
+        min(requested or MIN_REPLY, MIN_REPLY),
         requested,
         call.window,
         call.prompt_cap,

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollfit.core.errors import StoreError
-from rollfit.core.record import Call, Mode
+from rollfit.core.record import AGENT_FAULTS, Call, Mode
 from rollfit.report.scratch import load
 
 LAST_TURN = 200  # later turns are counted with it, so that one runaway rollout hides nothing
 _TOP = 8
 
 _CUT = "(outcome = 'truncated' OR reason = 'prompt_too_long')"
+_ROOM = "min(wanted, coalesce(response_cap, wanted), window / 8)"
 # --max-observation-tokens also truncates, and no larger prompt cap or window would avoid that.
-_OVER = f"{_CUT} AND (asked > prompt_cap OR asked + min(wanted, window / 8) > window)"
+_OVER = f"{_CUT} AND (asked > prompt_cap OR asked + {_ROOM} > window)"
 
 
 class Budget(NamedTuple):
@@ -39,7 +40,7 @@ class Offender(NamedTuple):
     rollout_id: str
     attempt_id: str | None
     calls: int
-    dropped: int
+    dropped: int  # by the agent's own doing
     tasks_cut: int
     truncated: int
     longest: int | None
@@ -161,8 +162,8 @@ def _turns(database: sqlite3.Connection) -> list[Turn]:
 def _offenders(database: sqlite3.Connection) -> list[Offender]:
     # Beside a single max(), SQLite takes `source` from the row that has the maximum.
     query = f"""
-        SELECT rollout, attempt, count(*), sum(outcome = 'dropped'), sum(task_cut),
-               sum(outcome = 'truncated'), max(asked), source
+        SELECT rollout, attempt, count(*), count(*) FILTER (WHERE reason IN {tuple(AGENT_FAULTS)}),
+               sum(task_cut), sum(outcome = 'truncated'), max(asked), source
         FROM calls WHERE rollout IS NOT NULL GROUP BY 1, 2
         ORDER BY 4 DESC, 5 DESC, 6 DESC, 7 DESC, 1 LIMIT {_TOP}
     """

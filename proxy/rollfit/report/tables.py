@@ -63,7 +63,7 @@ def scope(summary: Summary) -> list[str]:
         lines.append(f"Left out: {summary.superseded:,} superseded by a retry.")
     if summary.other_mode:
         other = "val" if summary.mode == "train" else "train"
-        lines.append(f"Left out: {summary.other_mode:,} {other} calls (see --mode {other}).")
+        lines.append(f"Left out: {summary.other_mode:,} that --mode {other} shows.")
     return lines
 
 
@@ -154,10 +154,10 @@ def _replies(summary: Summary) -> Table:
 
 def _offenders(summary: Summary) -> Table:
     rows: list[list[Cell]] = [list(offender) for offender in summary.offenders]
-    columns = ["Rollout", "Attempt", "Calls", "Dropped", "Tasks cut", "Truncated"]
+    columns = ["Rollout", "Attempt", "Calls", "Own drops", "Tasks cut", "Truncated"]
     columns += ["Longest prompt", "Its largest part"]
     if not any(offender.attempt_id for offender in summary.offenders):
         for row in (columns, *rows):
             del row[1]
-    note = "By drops, then cut tasks, then truncations, then length."
+    note = "By the drops that are the agent's doing, then cut tasks, truncations and length."
     return Table("Worst rollouts", columns, rows, "No call names a rollout.", [note])

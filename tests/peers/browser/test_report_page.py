@@ -85,8 +85,8 @@ def test_the_page_shows_what_the_gateway_recorded(run, open_report, tmp_path):
         assert page.inner_text(f"#{outcome} span") == f"{count} calls"
     drops = collections.Counter(call["drop_reason"] for call in calls if call["is_drop"])
     assert {row[0]: int(row[2]) for row in cells(page, "drops")} == drops
-    dropped = {call["rollout_id"] for call in calls if call["is_drop"]}
-    assert cells(page, "offenders")[0][0] in dropped
+    at_fault = {call["rollout_id"] for call in calls if call["placeholder"] or call["task_cut"]}
+    assert {row[0] for row in cells(page, "offenders")} == at_fault
     assert cells(page, "sources")[0][0] == "tool:read_file"
     assert [row[1] for row in cells(page, "caps")] == ["2,048", "2,560", "192"]
 
