@@ -1,0 +1,184 @@
+"""Agent Lightning 1.0.2's gateway, controller and rollout manager, in front of real vLLM."""
+
+import logging
+import logging.handlers
+import math
+import re
+import sys
+import urllib.error
+from pathlib import Path
+
+import pytest
+from agentlightning.hooks import load_hooks
+from agentlightning.verl.agl_rollout_manager import AglRolloutManager
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import Client, GatewayError, agl1
+from tests.peers.agl0.manual import Manual
+from tests.peers.agl1.agent import FATES
+from tests.support import servers
+
+WINDOW, MAX_PROMPT, MAX_RESPONSE = 256, 160, 6
+KEY = "canary-key-of-agent-lightning"
+PROGRAMS = Path(sys.executable).parent
+
+
+@pytest.fixture(scope="module")
+def manual():
+    caps = {"WINDOW": WINDOW, "MAX_PROMPT": MAX_PROMPT, "MAX_RESPONSE": MAX_RESPONSE}
+    return Manual([8080, 8100], MODEL=servers.MODEL, AGL_KEY=KEY, **caps)
+
+
+@pytest.fixture(scope="module")
+def rollfit(manual, tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("agl"), manual.ports[8080]
+    gateway = [PROGRAMS / "agl-server", "host=127.0.0.1", f"port={port}", f"key={KEY}"]
+    gateway += [f"default_proxy.model_name={servers.MODEL}", "default_proxy.train.temperature=0"]
+    program, *settings = manual.command("agl-controller")
+    controller = [PROGRAMS / program, *settings, "local_runner.poll_interval=0.5"]
+    with (
+        manual.rollfit("--trainer agl-1", folder / "rollfit.db") as rollfit,
+        servers.Server(gateway, port, ready="/healthz", cwd=folder),
+        # The controller serves nothing, so it counts as up when its gateway is.
+        servers.Server(controller, port, ready="/healthz", cwd=folder),
+    ):
+        yield rollfit
+
+
+@pytest.fixture(scope="module")
+def client(rollfit):
+    with Client(rollfit.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def warnings():
+    handler = logging.handlers.BufferingHandler(1000)
+    agl1.logger.addHandler(handler)
+    yield lambda: [record.getMessage() for record in handler.buffer]
+    agl1.logger.removeHandler(handler)
+
+
+@pytest.fixture(scope="module")
+def manager(manual, rollfit, warnings, vllm_url, tmp_path_factory):
+    """Built as the trainer builds it."""
+    file = tmp_path_factory.mktemp("hooks") / "hooks.py"
+    file.write_text(manual.block("agl1.Hooks"))
+    hooks = load_hooks(str(file))
+    hooks.on_startup()
+    manager = AglRolloutManager(
+        agl_base_url=manual.url(8080),
+        agl_key=KEY,
+        model=servers.MODEL,
+        step=1,
+        hooks=hooks,
+        local_agent_class="tests.peers.agl1.agent:Agent",
+        local_env_map={"FATE": "input.fate"},
+    )
+    manager.register_model([vllm_url.removeprefix("http://")])
+    return manager
+
+
+@pytest.fixture(scope="module")
+def rollouts(manager):
+    done = manager.enqueue_and_wait_until_completed({"fate": list(FATES)}, is_train=True)
+    return {rollout.input["fate"]: rollout for rollout in done}
+
+
+def test_an_agent_that_outgrows_the_window_finishes(rollouts, client):
+    rollout = rollouts["outgrows"]
+    assert (rollout.rollout_state, rollout.final_reward) == ("succeeded", 0.25)
+    calls = client.calls(rollout.rollout_id)
+    assert len(rollout.triplets) == len(calls) == len(FATES["outgrows"])
+    assert calls[-1].prompt_tokens_original > WINDOW
+    assert (calls[0].outcome, calls[-1].outcome) == ("clamped", "truncated")
+    assert {(call.attempt_id, call.mode, call.task_cut) for call in calls} == {
+        ("0", "train", False)
+    }
+
+
+def test_every_triplet_is_within_the_caps(rollouts):
+    triplets = [triplet for rollout in rollouts.values() for triplet in rollout.triplets]
+    assert max(len(triplet.prompt["token_ids"]) for triplet in triplets) <= MAX_PROMPT
+    assert max(len(triplet.response["token_ids"]) for triplet in triplets) == MAX_RESPONSE
+    for triplet in triplets:  # a single row without them costs the whole batch its logprobs
+        assert len(triplet.response["log_probs"]) == len(triplet.response["token_ids"])
+
+
+def test_triplets_hold_the_ids_that_vllm_returns(rollouts, client, vllm_url):
+    rollout = rollouts["outgrows"]
+    sent = [e["data"]["request"] for e in rollout.events if e["event_type"] == "model_request"]
+    calls = client.calls(rollout.rollout_id)
+    for triplet, request, call in zip(rollout.triplets, sent, calls, strict=True):
+        direct = servers.fetch(f"{vllm_url}/v1/chat/completions", request, timeout=300)
+        assert triplet.prompt["token_ids"] == direct["prompt_token_ids"] == call.prompt_token_ids
+        reply = direct["choices"][0]["token_ids"]
+        assert triplet.response["token_ids"] == reply == call.choices[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("fate", "state", "reward"),
+    [
+        ("overflow on turn 2", "succeeded", 0.25),
+        ("gives up on turn 2", "succeeded", -1.0),
+        ("dies on turn 2", "failed", -1.0),
+        ("dies of its own", "failed", None),
+    ],
+)
+def test_the_hook_rewards_only_an_overflow_with_no_reward(fate, state, reward, rollouts):
+    rollout = rollouts[fate]
+    assert (rollout.rollout_state, rollout.final_reward) == (state, reward)
+    assert [triplet.reward for triplet in rollout.triplets] == [reward]
+
+
+def test_a_first_turn_overflow_has_no_row_and_is_counted(rollouts, rollfit, warnings):
+    rollout = rollouts["overflow on turn 1"]
+    assert (rollout.rollout_state, rollout.triplets) == ("succeeded", [])
+    (warning,) = [line for line in warnings() if "leaves its group" in line]
+    assert rollout.rollout_id in warning
+    metrics = servers.fetch(f"{rollfit.url}/metrics")
+    counts = re.findall(r"^rollfit_first_turn_drops_total\S* (\S+)$", metrics, re.M)
+    assert sum(map(float, counts)) == 1
+
+
+def test_turns_cut_to_the_same_prompt_are_detected(rollouts, client, warnings):
+    rollout = rollouts["stuck"]
+    calls = client.calls(rollout.rollout_id)
+    erased = len(calls) - len(rollout.triplets)
+    assert sum("repeated_prompt" in call.notes for call in calls) == erased > 0
+    (warning,) = [line for line in warnings() if "same prompt" in line]
+    assert rollout.rollout_id in warning
+
+
+def test_validation_is_recorded_as_such_and_gets_the_overflow_reward(manager, client):
+    (rollout,) = manager.enqueue_and_wait_until_completed(
+        {"fate": ["dies on turn 2"]}, is_train=False
+    )
+    assert rollout.final_reward == -1.0
+    assert [call.mode for call in client.calls(rollout.rollout_id)] == ["val", "val"]
+
+
+def test_the_key_is_checked_upstream_and_kept_nowhere(rollouts, rollfit, client):
+    rollout_id = rollouts["outgrows"].rollout_id
+    url = f"{rollfit.url}/api/rollouts/{rollout_id}/attempt/0/events"
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        servers.fetch(url, {"event_type": "reward"}, headers={"Authorization": "Bearer wrong"})
+    assert KEY not in rollfit.log + repr(client.calls(rollout_id))
+
+
+def test_the_trainers_own_routes_are_not_relayed(rollfit, manual):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    for route in ("/api/rollouts/terminal", "/proxy/state"):
+        assert servers.fetch(manual.url(8080) + route, headers=headers)
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            servers.fetch(rollfit.url + route, headers=headers)
+
+
+def test_a_wrong_gateway_shows_at_start_up():
+    with Client(f"http://127.0.0.1:{servers.free_port()}", retry_seconds=0) as gone:
+        with pytest.raises(GatewayError):
+            agl1.Hooks(gone, overflow_reward=0).on_startup()
+        with pytest.raises(ConfigError, match="finite"):
+            agl1.Hooks(gone, overflow_reward=math.inf)
+    with pytest.raises(ConfigError, match=r"Client\("):
+        agl1.Hooks("http://127.0.0.1:8100", overflow_reward=0)
