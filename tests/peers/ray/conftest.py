@@ -1,0 +1,46 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import servers
+
+# Read when Ray is imported. Without it Ray finds its address by routing to an outside one, and
+# listens there.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# With usage statistics off, Ray still reports that they are off, unless it has no URL to send to.
+os.environ.update(servers.NO_TELEMETRY, RAY_USAGE_STATS_REPORT_URL="nowhere")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two nodes on loopback. Yields the folder that holds all of Ray's logs."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    # Not under pytest's folder, whose path is too long for Ray's sockets.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as env:
+        env.setenv("RAY_TMPDIR", folder)
+        # Even with usage statistics off, Ray asks the clouds' metadata services where it runs,
+        # unless its home has this file.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        nodes = Cluster(enable_token_auth=False)
+        try:
+            with pytest.MonkeyPatch.context() as home:
+                caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+                home.setenv("XDG_CACHE_HOME", str(caches))  # where the tokenizer is
+                home.setenv("HOME", folder)
+                for _ in range(2):
+                    nodes.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+            ray.init(address=nodes.address)
+            yield Path(folder)
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    with servers.fake_vllm("--max-model-len", 256) as server:
+        yield server.url

@@ -1,0 +1,181 @@
+import contextlib
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import ray
+from openai import OpenAI
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import BatchOptions, GatewayError, UntrainableError
+from rollfit.training.ray import start_gateways
+from tests.support.servers import MODEL, fetch, free_port, wait_for
+from tests.training.pages import run_block
+
+pytestmark = pytest.mark.usefixtures("cluster")
+KEY = "canary-8c1f0e"
+CAPS = {"max_prompt_tokens": 128, "max_response_tokens": 4}
+OPTIONS = BatchOptions(max_prompt_tokens=128, max_response_tokens=128)
+
+
+def ask(base_url, *questions, system="Be brief."):
+    """A conversation. Yields each reply."""
+    messages = [{"role": "system", "content": system}]
+    with OpenAI(base_url=base_url, api_key="unused", max_retries=30) as model:
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            reply = model.chat.completions.create(model=MODEL, messages=messages)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            yield reply
+
+
+def command_lines():
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            found[int(path.parent.name)] = path.read_text(errors="replace")
+        except OSError:
+            continue
+    return found
+
+
+def pids(store):
+    """Of the gateway on this test's own store."""
+    return [pid for pid, line in command_lines().items() if f"\0--store={store}\0" in line]
+
+
+def supervisor_pid(store):
+    (pid,) = pids(store)
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+@pytest.fixture(scope="module")
+def gateways(cluster, upstream, tmp_path_factory):
+    # Started with no vLLM, as when the trainer brings it up later.
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    folder = tmp_path_factory.mktemp("stores")
+    with start_gateways(nowhere, folder, admin_key=KEY, **CAPS) as gateways:
+        gateways.set_upstreams(upstream)
+        for store in gateways.stores.values():
+            remembered = store.with_suffix(".upstreams")
+            wait_for(lambda file=remembered: file.read_text().startswith(upstream))
+        yield gateways
+    assert not any(map(pids, gateways.stores.values()))
+
+
+def test_the_page_runs(upstream, tmp_path):
+    batches = []
+    page = run_block(
+        "ray.md",
+        vllm_url=upstream,
+        store_dir=tmp_path,
+        tasks=["Name a fruit.", "Name a colour."],
+        play=lambda base_url, task: float(len(list(ask(base_url, task)))),
+        train=batches.append,
+    )
+    assert [len(batch) for batch in batches] == [8, 8]
+    assert len(page["gateways"].urls) == len(list(tmp_path.glob("*.db"))) == 2
+
+
+@pytest.mark.parametrize(("step", "victim"), [(1, "gateway"), (2, "supervisor")])
+def test_after_a_kill_mid_run_the_batch_holds_every_answered_call_once(gateways, step, victim):
+    url, store = next(iter(gateways.stores.items()))
+    names = [f"{victim}-{index}" for index in range(32)]
+    answered = []
+
+    def run_rollout(name):
+        for reply in ask(gateways.base_url(name), f"I am {name}.", "Go on.", "And then?"):
+            answered.append((name, reply))
+            if len(answered) >= 20 and doomed:
+                with contextlib.suppress(IndexError):
+                    os.kill(doomed.pop(), signal.SIGKILL)
+        gateways.finish(name, 1.0, group_id="all", step=step)
+
+    (before,) = pids(store)
+    doomed = [before if victim == "gateway" else supervisor_pid(store)]
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(run_rollout, names))
+    (after,) = pids(store)
+    assert after != before
+    served = {name for name, _ in answered[:20]}, {name for name, _ in answered[-20:]}
+    assert all(url in map(gateways.gateway, each) for each in served)  # before and after the kill
+
+    batch = gateways.batch(step, OPTIONS, expected=len(names))
+    trained = Counter()
+    for name, ids, seen, mask in zip(
+        *(batch[key] for key in ("rollout_id", "input_ids", "attention_mask", "response_mask")),
+        strict=True,
+    ):
+        ends = [128 + index + 1 for index in mask.nonzero()[0]]
+        trained.update((name, *ids[seen.argmax() : end]) for end in ends)
+    sampled = Counter(
+        (name, *reply.prompt_token_ids, *reply.choices[0].token_ids[: index + 1])
+        for name, reply in answered
+        for index in range(len(reply.choices[0].token_ids))
+    )
+    assert len(answered) == 3 * len(names)
+    assert trained == sampled
+
+
+def test_all_are_paused_and_resumed(gateways):
+    assert gateways.pause()
+    assert [each["paused"] for each in gateways.status().values()] == [True, True]
+    gateways.resume(weight_version=5)
+    states = [(each["paused"], each["weight_version"]) for each in gateways.status().values()]
+    assert states == [(False, 5), (False, 5)]
+
+
+def test_the_drop_rate_and_the_timings_are_of_the_sum(gateways):
+    names = [f"sum-{index}" for index in range(64)]
+    bad, good = ([n for n in names if gateways.gateway(n) == url][:3] for url in gateways.urls)
+
+    def run_rollout(name):
+        list(ask(gateways.base_url(name), "Hello.", system="word " * (300 if name in bad else 1)))
+        gateways.finish(name, 0.0, group_id="all", step=3)
+
+    for name in bad[:2] + good[:2]:
+        run_rollout(name)
+    metrics = gateways.batch(3, OPTIONS).metrics  # though one gateway dropped all of its own
+    totals = [rollout.calls[0].timing.total for rollout in gateways.rollouts(3)]
+    assert metrics["rollfit/drop_rate"] == 0.5
+    assert metrics["rollfit/timing/total/mean"] == pytest.approx(sum(totals) / 4)
+    run_rollout(bad[2])
+    with pytest.raises(UntrainableError, match="3 of 5"):
+        gateways.batch(3, OPTIONS)
+
+
+def test_the_admin_key_guards_the_gateways_and_is_in_no_command_line_or_file(gateways, cluster):
+    with pytest.raises(OSError, match=r"40[13]"):
+        fetch(f"{gateways.urls[0]}/rollfit/status")
+    stores = list(gateways.stores.values())
+    lines = command_lines()
+    assert all(
+        KEY not in lines[pid] for store in stores for pid in (*pids(store), supervisor_pid(store))
+    )
+    files = [path for root in (cluster, stores[0].parent) for path in root.rglob("*")]
+    assert any(path.name.startswith("raylet") for path in files)
+    assert not [path for path in files if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_a_gateway_that_cannot_start_says_why_and_leaves_nothing_running(upstream, tmp_path):
+    with pytest.raises(GatewayError, match="unknown argument --max-promt-tokens"):
+        start_gateways(upstream, tmp_path, max_promt_tokens=5)
+    logs = list(tmp_path.glob("*.log"))
+    assert logs
+    assert not any(pids(log.with_suffix(".db")) for log in logs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"nodes": ["lost"]}, "live nodes"), ({"host": "127.0.0.1"}, "Leave out host")],
+)
+def test_bad_arguments_are_refused(upstream, tmp_path, arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        start_gateways(upstream, tmp_path, **arguments)
+
+
+def test_the_cluster_is_two_nodes_on_loopback():
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
