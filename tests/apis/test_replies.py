@@ -124,6 +124,12 @@ def test_a_reply_sent_back_as_history_is_the_message_that_the_model_wrote():
     assert MESSAGES.to_upstream({"messages": [turn]})["messages"] == expected
 
 
+@pytest.mark.parametrize("index", [None, 0])
+def test_whole_calls_stay_apart_whatever_their_index(index):
+    calls = [{**call, "index": index} for call in FULL["tool_calls"]]
+    assert [block.id for block in plain(MESSAGES, {"tool_calls": calls}).content] == ["a", "b"]
+
+
 def test_order_of_response_events():
     seen = events(RESPONSES, streamed(RESPONSES, deltas(FULL, size=99)))
     passage = "output_item.added content_part.added {0}.delta {0}.done content_part.done"
@@ -230,6 +236,7 @@ def test_logprobs_are_in_the_text_part_only_on_request():
     turn, include = {"content": "ab"}, ["message.output_text.logprobs"]
     assert plain(RESPONSES, turn).output[0].content[0].logprobs == []
     (part,) = plain(RESPONSES, turn, include=include).output[0].content
+    assert plain(RESPONSES, turn, top_logprobs=1).output[0].content == [part]
     assert [(entry.token, entry.logprob) for entry in part.logprobs] == [("a", -0.5), ("b", -1.5)]
     seen = events(RESPONSES, streamed(RESPONSES, [], {"delta": turn}, include=include))
     (delta,) = (event for event in seen if event.type == "response.output_text.delta")

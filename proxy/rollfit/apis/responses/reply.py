@@ -109,8 +109,8 @@ def call_item(turn: Turn, index: int, call: ToolCall) -> Json:
 
 def logprobs(entries: list[Json], request: Json) -> list[Json]:
     """Only on request: clients send a text's logprobs back with it on every later turn."""
-    include = request.get("include")
-    if not (isinstance(include, list) and "message.output_text.logprobs" in include):
+    included = "message.output_text.logprobs" in (request.get("include") or ())
+    if not (included or request.get("top_logprobs")):
         return []
     return [
         {**_token(entry), "top_logprobs": [_token(top) for top in entry.get("top_logprobs") or []]}

@@ -65,7 +65,8 @@ class Turn:
         self.logprobs += (choice.get("logprobs") or {}).get("content") or []
         message = choice.get("message") or choice.get("delta") or {}
         for position, call in enumerate(message.get("tool_calls") or []):
-            self._read_call(call.get("index", position), call)
+            # Only a fragment's index counts: gateways leave null or 0 on each whole call.
+            self._read_call((call.get("index") or 0) if "delta" in choice else position, call)
         passages = []
         if reasoning := message.get("reasoning") or message.get("reasoning_content"):
             passages.append(Passage("reasoning", [reasoning]))
