@@ -36,7 +36,7 @@ def messages_for_template(messages: list[Json], rules: Rules, *, as_parts: bool)
         elif wants_parts:
             content = [{"type": "text", "text": content}]
         entry = {"role": role, "content": content}
-        if len(message) > 2 or "content" not in message:
+        if len(message) > 2 or "content" not in message or role == "developer":
             entry = _with_other_fields(entry, message, rules)
         conversation.append(entry)
     return conversation
@@ -97,13 +97,17 @@ def _with_other_fields(entry: Json, message: Json, rules: Rules) -> Json:
             if rules.aliases_thinking:
                 entry = {"thinking": reasoning, **entry}
     elif role == "tool" and "tool_call_id" in message:
-        entry["tool_call_id"] = message["tool_call_id"]
-    elif role == "developer" and message.get("tools"):
-        raise UncountableError("a developer message has tools of its own")
+        if message["tool_call_id"] is not None or not rules.drops_null_fields:
+            entry["tool_call_id"] = message["tool_call_id"]
     if "name" in message and type(message["name"]) is str:
         entry["name"] = message["name"]
     if "task" in message and type(message["task"]) is str and rules.keeps_task:
         entry["task"] = message["task"]
+    if role == "developer":
+        if message.get("tools") is not None:
+            raise UncountableError("a developer message has tools of its own")
+        if rules.keeps_task and not rules.drops_null_fields:
+            entry["tools"] = None
     return entry
 
 
@@ -144,7 +148,9 @@ def without_developer_role(conversation: list[Json]) -> list[Json]:
     if not any(entry["role"] == "developer" for entry in conversation):
         return conversation
     renamed = [
-        {**entry, "role": "system"} if entry["role"] == "developer" else entry
+        {key: value for key, value in entry.items() if key != "tools"} | {"role": "system"}
+        if entry["role"] == "developer"
+        else entry
         for entry in conversation
     ]
     if not any(entry["role"] == "system" for entry in renamed[1:]):

@@ -16,6 +16,7 @@ class Rules:
     reads_reasoning: bool
     reads_reasoning_content: bool
     aliases_thinking: bool
+    drops_null_fields: bool
     joins_tool_content: bool
     keeps_part_extras: bool
     keeps_task: bool
@@ -48,12 +49,15 @@ def rules_for(server_version: str | None) -> Rules:
         # An assistant's earlier reasoning reaches the template from these fields.
         reads_reasoning=v >= (0, 12),
         reads_reasoning_content=(0, 12) <= v < (0, 16) or v >= (0, 24),
-        # Not vLLM's own doing: the transformers that it installs copies reasoning to `thinking`.
+        # Not vLLM's own doing: the transformers that it installs copies reasoning to `thinking`,
+        # and takes null fields out of messages.
         aliases_thinking=v >= (0, 35),
+        drops_null_fields=v >= (0, 35),
         # A tool result is one string, even where other content is a list of parts.
         joins_tool_content=v >= (0, 20),
         # Unknown keys of a content part, such as cache_control, reach the template.
         keeps_part_extras=v >= (0, 28),
+        # A message's `task` reaches the template, and so do a developer's `tools`, even if null.
         keeps_task=v >= (0, 20),
         # An assistant's `refusal` stands in for its empty content.
         refusal_fills_content=v >= (0, 35),

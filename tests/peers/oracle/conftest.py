@@ -1,0 +1,34 @@
+import collections
+import functools
+
+import pytest
+
+from rollfit.counting import local
+from tests.peers.oracle import marked_tokenizer
+
+TALLIES = collections.defaultdict(collections.Counter)
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    return marked_tokenizer.write(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def load_each_tokenizer_once():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("load_tokenizer", "choose_engine"):
+            patch.setattr(local, name, functools.cache(getattr(local, name)))
+        yield
+
+
+@pytest.fixture
+def tallies():
+    """Counts by heading, printed at the end: the figures of docs/counting.md."""
+    return TALLIES
+
+
+def pytest_terminal_summary(terminalreporter):
+    for heading, tally in TALLIES.items():
+        figures = ", ".join(f"{name} {count}" for name, count in tally.items())
+        terminalreporter.write_line(f"{heading}: {figures}")
