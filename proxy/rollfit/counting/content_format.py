@@ -16,8 +16,12 @@ def takes_parts(tree: nodes.Template, rules: Rules) -> bool:
     loops = list(tree.find_all(nodes.For))
     targets = [loop.target for loop in loops if _name(_source(loop.iter)) in histories]
     messages = {target.name for target in targets if isinstance(target, nodes.Name)}
-    if len(messages) and not all(isinstance(target, nodes.Name) for target in targets):
-        return False  # vLLM's own search fails on a loop that unpacks, and falls back to strings
+    if not rules.sees_namespaces:
+        assignments = tree.find_all(nodes.Assign)
+        targets += [a.target for a in assignments if _name(_source(a.node)) in histories]
+    # vLLM's search fails, and settles for strings, if messages go to anything but a plain name.
+    if not all(isinstance(target, nodes.Name) for target in targets):
+        return False
     content_names = _names_of_content(tree, messages, rules)
     for loop in loops:
         by_name = isinstance(loop.iter, nodes.Name) and loop.iter.name in content_names[id(loop)]

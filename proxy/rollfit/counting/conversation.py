@@ -96,8 +96,9 @@ def _with_other_fields(entry: Json, message: Json, rules: Rules) -> Json:
             entry["reasoning"] = entry["reasoning_content"] = reasoning
             if rules.aliases_thinking:
                 entry = {"thinking": reasoning, **entry}
-    elif role == "tool" and "tool_call_id" in message:
-        if message["tool_call_id"] is not None or not rules.drops_null_fields:
+    elif role == "tool":
+        keeps_null = "tool_call_id" in message and not rules.drops_null_fields
+        if keeps_null or message.get("tool_call_id") is not None:
             entry["tool_call_id"] = message["tool_call_id"]
     if "name" in message and type(message["name"]) is str:
         entry["name"] = message["name"]
@@ -155,7 +156,7 @@ def without_developer_role(conversation: list[Json]) -> list[Json]:
     ]
     if not any(entry["role"] == "system" for entry in renamed[1:]):
         return renamed
-    contents = [entry["content"] for entry in renamed if entry["role"] == "system"]
+    contents: list[Any] = [entry["content"] for entry in renamed if entry["role"] == "system"]
     texts = [c if type(c) is str else "\n".join(part["text"] for part in c) for c in contents]
     merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
     return [merged, *(entry for entry in renamed if entry["role"] != "system")]

@@ -38,9 +38,8 @@ def load_tokenizer(name: str, rules: Rules, *, trust_remote_code: bool) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(trust_remote_code))
         built_in = type(tokenizer).__module__.startswith("transformers.models.")
         if built_in and not rules.rebuilds_tokenizer and _file(name, "tokenizer.json"):
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(
-                name, **tokenizer.special_tokens_map
-            )
+            special_tokens: dict[str, Any] = tokenizer.special_tokens_map
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **special_tokens)
     except Exception as error:
         if "trust_remote_code" in str(error):
             cause = "it needs code from its repository, which only --trust-remote-code runs"

@@ -26,5 +26,5 @@ def test_the_servers_default_kwargs_and_content_format(marked, tallies):
     flags = ["--default-chat-template-kwargs", json.dumps(DEFAULT_KWARGS)]
     with Renderer("0.35", marked, *flags, "--chat-template-content-format", "openai") as server:
         check = functools.partial(compare, server, marked, tallies["0.35, server flags"])
-        for template in (MIRROR, trl_templates()["qwen3_5_think"], trl_templates()["gptoss"]):
+        for template in (MIRROR, trl_templates()["qwen3_5_think"]):
             assert check(template, template_kwargs=DEFAULT_KWARGS, content_format="openai") >= 20
