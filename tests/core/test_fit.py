@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -143,7 +144,7 @@ def test_completions_prompts_lose_their_middle():
 
 def test_a_growing_completions_prompt_keeps_its_cut():
     cuts = [fit({"prompt": list(range(n))}).body["prompt"] for n in range(300, 1000, 7)]
-    extends = [new[: len(old)] == old for old, new in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    extends = [new[: len(old)] == old for old, new in pairwise(cuts)]
     assert sum(extends) / len(extends) > 0.85
 
 
@@ -174,9 +175,7 @@ def rollout(turns, window, size=lambda _: 94, **options):
 
 def extends(fits):
     prompts = [render(each.body) for each in fits]
-    return [False] + [
-        new[: len(old)] == old for old, new in zip(prompts, prompts[1:], strict=False)
-    ]  # noqa: RUF007
+    return [False] + [new[: len(old)] == old for old, new in pairwise(prompts)]
 
 
 def test_cuts_come_once_per_third_of_the_high_mark():

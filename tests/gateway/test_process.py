@@ -1,8 +1,10 @@
 """`rollfit serve` as a process: signals, a full disk, and load."""
 
 import asyncio
+import contextlib
 import resource
 import signal
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -11,6 +13,7 @@ import aiohttp
 import pytest
 
 from rollfit.store.reader import Reader
+from rollfit.store.tables import Tables
 from tests.support import servers
 from tests.support.clients import CHAT, Agent
 from tests.support.servers import wait_for
@@ -22,6 +25,11 @@ pytestmark = pytest.mark.slow
 def stored(path):
     with Reader(path) as reader:
         return [call for _, call in reader.calls()]
+
+
+def used_bytes(path):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        return Tables(db).used_bytes()
 
 
 def test_an_answered_call_survives_sigkill_and_so_does_what_a_retry_needs(fake, tmp_path):
@@ -85,7 +93,7 @@ def test_the_store_keeps_to_its_limit(serve, fake):
         agent.post(f"/rollouts/r{number}/v1/completions", json={"prompt": ids}).raise_for_status()
         if number:
             agent.post(f"/rollfit/rollouts/r{number}/finish")
-    wait_for(lambda: agent.gateway.recorder.writer._tables.used_bytes() <= 1 << 20)
+    wait_for(lambda: used_bytes(agent.gateway.settings.store) <= 1 << 20)
     kept = [call["rollout_id"] for call in agent.calls()]
     assert kept == ["r0", *(f"r{n}" for n in range(61 - len(kept), 60))]
     assert agent.metric("rollfit_store_removed_calls_total", state="finished") == 60 - len(kept) > 0

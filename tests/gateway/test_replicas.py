@@ -1,5 +1,7 @@
 """Several upstreams, and none."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.support.servers import free_port, wait_for
 
 
@@ -40,3 +42,11 @@ def test_it_starts_before_upstream_and_replicas_are_replaced_at_run_time(serve, 
     for bad in ([], ["ftp://127.0.0.1"], "http://127.0.0.1:1"):
         assert agent.put("/rollfit/upstreams", json={"upstreams": bad}).status_code == 400
     assert agent.get("/rollfit/upstreams").json() == {"upstreams": urls}
+
+
+def test_a_pool_full_of_stale_connections_fails_no_call(serve, fake):
+    agent = serve()
+    list(ThreadPoolExecutor(8).map(lambda _: agent.chat(fake={"gather": 8}), range(8)))
+    fake.configure(stale=True)
+    assert [agent.chat().status_code for _ in range(4)] == [200] * 4
+    assert agent.metric("rollfit_upstreams", state="up") == 1

@@ -19,7 +19,7 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
 
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
 and `cancelled`. POST /fake/config changes max_model_len, stated_len, models, tokenize, version,
-api_key, chat_template or down (close every connection).
+api_key, chat_template, down (close every connection) or stale (close one that is used again).
 POST /pause aborts running calls and refuses new ones until /resume.
 """
 
@@ -31,6 +31,7 @@ import functools
 import json
 import resource
 import uuid
+import weakref
 
 from aiohttp import web
 
@@ -53,7 +54,7 @@ class Fake:
         self.decode = functools.lru_cache(None)(lambda i: self.tokenizer.decode([i]))
         self.defaults = options
         self.reset()
-        self.running = 0
+        self.running, self.connections = 0, weakref.WeakSet()
 
     def reset(self):
         self.config = dict(self.defaults)
@@ -311,9 +312,11 @@ class Fake:
         return web.json_response({})
 
     async def route(self, request):
-        if self.config.get("down") and not request.path.startswith("/fake"):
+        stale = self.config.get("stale") and request.transport in self.connections
+        if (stale or self.config.get("down")) and not request.path.startswith("/fake"):
             request.transport.close()
             return web.Response()
+        self.connections.add(request.transport)
         key = self.config["api_key"]
         offered = request.headers.get("authorization")
         if key and request.path.startswith("/v1") and offered != f"Bearer {key}":

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import aiohttp
@@ -45,7 +45,8 @@ class Upstream:
     def __init__(self, urls: Iterable[str], transport: httpx.AsyncBaseTransport | None) -> None:
         self.replicas = Replicas(urls)
         # httpx's own transport costs four times the CPU, and its pool collapses under 1,000 calls.
-        self._transport = transport or AiohttpTransport(client=_session)
+        self._pooled = transport or AiohttpTransport(client=partial(_session, pooled=True))
+        self._fresh = transport or AiohttpTransport(client=partial(_session, pooled=False))
 
     @asynccontextmanager
     async def request(
@@ -62,8 +63,7 @@ class Upstream:
         encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
         if body is not None:
             encoded.append((b"content-type", b"application/json"))
-        # The first is tried again at the end, in case it only closed an idle connection.
-        for chosen in [*ranked, ranked[0]]:
+        for chosen in ranked:
             request = httpx.Request(
                 "GET" if body is None else "POST",
                 _url(chosen.url + path),
@@ -74,7 +74,7 @@ class Upstream:
             chosen.in_flight += 1
             try:
                 try:
-                    response = await self._transport.handle_async_request(request)
+                    response = await self._send(request)
                 except _FAILURES as error:
                     chosen.up, cause = False, _name(error)
                     continue
@@ -92,7 +92,16 @@ class Upstream:
         )
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._pooled.aclose()
+        await self._fresh.aclose()
+
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        try:
+            return await self._pooled.handle_async_request(request)
+        except _FAILURES:
+            # Upstream may have just closed an idle connection, and after a burst the whole pool
+            # is that old. Only a new connection shows whether the replica is down.
+            return await self._fresh.handle_async_request(request)
 
 
 def _name(error: BaseException) -> str:
@@ -100,9 +109,12 @@ def _name(error: BaseException) -> str:
     return type(error.__cause__ or error).__name__
 
 
-def _session() -> aiohttp.ClientSession:
+def _session(*, pooled: bool) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(
-        limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_keepalive_socket
+        limit=0,
+        force_close=not pooled,
+        keepalive_timeout=_IDLE_SECONDS if pooled else None,
+        socket_factory=_keepalive_socket,
     )
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
