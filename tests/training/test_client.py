@@ -110,7 +110,7 @@ def test_a_refusal_names_its_remedy_and_is_not_retried(respx_mock, monkeypatch, 
     "misuse",
     [
         lambda: Client([]),
-        lambda: Client("127.0.0.1:8100"),
+        lambda: Client("ftp://127.0.0.1:1"),
         lambda: Client("http://user:canary@127.0.0.1:1"),
         lambda: Client(A, admin_key="canary\nx"),
         lambda: Client(A, timeout=0),

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlencode
 
-import httpx
 from msgspec import Struct
 
+from rollfit.core import address
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import Call, Rollout
 from rollfit.training.batch import Batch, build_batch
@@ -54,9 +54,7 @@ class Client:
         timeout: float = 60.0,
         retry_seconds: float = 120.0,
     ) -> None:
-        self.urls = tuple(dict.fromkeys(map(_root, [urls] if isinstance(urls, str) else urls)))
-        if not self.urls:
-            raise ConfigError("The client needs the URL of at least one gateway.")
+        self.urls = tuple(roots(urls, "gateway"))
         self.admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY")
         self._limits: dict[str, Any] = {"timeout": timeout, "retry_seconds": retry_seconds}
         self._connection = Connection(self.admin_key, timeout, retry_seconds)
@@ -145,8 +143,7 @@ class Client:
 
     def set_upstreams(self, upstreams: str | Sequence[str]) -> None:
         """Replace the vLLM servers behind every gateway."""
-        body = {"upstreams": [upstreams] if isinstance(upstreams, str) else list(upstreams)}
-        self._tell_all("PUT", "upstreams", dict, body)
+        self._tell_all("PUT", "upstreams", dict, {"upstreams": roots(upstreams, "upstream")})
 
     def status(self) -> dict[str, dict[str, Any]]:
         """Each gateway's `/rollfit/status`, by its URL."""
@@ -194,15 +191,15 @@ class Client:
         return [future.result() for future in futures]
 
 
-def _root(url: str) -> str:
+def roots(urls: str | Sequence[str], kind: str) -> list[str]:
+    """One URL or several, each once, as its server's root."""
     try:
-        parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host and not parsed.userinfo:
-            return str(parsed).rstrip("/").removesuffix("/v1")
-    except (httpx.InvalidURL, TypeError):
-        pass
-    # Not quoted, since it may hold a password.
-    raise ConfigError("A gateway's URL must look like http://HOST:8100, with no user or password.")
+        found = [address.base_url(str(url)) for url in ([urls] if isinstance(urls, str) else urls)]
+    except ValueError as error:
+        raise ConfigError(f"The address of each {kind} {error}.") from None
+    if not found:
+        raise ConfigError(f"Give the URL of at least one {kind}.")
+    return list(dict.fromkeys(found))
 
 
 def _segment(name: str) -> str:

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollfit.core.errors import ConfigError
-from rollfit.training.client import Client
+from rollfit.training.client import Client, roots
 from rollfit.training.errors import GatewayError
 from rollfit.training.supervisor import Launch, Supervisor
 
@@ -65,7 +65,7 @@ def start_gateways(
     hosts = _hosts(nodes)
     admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY") or secrets.token_urlsafe(32)
     arguments, env = _arguments({**flags, "admin_key": admin_key})
-    upstreams = [upstream] if isinstance(upstream, str) else list(upstream)
+    upstreams = roots(upstream, "upstream")
     prepare = ray.remote(_prepare)
     with contextlib.ExitStack() as undo:
         try:

@@ -13,6 +13,16 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ.update(servers.NO_TELEMETRY, RAY_USAGE_STATS_REPORT_URL="nowhere")
 
 
+def add_node(nodes, tries=3):
+    """Ray gives a node a fixed time to start, which a busy machine can miss."""
+    try:
+        nodes.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+    except Exception as error:
+        if tries == 1 or "timed out during startup" not in str(error):
+            raise
+        add_node(nodes, tries - 1)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """Two nodes on loopback. Yields the folder that holds all of Ray's logs."""
@@ -32,7 +42,7 @@ def cluster():
                 home.setenv("XDG_CACHE_HOME", str(caches))  # where the tokenizer is
                 home.setenv("HOME", folder)
                 for _ in range(2):
-                    nodes.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+                    add_node(nodes)
             ray.init(address=nodes.address)
             yield Path(folder)
         finally:

@@ -12,6 +12,7 @@ from openai import OpenAI
 from rollfit.core.errors import ConfigError
 from rollfit.training import BatchOptions, GatewayError, UntrainableError
 from rollfit.training.ray import start_gateways
+from rollfit.training.supervisor import Launch, Supervisor
 from tests.support.servers import MODEL, fetch, free_port, wait_for
 from tests.training.pages import run_block
 
@@ -70,7 +71,7 @@ def test_the_page_runs(upstream, tmp_path):
     batches = []
     page = run_block(
         "ray.md",
-        vllm_url=upstream,
+        upstream_url=upstream,
         store_dir=tmp_path,
         tasks=["Name a fruit.", "Name a colour."],
         play=lambda base_url, task: float(len(list(ask(base_url, task)))),
@@ -118,6 +119,21 @@ def test_after_a_kill_mid_run_the_batch_holds_every_answered_call_once(gateways,
     )
     assert len(answered) == 3 * len(names)
     assert trained == sampled
+
+
+def test_a_gateway_that_hangs_is_replaced(upstream, tmp_path):
+    store, env = tmp_path / "hung.db", {"ROLLFIT_ADMIN_KEY": KEY}
+    launch = Launch("127.0.0.1", free_port(), store, [], env, start_seconds=300, hang_seconds=5)
+    launch.remember([upstream])
+    supervisor = Supervisor(launch)
+    try:
+        supervisor.wait_until_up()
+        (hung,) = pids(store)
+        os.kill(hung, signal.SIGSTOP)
+        wait_for(lambda: set(pids(store)) - {hung}, 120)
+        assert hung not in pids(store)
+    finally:
+        supervisor.stop()
 
 
 def test_all_are_paused_and_resumed(gateways):

@@ -1,0 +1,41 @@
+"""The shape of TRL's rows. tests/peers/trainers has the real trainer."""
+
+import pytest
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import UntrainableError
+from rollfit.training.trl import rollout_rows
+from tests.training.records import call, choice, healthy, options, placeholder, rollout
+
+
+def test_each_id_gets_one_row_in_the_order_asked():
+    cut = choice([9], cut_by="window")
+    rollouts = [
+        rollout(1, call([1], [2]), call([3], [4]), call([5], cut), rollout_id="broken"),
+        rollout(-1, placeholder(), rollout_id="overflow"),
+        healthy(None, rollout_id="died"),
+        rollout(2, call([1], [2]), call([1, 2, 3], [4]), rollout_id="retried", attempt_id="1"),
+        healthy(None, rollout_id="retried", attempt_id="2"),
+        healthy(rollout_id="of another process"),
+    ]
+    ids = ["died", "retried", "overflow", "broken"]
+    rows = rollout_rows(rollouts, ids, options(cut_replies="mask"))
+    assert rows["prompt_ids"] == [[0], [1], [0], [3]]
+    assert rows["completion_ids"] == [[0], [2, 3, 4], [0], [4]]
+    assert rows["env_mask"] == [[0], [1, 0, 1], [0], [1]]
+    assert list(map(len, rows["logprobs"])) == [1, 3, 1, 1]
+    assert rows["rollfit_reward"] == [None, 2, -1, 1]
+    assert rows["drop_reason"] == ["no_reward", None, "prompt_too_long", None]
+    assert rows["rollfit_metrics"]["rollfit/rows_left_out"] == 2
+
+
+def test_an_unfinished_rollout_is_an_error_and_not_a_shifted_group():
+    with pytest.raises(ConfigError, match="'unfinished'"):
+        rollout_rows([healthy(rollout_id="a")], ["unfinished", "a"], options())
+
+
+def test_the_drop_rate_is_that_of_all_processes():
+    dropped = rollout(0, placeholder(), rollout_id="a")
+    assert rollout_rows([dropped, healthy()], ["a"], options())["env_mask"] == [[0]]
+    with pytest.raises(UntrainableError):
+        rollout_rows([dropped], ["a"], options())
