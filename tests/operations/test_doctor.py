@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from rollfit.doctor import setup
-from rollfit.doctor.session import Status
+from rollfit.doctor.session import Model, Status, Upstream
 from rollfit.doctor.setup import Trainer
 from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
 
@@ -195,6 +195,23 @@ def test_the_profile_against_the_caps(changes, trainer, level, phrase):
     (finding,) = setup.profile(msgspec.structs.replace(SOUND, **changes), 512, trainer)
     assert finding.level == level
     assert phrase in f"{finding.message} {finding.remedy}"
+
+
+@pytest.mark.parametrize(
+    ("reason", "phrase"),
+    [(None, "store's disk"), ("timeout", "serve --timeout"), ("prompt_too_long", "prompt cap")],
+)
+def test_a_lost_record_a_timeout_and_a_tiny_budget(doctor, respx_mock, reason, phrase):
+    status = msgspec.structs.replace(
+        SOUND, upstreams=[Upstream("url", True)], models=[Model("m", 512, None)]
+    )
+    calls = [{"id": "1", "is_drop": True, "drop_reason": reason}] if reason else []
+    respx_mock.get(path="/rollfit/status").respond(json=msgspec.to_builtins(status))
+    respx_mock.get(path="/rollfit/calls").respond(json={"calls": calls})
+    respx_mock.post(path="/v1/chat/completions").respond(503)
+    status, findings = doctor("http://127.0.0.1:8100")
+    assert (status, findings["counts"][0]) == (1, "FAIL")
+    assert phrase in findings["counts"][1]
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,13 @@
 Its rollouts meet every outcome, several drop reasons and reply limits. Standard library only.
 """
 
+import contextlib
 import json
 import random
 import urllib.error
 from urllib.parse import quote
 
-from tests.support.servers import MODEL, fetch
-
-WINDOW = 2560
-FLAGS = ["--max-prompt-tokens", 2048, "--max-response-tokens", 192]
+from tests.support.servers import MODEL, fake_vllm, fetch, rollfit
 
 _WORDS = ["the", "file", "test", "line", "value", "error", "return", "import", "class", "path"]
 _RESULT_WORDS = {"read_file": 260, "run_tests": 130, "search": 60}
@@ -21,6 +19,16 @@ _FAULTS = [
     {"status": 400, "body": {"error": {"message": "Conversation roles must alternate."}}},
     {"finish_reason": "abort"},
 ]
+
+
+@contextlib.contextmanager
+def gateway(store):
+    caps = ["--max-prompt-tokens", 2048, "--max-response-tokens", 192]
+    with (
+        fake_vllm("--max-model-len", 2560) as upstream,
+        rollfit(upstream.url, store, *caps) as server,
+    ):
+        yield server
 
 
 def rollout(url, number):

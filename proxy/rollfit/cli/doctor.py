@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import ssl
 from collections import Counter
 from typing import get_args
 
@@ -38,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
     trainer = Trainer(args.trainer, args.max_prompt_tokens, args.max_response_tokens)
     keys = _key(args.admin_key, "ROLLFIT_ADMIN_KEY"), _key(args.api_key, "ROLLFIT_API_KEY")
     levels: Counter[str] = Counter()
-    with httpx.Client(base_url=_root(args.url), timeout=args.timeout) as http:
+    # An HTTP_PROXY that is set for model downloads must not receive the keys.
+    url, tls = _root(args.url), ssl.create_default_context()
+    with httpx.Client(base_url=url, timeout=args.timeout, verify=tls, trust_env=False) as http:
         findings = examine(Session(http, *keys), args.model, trainer, tools=not args.no_tools)
         for name, (level, message, remedy) in findings:
             levels[level] += 1

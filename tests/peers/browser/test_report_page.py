@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.operations import traffic
 from tests.peers.programs import installed
-from tests.support.servers import MODEL, environment, fake_vllm, fetch, rollfit
+from tests.support.servers import MODEL, environment, fetch
 
 MARKUP = '"><img src=x onerror=alert(1)><b id=injected>'
 
@@ -22,10 +22,7 @@ MARKUP = '"><img src=x onerror=alert(1)><b id=injected>'
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     store = tmp_path_factory.mktemp("run") / "rollfit.db"
-    with (
-        fake_vllm("--max-model-len", traffic.WINDOW) as upstream,
-        rollfit(upstream.url, store, *traffic.FLAGS) as gateway,
-    ):
+    with traffic.gateway(store) as gateway:
         for number in range(48):
             traffic.rollout(gateway.url, number)
         calls, after = [], 0

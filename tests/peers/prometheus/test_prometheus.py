@@ -17,10 +17,8 @@ from tests.support.servers import (
     MODEL,
     ROOT,
     Server,
-    fake_vllm,
     fetch,
     free_port,
-    rollfit,
     wait_for,
 )
 
@@ -50,10 +48,7 @@ def query(prometheus, expression):
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     store = tmp_path_factory.mktemp("gateway") / "rollfit.db"
-    with (
-        fake_vllm("--max-model-len", traffic.WINDOW) as upstream,
-        rollfit(upstream.url, store, *traffic.FLAGS) as server,
-    ):
+    with traffic.gateway(store) as server:
         yield server
 
 
