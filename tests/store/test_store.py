@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollfit.core.errors import StoreError
-from rollfit.core.record import Call, Rollout, Timing
+from rollfit.core.record import Call, Choice, Rollout, Timing
 from rollfit.store import retention, schema
+from rollfit.store.codec import Codec
 from rollfit.store.reader import Reader
 from rollfit.store.tables import Entry, Tables
 from rollfit.store.writer import Writer
@@ -55,6 +56,12 @@ def test_prompts_come_back_whole_however_they_grow_or_are_cut(tmp_path_factory, 
             calls = [call for _, call in reader.calls(after=after)]
         assert [call.prompt_token_ids for call in calls] == written[after:]
         assert [call.request["prompt"] for call in calls] == written[after:]
+
+
+@given(st.none() | st.lists(st.floats(allow_nan=False, width=32) | st.floats(allow_nan=False)))
+def test_logprobs_keep_every_digit(logprobs):
+    call = Call(id="c", choices=[Choice(logprobs=logprobs), Choice(logprobs=[-0.5])])
+    assert Codec().decode(Codec().encode(call)) == call
 
 
 def test_size_grows_linearly_even_with_two_conversations_interleaved(tmp_path):

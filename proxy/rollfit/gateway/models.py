@@ -201,8 +201,8 @@ def _load_into(loading: Loading, source: str, load: Callable[[], LocalCounter]) 
         logger.info("Counting with the tokenizer %s (%s).", printable(source), counter.engine)
     except UncountableError as error:
         logger.warning(
-            "%s The server's /tokenize will count instead, which is slower. To count here, give "
-            "--tokenizer a hub id or a folder.",
+            "Cannot count locally: %s. The server's /tokenize will count instead, which is slower. "
+            "Give --tokenizer a hub id or a folder.",
             printable(str(error)),
         )
     finally:

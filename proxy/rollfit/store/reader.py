@@ -15,6 +15,7 @@ from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import loads
 from rollfit.store import schema
+from rollfit.store.codec import Codec
 
 _CACHE_BYTES = 64 << 20
 _PAGE = 200
@@ -29,7 +30,7 @@ class Reader:
         frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
         uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
         self._decompress = zstandard.ZstdDecompressor().decompress
-        self._decode = msgspec.msgpack.Decoder(Call).decode
+        self._codec = Codec()
         self._values: OrderedDict[tuple[str, int], bytes] = OrderedDict()
         self._cached = 0
         with self._reading():
@@ -108,7 +109,7 @@ class Reader:
         row = self._db.execute("SELECT record FROM calls WHERE seq = ?", (seq,)).fetchone()
         if row is None:  # retention took it since the page was listed
             return None
-        call = self._decode(self._decompress(row[0]))
+        call = self._codec.decode(row[0])
         if not ids:
             return call
         prompt, request = self._whole("ids", seq), self._whole("request", seq)

@@ -8,9 +8,11 @@ from rollfit.core.errors import StoreError
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"rfit")
 
-# `record` is core.record.Call as MessagePack, in zstd. Its prompt ids and its request, which grow
-# with every turn, are apart from it: see delta.py. No attempt is the attempt ''.
+# `record` is a call as codec.py writes it. Its prompt ids and its request, which grow with every
+# turn, are apart from it: see delta.py. No attempt is the attempt ''. A row is about 3 kB, so the
+# usual page of 4 kB would hold just one.
 _TABLES = f"""
+PRAGMA page_size = 1024;
 BEGIN;
 CREATE TABLE calls (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -56,6 +58,7 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
     db.execute("PRAGMA journal_mode = WAL")
     # A commit then reaches the operating system, which survives SIGKILL, with no fsync per call.
     db.execute("PRAGMA synchronous = NORMAL")
+    db.execute("PRAGMA wal_autocheckpoint = 8000")  # pages; each checkpoint does sync
     db.execute(f"PRAGMA journal_size_limit = {16 << 20}")
 
 

@@ -9,6 +9,7 @@ import zstandard
 
 from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Rollout
+from rollfit.store.codec import Codec
 from rollfit.store.delta import Prefixes
 
 
@@ -35,7 +36,7 @@ class Tables:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
         self._compress = zstandard.ZstdCompressor(level=1).compress
-        self._encode = msgspec.msgpack.Encoder().encode
+        self._codec = Codec()
         self.forget_prefixes()
 
     def forget_prefixes(self) -> None:
@@ -44,7 +45,7 @@ class Tables:
 
     def insert(self, entry: Entry) -> None:
         call, attempt = entry.call, entry.call.attempt_id or ""
-        record = self._compress(self._encode(call))
+        record = self._codec.encode(call)
         links: list[int | None] = []
         tails, deltas = [], {}
         for column, value in (("ids", entry.prompt_ids), ("request", entry.request)):
