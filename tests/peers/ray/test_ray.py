@@ -1,4 +1,4 @@
-import contextlib
+import itertools
 import os
 import signal
 from collections import Counter
@@ -31,6 +31,12 @@ def ask(base_url, *questions, system="Be brief."):
             reply = model.chat.completions.create(model=MODEL, messages=messages)
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
             yield reply
+
+
+def names_by_gateway(gateways, prefix, count):
+    """For each gateway, `count` rollout ids that map to it."""
+    names = [f"{prefix}-{index}" for index in range(200)]
+    return [[n for n in names if gateways.gateway(n) == url][:count] for url in gateways.urls]
 
 
 def command_lines():
@@ -84,25 +90,23 @@ def test_the_page_runs(upstream, tmp_path):
 @pytest.mark.parametrize(("step", "victim"), [(1, "gateway"), (2, "supervisor")])
 def test_after_a_kill_mid_run_the_batch_holds_every_answered_call_once(gateways, step, victim):
     url, store = next(iter(gateways.stores.items()))
-    names = [f"{victim}-{index}" for index in range(32)]
-    answered = []
+    pairs = zip(*names_by_gateway(gateways, victim, 16), strict=True)
+    names = [name for pair in pairs for name in pair]
+    answered, answered_there = [], itertools.count(1)
 
     def run_rollout(name):
         for reply in ask(gateways.base_url(name), f"I am {name}.", "Go on.", "And then?"):
             answered.append((name, reply))
-            if len(answered) >= 20 and doomed:
-                with contextlib.suppress(IndexError):
-                    os.kill(doomed.pop(), signal.SIGKILL)
+            if gateways.gateway(name) == url and next(answered_there) == 20:  # of its 48
+                os.kill(doomed, signal.SIGKILL)
         gateways.finish(name, 1.0, group_id="all", step=step)
 
     (before,) = pids(store)
-    doomed = [before if victim == "gateway" else supervisor_pid(store)]
+    doomed = before if victim == "gateway" else supervisor_pid(store)
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(run_rollout, names))
     (after,) = pids(store)
     assert after != before
-    served = {name for name, _ in answered[:20]}, {name for name, _ in answered[-20:]}
-    assert all(url in map(gateways.gateway, each) for each in served)  # before and after the kill
 
     batch = gateways.batch(step, OPTIONS, expected=len(names))
     trained = Counter()
@@ -145,8 +149,7 @@ def test_all_are_paused_and_resumed(gateways):
 
 
 def test_the_drop_rate_and_the_timings_are_of_the_sum(gateways):
-    names = [f"sum-{index}" for index in range(64)]
-    bad, good = ([n for n in names if gateways.gateway(n) == url][:3] for url in gateways.urls)
+    bad, good = names_by_gateway(gateways, "sum", 3)
 
     def run_rollout(name):
         list(ask(gateways.base_url(name), "Hello.", system="word " * (300 if name in bad else 1)))
