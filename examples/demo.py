@@ -70,7 +70,7 @@ def play(agent: Agent, url: str, model: str, window: int, chars_per_token: float
         if share is None:
             request |= {"max_tokens": window * 3 // 4, "stop": ["."]}
         else:
-            request |= {"max_tokens": 32, "tools": [{"type": "function", "function": READ}]}
+            request |= {"max_tokens": 64, "tools": [{"type": "function", "function": READ}]}
             request |= {"tool_choice": {"type": "function", "function": {"name": "read"}}}
         result.turns += 1
         try:

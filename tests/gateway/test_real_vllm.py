@@ -14,8 +14,12 @@ from tests.support.servers import MODEL, WINDOW, fetch, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w
 
 PATH = {"type": "object", "properties": {"path": {"enum": ["a.py"]}}, "required": ["path"]}
+PATH |= {"additionalProperties": False}
 TOOLS = [
-    {"type": "function", "function": {"name": "read", "description": w(50), "parameters": PATH}}
+    {
+        "type": "function",
+        "function": {"name": "read", "description": w(50), "parameters": PATH, "strict": True},
+    }
 ]
 GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 6}
 
@@ -67,7 +71,7 @@ def test_every_shape_is_counted_exactly_and_recorded_whole(serve, vllm_url, stre
         (CHAT, {"messages": [system(parts), user(parts)], "n": 2, "temperature": 1}),
         (
             CHAT,
-            {"messages": tool_loop(10), "tools": TOOLS, "tool_choice": forced, "max_tokens": 24},
+            {"messages": tool_loop(10), "tools": TOOLS, "tool_choice": forced, "max_tokens": 80},
         ),
         ("/v1/completions", {"prompt": "Once upon", "echo": True}),
         ("/v1/completions", {"prompt": ["Once upon", w(400)]}),

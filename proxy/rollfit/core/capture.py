@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from rollfit.core.budget import ReplyLimit
 from rollfit.core.record import Choice, CutBy, DropReason, Note
-from rollfit.core.wire import Json
+from rollfit.core.wire import Json, dumps
 
 _NULL = Raw(b"null")
 _TOKEN_ID = "token_id:"
@@ -86,7 +86,7 @@ def decode(data: bytes) -> tuple[Chunk, bytes]:
             return _decode(data), data
         except (msgspec.DecodeError, UnicodeError):
             lenient = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
-            data = json.dumps(lenient, ensure_ascii=False).encode(errors="replace")
+            data = dumps(lenient, valid_unicode=True)
             return _decode(data), data
     except (msgspec.MsgspecError, RecursionError) as error:
         raise ValueError(str(error)) from None

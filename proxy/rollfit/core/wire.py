@@ -22,12 +22,13 @@ def loads(data: bytes | str) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def dumps(value: Any) -> bytes:
-    """Valid JSON: NaN and infinities become null, and lone surrogates stay escaped."""
+def dumps(value: Any, *, valid_unicode: bool = False) -> bytes:
+    """Valid JSON: NaN becomes null. A lone surrogate stays escaped, or becomes a question mark."""
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)).encode()
+        finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+        return json.dumps(finite, ensure_ascii=not valid_unicode).encode(errors="replace")
 
 
 def valid_text(text: str) -> str:

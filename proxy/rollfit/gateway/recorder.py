@@ -97,4 +97,5 @@ class Recorder:
 def _request_text(draft: Draft) -> bytes:
     """The request with its history last, so that the next turn's begins with the same bytes."""
     history = ("messages", "input", "prompt")
-    return dumps(dict(sorted(draft.request.items(), key=lambda item: item[0] in history)))
+    fields = sorted(draft.request.items(), key=lambda item: item[0] in history)
+    return dumps(dict(fields), valid_unicode=True)
