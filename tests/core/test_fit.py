@@ -214,3 +214,15 @@ def test_few_candidates_are_counted_however_long_the_history():
         )
         assert len(counted) <= 5
         assert max(counted[1:]) <= 256
+
+
+def test_a_prompt_that_is_only_scored_needs_no_room_for_a_reply():
+    assert fit({"prompt": w(250), "echo": True, "max_tokens": 0}).outcome == "passed"
+
+
+def test_work_is_linear_when_a_pinned_message_of_many_texts_forces_a_cut_at_every_turn():
+    parts = [{"type": "text", "text": w(20)}] * 300
+    measured = []
+    messages = [user("Go."), assistant("A"), user(parts), *tool_loop(300, 1)[2:]]
+    fit(messages, 1024, measure=lambda text: measured.append(text) or measure(text))
+    assert len(measured) < 40 * (300 + len(messages))

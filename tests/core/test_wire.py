@@ -68,3 +68,14 @@ def test_an_upstream_may_be_written_in_any_usual_way(url):
 def test_only_old_releases_lack_token_ids():
     versions = ["0.8.5", "0.10.1.1", "0.10.2", "0.32.0+cpu", "0.1.dev9+gabc", "dev", None]
     assert [version for version in versions if lacks_token_ids(version)] == versions[:2]
+
+
+@pytest.mark.parametrize("elsewhere", [{}, {"kv_transfer_params": {"prompt_token_ids": [7]}}])
+@pytest.mark.parametrize("ids", [list(range(2000)), [[1], [2]], ["a]"], None])
+def test_a_long_replys_prompt_ids_are_its_own(ids, elsewhere):
+    text = '"prompt_token_ids":[9]' * 300
+    reply = {"choices": [{"message": {"content": text}}], "prompt_token_ids": ids, **elsewhere}
+    taken = capture.Capture(1)
+    taken.add(capture.decode(dumps(reply))[0])
+    assert taken.prompt_ids == (dumps(ids) if ids and len(ids) > 2 else None)
+    assert taken.choices([1], None)[0].text == text

@@ -180,6 +180,7 @@ def test_finishing_is_repeatable_and_attempts_never_merge(serve):
     for attempt in ("1", "2", "2"):
         agent.chat(rollout=f"a%2Fb/attempts/{attempt}")
     agent.chat(rollout="c/attempts/9")
+    agent.chat(rollout="c", headers={"x-rollout-mode": "val"})
 
     def finish(rollout, **body):
         return agent.post(f"/rollfit/rollouts/{rollout}/finish", json=body)

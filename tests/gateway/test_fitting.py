@@ -1,11 +1,13 @@
 """Overflow, clamps, trimming and counting, through a running gateway."""
 
+import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rollfit.core.texts import OMITTED
-from tests.support.clients import events, padded
+from tests.support.clients import CHAT, events, padded
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w
 
@@ -236,3 +238,18 @@ def test_a_prompt_list_keeps_each_prompts_ids(serve, fake, stream):
     assert len(prompts[1]) == 2 < len(prompts[2]) < 256
     assert call["prompt_tokens"] == len(prompts[0]) + len(prompts[2])
     assert (call["prompt_token_ids"], call["notes"]) == (prompts[0], [])
+
+
+def test_a_failure_of_tokenize_is_not_the_agents_overflow(serve, fake):
+    fake.configure(tokenize="once", models=[{"id": MODEL, "root": "/none", "max_model_len": 256}])
+    agent = serve()
+    assert agent.chat(tool_loop(20)).status_code == 502
+    assert agent.call()["drop_reason"] == "upstream_error"
+
+
+def test_rare_fields_reach_upstream_with_their_meaning(serve, fake):
+    fields = {"logit_bias": {"5": -math.inf}, "request_id": "mine", "top_logprobs": None}
+    serve().post(CHAT, content=json.dumps({"messages": [user("Hi.")], "logprobs": 0, **fields}))
+    (request,) = fake.state["requests"]
+    assert (fields | {"top_logprobs": 0, "logprobs": True}).items() <= request["body"].items()
+    assert "x-request-id" not in request["headers"]

@@ -85,7 +85,8 @@ def test_a_full_disk_fails_calls_loudly_until_there_is_room(fake, tmp_path):
         assert [call["prompt_token_ids"] for call in agent.calls()] == prompts
 
 
-def test_the_store_keeps_to_its_limit(serve, fake):
+def test_the_store_keeps_to_its_limit(serve, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.store.retention.READ_WITHIN", 0)
     fake.configure(max_model_len=100_000)
     agent = serve(max_store_bytes=1 << 20)
     for number in range(60):

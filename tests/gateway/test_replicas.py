@@ -50,3 +50,12 @@ def test_a_pool_full_of_stale_connections_fails_no_call(serve, fake):
     fake.configure(stale=True)
     assert [agent.chat().status_code for _ in range(4)] == [200] * 4
     assert agent.metric("rollfit_upstreams", state="up") == 1
+
+
+def test_a_replica_with_a_dead_engine_is_avoided_though_it_lists_models(serve, fake, other_fake):
+    agent = serve([fake.url, other_fake.url])
+    wait_for(lambda: agent.metric("rollfit_upstreams", state="up") == 2)
+    fake.configure(dead=True)
+    statuses = [agent.chat().status_code for _ in range(4)]
+    assert statuses == [500, 500, 200, 200]
+    assert placed(agent, [f"r{n}" for n in range(8)]) == [other_fake.url] * 8

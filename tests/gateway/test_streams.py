@@ -3,7 +3,9 @@
 import json
 import math
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import openai
 import pytest
@@ -261,3 +263,48 @@ def test_a_call_aborted_during_a_pause_runs_again_after_it(serve, fake, stream):
     call = agent.call()
     assert (call["outcome"], call["weight_version"], call["notes"]) == ("passed", "v2", ["rerun"])
     assert len(call["choices"][0]["token_ids"]) == 4
+
+
+def test_a_plain_reply_that_did_not_finish_is_no_sample(serve):
+    agent = serve()
+    assert agent.chat(fake={"finish_reason": None}).status_code == 502
+    assert agent.call()["drop_reason"] == "bad_output"
+
+
+def test_a_client_that_leaves_while_it_sends_is_recorded(serve):
+    agent = serve()
+    with socket.create_connection(("127.0.0.1", agent.base_url.port)) as client:
+        client.sendall(f"POST {CHAT} HTTP/1.1\r\ncontent-length: 99\r\n\r\n{{".encode())
+    assert agent.call()["drop_reason"] == "disconnected"
+
+
+def test_a_retry_after_our_own_429_does_not_supersede_an_equal_sample(serve, fake):
+    agent = serve(max_in_flight=1)
+    agent.post("/rollfit/pause")
+    held = ThreadPoolExecutor(1).submit(agent.chat, rollout="r")
+    wait_for(lambda: agent.metric("rollfit_requests_in_flight"))
+    refused = agent.chat(rollout="r")
+    agent.post("/rollfit/resume")
+    assert (refused.status_code, held.result().status_code) == (429, 200)
+    agent.chat(rollout="r", headers={"x-stainless-retry-count": "1"})
+    assert agent.calls()[-1]["retry_of"] == refused.headers["x-request-id"]
+
+
+def test_a_call_still_being_fitted_when_a_pause_begins_waits_for_the_resume(serve, fake):
+    agent, counting, release = serve(), threading.Event(), threading.Event()
+    counter = agent.gateway.models.known[0].counter
+
+    def count_chat(body, count=counter.count_chat):
+        counting.set()
+        assert release.wait(60)
+        return count(body)
+
+    with mock.patch.object(counter, "count_chat", count_chat):
+        running = ThreadPoolExecutor(1).submit(agent.chat, padding="a" * 300_000)
+        assert counting.wait(60)
+        agent.post("/rollfit/pause", json={"timeout": 0})
+        release.set()
+        assert (agent.post("/rollfit/pause").json()["drained"], fake.state["calls"]) == (True, 0)
+    agent.post("/rollfit/resume", json={"weight_version": 2})
+    assert running.result().status_code == 200
+    assert (agent.call()["weight_version"], agent.call()["notes"]) == (2, [])

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import sqlite3
+import time
 
 import msgspec
 import pytest
@@ -19,7 +20,7 @@ from rollfit.store.tables import Entry, Tables
 from rollfit.store.writer import Writer
 from tests.support.servers import ROOT
 
-NOW = 10**9
+NOW = time.time() + 2 * 3600
 
 
 @contextlib.contextmanager
@@ -93,6 +94,9 @@ def test_retention_spares_running_rollouts_and_counts_what_it_takes(tmp_path):
                 tables.insert(entry(name, noise(4000 * turn), NOW - age))
         tables.finish(Rollout(rollout_id="done"))
         assert not retention.prune(tables, tables.used_bytes(), NOW, 0).removed
+        tables.db.execute("BEGIN")
+        assert "finished" not in retention.prune(tables, 1, time.time(), 0).removed
+        tables.db.rollback()
         assert retention.prune(tables, tables.used_bytes() - 1, NOW, 0).removed == {"finished": 2}
         done = retention.prune(tables, 1, NOW, 0)
         assert (done.removed, done.over_limit) == ({"unfinished": 2, "no_rollout": 2}, True)

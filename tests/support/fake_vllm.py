@@ -19,8 +19,8 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
 
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
 and `cancelled`. POST /fake/config changes max_model_len, stated_len, models, tokenize, version,
-api_key, chat_template, down (close every connection) or stale (close one that is used again).
-POST /pause aborts running calls and refuses new ones until /resume.
+api_key, chat_template, dead (500 for every call), down (close every connection) or stale (close
+one that is used again). POST /pause aborts running calls and refuses new ones until /resume.
 """
 
 import argparse
@@ -173,6 +173,8 @@ class Fake:
         return False
 
     async def answer(self, request, body, script):
+        if self.config.get("dead"):
+            return error(500, "The server had an error while processing your request.")
         if self.paused.is_set():
             return error(503, "Generation is paused. Please retry after it resumes.")
         if script.get("break_after") == 0:
@@ -281,6 +283,10 @@ class Fake:
     async def tokenize(self, request):
         if not self.config["tokenize"]:
             raise web.HTTPNotFound
+        if self.config["tokenize"] == "once":
+            self.config["tokenize"] = "broken"
+        elif self.config["tokenize"] == "broken":
+            raise web.HTTPInternalServerError
         try:
             (tokens,) = self.prompts(await request.json())
         except Exception as problem:

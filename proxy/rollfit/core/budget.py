@@ -71,7 +71,9 @@ class ReplyLimit:
 
     def least_room(self, budget: Budget) -> int:
         """The room below which the prompt is cut rather than the reply."""
-        return max(1, min(self.tokens, budget.min_reply)) if self.tokens else budget.min_reply
+        return (
+            budget.min_reply if self.tokens is None else max(1, min(self.tokens, budget.min_reply))
+        )
 
     def within(self, room: int) -> "ReplyLimit":
         if self.valid and self.tokens is not None and self.tokens > room:

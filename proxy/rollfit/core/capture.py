@@ -12,6 +12,8 @@ from rollfit.core.record import Choice, CutBy, DropReason, Note
 from rollfit.core.wire import Json, dumps
 
 _NULL = Raw(b"null")
+_PROMPT_IDS = b'"prompt_token_ids":['
+_LONG = 4096
 _TOKEN_ID = "token_id:"
 
 
@@ -83,13 +85,26 @@ def decode(data: bytes) -> tuple[Chunk, bytes]:
     """The chunk, and its bytes as valid JSON: NaN becomes null. Raises ValueError."""
     try:
         try:
-            return _decode(data), data
+            return (_decode_long if len(data) > _LONG else _decode)(data), data
         except (msgspec.DecodeError, UnicodeError):
             lenient = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
             data = dumps(lenient, valid_unicode=True)
             return _decode(data), data
     except (msgspec.MsgspecError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def _decode_long(data: bytes) -> Chunk:
+    """Even skipping a chat's prompt ids is most of the parser's work, so they are cut out first."""
+    key = data.rfind(_PROMPT_IDS)  # inside a string, its quotes would be escaped
+    start = key + len(_PROMPT_IDS) - 1
+    end = data.find(b"]", start) + 1
+    if key > 0 and end and all(data.find(mark, start + 1, end) < 0 for mark in (b"[", b'"')):
+        chunk = _decode(b"%s-1%s" % (data[:start], data[end:]))
+        if bytes(chunk.prompt_token_ids) == b"-1":  # they were the top-level ones
+            chunk.prompt_token_ids = Raw(data[start:end])
+            return chunk
+    return _decode(data)
 
 
 def _id_array(raw: Raw) -> bytes | None:

@@ -52,5 +52,11 @@ def chars_by_source(body: Json) -> dict[str, int]:
                 source = valid_text(source) if len(chars) < _MOST_SOURCES else "other"
         elif source not in _KNOWN_ROLES:
             source = "other"
-        chars[source] = chars.get(source, 0) + texts.size(message, len)
+        # This runs for every message of every call, so the commonest shape goes the short way.
+        content = message.get("content")
+        if source != "assistant" and isinstance(content, str):
+            size = len(content)
+        else:
+            size = texts.size(message, len)
+        chars[source] = chars.get(source, 0) + size
     return chars

@@ -7,10 +7,11 @@ and differs only at its end. All sizes are estimates; `fit` counts the result ex
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from rollfit.core.texts import level
+from rollfit.core.texts import FLOOR, level
 
 
 class Exchange(NamedTuple):
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     start: int = 0  # exchanges before it are removed, except for `pinned`
     replaced: int = 0  # exchanges from `start` on that lose their tool results
     pinned: int = -1  # the exchange with the latest user message
-    cap: int | None = None  # on each text of the exchanges `pinned` and `step`
+    excess: float = 0  # tokens still to come out of the texts of exchanges `pinned` and `step`
 
 
 def low_mark(high: float, fixed: float) -> float:
@@ -41,6 +42,8 @@ class Replay:
     ) -> None:
         """`text_sizes(i)` measures the texts of exchange i, in units of `scale`."""
         self._exchanges, self._text_sizes, self._scale = exchanges, text_sizes, scale
+        # Cached: a pinned exchange may be asked about at every step.
+        self._cuttable = cache(lambda i: sum(max(0, size - FLOOR) for size in text_sizes(i)))
         self._sizes = [0.0, *accumulate(exchange.size for exchange in exchanges)]
         self._stays = [0.0, *accumulate(exchange.instructions for exchange in exchanges)]
         self._savings = [0.0, *accumulate(exchange.saving for exchange in exchanges)]
@@ -73,7 +76,12 @@ class Replay:
         total = size(start, replaced)
         if total <= high:
             return Plan(step, start, replaced, pinned), total
-        sizes = [n for kept in {pinned, step} - {-1} for n in self._text_sizes(kept)]
-        cap = level(sizes, (total - low) / self._scale)
-        total -= self._scale * sum(max(0, n - cap) for n in sizes)
-        return Plan(step, start, replaced, pinned, cap), total
+        excess = min(total - low, self._scale * sum(map(self._cuttable, {pinned, step} - {-1})))
+        return Plan(step, start, replaced, pinned, (total - low) / self._scale), total - excess
+
+    def cap(self, plan: Plan) -> int | None:
+        """The cap on each text of the plan's exchanges `pinned` and `step`, if they need one."""
+        if not plan.excess:
+            return None
+        kept = {plan.pinned, plan.step} - {-1}
+        return level([size for index in kept for size in self._text_sizes(index)], plan.excess)

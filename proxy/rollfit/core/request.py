@@ -69,9 +69,12 @@ def with_ids(body: Json, endpoint: Endpoint, *, old_server: bool) -> Json:
     asked: Json = {"return_token_ids": True}
     if old_server:
         asked["return_tokens_as_token_ids"] = True
-    logprobs = body.get("logprobs")
-    if logprobs is None or logprobs is False:
-        asked["logprobs"] = True if endpoint == "chat" else 0
+    if endpoint == "chat":
+        asked["logprobs"] = True
+        if body.get("top_logprobs", 0) is None:  # which some versions take for "no logprobs"
+            asked["top_logprobs"] = 0
+    elif body.get("logprobs") is None or body["logprobs"] is False:
+        asked["logprobs"] = 0
     options = body.get("stream_options") or {}
     if flag(body, "stream") and isinstance(options, dict):
         asked["stream_options"] = options | {"include_usage": True}

@@ -121,7 +121,7 @@ class Trimmer:
         return [self._measure(text) for message in cuttable for text in texts.texts(message)]
 
     def _apply(self, plan: Plan) -> dict[int, Json]:
-        kept = {}
+        kept, cap = {}, self._replay.cap(plan)
         for index, exchange in enumerate(self.exchanges):
             removed = index < plan.start and index != plan.pinned
             for position in exchange:
@@ -132,8 +132,8 @@ class Trimmer:
                 if role in RESULT_ROLES and plan.start <= index < plan.start + plan.replaced:
                     if self._sizes[position] > self._marker:
                         message = {**message, "content": OMITTED}
-                elif plan.cap and index in (plan.pinned, plan.step):
-                    message = _capped(message, plan.cap, self._measure)
+                elif cap and index in (plan.pinned, plan.step):
+                    message = _capped(message, cap, self._measure)
                 kept[position] = message
         return kept
 

@@ -44,14 +44,16 @@ class Draft:
     rollout_id: str | None = None
     attempt_id: str | None = None
     mode: Mode = "train"
-    data: bytes = b""
+    data: bytes = b""  # until it is parsed
+    size: int = 0  # of the body, or as declared if it was refused unread
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started_at: float = field(default_factory=time.time)
     started: float = field(default_factory=time.perf_counter)
     request: Json = field(default_factory=dict)  # as asked
     body: Json = field(default_factory=dict)  # the same, in upstream's shape
-    digest: int = 0
+    checksum: int = 0
+    non_finite: bool = False  # the body may hold NaN or Infinity, which vLLM accepts
     retry_count: int = 0
     retry_of: str | None = None
     model_label: str = "unknown"
@@ -74,6 +76,15 @@ class Draft:
     def rollout(self) -> tuple[str, str | None]:
         """A call with no rollout id is its own rollout."""
         return self.rollout_id or self.id, self.attempt_id
+
+    @property
+    def digest_unread(self) -> int:
+        """The digest that this body got if it was once refused before it was read."""
+        return (self.size & 0x7FFFFFFF) << 32
+
+    @property
+    def digest(self) -> int:
+        return self.digest_unread | self.checksum
 
     @property
     def model(self) -> str | None:

@@ -15,9 +15,10 @@ from rollfit.counting.mismatch import probable_cause
 from rollfit.counting.server import tokenize_body
 from rollfit.gateway.draft import Draft
 from rollfit.gateway.models import Model
+from rollfit.gateway.sender import failure
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream import tokenize
-from rollfit.upstream.client import Upstream
+from rollfit.upstream.client import ConnectionLostError, Upstream
 
 T = TypeVar("T")
 _HEAVY_BYTES = 256 << 10
@@ -25,7 +26,7 @@ _HEAVY_BYTES = 256 << 10
 
 async def work(draft: Draft, job: Callable[..., T], *arguments: Any) -> T:
     """Work on a large body runs in a thread, so that it does not stall other calls."""
-    if len(draft.data) > _HEAVY_BYTES:
+    if draft.size > _HEAVY_BYTES:
         return await asyncio.to_thread(job, *arguments)
     return job(*arguments)
 
@@ -36,17 +37,23 @@ class Fitter:
 
     async def fit(self, draft: Draft, model: Model, *, prefer_server: bool = False) -> Fit:
         """Sets `draft.counted_by`. With no count from anyone, only the response cap applies."""
-        counter = model.counter
+        counter, lost = model.counter, None
         order = ("server", "local") if prefer_server or model.prefer_server else ("local", "server")
         for who in order:
             if who == "local":
                 count = _local_count(counter, draft)
                 fit = await work(draft, rules.run, self._fitting(draft, model), count)
             else:
-                fit = await self._fit_by_server(draft, model)
+                try:
+                    fit = await self._fit_by_server(draft, model)
+                except ConnectionLostError as error:
+                    lost = error
+                    continue
             if fit.original:
                 draft.counted_by = "local" if who == "local" else "server"
                 return fit
+        if lost:  # in the middle of a fit, so a drop would blame the agent for upstream's fault
+            raise failure("upstream_error", str(lost))
         draft.counted_by = None
         return fit
 
@@ -82,12 +89,15 @@ class Fitter:
         return rules.fit(draft.body, draft.api.endpoint, model.budget, self._truncate, measure)
 
     async def _fit_by_server(self, draft: Draft, model: Model) -> Fit:
-        fitting, count = self._fitting(draft, model), None
+        fitting, count, counts = self._fitting(draft, model), None, 0
         while not isinstance(step := await work(draft, rules.step, fitting, count), Fit):
-            count = await self._ask_server(draft, model, step)
+            count = await self._ask_server(draft, model, step, needed=counts > 0)
+            counts += 1
         return step
 
-    async def _ask_server(self, draft: Draft, model: Model, candidate: Json) -> int | None:
+    async def _ask_server(
+        self, draft: Draft, model: Model, candidate: Json, *, needed: bool = False
+    ) -> int | None:
         if not model.server_counts:
             return None
         body = tokenize_body(candidate, draft.api.endpoint, model.version)
@@ -95,7 +105,10 @@ class Fitter:
             return await tokenize.count(self._upstream, body, draft.headers, draft.rollout_id)
         except tokenize.NoTokenizeRouteError:
             model.server_counts = False
-            return None
+        except ConnectionLostError:
+            if needed:
+                raise
+        return None
 
 
 def _local_count(counter: LocalCounter | None, draft: Draft) -> Callable[[Json], int | None]:

@@ -1,6 +1,7 @@
 """The one path that every call takes, streamed or not, whatever its API."""
 
 import asyncio
+import zlib
 from dataclasses import dataclass, replace
 
 from rollfit.core import capture as replies
@@ -10,6 +11,7 @@ from rollfit.core.budget import UNBOUNDED, Budget
 from rollfit.core.capture import Capture
 from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.fit import Fit
+from rollfit.core.record import DropReason
 from rollfit.core.version import lacks_token_ids
 from rollfit.core.wire import dumps
 from rollfit.gateway.draft import Draft, DropError, Responder
@@ -22,6 +24,9 @@ from rollfit.gateway.retries import Retries
 from rollfit.gateway.sender import EmptyReplyError, Sender, failure
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
+
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
+_UNREAD: dict[int, DropReason] = {429: "aborted", 499: "disconnected"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +45,10 @@ class Parts:
 
 async def parse(draft: Draft) -> None:
     """Raises HttpError."""
-    draft.request = await work(draft, request.read, draft.data)
+    data, draft.data = draft.data, b""  # a thousand calls in flight would each keep theirs
+    draft.size, draft.checksum = len(data), zlib.crc32(data)
+    draft.non_finite = b"NaN" in data or b"Infinity" in data
+    draft.request = await work(draft, request.read, data)
     draft.body = await work(draft, draft.api.to_upstream, draft.request)
 
 
@@ -83,7 +91,7 @@ class Flow:
                 raise rejection
             await parse(self._draft)
         except HttpError as error:
-            raise DropError("aborted" if error.status == 429 else "bad_request", error) from None
+            raise DropError(_UNREAD.get(error.status, "bad_request"), error) from None
         self._parts.policy.arrive(self._draft)
         await self._parts.retries.enter(self._draft)
 
@@ -92,23 +100,27 @@ class Flow:
         while True:
             async with gate.passage(draft) as pauses:
                 try:
-                    await self._answer(*await self._sample())
+                    await self._answer(*await self._sample(pauses))
                     return
                 except DropError as drop:
                     stopped = drop.reason == "aborted" or drop.error.status == 503
                     if draft.streaming or not stopped or gate.pauses == pauses:
                         raise
-            draft.notes.add("rerun")
+            if draft.sent:
+                draft.notes.add("rerun")
             draft.capture = None
 
-    async def _sample(self) -> tuple[Model, Fit]:
+    async def _sample(self, pauses: int) -> tuple[Model, Fit]:
         """Fit and send. An empty reply and an unforeseen overflow each get one more try."""
-        draft = self._draft
+        draft, gate = self._draft, self._parts.gate
         model = await self._model()
         fit = await self._parts.fitter.fit(draft, model)
         may_resample = may_refit = True
         while True:
             self._adopt(fit, model.budget)
+            if gate.pauses != pauses:
+                raise failure("aborted", "A pause began before the call was sent.")
+            draft.weight_version = gate.weight_version
             try:
                 await self._sender.send(fit.body, old_server=lacks_token_ids(model.version))
                 return model, fit
@@ -236,9 +248,6 @@ class Flow:
             retry = {"retry-after": error.retry_after} if error.retry_after else {}
             headers = {"x-request-id": draft.id} | headers | retry
             await self._out.reply(error.status, headers, draft.api.error(error))
-
-
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
 
 
 def _too_long(fit: Fit, budget: Budget) -> HttpError:

@@ -28,7 +28,6 @@ class Gate:
         """Wait out any pause, then count as in flight. Gives the number of pauses so far."""
         if self.paused:
             await self._hold(draft)
-        draft.weight_version = self.weight_version
         self.in_flight += 1
         self._drained.clear()
         try:

@@ -26,6 +26,7 @@ class Recorder:
         self._settings, self._metrics, self._warnings = settings, metrics, warnings
         self.writer = Writer(settings.store)
         self.failure: str | None = None  # of the latest write
+        self._prune_again = 0.0
 
     def record(
         self, draft: Draft, status: int, drop: DropError | None = None, *, placeholder: bool = False
@@ -53,11 +54,13 @@ class Recorder:
     async def maintain(self) -> None:
         """Notice that a failed store has room again, and apply the retention limit."""
         limit, after = self._settings.max_store_bytes, 0
-        while limit and after is not None:
+        while limit and time.monotonic() >= self._prune_again:
             job = partial(retention.prune, limit=limit, now=time.time(), after=after)
             done = await self.write(job)
             self._report(done)
             if done.resume_after is None:
+                # A search that ends over the limit has read every row, so it waits a while.
+                self._prune_again = time.monotonic() + 60 * done.over_limit
                 break
             after = done.resume_after
         if self.failure:
@@ -74,8 +77,8 @@ class Recorder:
         if done.over_limit and done.resume_after is None:
             self._warnings.warn(
                 "over_limit",
-                "The store is over --max-store-bytes, and only unfinished rollouts are left, which "
-                "stay for a day after their last call. Finish them, or raise the limit.",
+                "The store is over --max-store-bytes, and nothing more may go: a rollout stays for "
+                "an hour after its finish, or a day after its last call. Raise the limit.",
             )
 
     def _written(

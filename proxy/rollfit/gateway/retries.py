@@ -1,6 +1,5 @@
 """Find the earlier call that an SDK's retry supersedes."""
 
-import zlib
 from collections.abc import Hashable
 
 from rollfit.gateway.draft import Draft
@@ -18,14 +17,14 @@ class Retries:
     async def enter(self, draft: Draft) -> None:
         if (rollout_id := draft.rollout_id) is None:
             return
-        digest = draft.digest = zlib.crc32(draft.data) | (len(draft.data) & 0x7FFFFFFF) << 32
+        digest = draft.digest
         running = self._running.setdefault((draft.rollout, digest), [])
         running.append(draft)
         if not draft.retry_count:
             return
         # The store is asked too: the earlier call may have ended, even before a restart.
-        before = list(running)
-        stored = await self._writer.submit(lambda t: t.sent(rollout_id, draft.attempt_id, digest))
+        before, digests = list(running), (digest, draft.digest_unread)
+        stored = await self._writer.submit(lambda t: t.sent(rollout_id, draft.attempt_id, *digests))
         sent = {
             other.id: Sent(other.id, other.retry_count, other.retry_of, is_drop=False)
             for other in before + running

@@ -1,6 +1,7 @@
 """Send a fitted call upstream once, capture what comes back, and relay a stream as it comes."""
 
 import asyncio
+import json
 import time
 
 from rollfit.apis.base import StreamWriter
@@ -46,7 +47,10 @@ class Sender:
         self._body = body
         self._capture = draft.capture = Capture(choice_count(body, draft.api.endpoint))
         self.held, draft.sent = [], True
-        data = dumps(with_ids(body, draft.api.endpoint, old_server=old_server))
+        body = with_ids(body, draft.api.endpoint, old_server=old_server)
+        data = json.dumps(body).encode() if draft.non_finite else dumps(body)
+        if "request_id" not in body:  # vLLM lets the header override it
+            draft.headers.setdefault("x-request-id", draft.id)
         request = self._upstream.request(draft.path, data, draft.headers, draft.rollout_id)
         since = time.perf_counter()
         try:
@@ -133,6 +137,8 @@ class Sender:
         scores_prompt = flag(self._body, "echo") and self._body.get("max_tokens") == 0
         if capture.is_empty and not scores_prompt:
             raise EmptyReplyError
+        if not capture.finished:
+            raise failure("bad_output", "Upstream's reply lacks a choice or its finish_reason.")
         if flaw := capture.flaw():
             raise failure(*flaw)
 

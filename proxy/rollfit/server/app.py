@@ -4,7 +4,6 @@ import httpx
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from rollfit.apis.chat import openai_error
 from rollfit.core.errors import ConflictError, HttpError, RollfitError
@@ -27,7 +26,7 @@ def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = 
     app.include_router(ops.router)
     app.include_router(control.router)
     app.add_middleware(InferenceRoutes, gateway=gateway)
-    for kind in (RollfitError, RequestValidationError, HTTPException, ClientDisconnect):
+    for kind in (RollfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_reply)
     return app
 

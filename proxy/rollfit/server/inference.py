@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Any
 
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollfit.apis.base import Api
@@ -79,7 +77,7 @@ class InferenceRoutes:
                 raise HttpError(405, f"This route takes {method}.")
             path = f"{route.prefix}/{_UPSTREAM_NAMES[api.endpoint]}"
             draft = Draft(api, path, access.upstream_headers(self._settings, headers))
-            with Admission(self._intake) as admission, suppress(ClientDisconnect):
+            with Admission(self._intake) as admission:
                 if route.name in _CALLS:
                     await self._call(route, draft, headers, admission, receive, out)
                 else:
@@ -99,7 +97,7 @@ class InferenceRoutes:
         out: AsgiResponder,
     ) -> None:
         draft.profile = self._gateway.profile(route.profile)
-        draft.headers.setdefault("x-request-id", draft.id)
+        draft.size = whole_number(headers.get("content-length")) or 0
         try:
             _identify(draft, route, headers)
             draft.data = await admission.read(receive, headers)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from rollfit.core.errors import HttpError
@@ -33,7 +32,7 @@ class Admission:
         self._intake.bytes -= self._bytes
 
     async def read(self, receive: Receive, headers: Mapping[str, str]) -> bytes:
-        """Raises HttpError as soon as a limit is passed, or ClientDisconnect."""
+        """Raises HttpError as soon as a limit is passed, or the client leaves."""
         intake = self._intake
         if intake.requests > intake.max_in_flight:
             message = f"Over {intake.max_in_flight} calls are in flight. Raise --max-in-flight"
@@ -46,7 +45,7 @@ class Admission:
         while True:
             message_in = await receive()
             if message_in["type"] == "http.disconnect":
-                raise ClientDisconnect
+                raise HttpError(499, "The client left while it was sending its request.")
             chunks.append(chunk := message_in.get("body", b""))
             self._bytes += len(chunk)
             intake.bytes += len(chunk)

@@ -9,6 +9,7 @@ State = Literal["finished", "unfinished", "no_rollout"]
 
 # An unfinished rollout this quiet has been abandoned; any other may still be running.
 ABANDONED_AFTER = 24 * 3600
+READ_WITHIN = 3600  # the time that the trainer gets to read a finished rollout
 _ROWS_PER_PASS = 200  # calls wait behind a pass, so it is short
 
 
@@ -33,9 +34,10 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
         elif key not in seen:
             seen.add(key)
             latest = db.execute(f"SELECT max(started_at) FROM calls {where}", key).fetchone()[0]
-            if db.execute(f"SELECT 1 FROM rollouts {where}", key).fetchone():
+            finished = db.execute(f"SELECT finished_at FROM rollouts {where}", key).fetchone()
+            if finished and finished[0] <= now - READ_WITHIN:
                 removed["finished"] += tables.remove(*key)
-            elif latest < now - ABANDONED_AFTER:
+            elif not finished and latest < now - ABANDONED_AFTER:
                 removed["unfinished"] += tables.remove(*key)
     over = tables.used_bytes() > limit
     return Pass(removed, rows[-1][0] if over and rows else None, over)

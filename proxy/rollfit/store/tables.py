@@ -61,18 +61,18 @@ class Tables:
         for key, delta in deltas.items():
             self._prefixes.remember(key, seq or 0, delta)
 
-    def sent(self, rollout_id: str, attempt_id: str | None, digest: int) -> list[Sent]:
+    def sent(self, rollout_id: str, attempt_id: str | None, *digests: int) -> list[Sent]:
         rows = self.db.execute(
             "SELECT id, retry_count, retry_of, is_drop FROM calls "
-            "WHERE rollout_id = ? AND attempt_id = ? AND digest = ? ORDER BY seq",
-            (rollout_id, attempt_id or "", digest),
+            "WHERE rollout_id = ? AND attempt_id = ? AND digest IN (?, ?) ORDER BY seq",
+            (rollout_id, attempt_id or "", *digests),
         )
         return [Sent(*row) for row in rows]
 
     def finish(self, rollout: Rollout) -> tuple[str | None, int]:
         """Returns the attempt that was finished and its number of calls."""
         name = rollout.rollout_id
-        attempt = rollout.attempt_id or self._only_attempt(name)
+        attempt = self._only_attempt(name) if rollout.attempt_id is None else rollout.attempt_id
         asked = (rollout.group_id, rollout.step, rollout.reward)
         where = "WHERE rollout_id = ? AND attempt_id = ?"
         self.db.execute(
@@ -92,14 +92,15 @@ class Tables:
         return attempt or None, self.db.execute(query, (name, attempt, last_call)).fetchone()[0]
 
     def _only_attempt(self, rollout_id: str) -> str:
-        query = "SELECT DISTINCT attempt_id FROM calls WHERE rollout_id = ?"
-        attempts: list[str] = [row[0] for row in self.db.execute(query, (rollout_id,))]
-        if not attempts or "" in attempts:
-            return ""
+        query = "SELECT DISTINCT attempt_id, mode FROM calls WHERE rollout_id = ?"
+        rows = self.db.execute(query, (rollout_id,)).fetchall()
+        # A judge's calls often name the rollout but no attempt.
+        attempts: list[str] = [attempt for attempt, mode in rows if mode == "train"]
+        attempts = attempts or [attempt for attempt, _ in rows] or [""]
         if len(attempts) > 1:
             raise ConflictError(
                 f"Rollout {rollout_id!r} has {len(attempts)} attempts, and attempts never merge. "
-                "Name the one to finish in attempt_id."
+                'Name the one to finish in attempt_id ("" for calls that named none).'
             )
         return attempts[0]
 

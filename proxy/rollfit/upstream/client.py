@@ -78,7 +78,8 @@ class Upstream:
                 except _FAILURES as error:
                     chosen.up, cause = False, _name(error)
                     continue
-                chosen.up = chosen.up or response.status_code < 500
+                if path.endswith("completions"):
+                    chosen.replied(response.status_code)
                 try:
                     yield Reply(chosen, response)
                 finally:

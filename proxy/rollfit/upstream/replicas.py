@@ -1,8 +1,11 @@
 """Which replica gets a call."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
+
+_AVOID_SECONDS = 5
 
 
 @dataclass(eq=False, slots=True)
@@ -10,6 +13,21 @@ class Replica:
     url: str
     up: bool = False
     in_flight: int = 0
+    _errors: int = 0  # 5xx replies in a row
+    _last_error: float = 0.0
+
+    def replied(self, status: int) -> None:
+        """Of a call, not of a probe: a server whose engine has died still lists its models."""
+        if status < 500:
+            self.up, self._errors = True, 0
+        else:
+            self._errors, self._last_error = self._errors + 1, time.monotonic()
+
+    @property
+    def trouble(self) -> tuple[bool, bool]:
+        """Sorts the healthy first. One error alone is no reason to give up a prefix cache."""
+        failing = self._errors > 1 and time.monotonic() - self._last_error < _AVOID_SECONDS
+        return not self.up, failing
 
 
 class Replicas:
@@ -31,11 +49,11 @@ class Replicas:
         if len(self.all) == 1:
             return self.all
         if rollout_id is None:
-            return sorted(self.all, key=lambda replica: (not replica.up, replica.in_flight))
+            return sorted(self.all, key=lambda replica: (replica.trouble, replica.in_flight))
         return sorted(
             self.all,
             key=lambda replica: (
-                not replica.up,
+                replica.trouble,
                 blake2b(f"{replica.url} {rollout_id}".encode(), digest_size=8).digest(),
             ),
         )
