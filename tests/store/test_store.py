@@ -85,6 +85,8 @@ def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):
         tables.insert(entry("r", [1, 2]))
         ((_, rollout),) = reader.rollouts()
         assert (len(rollout.calls), len(list(reader.calls("r"))), reader.unfinished()) == (1, 2, 0)
+        tables.insert(entry(None, [1]))
+        assert reader.stray_calls() == 2
 
 
 def test_retention_spares_running_rollouts_and_counts_what_it_takes(tmp_path):

@@ -16,7 +16,7 @@ import pytest
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import AsyncClient, Client, GatewayError
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, free_port
 from tests.training.records import healthy
 
 A, B, C = URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
@@ -147,3 +147,13 @@ def test_the_async_client_leaves_the_loop_free_and_closing_ends_its_retries(resp
             await waiting
 
     asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_a_proxy_in_the_environment_is_not_sent_the_admin_key(gateway, monkeypatch):
+    for name in ("HTTP_PROXY", "http_proxy"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with Client(gateway.url, "admin-key", retry_seconds=0) as client:
+        assert client.calls("none") == []

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from rollfit.core.errors import ConfigError
+from rollfit.core.errors import ConfigError, ConflictError
 from rollfit.core.record import DropReason, Timing
 from rollfit.training import UntrainableError
 from rollfit.training.errors import REMEDIES
@@ -164,3 +164,17 @@ def test_a_reward_that_no_tensor_can_hold_is_refused_by_name(reward):
 def test_a_bad_option_is_refused_by_name(name, value):
     with pytest.raises(ConfigError, match=name):
         options(**{name: value})
+
+
+@pytest.mark.parametrize(("sibling_started", "overflow_rewards"), [(0.5, 1), (3.0, 0)])
+def test_only_a_call_made_after_an_overflow_is_a_recovery(sibling_started, overflow_rewards):
+    overflow = failure("prompt_too_long", timing=Timing(started_at=1.0, total=0.1))
+    sibling = call([1], [2], timing=Timing(started_at=sibling_started, total=2.0))
+    batch = build(healthy(), healthy(), rollout(None, overflow, sibling), overflow_reward=-1.0)
+    assert metric(batch, "overflow_rewards") == overflow_rewards
+
+
+def test_one_rollout_finished_in_two_stores_is_an_error():
+    twins = [healthy(rollout_id="a", finished_at=when) for when in (1.0, 2.0)]
+    with pytest.raises(ConflictError, match="two stores"):
+        build(*twins)

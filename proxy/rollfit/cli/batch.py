@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,6 +19,7 @@ from rollfit.training.options import CutReplies, CutTasks
 
 _WARNINGS = {
     "unfinished": "attempts have calls but no finish, and were left out",
+    "stray_calls": "calls name no rollout or came after its finish, and were left out",
     "turns_too_wide": "turns fit no row and were left out; raise the widths",
     "turns_without_ids": "turns have no token ids and were left out",
     "thin_groups": "groups have fewer than two rollouts to train on",
@@ -57,17 +60,22 @@ def run(args: argparse.Namespace) -> int:
     options = BatchOptions(**{name: getattr(args, name) for name in names})
     stores = named_stores(args)
     rollouts: list[Rollout] = []
-    unfinished = 0
+    outside: Counter[str] = Counter()
     with output(args.out, stores) as file:
         for store in stores:
             with Reader(store) as reader:
                 rollouts += [rollout for _, rollout in reader.rollouts(args.step)]
-                unfinished += reader.unfinished()
+                outside["rollfit/unfinished"] += reader.unfinished()
+                outside["rollfit/stray_calls"] += reader.stray_calls()
+        _warn(outside)  # first, since it may explain why there is no batch
         batch = build_batch(rollouts, options, step=args.step)
         np.savez_compressed(file, **batch.arrays)  # type: ignore[arg-type]
-    metrics = {**batch.metrics, "rollfit/unfinished": unfinished}
-    for name, warning in _WARNINGS.items():
-        if count := metrics[f"rollfit/{name}"]:
-            print(f"rollfit batch: {count} {warning}.", file=sys.stderr)
-    print(json.dumps(metrics, indent=2))
+    _warn(batch.metrics)
+    print(json.dumps({**batch.metrics, **outside}, indent=2))
     return 0
+
+
+def _warn(metrics: Mapping[str, float]) -> None:
+    for name, warning in _WARNINGS.items():
+        if count := metrics.get(f"rollfit/{name}"):
+            print(f"rollfit batch: {count} {warning}.", file=sys.stderr)

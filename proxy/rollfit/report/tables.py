@@ -157,7 +157,8 @@ def _offenders(summary: Summary) -> Table:
     columns = ["Rollout", "Attempt", "Calls", "Own drops", "Tasks cut", "Truncated"]
     columns += ["Longest prompt", "Its largest part"]
     if not any(offender.attempt_id for offender in summary.offenders):
-        for row in (columns, *rows):
+        del columns[1]
+        for row in rows:
             del row[1]
     note = "By the drops that are the agent's doing, then cut tasks, truncations and length."
     return Table("Worst rollouts", columns, rows, "No call names a rollout.", [note])

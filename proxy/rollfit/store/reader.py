@@ -74,6 +74,14 @@ class Reader:
         with self._reading():
             return int(self._db.execute(query).fetchone()[0])
 
+    def stray_calls(self) -> int:
+        """The number of training calls that name no rollout, or came after its finish."""
+        query = """
+            SELECT count(*) FROM calls LEFT JOIN rollouts USING (rollout_id, attempt_id)
+            WHERE mode = 'train' AND (calls.rollout_id ISNULL OR calls.seq > last_call)"""
+        with self._reading():
+            return int(self._db.execute(query).fetchone()[0])
+
     def _cursors(self, table: str, column: str, value: object, after: int) -> Iterator[int]:
         # In pages: a read that stayed open would keep the writer's log from being emptied.
         only = "?2 IS NULL" if value is None else f"{column} = ?2"

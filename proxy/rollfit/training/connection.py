@@ -30,7 +30,9 @@ class Connection:
         headers = {"content-type": "application/json"}
         if admin_key:
             headers["authorization"] = f"Bearer {admin_key.strip()}"
-        self._http = httpx.Client(headers=headers, limits=httpx.Limits(max_connections=None))
+        # No proxy from the environment: one set for downloads would be sent the admin key.
+        limits = httpx.Limits(max_connections=None)
+        self._http = httpx.Client(headers=headers, limits=limits, trust_env=False)
         self._timeout, self._retry_seconds = timeout, retry_seconds
         self._closed = threading.Event()
 

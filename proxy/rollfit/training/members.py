@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rollfit.core.record import Call, Choice, Rollout
+from rollfit.core.errors import ConflictError
+from rollfit.core.record import AGENT_FAULTS, Call, Choice, Rollout
 from rollfit.training.errors import UntrainableError, check_drop_rate
 from rollfit.training.options import BatchOptions, finite
 from rollfit.training.rows import Row, Turn, merge_turns, minimal_row
@@ -36,13 +37,12 @@ def select_members(
     rollouts: Iterable[Rollout], options: BatchOptions, step: int | None = None
 ) -> list[Member]:
     """The training rollouts of `step`, or of all steps. Raises if they are not worth a step."""
-    # Keyed, so that a rollout read twice counts once.
-    chosen = {
-        (rollout.rollout_id, rollout.attempt_id, rollout.step, rollout.finished_at): rollout
+    chosen = _once_each(
+        rollout
         for rollout in rollouts
         if step in (None, rollout.step) and {call.mode for call in rollout.calls} != {"val"}
-    }
-    members = [_member(rollout, options) for rollout in chosen.values()]
+    )
+    members = [_member(rollout, options) for rollout in chosen]
     if not members:
         where = "" if step is None else f" in step {step}"
         raise UntrainableError(
@@ -57,6 +57,19 @@ def select_members(
         raise UntrainableError(problem, reasons, len(members))
     check_drop_rate(drop_counts(members), len(members), options.max_drop_rate)
     return members
+
+
+def _once_each(rollouts: Iterable[Rollout]) -> list[Rollout]:
+    """A rollout that was read twice counts once. Two that only share their name are an error."""
+    found: dict[object, Rollout] = {}
+    for rollout in rollouts:
+        name = (rollout.rollout_id, rollout.attempt_id, rollout.group_id, rollout.step)
+        if found.setdefault(name, rollout).finished_at != rollout.finished_at:
+            raise ConflictError(
+                f"Rollout {rollout.rollout_id!r} was finished in two stores, so its group would "
+                "count it twice. Give each episode its own id, and each run new stores."
+            )
+    return list(found.values())
 
 
 def drop_counts(members: Sequence[Member]) -> Counter[str]:
@@ -97,9 +110,15 @@ def _member(rollout: Rollout, options: BatchOptions) -> Member:
 
 def refusal_of(calls: Sequence[Call]) -> str | None:
     """The drop that shaped the rollout. An error that the agent recovered from is none."""
+    last_start = -math.inf  # of the calls recorded later; a parallel one is no recovery
     for call in reversed(calls):
-        if call.is_drop and (call.placeholder or call is calls[-1]):
+        ended = call.timing.started_at + call.timing.total
+        recovered = (
+            last_start >= ended if call.drop_reason in AGENT_FAULTS else call is not calls[-1]
+        )
+        if call.is_drop and (call.placeholder or not recovered):
             return call.drop_reason
+        last_start = max(last_start, call.timing.started_at)
     return None
 
 
