@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ from benchmarks.gateways import GATEWAYS, Gateway, Rollfit, UnfairRunError
 from benchmarks.load import Load
 from benchmarks.model import Model
 from benchmarks.rollouts import rollouts
-from benchmarks.works import Agents, Disk, Figures, Prepared, Turns, Work
+from benchmarks.works import Agents, Disk, Figures, Prepared, Steps, Turns, Work
 from tests.support.servers import Server, environment
 
 # work -> contender -> one sample for each repeat
@@ -43,6 +44,27 @@ def log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def _interleaved(steps: dict[str, Steps]) -> Iterator[tuple[str, Figures]]:
+    """Whoever has had the least time goes next.
+
+    A shared machine's speed can halve from one second to the next, so a ratio means little unless
+    both of its sides were measured over the same stretch.
+    """
+    spent: dict[str, float] = {}
+    waiting = list(steps)  # each begins with its warm-up, which does not count
+    while waiting or spent:
+        contender = waiting.pop(0) if waiting else min(spent, key=spent.__getitem__)
+        started = time.monotonic()
+        try:
+            next(steps[contender])
+        except StopIteration as done:
+            spent.pop(contender, None)
+            yield contender, done.value
+        else:
+            taken = time.monotonic() - started
+            spent[contender] = spent[contender] + taken if contender in spent else 0.0
+
+
 class Runner:
     def __init__(
         self, model: Model, upstream: Server, scratch: Path, profiles: Path | None = None
@@ -64,18 +86,19 @@ class Runner:
             for repeat in range(repeats):
                 running |= self._start(stack, [c for c in contenders if c != _KEPT or not repeat])
                 shift = repeat * len(contenders) // repeats  # nobody is always first
-                for contender in filter(running.get, contenders[shift:] + contenders[:shift]):
-                    figures = self._sample(prepared, running[contender], f"{name} {contender}")
+                order = filter(running.get, contenders[shift:] + contenders[:shift])
+                steps = {c: self._sample(prepared, running[c], f"{name} {c}") for c in order}
+                for contender, figures in _interleaved(steps):
                     samples[contender].append(figures)
                     if contender != _KEPT or figures.get("abandoned"):
                         # Killed, since an overloaded gateway would first work off its backlog.
                         running.pop(contender).server.stop(signal.SIGKILL)
         return samples
 
-    def _sample(self, prepared: Prepared, gateway: Gateway, title: str) -> Figures:
+    def _sample(self, prepared: Prepared, gateway: Gateway, title: str) -> Steps:
         try:
             with self._profiled(gateway, title):
-                figures = prepared.sample(gateway)
+                figures = yield from prepared.sample(gateway)
         except Exception as error:
             error.add_note(f"{title}; its log ends:\n{gateway.server.log[-3000:]}")
             raise

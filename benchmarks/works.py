@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import Counter
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from benchmarks.rollouts import EXCHANGE_TOKENS, GROUP, Rollout, rollouts
 from tests.support.servers import Server, fetch
 
 Figures = dict[str, float]
+# A measurement that stops between its parts, so that other gateways can take their turn.
+Steps = Generator[None, None, Figures]
 
 MEMORY_BOUND_MB = 4000  # the load stops when a gateway holds more
 _WARM_UP_BYTES = 1 << 20  # the start of the corpus is the warm-up's alone
@@ -51,6 +54,10 @@ class Work:
     def measure(self, trial: Trial, some: list[Rollout]) -> Figures:
         raise NotImplementedError
 
+    def steps(self, trial: Trial, some: list[Rollout]) -> Steps:
+        yield from ()
+        return self.measure(trial, some)
+
 
 def _take(model: Model, count: int, *, first_prompt: int, turns: int) -> list[Rollout]:
     endless = rollouts(model, "r", first_prompt=first_prompt, turns=turns, offset=_WARM_UP_BYTES)
@@ -75,9 +82,11 @@ class Turns(Work):
         first = self.prompt - (self.turns + 1) * EXCHANGE_TOKENS // 2
         return _take(model, self.groups * GROUP, first_prompt=first, turns=self.turns + 1)
 
-    def measure(self, trial: Trial, some: list[Rollout]) -> Figures:
-        cpu, calls, tokens, ends = 0.0, 0, 0, time.monotonic() + self.seconds
+    def steps(self, trial: Trial, some: list[Rollout]) -> Steps:
+        cpu, calls, tokens, spent = 0.0, 0, 0, 0.0
         for start in range(0, len(some), GROUP):
+            yield
+            spent -= time.monotonic()
             group = some[start : start + GROUP]
             # One call stands in for the earlier turns, through which a gateway saw this history.
             trial.run(Load(GROUP, turns=slice(1)), group)
@@ -86,7 +95,8 @@ class Turns(Work):
                 result = trial.run(Load(GROUP, turns=slice(1, None), stream=self.stream), group)
             cpu += trial.cpu_seconds() - before
             calls, tokens = calls + result.calls, tokens + result.prompt_tokens
-            if time.monotonic() > ends:
+            spent += time.monotonic()
+            if spent > self.seconds:
                 break
         if not calls:
             return {}
@@ -162,12 +172,12 @@ class Prepared:
         self._warm_up = list(itertools.islice(warm_up, 8 * GROUP))
         Load(GROUP).run(Target(upstream_server.port), self._warm_up + self._rollouts)
 
-    def sample(self, gateway: Gateway) -> Figures:
+    def sample(self, gateway: Gateway) -> Steps:
         gateway.announce([rollout.id for rollout in self._warm_up + self._rollouts])
         if not isinstance(self._work, Disk):
             self._warm(gateway)
         trial = Trial(gateway)
-        figures = self._work.measure(trial, self._rollouts)
+        figures = yield from self._work.steps(trial, self._rollouts)
         if isinstance(gateway, Rollfit):
             gateway.audit({rollout.id for rollout in self._rollouts}, trial.calls)
         causes = {f"errors: {cause}": count for cause, count in trial.errors.items()}
