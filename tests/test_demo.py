@@ -7,6 +7,7 @@ from tests.support.servers import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # it may have to install vLLM first
 def test_the_demo_shows_real_400s_a_clamp_a_cut_and_a_drop():
     output = subprocess.check_output([ROOT / "scripts/demo"], text=True, cwd="/")
     assert len(re.findall(r"400 on turn \d +finished in", output)) == 3
