@@ -14,7 +14,7 @@ from benchmarks.gateways import Gateway, Rollfit, UnfairRunError
 from benchmarks.load import Load, Result, Target
 from benchmarks.model import REPLY_TOKENS, Model
 from benchmarks.rollouts import EXCHANGE_TOKENS, GROUP, Rollout, rollouts
-from tests.support.servers import Server, fetch
+from tests.support.servers import Server, fetch, wait_for
 
 Figures = dict[str, float]
 # A measurement that stops between its parts, so that other gateways can take their turn.
@@ -190,5 +190,8 @@ class Prepared:
         trial.cpu_seconds()
         if trial.errors:
             raise UnfairRunError(f"{gateway.label} failed its warm-up: {dict(trial.errors)}")
-        if gateway.recording_peer and gateway.recorded(first.id) != len(first.seeds):
-            raise UnfairRunError(f"{gateway.label} did not record its warm-up")
+        if gateway.recording_peer:
+            try:  # some write their records well after they reply
+                wait_for(lambda: gateway.recorded(first.id) == len(first.seeds))
+            except TimeoutError:
+                raise UnfairRunError(f"{gateway.label} did not record its warm-up") from None
