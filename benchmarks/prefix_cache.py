@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from rollfit.core.budget import default_min_reply
+from rollfit.fitting.budget import default_min_reply
 from tests.support import servers
 
 Messages = list[dict[str, Any]]

@@ -7,11 +7,11 @@ from pydantic import Field, SecretStr, ValidationError, field_validator, model_v
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from rollfit.core.address import base_url
-from rollfit.core.budget import UNBOUNDED, Budget, default_min_reply
 from rollfit.core.errors import ConfigError
-from rollfit.core.fit import Truncate
-from rollfit.core.texts import FLOOR
 from rollfit.core.wire import loads
+from rollfit.fitting.budget import UNBOUNDED, Budget, default_min_reply
+from rollfit.fitting.fit import Truncate
+from rollfit.fitting.texts import FLOOR
 
 _AGL1_PROMPT_LIMIT = 2048  # its default trajectory_max_prompt_length
 _MOST_TOKENS = 1 << 26

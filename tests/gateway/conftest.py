@@ -7,7 +7,7 @@ import httpx
 import pytest
 import uvicorn
 
-from rollfit.counting.local import LocalCounter
+from rollfit.prompts.local import LocalCounter
 from rollfit.server.app import create_app
 from rollfit.settings import Settings
 from tests.support import servers

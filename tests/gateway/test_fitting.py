@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollfit.core.texts import OMITTED
+from rollfit.fitting.texts import OMITTED
 from tests.support.clients import CHAT, events, padded
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w

@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 
 from benchmarks.prefix_cache import extending, rollout, sliding
-from rollfit.core.texts import OMITTED
+from rollfit.fitting.texts import OMITTED
 
 
 @pytest.mark.slow

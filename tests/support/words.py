@@ -2,8 +2,8 @@
 
 import json
 
-from rollfit.core import fit as rules
-from rollfit.core.budget import Budget, default_min_reply
+from rollfit.fitting import fit as rules
+from rollfit.fitting.budget import Budget, default_min_reply
 
 
 def w(count, word="word"):
@@ -62,5 +62,5 @@ def count(body):
 def fit(body, window=256, truncate="all", *, counter=count, measure=measure, **limits):
     body = {"messages": body} if isinstance(body, list) else body
     budget = Budget(window, limits.pop("min_reply", default_min_reply(window)), **limits)
-    endpoint = "completions" if "prompt" in body else "chat"
-    return rules.run(rules.fit(body, endpoint, budget, truncate, measure), counter)
+    form = "completions" if "prompt" in body else "chat"
+    return rules.run(rules.fit(body, form, budget, truncate, measure), counter)

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from rollfit.core.budget import ReplyLimit
 from rollfit.core.record import Choice, CutBy, DropReason, Note
 from rollfit.core.wire import Json, dumps
+from rollfit.fitting.budget import ReplyLimit
 
 _NULL = Raw(b"null")
 _PROMPT_IDS = b'"prompt_token_ids":['

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from rollfit.core.budget import UNBOUNDED, Budget, Endpoint
 from rollfit.core.record import DropReason, Profile
+from rollfit.core.request import Form
 from rollfit.core.wire import Json
+from rollfit.fitting.budget import UNBOUNDED, Budget
 
 # Never empty: empty text makes the OpenAI Agents SDK raise or loop.
 TEXT = "[dropped by rollfit]"
@@ -25,7 +26,7 @@ def ids(profile: Profile, budget: Budget, filler: int, end: int) -> tuple[list[i
 
 @dataclass(frozen=True, slots=True)
 class Placeholder:
-    endpoint: Endpoint
+    endpoint: Form
     profile: Profile
     call_id: str
     created: int

@@ -7,10 +7,9 @@ state the window less `max_tokens` as the window.
 import re
 from typing import Any
 
-from rollfit.core.budget import whole_number
 from rollfit.core.errors import HttpError
 from rollfit.core.record import DropReason
-from rollfit.core.wire import Json, loads, valid_text
+from rollfit.core.wire import Json, loads, valid_text, whole_number
 
 # Matched at the start only: a validation error echoes the request, whose text may say anything.
 _OVERFLOW = re.compile(

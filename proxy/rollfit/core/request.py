@@ -1,10 +1,11 @@
 """Reading a request body within the stated limits, and what rollfit adds to it."""
 
-from typing import Any
+from typing import Any, Literal
 
-from rollfit.core.budget import Endpoint, whole_number
 from rollfit.core.errors import HttpError
-from rollfit.core.wire import Json, loads
+from rollfit.core.wire import Json, loads, whole_number
+
+Form = Literal["chat", "completions"]
 
 MAX_DEPTH = 128
 MAX_ID_LENGTH = 256
@@ -54,17 +55,17 @@ def flag(body: Json, name: str) -> bool:
     return value == 1
 
 
-def prompt_count(body: Json, endpoint: Endpoint) -> int:
+def prompt_count(body: Json, endpoint: Form) -> int:
     prompt = body.get("prompt") if endpoint == "completions" else None
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     return len(prompt or ()) if several else 1
 
 
-def choice_count(body: Json, endpoint: Endpoint) -> int:
+def choice_count(body: Json, endpoint: Form) -> int:
     return max(1, whole_number(body.get("n")) or 1) * prompt_count(body, endpoint)
 
 
-def with_ids(body: Json, endpoint: Endpoint, *, old_server: bool) -> Json:
+def with_ids(body: Json, endpoint: Form, *, old_server: bool) -> Json:
     """Ask for token ids, logprobs and usage, leaving whatever more the client asked for."""
     asked: Json = {"return_token_ids": True}
     if old_server:

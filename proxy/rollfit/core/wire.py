@@ -7,6 +7,7 @@ import msgspec
 
 Json = dict[str, Any]
 
+_LARGEST = 1 << 40  # beyond any limit or count, and within what every format can hold
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
@@ -34,3 +35,15 @@ def dumps(value: Any, *, valid_unicode: bool = False) -> bytes:
 def valid_text(text: str) -> str:
     """Text that can be stored and logged: a lone surrogate becomes a question mark."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def whole_number(value: object) -> int | None:
+    """Read a number as a server's validation does, where "2" and 2.0 are 2."""
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return None
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return max(-_LARGEST, min(int(value), _LARGEST))
+    return None

@@ -7,14 +7,14 @@ from typing import Literal, Protocol
 
 from rollfit.apis.base import Api
 from rollfit.core import refusal
-from rollfit.core.budget import UNBOUNDED, Budget
 from rollfit.core.capture import Capture
 from rollfit.core.errors import HttpError, RollfitError
-from rollfit.core.exchanges import chars_by_source
-from rollfit.core.fit import Fit
 from rollfit.core.record import Call, DropReason, Mode, Note, Profile, Timing
 from rollfit.core.request import flag, prompt_count
 from rollfit.core.wire import Json, valid_text
+from rollfit.fitting.budget import UNBOUNDED, Budget
+from rollfit.fitting.exchanges import chars_by_source
+from rollfit.fitting.fit import Fit
 
 
 class Responder(Protocol):

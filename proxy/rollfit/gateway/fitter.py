@@ -5,17 +5,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from rollfit.core import fit as rules
-from rollfit.core.budget import UNBOUNDED
 from rollfit.core.errors import UncountableError
-from rollfit.core.fit import Fit, Fitting, Truncate
 from rollfit.core.wire import Json
-from rollfit.counting.local import LocalCounter
-from rollfit.counting.mismatch import probable_cause
-from rollfit.counting.server import tokenize_body
+from rollfit.engines.vllm.mismatch import probable_cause
+from rollfit.engines.vllm.tokenize import tokenize_body
+from rollfit.fitting import fit as rules
+from rollfit.fitting.budget import UNBOUNDED
+from rollfit.fitting.fit import Fit, Fitting, Truncate
 from rollfit.gateway.draft import Draft
 from rollfit.gateway.models import Model
 from rollfit.gateway.sender import failure
+from rollfit.prompts.local import LocalCounter
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream import tokenize
 from rollfit.upstream.client import ConnectionLostError, Upstream

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from rollfit.core import capture as replies
 from rollfit.core import placeholder as placeholders
 from rollfit.core import refusal, request
-from rollfit.core.budget import UNBOUNDED, Budget
 from rollfit.core.capture import Capture
 from rollfit.core.errors import HttpError, StoreError
-from rollfit.core.fit import Fit
 from rollfit.core.record import DropReason
 from rollfit.core.version import lacks_token_ids
 from rollfit.core.wire import dumps
+from rollfit.fitting.budget import UNBOUNDED, Budget
+from rollfit.fitting.fit import Fit
 from rollfit.gateway.draft import Draft, DropError, Responder
 from rollfit.gateway.fitter import Fitter, work
 from rollfit.gateway.gate import Gate, shutting_down

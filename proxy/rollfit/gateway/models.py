@@ -9,9 +9,9 @@ from functools import partial
 from threading import Thread
 from typing import Literal
 
-from rollfit.core.budget import UNBOUNDED, Budget
 from rollfit.core.errors import ConfigError, UncountableError
-from rollfit.counting.local import LocalCounter
+from rollfit.fitting.budget import UNBOUNDED, Budget
+from rollfit.prompts.local import LocalCounter
 from rollfit.settings import Settings
 from rollfit.telemetry.log import Warnings, logger, printable
 from rollfit.upstream import discovery

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from rollfit.core import refusal
-from rollfit.core.breaker import Breaker, Loss
-from rollfit.core.budget import UNBOUNDED
 from rollfit.core.errors import HttpError
-from rollfit.core.fit import Fit
 from rollfit.core.wire import dumps
+from rollfit.fitting.budget import UNBOUNDED
+from rollfit.fitting.fit import Fit
+from rollfit.gateway.breaker import Breaker, Loss
 from rollfit.gateway.draft import Draft, DropError
 from rollfit.settings import Settings
 from rollfit.telemetry.log import Warnings, logger

@@ -10,11 +10,11 @@ from msgspec import Meta, Raw, Struct
 
 from rollfit import __version__
 from rollfit.core.address import base_url
-from rollfit.core.budget import UNBOUNDED
 from rollfit.core.errors import HttpError
 from rollfit.core.record import Rollout
 from rollfit.core.request import MAX_ID_LENGTH, checked_id
 from rollfit.core.wire import dumps
+from rollfit.fitting.budget import UNBOUNDED
 from rollfit.gateway.service import Gateway
 from rollfit.server import access
 from rollfit.server.intake import Admission, Intake

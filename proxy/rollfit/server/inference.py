@@ -10,10 +10,9 @@ from rollfit.apis.base import Api
 from rollfit.apis.chat import CHAT, COMPLETIONS
 from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
-from rollfit.core.budget import whole_number
 from rollfit.core.errors import HttpError
 from rollfit.core.request import checked_id
-from rollfit.core.wire import dumps
+from rollfit.core.wire import dumps, whole_number
 from rollfit.gateway.draft import Draft
 from rollfit.gateway.sender import without_keys
 from rollfit.gateway.service import Gateway

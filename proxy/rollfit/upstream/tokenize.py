@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import msgspec
 
 from rollfit.core import refusal
-from rollfit.core.budget import UNBOUNDED
 from rollfit.core.errors import RollfitError
 from rollfit.core.wire import Json, dumps
+from rollfit.fitting.budget import UNBOUNDED
 from rollfit.upstream.client import ConnectionLostError, Upstream
 
 _SECONDS = 120

@@ -2,8 +2,8 @@
 
 import copy
 
-from rollfit.counting.local import LocalCounter
-from rollfit.counting.server import tokenize_body
+from rollfit.engines.vllm.tokenize import tokenize_body
+from rollfit.prompts.local import LocalCounter
 from tests.peers.oracle.corpus import CODE, SHAPES
 from tests.peers.oracle.naive import naive_count, reference_tokenizer
 

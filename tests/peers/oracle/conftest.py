@@ -3,7 +3,7 @@ import functools
 
 import pytest
 
-from rollfit.counting import local
+from rollfit.prompts import local
 from tests.peers.oracle import marked_tokenizer
 
 TALLIES = collections.defaultdict(collections.Counter)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollfit.counting import sandbox
-from rollfit.counting.local import LocalCounter
+from rollfit.prompts import sandbox
+from rollfit.prompts.local import LocalCounter
 from tests.peers.oracle.capture import fingerprint, templates
 from tests.peers.oracle.corpus import SHAPES
 from tests.support.servers import ROOT

@@ -3,9 +3,9 @@ from itertools import pairwise
 
 import pytest
 
-from rollfit.core.budget import UNBOUNDED
 from rollfit.core.record import Cut
-from rollfit.core.texts import GAP, OMITTED
+from rollfit.fitting.budget import UNBOUNDED
+from rollfit.fitting.texts import GAP, OMITTED
 from tests.support.words import (
     assistant,
     count,

@@ -6,10 +6,10 @@ from jinja2 import TemplateSyntaxError
 
 from rollfit.core.errors import UncountableError
 from rollfit.core.wire import Json
-from rollfit.counting.content_format import takes_parts
-from rollfit.counting.conversation import messages_for_template, without_developer_role
-from rollfit.counting.rules import Rules
-from rollfit.counting.sandbox import Sandbox
+from rollfit.engines.vllm.content_format import takes_parts
+from rollfit.engines.vllm.conversation import messages_for_template, without_developer_role
+from rollfit.engines.vllm.rules import Rules
+from rollfit.prompts.sandbox import Sandbox
 
 ContentFormat = Literal["auto", "string", "openai"]
 

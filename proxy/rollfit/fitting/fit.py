@@ -9,14 +9,15 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rollfit.core import texts
-from rollfit.core.budget import UNBOUNDED, Budget, Endpoint, ReplyLimit, whole_number
-from rollfit.core.exchanges import chars_by_source
 from rollfit.core.record import Cut, Outcome
-from rollfit.core.replay import low_mark
-from rollfit.core.texts import Measure
-from rollfit.core.trim import Trimmed, Trimmer, cap_observations, coarse
-from rollfit.core.wire import Json
+from rollfit.core.request import Form
+from rollfit.core.wire import Json, whole_number
+from rollfit.fitting import texts
+from rollfit.fitting.budget import UNBOUNDED, Budget, ReplyLimit
+from rollfit.fitting.exchanges import chars_by_source
+from rollfit.fitting.replay import low_mark
+from rollfit.fitting.texts import Measure
+from rollfit.fitting.trim import Trimmed, Trimmer, cap_observations, coarse
 
 Truncate = Literal["all", "history", "off"]
 Prompt = str | list[int]
@@ -68,14 +69,14 @@ def run(fitting: Fitting, count: Callable[[Json], int | None]) -> Fit:
 
 
 def fit(
-    body: Json, endpoint: Endpoint, budget: Budget, truncate: Truncate, measure: Measure | None
+    body: Json, form: Form, budget: Budget, truncate: Truncate, measure: Measure | None
 ) -> Fitting:
     """`measure` estimates the tokens of a bare text; without it, characters choose the cut."""
-    limit = ReplyLimit.of(body, endpoint, budget)
+    limit = ReplyLimit.of(body, form, budget)
     most = budget.prompt_limit(limit.least_room(budget))
     prompts = None
     if not _server_decides(body):
-        side = _fit_chat if endpoint == "chat" else _fit_completions
+        side = _fit_chat if form == "chat" else _fit_completions
         prompts = yield from side(body, budget, most, truncate, measure)
     prompts = prompts or _Prompts([], [])
     if prompts.original and not prompts.forwarded:

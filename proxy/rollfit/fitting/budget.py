@@ -1,12 +1,10 @@
 """The limits of one call, and the clamp that lowers a reply's limit to fit them."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from rollfit.core.record import CutBy
-from rollfit.core.wire import Json
-
-Endpoint = Literal["chat", "completions"]
+from rollfit.core.request import Form
+from rollfit.core.wire import Json, whole_number
 
 # Stands for a window that nobody has told us, and for a count that is only known to be huge.
 UNBOUNDED = 1 << 40
@@ -34,18 +32,6 @@ def default_min_reply(window: int) -> int:
     return max(1, min(256, window // 8))
 
 
-def whole_number(value: object) -> int | None:
-    """Read a number as vLLM's validation does, where "2" and 2.0 are 2."""
-    if isinstance(value, str):
-        try:
-            value = float(value)
-        except ValueError:
-            return None
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        return max(-UNBOUNDED, min(int(value), UNBOUNDED))
-    return None
-
-
 @dataclass(frozen=True, slots=True)
 class ReplyLimit:
     """A request's limit on its reply, and who set the value in force."""
@@ -57,13 +43,13 @@ class ReplyLimit:
     valid: bool = True  # an invalid limit is left alone, for upstream to refuse
 
     @classmethod
-    def of(cls, body: Json, endpoint: Endpoint, budget: Budget) -> "ReplyLimit":
-        newer = endpoint == "chat" and body.get("max_completion_tokens") is not None
+    def of(cls, body: Json, form: Form, budget: Budget) -> "ReplyLimit":
+        newer = form == "chat" and body.get("max_completion_tokens") is not None
         field = "max_completion_tokens" if newer else "max_tokens"
         tokens = requested = whole_number(body.get(field))
         if body.get(field) is not None and (requested is None or requested < 1):
             return cls(field, requested, requested, valid=False)
-        if endpoint == "completions" and field not in body:
+        if form == "completions" and field not in body:
             tokens = _COMPLETIONS_DEFAULT
         if budget.response_cap and (tokens is None or tokens > budget.response_cap):
             return cls(field, requested, budget.response_cap, "response_cap")

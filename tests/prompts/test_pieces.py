@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from rollfit.counting import engines
-from rollfit.counting.engines import choose_engine
-from rollfit.counting.pieces import GENERATION, PieceCounter, choose_boundary
+from rollfit.prompts import tokenizers as engines
+from rollfit.prompts.pieces import GENERATION, PieceCounter, choose_boundary
+from rollfit.prompts.tokenizers import choose_engine
 
 
 class Characters:

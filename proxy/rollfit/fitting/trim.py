@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollfit.core import texts
-from rollfit.core.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, split
 from rollfit.core.record import Cut
-from rollfit.core.replay import Exchange, Plan, Replay, low_mark
-from rollfit.core.texts import FLOOR, OMITTED, Measure
 from rollfit.core.wire import Json
+from rollfit.fitting import texts
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, split
+from rollfit.fitting.replay import Exchange, Plan, Replay, low_mark
+from rollfit.fitting.texts import FLOOR, OMITTED, Measure
 
 # What each further try multiplies the high mark by, when an estimate proves too low. The last
 # leaves the least that the rules allow.

@@ -7,7 +7,7 @@ the last few.
 
 from typing import Any
 
-from rollfit.counting.engines import PROBES, Engine
+from rollfit.prompts.tokenizers import PROBES, Engine
 
 # Just under a size at which CPython doubles a dict. A full generation takes about 35 MB.
 GENERATION = 349_000

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from rollfit.core.wire import Json
-from rollfit.counting.conversation import reasoning_of
-from rollfit.counting.rules import Rules, rules_for
-from rollfit.counting.template import optional_variables
+from rollfit.engines.vllm.conversation import reasoning_of
+from rollfit.engines.vllm.rules import Rules, rules_for
+from rollfit.prompts.template import optional_variables
 
 _COMPLETION_FIELDS = ("model", "prompt", "add_special_tokens")
 _CHAT_FIELDS = (

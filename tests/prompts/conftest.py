@@ -4,7 +4,7 @@ import shutil
 import pytest
 from huggingface_hub import hf_hub_download
 
-from rollfit.counting.local import LocalCounter
+from rollfit.prompts.local import LocalCounter
 from tests.support.servers import MODEL
 
 

@@ -1,7 +1,7 @@
 """The structure of a conversation: its opening, its exchanges, and whose text fills it."""
 
-from rollfit.core import texts
 from rollfit.core.wire import Json, dumps, valid_text
+from rollfit.fitting import texts
 
 INSTRUCTION_ROLES = ("system", "developer")
 RESULT_ROLES = ("tool", "function")

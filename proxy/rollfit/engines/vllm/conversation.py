@@ -8,7 +8,7 @@ from typing import Any
 
 from rollfit.core.errors import UncountableError
 from rollfit.core.wire import Json, loads
-from rollfit.counting.rules import Rules
+from rollfit.engines.vllm.rules import Rules
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 # For each type of part that is text, the key that holds it.

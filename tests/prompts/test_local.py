@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollfit.core.errors import UncountableError
-from rollfit.counting.local import LocalCounter
-from rollfit.counting.mismatch import probable_cause
-from rollfit.counting.server import tokenize_body
+from rollfit.engines.vllm.mismatch import probable_cause
+from rollfit.engines.vllm.tokenize import tokenize_body
+from rollfit.prompts.local import LocalCounter
 from tests.peers.oracle.corpus import CODE, READ, SHAPES, TASK, chat, parts, user
 from tests.support.servers import MODEL, ROOT, fetch
 
@@ -175,7 +175,7 @@ def test_remote_code_runs_only_if_trusted_and_loading_is_quiet(model_folder, tmp
     Path(folder, "own.py").write_text(code + "class Own(PreTrainedTokenizerFast): pass")
     script = f"""
 import sys
-from rollfit.counting.local import LocalCounter, UncountableError
+from rollfit.prompts.local import LocalCounter, UncountableError
 assert "transformers" not in sys.modules
 try:
     print(LocalCounter.load({folder!r}, trust_remote_code={trusted}).count_text("a b"))

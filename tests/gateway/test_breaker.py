@@ -1,4 +1,4 @@
-from rollfit.core.breaker import Breaker
+from rollfit.gateway.breaker import Breaker
 
 
 def feed(breaker, names, lost):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollfit.core.errors import UncountableError
-from rollfit.counting.rules import Rules
+from rollfit.engines.vllm.rules import Rules
 
 # vLLM builds these models' prompts in Python, whatever template their repositories hold.
 _ARCHITECTURES_WITHOUT_JINJA = (

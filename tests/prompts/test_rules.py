@@ -5,11 +5,11 @@ import json
 import pytest
 
 from rollfit.core.errors import UncountableError
-from rollfit.counting.content_format import takes_parts
-from rollfit.counting.conversation import messages_for_template
-from rollfit.counting.rules import rules_for
-from rollfit.counting.sandbox import Sandbox
-from rollfit.counting.template import template_variables
+from rollfit.engines.vllm.content_format import takes_parts
+from rollfit.engines.vllm.conversation import messages_for_template
+from rollfit.engines.vllm.rules import rules_for
+from rollfit.prompts.sandbox import Sandbox
+from rollfit.prompts.template import template_variables
 
 
 def normalised(version, message, as_parts=False):

@@ -7,12 +7,12 @@ from jinja2 import TemplateError
 
 from rollfit.core.errors import UncountableError
 from rollfit.core.wire import Json, valid_text
-from rollfit.counting.conversation import tools_for_template
-from rollfit.counting.engines import choose_engine
-from rollfit.counting.pieces import PieceCounter, choose_boundary
-from rollfit.counting.pretrained import load_tokenizer, renders_with_jinja
-from rollfit.counting.rules import Rules, rules_for
-from rollfit.counting.template import ChatTemplate, ContentFormat, flag, template_variables
+from rollfit.engines.vllm.conversation import tools_for_template
+from rollfit.engines.vllm.rules import Rules, rules_for
+from rollfit.prompts.pieces import PieceCounter, choose_boundary
+from rollfit.prompts.pretrained import load_tokenizer, renders_with_jinja
+from rollfit.prompts.template import ChatTemplate, ContentFormat, flag, template_variables
+from rollfit.prompts.tokenizers import choose_engine
 
 # What a chat and a tool loop repeat, to learn which added token comes once in every exchange.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}

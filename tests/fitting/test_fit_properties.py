@@ -5,7 +5,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollfit.core.texts import OMITTED
+from rollfit.fitting.texts import OMITTED
 from tests.support.words import assistant, count, fit, measure, system, tool, user, w
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 500}}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jinja2 import nodes
 
-from rollfit.counting.rules import Rules
+from rollfit.engines.vllm.rules import Rules
 
 
 def takes_parts(tree: nodes.Template, rules: Rules) -> bool:

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from rollfit.core.texts import FLOOR, level
+from rollfit.fitting.texts import FLOOR, level
 
 
 class Exchange(NamedTuple):
