@@ -4,7 +4,9 @@ from itertools import pairwise
 import pytest
 
 from rollfit.core.record import Cut
-from rollfit.fitting.budget import UNBOUNDED
+from rollfit.fitting.budget import Budget
+from rollfit.fitting.counts import TOO_MANY
+from rollfit.fitting.fit import Counts, Unfit, fit_uncounted
 from rollfit.fitting.texts import GAP, OMITTED
 from tests.support.words import (
     assistant,
@@ -58,8 +60,8 @@ def test_an_omitted_completions_limit_is_16(room, limit):
 
 
 def test_the_prompt_cap_binds_below_the_window():
-    assert fit(tool_loop(5), prompt_cap=100).forwarded[0] <= 100
-    assert fit(tool_loop(5), truncate="off", prompt_cap=100).outcome == "dropped"
+    assert fit(tool_loop(5), prompt_cap=100).counts.forwarded[0] <= 100
+    assert isinstance(fit(tool_loop(5), truncate="off", prompt_cap=100), Unfit)
 
 
 def test_old_results_go_before_exchanges_and_in_half_of_them_at_most():
@@ -104,10 +106,11 @@ def test_arguments_stay_valid_json():
 def test_only_mode_all_cuts_the_task(task):
     result = fit([system("Be brief."), *task])
     assert (result.outcome, result.task_cut, result.first_turn_too_long) == ("truncated", 1, 1)
-    assert 120 < result.forwarded[0] <= 224
+    assert 120 < result.counts.forwarded[0] <= 224
     for mode in ("history", "off"):
         result = fit([system("Be brief."), *task], truncate=mode)
-        assert (result.outcome, result.first_turn_too_long) == ("dropped", True)
+        assert isinstance(result, Unfit)
+        assert result.first_turn_too_long
 
 
 def test_a_prompt_that_no_cut_helps_is_served_with_what_is_left():
@@ -139,7 +142,7 @@ def test_completions_prompts_lose_their_middle():
     text = fit({"prompt": f"start {w(900)} end"}).body["prompt"]
     assert text.startswith("start word")
     assert text.endswith("word end")
-    assert fit({"prompt": ids}, truncate="history").outcome == "dropped"
+    assert isinstance(fit({"prompt": ids}, truncate="history"), Unfit)
 
 
 def test_a_growing_completions_prompt_keeps_its_cut():
@@ -151,18 +154,60 @@ def test_a_growing_completions_prompt_keeps_its_cut():
 def test_a_request_with_no_count_is_left_to_upstream():
     body = padded(900, max_tokens=900)
     result = fit(body, counter=lambda _: None)
-    assert (result.outcome, result.body, result.original) == ("passed", body, [])
+    assert (result.outcome, result.body, result.counts) == ("passed", body, None)
     assert fit(body, counter=lambda _: None, response_cap=9).body["max_tokens"] == 9
 
 
+def count_below_600(body):
+    tokens = count(body)
+    return tokens if tokens < 600 else TOO_MANY
+
+
+HUGE = [{"messages": tool_loop(99)}, {"prompt": w(900)}]
+
+
 def test_a_prompt_too_long_to_count_is_still_cut():
-    result = fit(tool_loop(99), counter=lambda b: n if (n := count(b)) < 600 else UNBOUNDED)
-    assert 100 < result.forwarded[0] <= 224
+    result = fit(tool_loop(99), counter=count_below_600)
+    assert result.counts.asked == (TOO_MANY,)
+    assert 100 < result.counts.forwarded[0] <= 224
 
 
-def test_the_clients_own_truncation_is_honoured():
-    assert fit(padded(900, truncate_prompt_tokens=100)).forwarded == [100]
-    assert fit(padded(900, truncate_prompt_tokens=-1)).outcome == "passed"
+@pytest.mark.parametrize("body", HUGE)
+def test_a_prompt_too_long_to_count_needs_a_limit_to_be_cut_to(body):
+    result = fit(body, window=None, counter=count_below_600)
+    assert isinstance(result, Unfit)
+    assert result.asked == (TOO_MANY,)
+
+    capped = fit(body, window=None, counter=count_below_600, prompt_cap=200)
+    assert capped.counts.forwarded[0] <= 200
+
+
+def test_with_no_limit_a_lost_recount_drops_nothing():
+    counts = iter([900, None])
+    result = fit(tool_loop(2), window=None, counter=lambda _: next(counts), observation_cap=20)
+    assert (result.outcome, result.counts) == ("passed", None)
+
+
+def test_with_no_window_nothing_is_lowered():
+    body = padded(900, max_tokens=10**30, min_tokens=10**30)
+    result = fit(body, window=None)
+    assert (result.outcome, result.body, result.counts) == ("passed", body, Counts((900,), (900,)))
+
+
+@pytest.mark.parametrize("body", [padded(900), {"prompt": list(range(900))}, *HUGE])
+@pytest.mark.parametrize("counter", [count, count_below_600])
+def test_a_prompt_is_counted_as_the_server_will_cut_it(body, counter):
+    result = fit(body, counter=counter, server_keeps=100)
+    assert (result.outcome, result.counts) == ("passed", Counts((100,), (100,)))
+
+
+def test_only_the_response_cap_applies_to_a_prompt_that_is_left_to_the_server():
+    body = padded(900, max_tokens=900)
+    result = fit_uncounted(body, "chat", Budget(256, 32))
+    assert (result.outcome, result.body, result.counts) == ("passed", body, None)
+
+    result = fit_uncounted(body, "chat", Budget(256, 32, response_cap=9))
+    assert (result.outcome, result.body) == ("clamped", body | {"max_tokens": 9})
 
 
 def rollout(turns, window, size=lambda _: 94, **options):
@@ -182,7 +227,8 @@ def test_cuts_come_once_per_third_of_the_high_mark():
     fits = rollout(60, 3256, min_reply=256)
     breaks = [turn for turn, same in enumerate(extends(fits), 1) if not same]
     assert breaks == [1, 31, 42, 53]
-    assert [fits[turn - 1].forwarded for turn in (30, 31, 41, 42)] == [[3000], [2000]] * 2
+    sizes = [fits[turn - 1].counts.forwarded[0] for turn in (30, 31, 41, 42)]
+    assert sizes == [3000, 2000, 3000, 2000]
 
 
 def test_cuts_are_stable_with_no_tokenizer():
@@ -202,7 +248,7 @@ def test_a_template_that_hides_old_text_does_not_cause_deep_cuts():
         return count({"messages": [{**m, "reasoning": ""} for m in body["messages"]]})
 
     messages = [m | {"reasoning": w(200)} if "tool_calls" in m else m for m in tool_loop(200)]
-    assert fit(messages, 2048, counter=hiding).forwarded[0] > 1000
+    assert fit(messages, 2048, counter=hiding).counts.forwarded[0] > 1000
 
 
 def test_few_candidates_are_counted_however_long_the_history():

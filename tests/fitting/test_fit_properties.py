@@ -5,6 +5,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollfit.fitting.fit import Unfit
 from rollfit.fitting.texts import OMITTED
 from tests.support.words import assistant, count, fit, measure, system, tool, user, w
 
@@ -47,7 +48,7 @@ def cases(test):
 
 def served(messages, budget, limit, **options):
     result = fit({"messages": messages, "max_tokens": limit}, **budget, **options)
-    return None if result.outcome == "dropped" else result
+    return None if isinstance(result, Unfit) else result
 
 
 @cases
@@ -56,7 +57,7 @@ def test_the_result_fits_with_or_without_a_tokenizer(messages, budget, limit):
     for estimate in (measure, None):
         if result := served(messages, budget, limit, measure=estimate):
             tokens, reply = count(result.body), result.body["max_tokens"]
-            assert result.forwarded == [tokens]
+            assert result.counts.forwarded == (tokens,)
             assert tokens <= (budget["prompt_cap"] or tokens)
             assert tokens + (reply or 1) <= budget["window"]
             for ceiling in (limit, budget["response_cap"]):

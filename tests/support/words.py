@@ -59,8 +59,13 @@ def count(body):
     return len(render(body))
 
 
-def fit(body, window=256, truncate="all", *, counter=count, measure=measure, **limits):
-    body = {"messages": body} if isinstance(body, list) else body
-    budget = Budget(window, limits.pop("min_reply", default_min_reply(window)), **limits)
+def fit(
+    body, window=256, truncate="all", *, counter=count, measure=measure, server_keeps=None, **limits
+):
+    if isinstance(body, list):
+        body = {"messages": body}
+    limits.setdefault("min_reply", default_min_reply(window))
+    budget = Budget(window, **limits)
     form = "completions" if "prompt" in body else "chat"
-    return rules.run(rules.fit(body, form, budget, truncate, measure), counter)
+    fitting = rules.fit(body, form, budget, truncate, measure, server_keeps=server_keeps)
+    return rules.run(fitting, counter)

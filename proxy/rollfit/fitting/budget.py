@@ -6,30 +6,41 @@ from rollfit.core.record import CutBy
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, whole_number
 
-# Stands for a window that nobody has told us, and for a count that is only known to be huge.
-UNBOUNDED = 1 << 40
+# What OpenAI's completions API takes an omitted `max_tokens` to be. Chat has no such default.
 _COMPLETIONS_DEFAULT = 16
+# Enough for a tool call or a short answer. Reserving more would cut prompts that could be served.
+_USUAL_MIN_REPLY = 256
+# A small window reserves only this share of itself, so that most of it is left for the prompt.
+_MIN_REPLY_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    window: int
+    window: int | None  # None: nobody has told us
     min_reply: int
     prompt_cap: int | None = None
     response_cap: int | None = None
     observation_cap: int | None = None
 
-    def prompt_limit(self, reply: int) -> int:
-        """The longest prompt that leaves room for `reply` tokens."""
-        return min(self.prompt_cap or UNBOUNDED, self.window - reply)
+    def prompt_limit(self, reply: int) -> int | None:
+        """The longest prompt that leaves room for `reply` tokens. None: nothing limits it."""
+        if self.window is None:
+            return self.prompt_cap or None
+        if self.prompt_cap:
+            return min(self.prompt_cap, self.window - reply)
+        return self.window - reply
 
     @property
-    def high_mark(self) -> int:
+    def high_mark(self) -> int | None:
+        """The size past which a history is cut. No request moves it, which keeps cuts stable."""
         return self.prompt_limit(self.min_reply)
 
 
-def default_min_reply(window: int) -> int:
-    return max(1, min(256, window // 8))
+def default_min_reply(window: int | None) -> int:
+    if window is None:
+        return _USUAL_MIN_REPLY
+    share = int(window * _MIN_REPLY_SHARE)
+    return max(1, min(_USUAL_MIN_REPLY, share))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,39 +49,60 @@ class ReplyLimit:
 
     field: str
     requested: int | None  # as written
-    tokens: int | None  # in force; None is unbounded
+    tokens: int | None  # in force; None is no limit
     set_by: CutBy = "request"
     valid: bool = True  # an invalid limit is left alone, for upstream to refuse
 
     @classmethod
     def of(cls, body: Json, form: Form, budget: Budget) -> "ReplyLimit":
-        newer = form == "chat" and body.get("max_completion_tokens") is not None
-        field = "max_completion_tokens" if newer else "max_tokens"
-        tokens = requested = whole_number(body.get(field))
-        if body.get(field) is not None and (requested is None or requested < 1):
+        """The request's own limit, lowered to the response cap."""
+        field = "max_tokens"
+        if form == "chat" and body.get("max_completion_tokens") is not None:
+            field = "max_completion_tokens"
+
+        written = body.get(field)
+        requested = whole_number(written)
+        if written is not None and (requested is None or requested < 1):
             return cls(field, requested, requested, valid=False)
+
+        tokens = requested
         if form == "completions" and field not in body:
             tokens = _COMPLETIONS_DEFAULT
-        if budget.response_cap and (tokens is None or tokens > budget.response_cap):
-            return cls(field, requested, budget.response_cap, "response_cap")
+
+        cap = budget.response_cap
+        if cap and (tokens is None or tokens > cap):
+            return cls(field, requested, cap, "response_cap")
         return cls(field, requested, tokens)
 
     def least_room(self, budget: Budget) -> int:
         """The room below which the prompt is cut rather than the reply."""
-        return (
-            budget.min_reply if self.tokens is None else max(1, min(self.tokens, budget.min_reply))
-        )
+        if self.tokens is None:
+            return budget.min_reply
+        return max(1, min(self.tokens, budget.min_reply))
 
-    def within(self, room: int) -> "ReplyLimit":
-        if self.valid and self.tokens is not None and self.tokens > room:
+    def within(self, room: int | None) -> "ReplyLimit":
+        """This limit, lowered to the room that the prompt leaves in the window."""
+        if room is None or self.tokens is None:
+            return self
+        if self.valid and self.tokens > room:
             return ReplyLimit(self.field, self.requested, room, "window")
         return self
 
-    def changes(self, body: Json, room: int) -> Json:
+    def changes(self, body: Json, room: int | None) -> Json:
         """The fields to overwrite: none, unless a limit was lowered."""
-        changes: Json = {} if self.set_by == "request" else {self.field: self.tokens}
-        if self.valid and (changes or self.tokens is None):
-            ceiling = self.tokens or room
-            if (whole_number(body.get("min_tokens")) or 0) > ceiling:
-                changes["min_tokens"] = ceiling
+        changes: Json = {}
+        if not self.valid:
+            return changes
+        if self.tokens is None:
+            ceiling = room
+        elif self.set_by == "request":
+            return changes  # the request's own two limits are its own to get right
+        else:
+            changes[self.field] = self.tokens
+            ceiling = self.tokens
+
+        # A server refuses a reply that must be longer than it may be.
+        min_tokens = whole_number(body.get("min_tokens")) or 0
+        if ceiling is not None and min_tokens > ceiling:
+            changes["min_tokens"] = ceiling
         return changes

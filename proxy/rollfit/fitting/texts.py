@@ -13,42 +13,46 @@ GAP = "\n[... omitted ...]\n"
 OMITTED = "[omitted]"
 # No text is cut below this many tokens, which hold the marker and a little of each end.
 FLOOR = 16
+# Whatever the cap, a text keeps its first and its last character.
+_LEAST_CHARACTERS = 2
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 _PART_FIELDS = ("text", "thinking", "refusal")
 
 
-def without_middle(text: str, keep: int) -> str:
-    return text[: keep - keep // 2] + GAP + text[len(text) - keep // 2 :]
-
-
 def shorten(text: str, cap: int, measure: Measure) -> str:
     """The start and end of `text` in at most `cap` tokens, cut between code points."""
-    size, keep, result = measure(text), len(text), text
-    while size > cap and keep > 2:
-        keep = max(2, min(keep - 1, keep * (cap - measure(GAP)) // size))
-        result = without_middle(text, keep)
-        size = measure(result)
-    return result if result is text or size < measure(text) else text
+    full_size = measure(text)
+    shorter = text
+    size = full_size
+    keep = len(text)
+    while size > cap and keep > _LEAST_CHARACTERS:
+        # Tokens are not spread evenly over the characters, so one guess may not be enough.
+        guess = keep * (cap - measure(GAP)) // size
+        keep = max(_LEAST_CHARACTERS, min(keep - 1, guess))
+        shorter = _without_middle(text, keep)
+        size = measure(shorter)
+    if size < full_size:
+        return shorter
+    return text  # it fits, or the marker costs more than the cut saves
 
 
-def level(sizes: list[int], excess: float) -> int:
-    """The highest cap that takes `excess` off the sizes, so that the largest are cut first."""
-    ordered = [*sorted(sizes, reverse=True), 0]
-    total = 0
-    for count, size in enumerate(ordered[:-1], 1):
-        total += size
-        cap = int((total - excess) // count)
-        if cap >= ordered[count]:
-            return max(cap, FLOOR)
-    return FLOOR
+def _without_middle(text: str, keep: int) -> str:
+    tail = keep // 2
+    head = keep - tail
+    return text[:head] + GAP + text[len(text) - tail :]
 
 
 def functions(message: Json) -> Iterator[tuple[Json, Json]]:
     """Each well-formed tool call of a message, with its `function`."""
     calls = message.get("tool_calls")
-    for call in calls if isinstance(calls, list) else ():
-        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+    if not isinstance(calls, list):
+        return
+    for call in calls:
+        if not isinstance(call, dict):
+            continue
+        function = call.get("function")
+        if isinstance(function, dict):
             yield call, function
 
 
@@ -63,7 +67,8 @@ def size(message: Json, measure: Measure) -> int:
             total += sum(map(measure, texts({field: value})))
     if "tool_calls" in message:
         for _, function in functions(message):
-            if isinstance(arguments := function.get("arguments"), str):
+            arguments = function.get("arguments")
+            if isinstance(arguments, str):
                 total += measure(arguments)
     return total
 
@@ -93,9 +98,12 @@ def rewrite(message: Json, change: Callable[[str], str]) -> Json:
         {**call, "function": _rewrite_arguments(function, change)}
         for call, function in functions(message)
     ]
+    # A list with a malformed call in it is left as it is, for upstream to judge.
     if calls and len(calls) == len(message["tool_calls"]):
         new["tool_calls"] = calls
-    return message if new == message else new
+    if new == message:
+        return message
+    return new
 
 
 def _rewrite_part(part: Any, change: Callable[[str], str]) -> Any:
@@ -104,10 +112,16 @@ def _rewrite_part(part: Any, change: Callable[[str], str]) -> Any:
     if not isinstance(part, dict):
         return part
     # Media parts have none of these fields, so they are never split.
-    return part | {key: change(part[key]) for key in _PART_FIELDS if isinstance(part.get(key), str)}
+    new = dict(part)
+    for field in _PART_FIELDS:
+        if isinstance(part.get(field), str):
+            new[field] = change(part[field])
+    return new
 
 
 def _rewrite_arguments(function: Json, change: Callable[[str], str]) -> Json:
+    """Only the strings inside the arguments change, so that they stay valid JSON."""
+
     def walk(value: Any) -> Any:
         if isinstance(value, str):
             return change(value)
@@ -121,8 +135,10 @@ def _rewrite_arguments(function: Json, change: Callable[[str], str]) -> Json:
         return function
     try:
         arguments = loads(function["arguments"])
-        if (changed := walk(arguments)) == arguments:
+        changed = walk(arguments)
+        if changed == arguments:
             return function
     except (ValueError, RecursionError):
         return function
-    return {**function, "arguments": valid_text(json.dumps(changed, ensure_ascii=False))}
+    encoded = json.dumps(changed, ensure_ascii=False)
+    return function | {"arguments": valid_text(encoded)}

@@ -1,29 +1,51 @@
-"""Shorter versions of a conversation, in the order in which `fit` should try them."""
+"""Shorter versions of a conversation, in the order in which they should be tried."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
-from rollfit.fitting import texts
-from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, split
-from rollfit.fitting.replay import Exchange, Plan, Replay, low_mark
-from rollfit.fitting.texts import FLOOR, OMITTED, Measure
-
-# What each further try multiplies the high mark by, when an estimate proves too low. The last
-# leaves the least that the rules allow.
-_SQUEEZES = (1.0, 0.85, 0.6, 0.35, 0.0)
-_USUAL_OVERHEAD = 8
+from rollfit.fitting.caps import cap_texts, cap_to_shed
+from rollfit.fitting.estimates import Calibration, Estimates
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Conversation
+from rollfit.fitting.opening import Opening, cut_opening
+from rollfit.fitting.plan import Plan, Planner
+from rollfit.fitting.texts import OMITTED, Measure
 
 
-class Trimmed(NamedTuple):
-    """The messages that stay, by their position in the request."""
+class _Try(NamedTuple):
+    squeeze: float  # what the high mark is multiplied by
+    force: bool  # cut at the latest exchange, even if the estimates see no need
 
-    kept: dict[int, Json]
+
+# A later try is reached only when the exact count shows that the estimates were too low. Each
+# costs a count, so they are few, and their steps widen: most misses are small.
+_TRIES = (
+    _Try(1.0, force=False),  # the stable cut
+    _Try(1.0, force=True),  # the next cut, made early
+    _Try(0.85, force=True),
+    _Try(0.6, force=True),
+    _Try(0.35, force=True),
+    _Try(0.0, force=True),  # the least that the rules allow
+)
+
+
+class Candidate(NamedTuple):
+    """One version of a conversation."""
+
+    kept: dict[int, Json]  # the messages that stay, by their position in the request
     task_cut: bool = False
 
+    @classmethod
+    def whole(cls, messages: list[Json]) -> "Candidate":
+        return cls(dict(enumerate(messages)))
+
+    @property
+    def messages(self) -> list[Json]:
+        return list(self.kept.values())
+
     def describe(self, asked: list[Json]) -> Cut:
+        """How this differs from the messages that were asked, for the record."""
         removed: list[tuple[int, int]] = []
         replaced: list[int] = []
         shortened: list[int] = []
@@ -32,129 +54,80 @@ class Trimmed(NamedTuple):
             if position > expected:
                 removed.append((expected, position))
             expected = position + 1
-            if message is not asked[position]:
-                (replaced if message.get("content") is OMITTED else shortened).append(position)
+
+            if message is asked[position]:
+                continue
+            # By identity, since an agent's own text may equal the marker.
+            if message.get("content") is OMITTED:
+                replaced.append(position)
+            else:
+                shortened.append(position)
         return Cut(removed=removed, replaced=replaced, shortened=shortened)
 
 
-def coarse(ratio: float) -> float:
-    """Round up to a power of 1.15, so that a ratio which drifts from turn to turn stays put."""
-    return float(1.15 ** math.ceil(math.log(max(ratio, 0.01) / 1.03, 1.15)))
-
-
-def cap_observations(messages: list[Json], cap: int, measure: Measure) -> list[Json]:
-    def capped(message: Json) -> Json:
-        if message.get("role") not in RESULT_ROLES or texts.size(message, measure) <= cap:
-            return message
-        sizes = [measure(text) for text in texts.texts(message)]
-        return _capped(message, texts.level(sizes, sum(sizes) - cap), measure)
-
-    return [capped(message) for message in messages]
-
-
-def _capped(message: Json, cap: int, measure: Measure) -> Json:
-    if message.get("role") in INSTRUCTION_ROLES:
-        return message
-    return texts.rewrite(message, lambda text: texts.shorten(text, cap, measure))
-
-
 class Trimmer:
-    def __init__(self, messages: list[Json], measure: Measure) -> None:
-        self._messages, self._measure = messages, measure
-        self._sizes = [texts.size(message, measure) for message in messages]
-        self._marker = measure(OMITTED)
-        self.opening, self.exchanges = split(messages)
+    def __init__(
+        self, conversation: Conversation, measure: Measure, calibration: Calibration
+    ) -> None:
+        self._conversation = conversation
+        self._measure = measure
+        self._estimates = Estimates(conversation, measure, calibration)
+        self._opening = Opening.whole(conversation, self._estimates)
+        sizes = [self._estimates.exchange_size(exchange) for exchange in conversation.exchanges]
+        self._planner = Planner(sizes, self._estimates.cuttable)
 
-    def calibrate(self, opening: int | None, first: int | None, whole: int | None) -> None:
-        """Learn the template's overhead from exact counts, where they could be had.
+    def history_cuts(self, high_mark: int) -> Iterator[Candidate]:
+        """Versions with the whole task: the stable cut first, then ever deeper ones."""
+        return self._candidates(high_mark, cut_task=False)
 
-        They are of the opening, of the opening with the first exchange, and of the whole. The
-        first two are the same on every turn, which keeps the estimates, and so the cuts, stable.
-        """
-        overhead = _USUAL_OVERHEAD
-        if opening and first:
-            around = first - opening - self._total(self.exchanges[0], 0)
-            overhead = min(max(math.ceil(around / len(self.exchanges[0])), 1), 64)
-        self.opening_size = opening or self._total(self.opening, overhead)
-        history = self._total(range(len(self.opening), len(self._messages)), overhead)
-        # Some templates leave out old reasoning or tool calls, and media has no text to measure.
-        scale = coarse((whole - opening) / history) if whole and opening and history else 1.0
-        weighed = [self._weigh(exchange, overhead, scale) for exchange in self.exchanges]
-        self._replay = Replay(weighed, lambda i: self._text_sizes(self.exchanges[i]), scale)
+    def task_cuts(self, high_mark: int) -> Iterator[Candidate]:
+        """The same, with the opening cut too."""
+        return self._candidates(high_mark, cut_task=True)
 
-    def candidates(self, high: int, *, cut_task: bool) -> Iterator[Trimmed]:
-        """The stable cut first, then ever deeper ones."""
+    def _candidates(self, high_mark: int, *, cut_task: bool) -> Iterator[Candidate]:
         previous = None
-        for squeeze, force in [(1.0, False), *((squeeze, True) for squeeze in _SQUEEZES)]:
-            kept = {position: self._messages[position] for position in self.opening}
-            size: float = self.opening_size
-            task_cut = False
+        for squeeze, force in _TRIES:
+            mark = high_mark * squeeze
+            opening = self._opening
             if cut_task:
-                shorter, size = self._cut_task(high * squeeze)
-                kept, task_cut = shorter, shorter != kept
-            plan = self._replay.plan(size, high * squeeze, force=force)
-            candidate = Trimmed(kept | self._apply(plan), task_cut)
+                opening = cut_opening(opening, mark, self._estimates, self._measure)
+            plan = self._planner.plan(opening.size, mark, force=force)
+
+            kept = opening.kept | self._history(plan)
+            candidate = Candidate(kept, task_cut=opening.kept != self._opening.kept)
             if candidate != previous:
                 yield candidate
             previous = candidate
 
-    def _total(self, positions: range, overhead: int) -> int:
-        return sum(self._sizes[positions.start : positions.stop]) + overhead * len(positions)
+    def _history(self, plan: Plan | None) -> dict[int, Json]:
+        """The messages after the opening, as the plan leaves them, by position."""
+        messages, opening, exchanges = self._conversation
+        if plan is None:
+            return dict(enumerate(messages[opening.stop :], opening.stop))
 
-    def _weigh(self, exchange: range, overhead: int, scale: float) -> Exchange:
-        instructions = saving = 0
-        has_user = False
-        for position in exchange:
-            role = self._messages[position].get("role")
-            if role in RESULT_ROLES:
-                saving += max(0, self._sizes[position] - self._marker)
-            elif role in INSTRUCTION_ROLES:
-                instructions += self._sizes[position] + overhead
-            elif role == "user":
-                has_user = True
-        size = self._total(exchange, overhead)
-        return Exchange(size * scale, instructions * scale, saving * scale, has_user)
-
-    def _text_sizes(self, positions: range | list[int]) -> list[int]:
-        messages = (self._messages[position] for position in positions)
-        cuttable = (m for m in messages if m.get("role") not in INSTRUCTION_ROLES)
-        return [self._measure(text) for message in cuttable for text in texts.texts(message)]
-
-    def _apply(self, plan: Plan) -> dict[int, Json]:
-        kept, cap = {}, self._replay.cap(plan)
-        for index, exchange in enumerate(self.exchanges):
-            removed = index < plan.start and index != plan.pinned
+        kept = {}
+        cap = self._text_cap(plan)
+        for index, exchange in enumerate(exchanges):
+            removed = plan.removes(index)
             for position in exchange:
-                message = self._messages[position]
+                message = messages[position]
                 role = message.get("role")
                 if removed and role not in INSTRUCTION_ROLES:
                     continue
-                if role in RESULT_ROLES and plan.start <= index < plan.start + plan.replaced:
-                    if self._sizes[position] > self._marker:
-                        message = {**message, "content": OMITTED}
-                elif cap and index in (plan.pinned, plan.step):
-                    message = _capped(message, cap, self._measure)
+                if role in RESULT_ROLES and index in plan.omit_results:
+                    if self._estimates.saving_if_omitted(position) > 0:
+                        message = message | {"content": OMITTED}
+                elif cap is not None and index in plan.protected:
+                    message = cap_texts(message, cap, self._measure)
                 kept[position] = message
         return kept
 
-    def _cut_task(self, high: float) -> tuple[dict[int, Json], float]:
-        """The opening cut to the low mark, from nothing but itself, and its estimated size."""
-        positions = list(self.opening)
-        sizes = self._text_sizes(positions)
-        around = max(0, self.opening_size - sum(sizes))
-        # A task may come as many messages, too many to keep even the ends of each.
-        spare = [i for i in positions if self._messages[i].get("role") == "user"][1:-1]
-        each = min(2 * _USUAL_OVERHEAD, around / max(1, len(positions)))
-        target = low_mark(high, around - each * len(spare))
-        least: float = around + sum(min(size, FLOOR) for size in sizes)
-        gone = set()
-        for position in spare:
-            if least <= target:
-                break
-            least -= each + min(self._sizes[position], FLOOR)
-            gone.add(position)
-        positions = [position for position in positions if position not in gone]
-        sizes, around = self._text_sizes(positions), around - int(each * len(gone))
-        cap = texts.level(sizes, around + sum(sizes) - target)
-        kept = {i: _capped(self._messages[i], cap, self._measure) for i in positions}
-        return kept, around + sum(min(size, cap) for size in sizes)
+    def _text_cap(self, plan: Plan) -> int | None:
+        """The cap on each text of the plan's protected exchanges, if they need one."""
+        if not plan.excess:
+            return None
+        sizes = []
+        for index in plan.protected:
+            sizes += self._estimates.exchange_text_sizes(index)
+        measured_excess = plan.excess / self._estimates.scale
+        return cap_to_shed(sizes, measured_excess)

@@ -1,0 +1,55 @@
+"""Shorten messages by a cap on each of their texts, so that the largest lose the most."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from rollfit.core.wire import Json
+from rollfit.fitting import texts
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES
+from rollfit.fitting.texts import FLOOR, Measure
+
+
+def text_sizes(messages: Iterable[Json], measure: Measure) -> list[int]:
+    """The size of each text that a cap would apply to."""
+    sizes: list[int] = []
+    for message in messages:
+        if message.get("role") not in INSTRUCTION_ROLES:
+            sizes.extend(map(measure, texts.texts(message)))
+    return sizes
+
+
+def cap_to_shed(sizes: list[int], excess: float) -> int:
+    """The highest cap that takes `excess` off the sizes, though never one below the floor.
+
+    To shed 500 from 600, 300 and 50, the cap is 200: the two largest lose 400 and 100.
+    """
+    largest_first = sorted(sizes, reverse=True)
+    total = 0
+    for capped, (size, next_size) in enumerate(pairwise([*largest_first, 0]), 1):
+        total += size
+        cap = int((total - excess) // capped)
+        if cap >= next_size:
+            return max(cap, FLOOR)
+    return FLOOR
+
+
+def cap_texts(message: Json, cap: int, measure: Measure) -> Json:
+    """The message with no text over `cap` tokens. Instructions are never cut."""
+    if message.get("role") in INSTRUCTION_ROLES:
+        return message
+    return texts.rewrite(message, lambda text: texts.shorten(text, cap, measure))
+
+
+def cap_observations(messages: list[Json], cap: int, measure: Measure) -> list[Json]:
+    """The messages with each tool result cut to `cap` tokens, over all of its texts."""
+    return [_cap_observation(message, cap, measure) for message in messages]
+
+
+def _cap_observation(message: Json, cap: int, measure: Measure) -> Json:
+    if message.get("role") not in RESULT_ROLES:
+        return message
+    if texts.size(message, measure) <= cap:
+        return message
+    sizes = text_sizes([message], measure)
+    excess = sum(sizes) - cap
+    return cap_texts(message, cap_to_shed(sizes, excess), measure)

@@ -1,0 +1,147 @@
+"""The sizes from which a cut is chosen.
+
+An estimate may be a little wrong, since every cut is then counted exactly. What it must not do is
+change from turn to turn, because that would move the cut.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from rollfit.fitting import texts
+from rollfit.fitting.caps import text_sizes
+from rollfit.fitting.counts import TOO_MANY, Count
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Conversation
+from rollfit.fitting.plan import ExchangeSize
+from rollfit.fitting.texts import FLOOR, OMITTED, Measure
+
+# A measured ratio is rounded up to a power of this. Wider steps are crossed less often, but
+# overstate sizes by more, and so leave more of the window unused.
+_RATIO_STEP = 1.15
+# Each step reaches this far past its power. A good estimate has a ratio of about 1, which would
+# otherwise lie on the edge of two steps and flip between them.
+_RATIO_SLACK = 1.03
+# A ratio of zero has no logarithm.
+_LEAST_RATIO = 0.01
+
+# Tokens per character, where there is no count to divide. Prose has about a quarter; this leans
+# toward code and JSON, which are denser.
+_ASSUMED_DENSITY = 1 / 3
+
+# The overhead is what a template puts around each message: a role, an end mark and line breaks.
+USUAL_OVERHEAD = 8
+# More than this is something that only the first exchange has, such as an image.
+_MOST_OVERHEAD = 64
+
+
+def steady_ratio(ratio: float) -> float:
+    """Round a ratio to a step, so that one which drifts from turn to turn stays put."""
+    ratio = max(ratio, _LEAST_RATIO)
+    steps = math.ceil(math.log(ratio / _RATIO_SLACK, _RATIO_STEP))
+    return float(_RATIO_STEP**steps)
+
+
+def tokens_per_unit(count: Count, length: int) -> float:
+    """The density of a prompt of `length` characters or ids."""
+    if count is TOO_MANY:
+        return _ASSUMED_DENSITY
+    return steady_ratio(count / max(length, 1))
+
+
+def measure_by_characters(count: Count, characters: int) -> Measure:
+    """Stands in for a tokenizer, given the count of a prompt with this many characters."""
+    density = tokens_per_unit(count, characters)
+    return lambda text: math.ceil(len(text) * density)
+
+
+class Calibration(NamedTuple):
+    """Exact counts of three prompts, where they could be had.
+
+    The first two are the same on every turn, and so is whatever is learnt from them.
+    """
+
+    opening: int | None
+    with_first_exchange: int | None
+    whole: int | None
+
+
+class Estimates:
+    """The sizes of the parts of one conversation, as its template would render them."""
+
+    def __init__(
+        self, conversation: Conversation, measure: Measure, calibration: Calibration
+    ) -> None:
+        self._conversation = conversation
+        self._measure = measure
+        self._marker_size = measure(OMITTED)
+        # Cached: the exchange with the latest user message may be asked about at every cut.
+        self._over_floor = cache(self._measure_over_floor)
+
+        # The measured size of each message's own text.
+        self.message_sizes = [texts.size(message, measure) for message in conversation.messages]
+        self._overhead = self._learn_overhead(calibration)
+        self.opening_size = calibration.opening or self._with_overhead(conversation.opening)
+        # Prompt tokens for each measured token of the history.
+        self.scale = self._learn_scale(calibration)
+
+    def exchange_size(self, exchange: range) -> ExchangeSize:
+        instructions = 0
+        result_saving = 0
+        has_user = False
+        for position in exchange:
+            role = self._conversation.messages[position].get("role")
+            if role in RESULT_ROLES:
+                result_saving += self.saving_if_omitted(position)
+            elif role in INSTRUCTION_ROLES:
+                instructions += self.message_sizes[position] + self._overhead
+            elif role == "user":
+                has_user = True
+        return ExchangeSize(
+            total=self._with_overhead(exchange) * self.scale,
+            instructions=instructions * self.scale,
+            result_saving=result_saving * self.scale,
+            has_user=has_user,
+        )
+
+    def saving_if_omitted(self, position: int) -> int:
+        """The measured tokens saved by replacing this tool result with the marker."""
+        return max(0, self.message_sizes[position] - self._marker_size)
+
+    def exchange_text_sizes(self, index: int) -> list[int]:
+        """The measured size of each text of this exchange that may be shortened."""
+        messages, _, exchanges = self._conversation
+        exchange = exchanges[index]
+        return text_sizes(messages[exchange.start : exchange.stop], self._measure)
+
+    def cuttable(self, indices: frozenset[int]) -> float:
+        """The most that can come out of the texts of these exchanges."""
+        return self.scale * sum(map(self._over_floor, indices))
+
+    def _measure_over_floor(self, index: int) -> int:
+        return sum(max(0, size - FLOOR) for size in self.exchange_text_sizes(index))
+
+    def _text_size(self, positions: range) -> int:
+        return sum(self.message_sizes[positions.start : positions.stop])
+
+    def _with_overhead(self, positions: range) -> int:
+        return self._text_size(positions) + self._overhead * len(positions)
+
+    def _learn_overhead(self, calibration: Calibration) -> int:
+        """What the first exchange adds to the prompt beyond its text, per message."""
+        if not calibration.opening or not calibration.with_first_exchange:
+            return USUAL_OVERHEAD
+        first = self._conversation.exchanges[0]
+        rendered = calibration.with_first_exchange - calibration.opening
+        per_message = math.ceil((rendered - self._text_size(first)) / len(first))
+        return min(max(per_message, 1), _MOST_OVERHEAD)
+
+    def _learn_scale(self, calibration: Calibration) -> float:
+        """Some templates leave out old reasoning or tool calls, and media has no text."""
+        if not calibration.opening or not calibration.whole:
+            return 1.0
+        messages, opening, exchanges = self._conversation
+        if not exchanges:
+            return 1.0
+        estimated = self._with_overhead(range(opening.stop, len(messages)))
+        rendered = calibration.whole - calibration.opening
+        return steady_ratio(rendered / estimated)

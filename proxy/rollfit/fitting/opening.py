@@ -1,0 +1,62 @@
+"""Cut the opening, and so the task: the last resort.
+
+The cut is made from the opening alone, so that it is the same on every turn.
+"""
+
+from typing import NamedTuple
+
+from rollfit.core.wire import Json
+from rollfit.fitting.caps import cap_texts, cap_to_shed, text_sizes
+from rollfit.fitting.estimates import USUAL_OVERHEAD, Estimates
+from rollfit.fitting.exchanges import Conversation
+from rollfit.fitting.plan import low_mark
+from rollfit.fitting.texts import FLOOR, Measure
+
+# The most overhead that removing a message is trusted to save. The opening's average can be far
+# more, since it includes the system prompt and tool schemas, which stay.
+_MOST_OVERHEAD_SAVED = 2 * USUAL_OVERHEAD
+
+
+class Opening(NamedTuple):
+    kept: dict[int, Json]  # by position in the request
+    size: float  # estimated
+
+    @classmethod
+    def whole(cls, conversation: Conversation, estimates: Estimates) -> "Opening":
+        kept = {position: conversation.messages[position] for position in conversation.opening}
+        return cls(kept, estimates.opening_size)
+
+
+def cut_opening(
+    opening: Opening, high_mark: float, estimates: Estimates, measure: Measure
+) -> Opening:
+    """The opening cut to the low mark."""
+    kept = dict(opening.kept)
+    sizes = text_sizes(kept.values(), measure)
+    # What no cap on the texts removes: instructions, tool schemas and the template's own tokens.
+    fixed = max(0, opening.size - sum(sizes))
+
+    # A task may come as many messages, too many to keep even the ends of each. Then those between
+    # its first and its last may go whole, oldest first.
+    task = [position for position, message in kept.items() if message.get("role") == "user"]
+    removable = task[1:-1]
+    overhead = min(_MOST_OVERHEAD_SAVED, fixed / max(1, len(kept)))
+    target = low_mark(high_mark, fixed - overhead * len(removable))
+
+    size_at_floor = fixed + _size_under_cap(sizes, FLOOR)
+    for position in removable:
+        if size_at_floor <= target:
+            break
+        size_at_floor -= overhead + min(estimates.message_sizes[position], FLOOR)
+        del kept[position]
+    removed = len(opening.kept) - len(kept)
+    fixed -= int(overhead * removed)
+
+    sizes = text_sizes(kept.values(), measure)
+    cap = cap_to_shed(sizes, excess=fixed + sum(sizes) - target)
+    kept = {position: cap_texts(message, cap, measure) for position, message in kept.items()}
+    return Opening(kept, fixed + _size_under_cap(sizes, cap))
+
+
+def _size_under_cap(sizes: list[int], cap: int) -> int:
+    return sum(min(size, cap) for size in sizes)
