@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Choice, Rollout, Timing
-from rollfit.store import retention, schema
+from rollfit.store import delta, retention, schema
 from rollfit.store.codec import Codec
 from rollfit.store.reader import Reader
-from rollfit.store.tables import Entry, Tables
+from rollfit.store.tables import EarlierCall, NewCall, Tables
 from rollfit.store.writer import Writer
 from tests.support.servers import ROOT
 
@@ -32,7 +32,7 @@ def opened(path):
 
 def entry(rollout, ids, started_at=NOW):
     call = Call(id="c", rollout_id=rollout, timing=Timing(started_at=started_at))
-    return Entry(call, json.dumps(ids).encode(), json.dumps({"prompt": ids}).encode())
+    return NewCall(call, json.dumps(ids).encode(), json.dumps({"prompt": ids}).encode())
 
 
 def noise(count, seed=0):
@@ -75,6 +75,33 @@ def test_size_grows_linearly_even_with_two_conversations_interleaved(tmp_path):
             return tables.used_bytes() - empty
 
     assert size(80) < 4.5 * size(20)
+
+
+@pytest.mark.parametrize("room", [0, 2100, 30_000])
+def test_prompts_come_back_whole_however_small_the_caches(tmp_path, monkeypatch, room):
+    monkeypatch.setattr("rollfit.store.delta._MEMORY", room)
+    monkeypatch.setattr("rollfit.store.reader._CACHE_BYTES", room)
+    written = [(name, noise(1000 * turn, ord(name))) for turn in (1, 2, 3) for name in "aab"]
+    with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
+        for name, ids in written:
+            tables.insert(entry(name, ids))
+        assert [(call.rollout_id, call.prompt_token_ids) for _, call in reader.calls()] == written
+
+
+def test_the_rollout_that_has_been_quiet_longest_is_forgotten_first(monkeypatch):
+    monkeypatch.setattr(delta, "_MEMORY", 5000)  # room for two
+    prefixes, value = delta.Prefixes(), bytes(2048)
+    for seq, name in enumerate("abac"):
+        prefixes.remember(name, seq, prefixes.match(name, value))
+    assert [prefixes.match(name, value).base for name in "abc"] == [2, None, 3]
+
+
+def test_earlier_calls_are_found_by_digest_within_their_attempt(tmp_path):
+    with opened(tmp_path / "s.db") as tables:
+        for name, attempt, digest in [("a", None, 1), ("b", "2", 1), ("c", None, 2)]:
+            tables.insert(NewCall(Call(id=name, rollout_id="r", attempt_id=attempt), digest=digest))
+        assert tables.calls_with_digest("r", None, 1) == [EarlierCall("a", 0, None, False)]
+        assert [call.id for call in tables.calls_with_digest("r", None, 2, 1)] == ["a", "c"]
 
 
 def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):

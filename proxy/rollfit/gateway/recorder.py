@@ -13,7 +13,7 @@ from rollfit.core.wire import dumps
 from rollfit.gateway.draft import Draft, DropError
 from rollfit.settings import Settings
 from rollfit.store import retention
-from rollfit.store.tables import Entry, Tables
+from rollfit.store.tables import NewCall, Tables
 from rollfit.store.writer import Writer
 from rollfit.telemetry.log import Warnings
 from rollfit.telemetry.metrics import Metrics
@@ -33,7 +33,7 @@ class Recorder:
     ) -> "asyncio.Future[None]":
         """Await this before answering. The write goes ahead even if the caller is cancelled."""
         draft.call = call = draft.record(status, drop, placeholder=placeholder)
-        entry = Entry(
+        entry = NewCall(
             call,
             draft.capture.prompt_ids if draft.capture else None,
             _request_text(draft) if self._settings.store_text and draft.request else None,

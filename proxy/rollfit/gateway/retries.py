@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from rollfit.gateway.draft import Draft
-from rollfit.store.tables import Sent
+from rollfit.store.tables import EarlierCall
 from rollfit.store.writer import Writer
 
 
@@ -24,9 +24,11 @@ class Retries:
             return
         # The store is asked too: the earlier call may have ended, even before a restart.
         before, digests = list(running), (digest, draft.digest_unread)
-        stored = await self._writer.submit(lambda t: t.sent(rollout_id, draft.attempt_id, *digests))
+        stored = await self._writer.submit(
+            lambda t: t.calls_with_digest(rollout_id, draft.attempt_id, *digests)
+        )
         sent = {
-            other.id: Sent(other.id, other.retry_count, other.retry_of, is_drop=False)
+            other.id: EarlierCall(other.id, other.retry_count, other.retry_of, is_drop=False)
             for other in before + running
         }
         unanswered = sent.keys() - {call.id for call in stored}

@@ -20,6 +20,7 @@ _WORDS = """
 """
 _DICTIONARY = b"\xc0".join(map(msgspec.msgpack.encode, _WORDS.split()))
 
+# A call, and for each choice the logprobs that were taken out of it and packed.
 _Stored = tuple[Call, list[bytes | None]]
 
 
@@ -35,23 +36,30 @@ class Codec:
         self._decode = msgspec.msgpack.Decoder(_Stored).decode
 
     def encode(self, call: Call) -> bytes:
-        packed = [_singles(choice.logprobs) for choice in call.choices]
-        choices = [
-            replace(choice, logprobs=None) if singles else choice
-            for choice, singles in zip(call.choices, packed, strict=True)
-        ]
-        return self._compress(self._encode((replace(call, choices=choices), packed)))
+        choices = []
+        packed = []
+        for choice in call.choices:
+            singles = _singles(choice.logprobs)
+            if singles:
+                choice = replace(choice, logprobs=None)
+            choices.append(choice)
+            packed.append(singles)
+        stored = (replace(call, choices=choices), packed)
+        return self._compress(self._encode(stored))
 
     def decode(self, data: bytes) -> Call:
         call, packed = self._decode(self._decompress(data))
-        choices = [
-            replace(choice, logprobs=array("f", singles).tolist()) if singles else choice
-            for choice, singles in zip(call.choices, packed, strict=True)
-        ]
+        choices = []
+        for choice, singles in zip(call.choices, packed, strict=True):
+            if singles:
+                choice = replace(choice, logprobs=array("f", singles).tolist())
+            choices.append(choice)
         return replace(call, choices=choices)
 
 
 def _singles(logprobs: list[float] | None) -> bytes | None:
     """vLLM's logprobs are single precision. They are kept so only where that loses nothing."""
     singles = array("f", logprobs or ())
-    return singles.tobytes() if singles.tolist() == logprobs else None
+    if singles.tolist() != logprobs:
+        return None
+    return singles.tobytes()

@@ -5,60 +5,83 @@ length. Ids stay the JSON text that upstream sent, which spares decoding them on
 """
 
 from array import array
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 _BLOCK = 512
 _PER_ROLLOUT = 4  # one rollout may interleave several conversations
 _MEMORY = 32 << 20
+_OVERHEAD = 2048  # generous, so that short rollouts are bounded in number as well
+
+# A stored value: the `seq` of its call, and the hash of each of its whole blocks.
+_Hashed = tuple[int, "array[int]"]
 
 
 class Delta(NamedTuple):
     base: int | None  # the `seq` of the earlier call
     keep: int  # bytes of its whole value
     blocks: "array[int]"
+    earlier: Sequence[_Hashed]  # all that it was compared with, oldest first
 
 
 class Prefixes:
     """Remembers recent values by a keyed 64-bit hash per block, a 64th of their size."""
 
     def __init__(self) -> None:
-        self._rollouts: OrderedDict[Hashable, list[tuple[int, array[int]]]] = OrderedDict()
-        self._bytes = 0
+        self._rollouts: LRUCache[Hashable, Sequence[_Hashed]] = LRUCache(_MEMORY, _weight)
 
     def match(self, rollout: Hashable, value: bytes) -> Delta:
-        ends = range(_BLOCK, len(value) + 1, _BLOCK)
-        blocks = array("q", [hash(value[end - _BLOCK : end]) for end in ends])
-        base, most = None, 0
-        for seq, earlier in self._rollouts.get(rollout, ()):
-            shared = _shared(blocks, earlier)
+        """Find the earlier value that shares most with this one. On a tie, the latest."""
+        blocks = _hash_blocks(value)
+        earlier = self._rollouts.get(rollout, ())
+        base = None
+        most = 0
+        for seq, other in earlier:
+            shared = _shared(blocks, other)
             if shared and shared >= most:
-                base, most = seq, shared
-        return Delta(base, most * _BLOCK, blocks)
+                base = seq
+                most = shared
+        return Delta(base, most * _BLOCK, blocks, earlier)
 
     def remember(self, rollout: Hashable, seq: int, delta: Delta) -> None:
-        # The value that this one extends is of no further use.
-        extended = (delta.base, delta.keep // _BLOCK)
-        known = [(s, b) for s, b in self.forget(rollout) if (s, len(b)) != extended]
-        self._rollouts[rollout] = known = [*known, (seq, delta.blocks)][-_PER_ROLLOUT:]
-        self._bytes += _weight(known)
-        while self._bytes > _MEMORY:
-            self.forget(next(iter(self._rollouts)))
+        """Call this with the rollout's latest `match`, once its value is stored as `seq`."""
+        recent = []
+        for other_seq, other in delta.earlier:
+            # The value that this one extends is of no further use.
+            extended = other_seq == delta.base and len(other) * _BLOCK == delta.keep
+            if not extended:
+                recent.append((other_seq, other))
+        recent.append((seq, delta.blocks))
+        try:
+            self._rollouts[rollout] = recent[-_PER_ROLLOUT:]
+        except ValueError:  # larger than the whole cache
+            self.forget(rollout)
 
-    def forget(self, rollout: Hashable) -> "list[tuple[int, array[int]]]":
-        known = self._rollouts.pop(rollout, [])
-        self._bytes -= _weight(known)
-        return known
+    def forget(self, rollout: Hashable) -> None:
+        self._rollouts.pop(rollout, None)
+
+
+def _hash_blocks(value: bytes) -> "array[int]":
+    ends = range(_BLOCK, len(value) + 1, _BLOCK)
+    return array("q", [hash(value[end - _BLOCK : end]) for end in ends])
 
 
 def _shared(one: "array[int]", other: "array[int]") -> int:
-    if one[: len(other)] == other:
+    """The number of leading blocks that are equal."""
+    if one[: len(other)] == other:  # the usual case, and far quicker than the loop
         return len(other)
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
+    shared = 0
+    for block, other_block in zip(one, other, strict=False):
+        if block != other_block:
+            break
+        shared += 1
+    return shared
 
 
-def _weight(known: "list[tuple[int, array[int]]]") -> int:
-    # The constant is generous, so that short rollouts are bounded in number as well.
-    return sum(2048 + 8 * len(blocks) for _, blocks in known)
+def _weight(values: Sequence[_Hashed]) -> int:
+    weight = 0
+    for _, blocks in values:
+        weight += _OVERHEAD + blocks.itemsize * len(blocks)
+    return weight

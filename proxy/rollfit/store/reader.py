@@ -2,14 +2,14 @@
 
 import os
 import sqlite3
-from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import zstandard
+from cachetools import LRUCache
 
 from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Rollout
@@ -26,15 +26,11 @@ class Reader:
         self._path = path = Path(path)
         if not path.is_file():
             raise StoreError(f"there is no store at {path}. Give --store the gateway's file.")
-        # SQLite needs to create its log files even to read, unless told that nothing is writing.
-        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-        uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
         self._decompress = zstandard.ZstdDecompressor().decompress
         self._codec = Codec()
-        self._values: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-        self._cached = 0
+        self._values: LRUCache[tuple[str, int], bytes] = LRUCache(_CACHE_BYTES, _weight)
         with self._reading():
-            self._db = sqlite3.connect(uri, uri=True, isolation_level=None)
+            self._db = sqlite3.connect(_read_only_uri(path), uri=True, isolation_level=None)
             try:
                 schema.check(self._db, path)
             except BaseException:
@@ -84,7 +80,9 @@ class Reader:
 
     def _cursors(self, table: str, column: str, value: object, after: int) -> Iterator[int]:
         # In pages: a read that stayed open would keep the writer's log from being emptied.
-        only = "?2 IS NULL" if value is None else f"{column} = ?2"
+        only = f"{column} = ?2"
+        if value is None:
+            only = "?2 IS NULL"  # true of every row
         query = f"SELECT seq FROM {table} WHERE seq > ?1 AND {only} ORDER BY seq LIMIT {_PAGE}"
         while True:
             with self._reading():
@@ -103,6 +101,7 @@ class Reader:
             "SELECT seq FROM calls WHERE rollout_id = ? AND attempt_id = ? AND seq <= ? ORDER BY 1",
             (rollout_id, attempt_id, last_call),
         ).fetchall()
+        calls = [self._call(member, ids=True) for (member,) in members]
         return Rollout(
             rollout_id=rollout_id,
             attempt_id=attempt_id or None,
@@ -110,7 +109,7 @@ class Reader:
             step=step,
             reward=reward,
             finished_at=finished_at,
-            calls=[call for (member,) in members if (call := self._call(member, ids=True))],
+            calls=[call for call in calls if call],
         )
 
     def _call(self, seq: int, ids: bool) -> Call | None:
@@ -120,12 +119,16 @@ class Reader:
         call = self._codec.decode(row[0])
         if not ids:
             return call
-        prompt, request = self._whole("ids", seq), self._whole("request", seq)
         return msgspec.structs.replace(
             call,
-            prompt_token_ids=loads(prompt) if prompt else None,
-            request=loads(request) if request else None,
+            prompt_token_ids=self._json("ids", seq),
+            request=self._json("request", seq),
         )
+
+    def _json(self, column: str, seq: int) -> Any:
+        if text := self._whole(column, seq):
+            return loads(text)
+        return None
 
     def _whole(self, column: str, seq: int) -> bytes:
         """Follow a value's chain back until the bytes that it keeps are all found."""
@@ -135,17 +138,17 @@ class Reader:
             return b""
         pieces = [self._decompress(tail)]
         while needed:
-            if (known := self._values.get((column, base))) is not None:
+            known = self._values.get((column, base))
+            if known is not None:
                 pieces.append(known[:needed])
                 break
             base, keep, tail = self._db.execute(query, (base,)).fetchone()
             if keep < needed:
                 pieces.append(self._decompress(tail)[: needed - keep])
                 needed = keep
-        value = self._values[column, seq] = b"".join(reversed(pieces))
-        self._cached += len(value) + 256
-        while self._cached > _CACHE_BYTES and self._values:
-            self._cached -= len(self._values.popitem(last=False)[1]) + 256
+        value = b"".join(reversed(pieces))
+        with suppress(ValueError):  # larger than the whole cache
+            self._values[column, seq] = value
         return value
 
     @contextmanager
@@ -166,3 +169,15 @@ class Reader:
                 f"cannot read the store {self._path}: {error}. Give --store the gateway's file; "
                 "copy a live one with `sqlite3 FILE .backup`."
             ) from None
+
+
+def _read_only_uri(path: Path) -> str:
+    uri = path.absolute().as_uri()
+    if os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists():
+        return f"{uri}?mode=ro"
+    # SQLite needs to create its log files even to read, unless told that nothing is writing.
+    return f"{uri}?immutable=1"
+
+
+def _weight(value: bytes) -> int:
+    return len(value) + 256  # with its key and its place in the cache

@@ -1,9 +1,10 @@
 """Keep the store within its limit, oldest first, and say what went."""
 
+import sqlite3
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from rollfit.store.tables import Tables
+from rollfit.store.tables import OF_ATTEMPT, Tables
 
 State = Literal["finished", "unfinished", "no_rollout"]
 
@@ -27,17 +28,30 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
     seen = set()
     for seq, rollout_id, attempt_id in rows:
         if tables.used_bytes() <= limit:
-            return Pass(removed, None, False)
-        key, where = (rollout_id, attempt_id), "WHERE rollout_id = ? AND attempt_id = ?"
+            return Pass(removed, resume_after=None, over_limit=False)
+        attempt = (rollout_id, attempt_id)
         if rollout_id is None:
-            removed["no_rollout"] += db.execute("DELETE FROM calls WHERE seq = ?", (seq,)).rowcount
-        elif key not in seen:
-            seen.add(key)
-            latest = db.execute(f"SELECT max(started_at) FROM calls {where}", key).fetchone()[0]
-            finished = db.execute(f"SELECT finished_at FROM rollouts {where}", key).fetchone()
-            if finished and finished[0] <= now - READ_WITHIN:
-                removed["finished"] += tables.remove(*key)
-            elif not finished and latest < now - ABANDONED_AFTER:
-                removed["unfinished"] += tables.remove(*key)
-    over = tables.used_bytes() > limit
-    return Pass(removed, rows[-1][0] if over and rows else None, over)
+            deleted = db.execute("DELETE FROM calls WHERE seq = ?", (seq,))
+            removed["no_rollout"] += deleted.rowcount
+        elif attempt not in seen:
+            seen.add(attempt)
+            if state := _expired(db, attempt, now):
+                removed[state] += tables.remove(rollout_id, attempt_id)
+    over_limit = tables.used_bytes() > limit
+    resume_after = None
+    if over_limit and rows:
+        resume_after = rows[-1][0]
+    return Pass(removed, resume_after, over_limit)
+
+
+def _expired(db: sqlite3.Connection, attempt: tuple[str, str], now: float) -> State | None:
+    """The state of an attempt that may go, and None for one that must stay."""
+    finish = db.execute(f"SELECT finished_at FROM rollouts {OF_ATTEMPT}", attempt).fetchone()
+    if finish:
+        if finish[0] <= now - READ_WITHIN:
+            return "finished"
+        return None
+    (latest,) = db.execute(f"SELECT max(started_at) FROM calls {OF_ATTEMPT}", attempt).fetchone()
+    if latest < now - ABANDONED_AFTER:
+        return "unfinished"
+    return None

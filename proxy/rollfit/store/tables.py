@@ -10,10 +10,17 @@ import zstandard
 from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Rollout
 from rollfit.store.codec import Codec
-from rollfit.store.delta import Prefixes
+from rollfit.store.delta import Delta, Prefixes
+
+OF_ATTEMPT = "WHERE rollout_id = ? AND attempt_id = ?"
+
+_INSERT_CALL = f"INSERT INTO calls VALUES (NULL{', ?' * 16})"
+
+# Which of an attempt's large values: the column, the rollout's id and the attempt's.
+_Chain = tuple[str, str, str]
 
 
-class Entry(NamedTuple):
+class NewCall(NamedTuple):
     """A call as it is written: its two large fields stay JSON, outside `call`."""
 
     call: Call
@@ -23,7 +30,7 @@ class Entry(NamedTuple):
     retry_count: int = 0
 
 
-class Sent(NamedTuple):
+class EarlierCall(NamedTuple):
     """An earlier sending of the same body, which a retry may supersede."""
 
     id: str
@@ -43,60 +50,93 @@ class Tables:
         """After a rollback: the rows that they point to may never have been written."""
         self._prefixes = Prefixes()
 
-    def insert(self, entry: Entry) -> None:
-        call, attempt = entry.call, entry.call.attempt_id or ""
-        record = self._codec.encode(call)
-        links: list[int | None] = []
-        tails, deltas = [], {}
-        for column, value in (("ids", entry.prompt_ids), ("request", entry.request)):
-            base, keep = None, 0
-            if value is not None and call.rollout_id is not None:
-                key = (column, call.rollout_id, attempt)
-                base, keep, _ = deltas[key] = self._prefixes.match(key, value)
-            links += [base, keep]
-            tails.append(None if value is None else self._compress(value[keep:]))
-        head = (call.id, call.rollout_id, attempt, call.mode, call.timing.started_at, call.is_drop)
-        row = (*head, call.retry_of, entry.retry_count, entry.digest, *links, *tails, record)
-        seq = self.db.execute(f"INSERT INTO calls VALUES (NULL{', ?' * len(row)})", row).lastrowid
-        for key, delta in deltas.items():
-            self._prefixes.remember(key, seq or 0, delta)
+    def insert(self, new: NewCall) -> None:
+        call = new.call
+        deltas: dict[_Chain, Delta] = {}
+        ids_base, ids_keep, ids = self._split("ids", new.prompt_ids, call, deltas)
+        request_base, request_keep, request = self._split("request", new.request, call, deltas)
+        row = (
+            call.id,
+            call.rollout_id,
+            call.attempt_id or "",
+            call.mode,
+            call.timing.started_at,
+            call.is_drop,
+            call.retry_of,
+            new.retry_count,
+            new.digest,
+            ids_base,
+            ids_keep,
+            request_base,
+            request_keep,
+            ids,
+            request,
+            self._codec.encode(call),
+        )
+        seq = self.db.execute(_INSERT_CALL, row).lastrowid or 0
+        for chain, delta in deltas.items():
+            self._prefixes.remember(chain, seq, delta)
 
-    def sent(self, rollout_id: str, attempt_id: str | None, *digests: int) -> list[Sent]:
+    def _split(
+        self, column: str, value: bytes | None, call: Call, deltas: dict[_Chain, Delta]
+    ) -> tuple[int | None, int, bytes | None]:
+        """A value as its base, the bytes of that which it keeps, and the rest, compressed.
+
+        What later values can build on is added to `deltas`, to remember once the row has a `seq`.
+        """
+        if value is None:
+            return None, 0, None
+        if call.rollout_id is None:
+            return None, 0, self._compress(value)
+        chain = (column, call.rollout_id, call.attempt_id or "")
+        delta = deltas[chain] = self._prefixes.match(chain, value)
+        return delta.base, delta.keep, self._compress(value[delta.keep :])
+
+    def calls_with_digest(
+        self, rollout_id: str, attempt_id: str | None, *digests: int
+    ) -> list[EarlierCall]:
+        """The attempt's calls that have any of these digests, oldest first."""
+        marks = ", ".join("?" * len(digests))
         rows = self.db.execute(
             "SELECT id, retry_count, retry_of, is_drop FROM calls "
-            "WHERE rollout_id = ? AND attempt_id = ? AND digest IN (?, ?) ORDER BY seq",
+            f"{OF_ATTEMPT} AND digest IN ({marks}) ORDER BY seq",
             (rollout_id, attempt_id or "", *digests),
         )
-        return [Sent(*row) for row in rows]
+        return [EarlierCall(*row) for row in rows]
 
     def finish(self, rollout: Rollout) -> tuple[str | None, int]:
         """Returns the attempt that was finished and its number of calls."""
-        name = rollout.rollout_id
-        attempt = self._only_attempt(name) if rollout.attempt_id is None else rollout.attempt_id
+        attempt_id = rollout.attempt_id
+        if attempt_id is None:
+            attempt_id = self._only_attempt(rollout.rollout_id)
+        attempt = (rollout.rollout_id, attempt_id)
         asked = (rollout.group_id, rollout.step, rollout.reward)
-        where = "WHERE rollout_id = ? AND attempt_id = ?"
         self.db.execute(
             "INSERT OR IGNORE INTO rollouts "
             "SELECT NULL, ?, ?, ?, ?, ?, ?, coalesce(max(seq), 0) FROM calls",
-            (name, attempt, *asked, time.time()),
+            (*attempt, *asked, time.time()),
         )
-        query = f"SELECT group_id, step, reward, last_call FROM rollouts {where}"
-        *stored, last_call = self.db.execute(query, (name, attempt)).fetchone()
-        if tuple(stored) != asked:
+        query = f"SELECT group_id, step, reward, last_call FROM rollouts {OF_ATTEMPT}"
+        group_id, step, reward, last_call = self.db.execute(query, attempt).fetchone()
+        if (group_id, step, reward) != asked:
             raise ConflictError(
-                f"Rollout {name!r} was already finished with group_id {stored[0]!r}, step "
-                f"{stored[1]} and reward {stored[2]}. Give each episode its own rollout id, or "
+                f"Rollout {rollout.rollout_id!r} was already finished with group_id {group_id!r}, "
+                f"step {step} and reward {reward}. Give each episode its own rollout id, or "
                 "each try its own attempt id."
             )
-        query = f"SELECT count(*) FROM calls {where} AND seq <= ?"
-        return attempt or None, self.db.execute(query, (name, attempt, last_call)).fetchone()[0]
+        query = f"SELECT count(*) FROM calls {OF_ATTEMPT} AND seq <= ?"
+        (calls,) = self.db.execute(query, (*attempt, last_call)).fetchone()
+        return attempt_id or None, calls
 
     def _only_attempt(self, rollout_id: str) -> str:
         query = "SELECT DISTINCT attempt_id, mode FROM calls WHERE rollout_id = ?"
         rows = self.db.execute(query, (rollout_id,)).fetchall()
         # A judge's calls often name the rollout but no attempt.
         attempts: list[str] = [attempt for attempt, mode in rows if mode == "train"]
-        attempts = attempts or [attempt for attempt, _ in rows] or [""]
+        if not attempts:
+            attempts = [attempt for attempt, _ in rows]
+        if not attempts:
+            return ""
         if len(attempts) > 1:
             raise ConflictError(
                 f"Rollout {rollout_id!r} has {len(attempts)} attempts, and attempts never merge. "
@@ -106,22 +146,24 @@ class Tables:
 
     def remove(self, rollout_id: str, attempt_id: str) -> int:
         """Remove one attempt whole, since its prompts build on each other. Returns its calls."""
-        key, where = (rollout_id, attempt_id), "WHERE rollout_id = ? AND attempt_id = ?"
+        attempt = (rollout_id, attempt_id)
         for column in ("ids", "request"):
-            self._prefixes.forget((column, *key))
-        self.db.execute(f"DELETE FROM rollouts {where}", key)
-        return self.db.execute(f"DELETE FROM calls {where}", key).rowcount
+            self._prefixes.forget((column, rollout_id, attempt_id))
+        self.db.execute(f"DELETE FROM rollouts {OF_ATTEMPT}", attempt)
+        return self.db.execute(f"DELETE FROM calls {OF_ATTEMPT}", attempt).rowcount
 
     def set_state(self, name: str, value: object) -> None:
         self.db.execute("REPLACE INTO state VALUES (?, ?)", (name, msgspec.json.encode(value)))
 
     def state(self, name: str) -> object:
         row = self.db.execute("SELECT value FROM state WHERE name = ?", (name,)).fetchone()
-        return msgspec.json.decode(row[0]) if row else None
+        if row is None:
+            return None
+        return msgspec.json.decode(row[0])
 
     def used_bytes(self) -> int:
-        pages, free, size = (
-            int(self.db.execute(f"PRAGMA {name}").fetchone()[0])
-            for name in ("page_count", "freelist_count", "page_size")
-        )
-        return (pages - free) * size
+        pages = self._pragma("page_count") - self._pragma("freelist_count")
+        return pages * self._pragma("page_size")
+
+    def _pragma(self, name: str) -> int:
+        return int(self.db.execute(f"PRAGMA {name}").fetchone()[0])

@@ -31,14 +31,12 @@ class Writer:
                 raise StoreError(
                     f"another rollfit is serving from {path}. Give each its own --store."
                 ) from None
-            except (OSError, sqlite3.Error) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                raise StoreError(
-                    f"cannot write the store {path}: {cause}. Give --store a file in a folder "
-                    "that exists and is writable."
-                ) from None
+            except OSError as error:
+                raise _unwritable(path, error.strerror) from None
+            except sqlite3.Error as error:
+                raise _unwritable(path, error) from None
             self._resources = stack.pop_all()
-        self._thread = threading.Thread(target=self._work, name="store", daemon=True)
+        self._thread = threading.Thread(target=self._commit_until_closed, name="store", daemon=True)
         self._thread.start()
 
     def _open(self, stack: ExitStack) -> Tables:
@@ -66,15 +64,16 @@ class Writer:
         self._thread.join()
         self._resources.close()
 
-    def _work(self) -> None:
+    def _commit_until_closed(self) -> None:
         while True:
             taken = [self._jobs.get()]
             while not self._jobs.empty() and len(taken) < _MOST_PER_COMMIT:
                 taken.append(self._jobs.get())
             if jobs := [job for job in taken if job]:
                 results = self._commit(jobs)
+                _, future = jobs[0]
                 with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                    jobs[0][1].get_loop().call_soon_threadsafe(_resolve, jobs, results)
+                    future.get_loop().call_soon_threadsafe(_resolve, jobs, results)
             if None in taken:
                 return
 
@@ -99,6 +98,13 @@ class Writer:
             raise
         except Exception as error:  # one job's own failure must not fail its neighbours
             return error
+
+
+def _unwritable(path: Path, cause: object) -> StoreError:
+    return StoreError(
+        f"cannot write the store {path}: {cause}. Give --store a file in a folder "
+        "that exists and is writable."
+    )
 
 
 def _resolve(jobs: list[_Job], results: list[Any]) -> None:
