@@ -8,9 +8,9 @@ import pytest
 
 from rollfit.core.record import Call, Choice
 from rollfit.report import page, terminal
-from rollfit.report.summary import LAST_TURN, Caps, Offender, Turn, summarise
+from rollfit.report.summary import LAST_TURN, Caps, Offender, TurnLengths, summarise
 from rollfit.store import schema
-from rollfit.store.tables import Entry, Tables
+from rollfit.store.tables import NewCall, Tables
 from tests.support.servers import ROOT
 
 _ids = map(str, itertools.count())
@@ -36,7 +36,7 @@ def write(path, calls):
         tables = Tables(database)
         database.execute("BEGIN")
         for each in calls:
-            tables.insert(Entry(each))
+            tables.insert(NewCall(each))
         database.commit()
     return path
 
@@ -48,9 +48,9 @@ def test_turns_are_counted_within_each_attempt_without_retries_or_validation():
     calls += [call(3000, "r1", drop_reason="prompt_too_long")]
     summary = summarise(calls)
     assert summary.turns == [
-        Turn(1, calls=10, median=50, p90=90, longest=100, forwarded=50),
-        Turn(2, calls=1, median=1200, p90=1200, longest=1200, forwarded=700),
-        Turn(3, calls=1, median=3000, p90=3000, longest=3000, forwarded=None),
+        TurnLengths(1, calls=10, median=50, p90=90, longest=100, forwarded=50),
+        TurnLengths(2, calls=1, median=1200, p90=1200, longest=1200, forwarded=700),
+        TurnLengths(3, calls=1, median=3000, p90=3000, longest=3000, forwarded=None),
     ]
     assert summary.outcomes == {"passed": 11, "truncated": 1, "dropped": 1}
     assert (summary.superseded, summary.other_mode, summary.without_rollout) == (1, 1, 1)

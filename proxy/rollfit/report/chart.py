@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from rollfit.report.summary import Summary
+from rollfit.report.summary import Summary, TurnLengths
+
+_INSET = 12  # from the axis's ends to the first and the last turn
 
 
 class Chart:
@@ -14,36 +16,53 @@ class Chart:
         self.turns = summary.turns
         named = {"prompt cap": summary.budget.prompt_cap, "window": summary.budget.window}
         limits = {name: tokens for name, tokens in named.items() if tokens}
-        binding = min(limits.values(), default=0)
+
         # Scaled to the budget and to p90: a single giant prompt would flatten everything else.
-        highest = max(binding, *(turn.p90 for turn in self.turns), 1)
-        highest = min(highest, 4 * binding or highest)
-        step = _round_step(highest / 6)
-        self.ceiling = step * (highest // step + 1)
+        highest = max(turn.p90 for turn in self.turns) or 1
+        if limits:
+            binding = min(limits.values())
+            highest = max(highest, binding)
+            highest = min(highest, 4 * binding)
+        token_step = _round_step(highest / 6)
+        self.ceiling = token_step * (highest // token_step + 1)
+        self.token_ticks = range(0, self.ceiling + 1, token_step)
         self.limits = {name: tokens for name, tokens in limits.items() if tokens <= self.ceiling}
-        self.token_ticks = range(0, self.ceiling + 1, step)
+
         self.last = self.turns[-1].number
-        step = _round_step(self.last / 20)
-        self.turn_ticks = sorted({1, *range(step, self.last + 1, step)})
+        turn_step = _round_step(self.last / 20)
+        self.turn_ticks = sorted({1, *range(turn_step, self.last + 1, turn_step)})
 
     def x(self, turn: int) -> float:
-        along = (turn - 1) / (self.last - 1) if self.last > 1 else 0.5
-        return round(self.left + 12 + along * (self.right - self.left - 24), 1)
+        along = 0.5  # a single turn stands in the middle
+        if self.last > 1:
+            along = (turn - 1) / (self.last - 1)
+        length = self.right - self.left - 2 * _INSET
+        return round(self.left + _INSET + along * length, 1)
 
     def y(self, tokens: int) -> float:
-        return round(self.bottom - min(tokens / self.ceiling, 1) * (self.bottom - self.top), 1)
+        share = min(tokens / self.ceiling, 1)
+        return round(self.bottom - share * (self.bottom - self.top), 1)
 
     def line(self, name: str) -> str:
-        return self._points((turn.number, getattr(turn, name)) for turn in self.turns)
+        return self._points(self.turns, name)
 
     def band(self) -> str:
-        back = self._points((turn.number, turn.median) for turn in reversed(self.turns))
-        return f"{self.line('p90')} {back}"
+        """The outline of the area between the median and p90."""
+        there = self._points(self.turns, "p90")
+        back = self._points(reversed(self.turns), "median")
+        return f"{there} {back}"
 
-    def _points(self, points: Iterable[tuple[int, int | None]]) -> str:
-        return " ".join(f"{self.x(turn)},{self.y(n)}" for turn, n in points if n is not None)
+    def _points(self, turns: Iterable[TurnLengths], name: str) -> str:
+        points = []
+        for turn in turns:
+            tokens = getattr(turn, name)
+            if tokens is not None:
+                points.append(f"{self.x(turn.number)},{self.y(tokens)}")
+        return " ".join(points)
 
 
 def _round_step(least: float) -> int:
+    """The first of 1, 2, 5, 10, 20, 50 and so on that is at least `least`."""
     magnitude = int(10 ** math.floor(math.log10(max(least, 1))))
-    return next(magnitude * n for n in (1, 2, 5, 10) if magnitude * n >= least)
+    steps = [magnitude * factor for factor in (1, 2, 5, 10)]
+    return next(step for step in steps if step >= least)

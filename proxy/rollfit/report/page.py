@@ -17,10 +17,13 @@ def render(summary: Summary) -> str:
         lstrip_blocks=True,
     )
     environment.filters["show"] = show
+    chart = None
+    if summary.turns:
+        chart = Chart(summary)
     return environment.get_template("page.html").render(
         summary=summary,
         scope=scope(summary),
         tables=tables(summary),
-        chart=Chart(summary) if summary.turns else None,
+        chart=chart,
         version=__version__,
     )

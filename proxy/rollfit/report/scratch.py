@@ -9,6 +9,8 @@ from rollfit.core.record import Call, Mode
 MIN_REPLY = 256  # the default of --min-response-tokens, in windows of 2,048 or more
 _HELD_TALLIES = 10_000
 
+# `asked` and `forwarded` are a prompt's tokens. `requested` is the agent's limit on the reply, and
+# `wanted` is the room in the window that the reply needs.
 _TABLES = """
 CREATE TABLE seen (id, retry_of, rollout, attempt, at, outcome, reason, task_cut, asked,
                    forwarded, wanted, requested, window, prompt_cap, response_cap, capped, source);
@@ -41,10 +43,16 @@ def load(calls: Iterable[Call], mode: Mode) -> sqlite3.Connection:
 
 
 def _row(call: Call) -> tuple[object, ...]:
-    # A client chooses its limit, and may choose one that SQLite cannot hold.
-    requested = call.max_tokens_requested and max(0, min(call.max_tokens_requested, 2**62))
-    # The counts of a call with several prompts are sums, which no cap applies to.
-    single = not any(choice.prompt_token_ids for choice in call.choices)
+    requested = call.max_tokens_requested
+    if requested:
+        # A client chooses its limit, and may choose one that SQLite cannot hold.
+        requested = max(0, min(requested, 2**62))
+    wanted = min(requested or MIN_REPLY, MIN_REPLY)
+    asked = call.prompt_tokens_original
+    if any(choice.prompt_token_ids for choice in call.choices):
+        asked = None  # the counts of a call with several prompts are sums, which no cap applies to
+    capped = any(choice.cut_by == "response_cap" for choice in call.choices)
+    largest_source = max(call.prompt_chars, key=call.prompt_chars.__getitem__, default=None)
     return (
         call.id,
         call.retry_of,
@@ -54,24 +62,23 @@ def _row(call: Call) -> tuple[object, ...]:
         call.outcome,
         call.drop_reason,
         call.task_cut,
-        call.prompt_tokens_original if single else None,
+        asked,
         call.prompt_tokens,
-        min(requested or MIN_REPLY, MIN_REPLY),
+        wanted,
         requested,
         call.window,
         call.prompt_cap,
         call.response_cap,
-        any(choice.cut_by == "response_cap" for choice in call.choices),
-        max(call.prompt_chars, key=call.prompt_chars.__getitem__, default=None),
+        capped,
+        largest_source,
     )
 
 
 def _tally(call: Call, tallies: Counter[tuple[str, str]]) -> None:
-    if characters := sum(call.prompt_chars.values()):
-        for source, share in call.prompt_chars.items():
-            tallies["source", source] += round(
-                (call.prompt_tokens_original or 0) * share / characters
-            )
+    tokens = call.prompt_tokens_original or 0
+    if total := sum(call.prompt_chars.values()):
+        for source, characters in call.prompt_chars.items():
+            tallies["source", source] += round(tokens * characters / total)
     if not call.is_drop:
         for choice in call.choices:
             tallies["cut by", choice.cut_by or ""] += 1

@@ -1,5 +1,6 @@
 """The figures of a report. Percentiles are exact, by nearest rank."""
 
+import math
 import sqlite3
 from collections.abc import Iterable
 from contextlib import closing
@@ -19,13 +20,15 @@ _ROOM = "min(wanted, coalesce(response_cap, wanted), window / 8)"
 _OVER = f"{_CUT} AND (asked > prompt_cap OR asked + {_ROOM} > window)"
 
 
-class Budget(NamedTuple):
+class RecordedBudget(NamedTuple):
+    """The limits of a budget that a call's record keeps."""
+
     window: int | None = None
     prompt_cap: int | None = None
     response_cap: int | None = None
 
 
-class Turn(NamedTuple):
+class TurnLengths(NamedTuple):
     """Prompt tokens at one turn: as asked, but for `forwarded`, which is a median."""
 
     number: int
@@ -68,11 +71,11 @@ class Summary:
     other_mode: int
     tasks_cut: int
     period: tuple[float, float] | None
-    budget: Budget  # the one that most calls had
+    budget: RecordedBudget  # the one that most calls had
     budgets: int
     drops: dict[str, int]
     replies: dict[str, int]  # by the limit that cut them; "" for none
-    turns: list[Turn]
+    turns: list[TurnLengths]
     offenders: list[Offender]
     sources: dict[str, int]  # the largest only
     source_tokens: int
@@ -102,9 +105,8 @@ def _summary(database: sqlite3.Connection, mode: Mode) -> Summary:
         query = "SELECT name, sum(amount) FROM tallies WHERE kind = ?"
         return dict(database.execute(f"{query} GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_TOP}", [kind]))
 
-    first, last = database.execute("SELECT min(at), max(at) FROM calls").fetchone()
     budgets = "SELECT window, prompt_cap, response_cap FROM calls WHERE window GROUP BY 1, 2, 3"
-    usual = database.execute(f"{budgets} ORDER BY count(*) DESC LIMIT 1").fetchone()
+    usual = database.execute(f"{budgets} ORDER BY count(*) DESC LIMIT 1").fetchone() or ()
     return Summary(
         mode=mode,
         outcomes=counts("outcome"),
@@ -113,8 +115,8 @@ def _summary(database: sqlite3.Connection, mode: Mode) -> Summary:
         superseded=_number(database, "SELECT count(*) FROM seen") - _count(database, "true"),
         other_mode=tally("left out").get("mode", 0),
         tasks_cut=_count(database, "task_cut"),
-        period=None if first is None else (first, last),
-        budget=Budget(*usual or ()),
+        period=_period(database),
+        budget=RecordedBudget(*usual),
         budgets=_number(database, f"SELECT count(*) FROM ({budgets})"),
         drops=counts("reason"),
         replies=tally("cut by"),
@@ -124,6 +126,13 @@ def _summary(database: sqlite3.Connection, mode: Mode) -> Summary:
         source_tokens=_number(database, "SELECT sum(amount) FROM tallies WHERE kind = 'source'"),
         caps=_caps(database),
     )
+
+
+def _period(database: sqlite3.Connection) -> tuple[float, float] | None:
+    first, last = database.execute("SELECT min(at), max(at) FROM calls").fetchone()
+    if first is None:
+        return None
+    return first, last
 
 
 def _number(database: sqlite3.Connection, query: str) -> int:
@@ -137,12 +146,15 @@ def _count(database: sqlite3.Connection, condition: str) -> int:
 def _percentile(database: sqlite3.Connection, percent: int, value: str, rows: str) -> int | None:
     """Unknown values rank highest: a reply with no limit is not a short one."""
     count = _number(database, f"SELECT count(*) FROM {rows}")
-    rank = -(-count * percent // 100)
+    if not count:
+        return None
+    rank = math.ceil(count * percent / 100)
     query = f"SELECT {value} FROM {rows} ORDER BY 1 NULLS LAST LIMIT 1 OFFSET {rank - 1}"
-    return database.execute(query).fetchone()[0] if count else None
+    found: int | None = database.execute(query).fetchone()[0]
+    return found
 
 
-def _turns(database: sqlite3.Connection) -> list[Turn]:
+def _turns(database: sqlite3.Connection) -> list[TurnLengths]:
     database.executescript(f"""
         CREATE TABLE turns AS SELECT asked, forwarded, min({LAST_TURN},
             row_number() OVER (PARTITION BY rollout, attempt ORDER BY at, position)) AS turn
@@ -153,9 +165,15 @@ def _turns(database: sqlite3.Connection) -> list[Turn]:
     turns = []
     for turn, calls in database.execute("SELECT turn, count(*) FROM turns GROUP BY 1").fetchall():
         rows = f"turns WHERE turn = {turn}"
-        median, p90, longest = (_percentile(database, p, "asked", rows) or 0 for p in (50, 90, 100))
-        forwarded = _percentile(database, 50, "forwarded", f"{rows} AND forwarded IS NOT NULL")
-        turns.append(Turn(turn, calls, median, p90, longest, forwarded))
+        lengths = TurnLengths(
+            number=turn,
+            calls=calls,
+            median=_percentile(database, 50, "asked", rows) or 0,
+            p90=_percentile(database, 90, "asked", rows) or 0,
+            longest=_percentile(database, 100, "asked", rows) or 0,
+            forwarded=_percentile(database, 50, "forwarded", f"{rows} AND forwarded IS NOT NULL"),
+        )
+        turns.append(lengths)
     return turns
 
 

@@ -12,7 +12,9 @@ Cell = str | int | float | None  # a float is a share
 
 _LONGEST_NAME = 48
 _TURNS_LISTED = 12
-_LIMITS = {
+_OTHER_MODE = {"train": "val", "val": "train"}
+_YES_NO = {True: "yes", False: "no"}
+_CUT_BY = {
     "": "not cut",
     "request": "the agent's own limit",
     "response_cap": "the response cap",
@@ -31,9 +33,12 @@ class Table:
 
     @property
     def numeric(self) -> list[bool]:
-        return [
-            not any(isinstance(c, str) for c in column) for column in zip(*self.rows, strict=True)
-        ]
+        """For each column, whether it holds no text."""
+        return [_holds_no_text(column) for column in zip(*self.rows, strict=True)]
+
+
+def _holds_no_text(column: tuple[Cell, ...]) -> bool:
+    return not any(isinstance(cell, str) for cell in column)
 
 
 def show(cell: Cell) -> str:
@@ -41,30 +46,53 @@ def show(cell: Cell) -> str:
     if cell is None:
         return "-"
     if isinstance(cell, str):
-        text = printable(cell)
-        half = _LONGEST_NAME // 2
-        return text if len(text) <= _LONGEST_NAME else f"{text[: half - 3]}...{text[-half:]}"
-    return f"{cell:.1%}" if isinstance(cell, float) else f"{cell:,}"
+        return _shortened(printable(cell))
+    if isinstance(cell, float):
+        return f"{cell:.1%}"
+    return f"{cell:,}"
+
+
+def _shortened(name: str) -> str:
+    if len(name) <= _LONGEST_NAME:
+        return name
+    half = _LONGEST_NAME // 2
+    return f"{name[: half - 3]}...{name[-half:]}"
 
 
 def scope(summary: Summary) -> list[str]:
     """What the report covers, and what it leaves out."""
     lines = [f"{summary.calls:,} {summary.mode} calls in {summary.rollouts:,} rollouts."]
     if summary.period:
-        first, last = (time.strftime("%Y-%m-%d %H:%M", time.gmtime(at)) for at in summary.period)
-        lines.append(f"{first} UTC." if first == last else f"{first} to {last} UTC.")
+        lines.append(_period(summary.period))
     if summary.budgets:
-        window, prompt_cap, response_cap = (f"{n:,}" if n else "none" for n in summary.budget)
-        which = f" (the most used of {summary.budgets} budgets)" if summary.budgets > 1 else ""
-        lines.append(
-            f"Window {window}, prompt cap {prompt_cap}, response cap {response_cap}{which}."
-        )
+        lines.append(_budget(summary))
     if summary.superseded:
         lines.append(f"Left out: {summary.superseded:,} superseded by a retry.")
     if summary.other_mode:
-        other = "val" if summary.mode == "train" else "train"
+        other = _OTHER_MODE[summary.mode]
         lines.append(f"Left out: {summary.other_mode:,} that --mode {other} shows.")
     return lines
+
+
+def _period(period: tuple[float, float]) -> str:
+    first, last = (time.strftime("%Y-%m-%d %H:%M", time.gmtime(at)) for at in period)
+    if first == last:
+        return f"{first} UTC."
+    return f"{first} to {last} UTC."
+
+
+def _budget(summary: Summary) -> str:
+    window, prompt_cap, response_cap = map(_limit, summary.budget)
+    line = f"Window {window}, prompt cap {prompt_cap}, response cap {response_cap}"
+    if summary.budgets > 1:
+        line += f" (the most used of {summary.budgets} budgets)"
+    return f"{line}."
+
+
+def _limit(tokens: int | None) -> str:
+    if not tokens:
+        return "none"
+    return f"{tokens:,}"
 
 
 def tables(summary: Summary) -> dict[str, Table]:
@@ -79,7 +107,8 @@ def tables(summary: Summary) -> dict[str, Table]:
 
 
 def _growth(summary: Summary) -> Table:
-    turns, notes = summary.turns, []
+    turns = summary.turns
+    notes = []
     if len(turns) > _TURNS_LISTED:
         step = (len(turns) - 1) / (_TURNS_LISTED - 1)
         turns = [turns[round(i * step)] for i in range(_TURNS_LISTED)]
@@ -96,7 +125,8 @@ def _growth(summary: Summary) -> Table:
 
 
 def _caps(summary: Summary) -> Table:
-    caps, budget = summary.caps, summary.budget
+    caps = summary.caps
+    budget = summary.budget
     rows: list[list[Cell]] = []
     notes = []
     if caps.over_budget:
@@ -130,8 +160,8 @@ def _caps(summary: Summary) -> Table:
 def _sources(summary: Summary) -> Table:
     total = summary.source_tokens
     rest = ("(all others)", total - sum(summary.sources.values()))
-    parts = [*summary.sources.items(), rest]
-    rows: list[list[Cell]] = [[name, tokens, tokens / total] for name, tokens in parts if tokens]
+    sources = [*summary.sources.items(), rest]
+    rows: list[list[Cell]] = [[name, tokens, tokens / total] for name, tokens in sources if tokens]
     note = "An estimate: each prompt's exact count, as asked, is shared out by characters."
     title = "Roles and tools that use the tokens"
     return Table(title, ["Source", "Tokens", "Share"], rows, "No prompt was counted.", [note])
@@ -139,7 +169,7 @@ def _sources(summary: Summary) -> Table:
 
 def _drops(summary: Summary) -> Table:
     rows: list[list[Cell]] = [
-        [reason, "yes" if reason in AGENT_FAULTS else "no", calls, calls / summary.calls]
+        [reason, _YES_NO[reason in AGENT_FAULTS], calls, calls / summary.calls]
         for reason, calls in summary.drops.items()
     ]
     columns = ["Reason", "Agent's doing", "Calls", "Of all calls"]
@@ -148,7 +178,9 @@ def _drops(summary: Summary) -> Table:
 
 def _replies(summary: Summary) -> Table:
     total = sum(summary.replies.values())
-    rows: list[list[Cell]] = [[_LIMITS[by], n, n / total] for by, n in summary.replies.items()]
+    rows: list[list[Cell]] = [
+        [_CUT_BY[limit], replies, replies / total] for limit, replies in summary.replies.items()
+    ]
     return Table("What cuts replies", ["Limit", "Replies", "Share"], rows, "No call had a reply.")
 
 

@@ -5,25 +5,46 @@ import textwrap
 from rollfit.report.summary import Summary
 from rollfit.report.tables import Table, scope, show, tables
 
+_NOTE_WIDTH = 96
+
 
 def render(summary: Summary) -> str:
     lines = scope(summary)
     if summary.calls:
-        parts = [f"{n:,} {name} ({n / summary.calls:.1%})" for name, n in summary.outcomes.items()]
-        lines.append(f"{', '.join(parts)}. Tasks cut: {summary.tasks_cut:,}.")
+        lines.append(_outcomes(summary))
         for table in tables(summary).values():
-            lines += ["", table.title, *(f"  {line}".rstrip() for line in _table(table))]
+            lines += ["", table.title]
+            lines += [f"  {line}".rstrip() for line in _table(table)]
     return "\n".join(lines)
 
 
+def _outcomes(summary: Summary) -> str:
+    shares = []
+    for outcome, calls in summary.outcomes.items():
+        shares.append(f"{calls:,} {outcome} ({calls / summary.calls:.1%})")
+    return f"{', '.join(shares)}. Tasks cut: {summary.tasks_cut:,}."
+
+
 def _table(table: Table) -> list[str]:
-    notes = [
-        line for note in table.notes for line in textwrap.wrap(note, 96, break_on_hyphens=False)
-    ]
+    lines = _grid(table)
+    for note in table.notes:
+        lines += textwrap.wrap(note, _NOTE_WIDTH, break_on_hyphens=False)
+    return lines
+
+
+def _grid(table: Table) -> list[str]:
     if not table.rows:
-        return [table.empty, *notes]
-    rows = [table.columns, *([show(cell) for cell in row] for row in table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.rjust if numeric else str.ljust for numeric in table.numeric]
-    lines = [zip(pads, row, widths, strict=True) for row in rows]
-    return ["  ".join(pad(text, width) for pad, text, width in line) for line in lines] + notes
+        return [table.empty]
+    columns = []
+    for index, numeric in enumerate(table.numeric):
+        texts = [table.columns[index]]
+        texts += [show(row[index]) for row in table.rows]
+        columns.append(_aligned(texts, numeric))
+    return ["  ".join(line) for line in zip(*columns, strict=True)]
+
+
+def _aligned(texts: list[str], numeric: bool) -> list[str]:
+    width = max(map(len, texts))
+    if numeric:
+        return [text.rjust(width) for text in texts]
+    return [text.ljust(width) for text in texts]

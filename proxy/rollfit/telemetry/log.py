@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from rollfit.core.record import Call, Note
 
@@ -31,12 +32,26 @@ _TASK_CUT = (
 
 def printable(text: str) -> str:
     """One line with no control characters, whatever a client or upstream put in it."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(map(_escaped, text))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+class _Latest(NamedTuple):
+    """The latest warning of a kind."""
+
+    message: str
+    level: int
+    repeats: int  # since this kind was last logged
 
 
 class Warnings:
     def __init__(self) -> None:
-        self._repeats: dict[Hashable, tuple[int, int, str]] = {}
+        self._latest: dict[Hashable, _Latest] = {}
         self._said: set[Hashable] = set()
 
     def once(self, kind: Hashable, message: str, level: int = logging.WARNING) -> None:
@@ -46,30 +61,31 @@ class Warnings:
             logger.log(level, printable(message))
 
     def warn(self, kind: Hashable, message: str, level: int = logging.WARNING) -> None:
-        if kind not in self._repeats and len(self._repeats) >= _MOST_KINDS:
+        if kind not in self._latest and len(self._latest) >= _MOST_KINDS:
             kind = "other"
-        repeats = self._repeats[kind][0] + 1 if kind in self._repeats else 0
-        self._repeats[kind] = repeats, level, message
-        if not repeats:
+        repeats = 0
+        if kind in self._latest:
+            repeats = self._latest[kind].repeats + 1
+        else:
             logger.log(level, printable(message))
+        self._latest[kind] = _Latest(message, level, repeats)
 
     def summarise(self) -> None:
         """A kind that stayed quiet since the last summary is logged at once when it returns."""
-        repeated = {kind: entry for kind, entry in self._repeats.items() if entry[0]}
-        for repeats, level, message in repeated.values():
-            logger.log(level, "%d more like this, the latest: %s", repeats, printable(message))
-        self._repeats = {kind: (0, level, text) for kind, (_, level, text) in repeated.items()}
+        repeated = {}
+        for kind, (message, level, repeats) in self._latest.items():
+            if repeats:
+                logger.log(level, "%d more like this, the latest: %s", repeats, printable(message))
+                repeated[kind] = _Latest(message, level, repeats=0)
+        self._latest = repeated
 
     def observe(self, call: Call) -> None:
         if not (call.is_drop or call.task_cut or call.notes):
             return
-        where = f"[call {call.id}" + (f", rollout {call.rollout_id!r}]" if call.rollout_id else "]")
-        tokens = call.prompt_tokens_original or "too many"
-        limits = {"a window": call.window, "a prompt cap": call.prompt_cap}
-        limit = " and ".join(f"{name} of {size}" for name, size in limits.items() if size)
+        where = _where(call)
         for note in call.notes:
             if note in _NOTES:
-                self.warn(note, f"{_NOTES[note].format(tokens=tokens, limit=limit)} {where}")
+                self.warn(note, f"{_explained(note, call)} {where}")
         if call.task_cut:
             self.warn("task_cut", f"{_TASK_CUT} {where}")
         message = f"Dropped a call ({call.drop_reason}): {call.message} {where}"
@@ -77,3 +93,19 @@ class Warnings:
             self.warn(call.message, message, logging.ERROR)
         elif call.drop_reason:
             self.warn((call.drop_reason, call.status), message)
+
+
+def _where(call: Call) -> str:
+    if call.rollout_id:
+        return f"[call {call.id}, rollout {call.rollout_id!r}]"
+    return f"[call {call.id}]"
+
+
+def _explained(note: Note, call: Call) -> str:
+    limits = []
+    if call.window:
+        limits.append(f"a window of {call.window}")
+    if call.prompt_cap:
+        limits.append(f"a prompt cap of {call.prompt_cap}")
+    tokens = call.prompt_tokens_original or "too many"
+    return _NOTES[note].format(tokens=tokens, limit=" and ".join(limits))

@@ -1,6 +1,6 @@
 """Prometheus metrics. No label holds a client's text: model names come from the server's list."""
 
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -13,7 +13,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from rollfit.core.record import Call, CutBy, DropReason, Note, Outcome
+from rollfit.core.record import Call, CutBy, DropReason, Note, Outcome, Timing
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 
@@ -47,6 +47,13 @@ _HISTOGRAMS: dict[str, tuple[str, list[float]]] = {
 }
 
 
+class Series(NamedTuple):
+    """One model's series. A labelled counter is found by its name and the label's value."""
+
+    counters: dict[str | tuple[str, str], Counter]
+    histograms: dict[str, Histogram]
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -59,6 +66,10 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"rollfit_{name}", text, labels, registry=registry)
 
+        def histogram(name: str, text: str, buckets: list[float]) -> Histogram:
+            labels = ["model_name"]
+            return Histogram(f"rollfit_{name}", text, labels, registry=registry, buckets=buckets)
+
         self.in_flight = gauge("requests_in_flight", "Calls that have not ended, held ones too.")
         self.breaker_open = gauge("breaker_open", "1 while too many rollouts are being lost.")
         self.paused = gauge("paused", "1 while new calls are held.")
@@ -66,59 +77,87 @@ class Metrics:
         self.store_bytes = gauge("store_bytes", "Bytes of the store that are in use.")
         self.store_errors = counter("store_errors", "Writes to the store that failed.")
         self.store_removed = counter("store_removed_calls", "Calls that retention took.", "state")
-        self._counters = {n: counter(n, text, "model_name") for n, text in _COUNTERS.items()}
+
+        self._counters: dict[str, Counter] = {}
+        for name, text in _COUNTERS.items():
+            self._counters[name] = counter(name, text, "model_name")
         for name, (text, label, _) in _LABELLED.items():
             self._counters[name] = counter(name, text, "model_name", label)
-        self._histograms = {
-            name: Histogram(f"rollfit_{name}", text, ["model_name"], registry=registry, buckets=b)
-            for name, (text, b) in _HISTOGRAMS.items()
-        }
-        self._models: dict[str, tuple[dict[object, Counter], dict[str, Histogram]]] = {}
+        self._histograms: dict[str, Histogram] = {}
+        for name, (text, buckets) in _HISTOGRAMS.items():
+            self._histograms[name] = histogram(name, text, buckets)
+        self._models: dict[str, Series] = {}
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def series(self, model: str) -> tuple[dict[object, Counter], dict[str, Histogram]]:
+    def series(self, model: str) -> Series:
         """A model's series. All start at zero, since `increase()` misses a series' first event."""
         if model not in self._models:
-            counters: dict[object, Counter] = {
-                n: self._counters[n].labels(model) for n in _COUNTERS
-            }
-            for name, (_, _, values) in _LABELLED.items():
-                counters |= {(name, v): self._counters[name].labels(model, v) for v in values}
-            histograms = {name: family.labels(model) for name, family in self._histograms.items()}
-            self._models[model] = counters, histograms
+            self._models[model] = self._new_series(model)
         return self._models[model]
+
+    def _new_series(self, model: str) -> Series:
+        series = Series(counters={}, histograms={})
+        for name in _COUNTERS:
+            series.counters[name] = self._counters[name].labels(model)
+        for name, (_, _, values) in _LABELLED.items():
+            for value in values:
+                series.counters[name, value] = self._counters[name].labels(model, value)
+        for name, family in self._histograms.items():
+            series.histograms[name] = family.labels(model)
+        return series
 
     def observe(self, call: Call, model: str, prompts: list[int]) -> None:
         """`prompts` has the forwarded length of each prompt of the call."""
-        count, histogram = self.series(model)
-        count["requests", call.outcome].inc()
-        if call.drop_reason:
-            count["drops", call.drop_reason].inc()
-        for note in call.notes:
-            count["notes", note].inc()
-        flags = {
-            "placeholders": call.placeholder,
-            "task_cuts": call.task_cut,
-            "first_turn_drops": "first_call_dropped" in call.notes,
-            "count_mismatches": "count_mismatch" in call.notes,
-        }
-        for name, happened in flags.items():
-            if happened:
-                count[name].inc()
-        if call.cut and call.prompt_tokens_original and call.prompt_tokens:
-            count["cut_tokens"].inc(max(0, call.prompt_tokens_original - call.prompt_tokens))
-        for tokens in prompts:
-            histogram["prompt_tokens"].observe(tokens)
-            if call.window:
-                histogram["window_used_ratio"].observe(tokens / call.window)
-        for choice in () if call.is_drop else call.choices:
-            by_usage = call.reply_tokens // len(call.choices)
-            histogram["reply_tokens"].observe(len(choice.token_ids or ()) or by_usage)
-            if choice.cut_by:
-                count["replies_cut", choice.cut_by].inc()
-        histogram["request_duration_seconds"].observe(call.timing.total)
-        histogram["overhead_seconds"].observe(call.timing.overhead)
-        if call.timing.first_token is not None:
-            histogram["time_to_first_token_seconds"].observe(call.timing.first_token)
+        series = self.series(model)
+        _observe_outcome(series, call)
+        _observe_prompts(series, call, prompts)
+        if not call.is_drop:
+            _observe_replies(series, call)
+        _observe_timing(series, call.timing)
+
+
+def _observe_outcome(series: Series, call: Call) -> None:
+    counters = series.counters
+    counters["requests", call.outcome].inc()
+    if call.drop_reason:
+        counters["drops", call.drop_reason].inc()
+    for note in call.notes:
+        counters["notes", note].inc()
+    if call.placeholder:
+        counters["placeholders"].inc()
+    if call.task_cut:
+        counters["task_cuts"].inc()
+    if "first_call_dropped" in call.notes:
+        counters["first_turn_drops"].inc()
+    if "count_mismatch" in call.notes:
+        counters["count_mismatches"].inc()
+
+
+def _observe_prompts(series: Series, call: Call, prompts: list[int]) -> None:
+    if call.cut and call.prompt_tokens_original and call.prompt_tokens:
+        removed = call.prompt_tokens_original - call.prompt_tokens
+        series.counters["cut_tokens"].inc(max(0, removed))
+    for tokens in prompts:
+        series.histograms["prompt_tokens"].observe(tokens)
+        if call.window:
+            series.histograms["window_used_ratio"].observe(tokens / call.window)
+
+
+def _observe_replies(series: Series, call: Call) -> None:
+    for choice in call.choices:
+        if choice.token_ids:
+            tokens = len(choice.token_ids)
+        else:
+            tokens = call.reply_tokens // len(call.choices)
+        series.histograms["reply_tokens"].observe(tokens)
+        if choice.cut_by:
+            series.counters["replies_cut", choice.cut_by].inc()
+
+
+def _observe_timing(series: Series, timing: Timing) -> None:
+    series.histograms["request_duration_seconds"].observe(timing.total)
+    series.histograms["overhead_seconds"].observe(timing.overhead)
+    if timing.first_token is not None:
+        series.histograms["time_to_first_token_seconds"].observe(timing.first_token)

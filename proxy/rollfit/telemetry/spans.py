@@ -32,8 +32,13 @@ class Span:
         self.headers = headers  # for upstream, so that its spans become children of this one
 
     def end(self, call: Call) -> None:
-        operation = "text_completion" if call.api == "completions" else "chat"
-        self._span.update_name(f"{operation} {call.model}" if call.model else operation)
+        operation = "chat"
+        if call.api == "completions":
+            operation = "text_completion"
+        name = operation
+        if call.model:
+            name += f" {call.model}"
+        self._span.update_name(name)
         self._span.set_attributes({"gen_ai.operation.name": operation, **_attributes(call)})
         if call.is_drop:
             # The reason only: `message` can quote the prompt.
@@ -62,8 +67,12 @@ class Spans:
 
     def start(self, traceparent: str | None, tracestate: str | None) -> Span:
         """A missing or malformed `traceparent` starts a new trace."""
-        sent = {"traceparent": traceparent, "tracestate": tracestate}
-        parent = self._propagator.extract({k: v for k, v in sent.items() if v}, Context())
+        received = {}
+        if traceparent:
+            received["traceparent"] = traceparent
+        if tracestate:
+            received["tracestate"] = tracestate
+        parent = self._propagator.extract(received, Context())
         span = self._tracer.start_span("chat", parent, trace.SpanKind.SERVER)
         headers: dict[str, str] = {}
         self._propagator.inject(headers, trace.set_span_in_context(span, parent))
@@ -86,12 +95,15 @@ def _traces_url(endpoint: str) -> str:
         raise ConfigError(
             "--otlp-endpoint must be the URL of an OTLP/HTTP receiver, like http://127.0.0.1:4318."
         )
-    return url._replace(
-        path=url.path.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
-    ).geturl()
+    root = url.path.rstrip("/").removesuffix(_TRACES_PATH)
+    return url._replace(path=root + _TRACES_PATH).geturl()
 
 
 def _attributes(call: Call) -> dict[str, Any]:
+    finish_reasons = [choice.finish_reason for choice in call.choices if choice.finish_reason]
+    weight_version = None
+    if call.weight_version is not None:
+        weight_version = str(call.weight_version)
     attributes = {
         "gen_ai.provider.name": "vllm",
         "gen_ai.conversation.id": call.rollout_id,
@@ -99,9 +111,7 @@ def _attributes(call: Call) -> dict[str, Any]:
         "gen_ai.request.max_tokens": call.max_tokens,
         "gen_ai.request.stream": call.stream,
         "gen_ai.response.id": call.response_id,
-        "gen_ai.response.finish_reasons": [
-            c.finish_reason for c in call.choices if c.finish_reason
-        ],
+        "gen_ai.response.finish_reasons": finish_reasons,
         "gen_ai.response.time_to_first_chunk": call.timing.first_token,
         "gen_ai.usage.input_tokens": call.prompt_tokens,
         "gen_ai.usage.output_tokens": call.reply_tokens,
@@ -111,7 +121,7 @@ def _attributes(call: Call) -> dict[str, Any]:
         "rollfit.api": call.api,
         "rollfit.attempt_id": call.attempt_id,
         "rollfit.mode": call.mode,
-        "rollfit.weight_version": None if call.weight_version is None else str(call.weight_version),
+        "rollfit.weight_version": weight_version,
         "rollfit.retry_of": call.retry_of,
         "rollfit.outcome": call.outcome,
         "rollfit.is_drop": call.is_drop,
@@ -123,9 +133,12 @@ def _attributes(call: Call) -> dict[str, Any]:
         "rollfit.prompt_tokens_original": call.prompt_tokens_original,
         "rollfit.max_tokens_requested": call.max_tokens_requested,
     }
-    # The limits are a client's numbers. One beyond 64 bits would cost the span's whole batch.
-    return {
-        key: str(value) if isinstance(value, int) and value.bit_length() > 63 else value
-        for key, value in attributes.items()
-        if value is not None and value != []
-    }
+    known = {}
+    for key, value in attributes.items():
+        if value is None or value == []:
+            continue
+        # The limits are a client's numbers. One beyond 64 bits would cost the span's whole batch.
+        if isinstance(value, int) and value.bit_length() > 63:
+            value = str(value)
+        known[key] = value
+    return known
