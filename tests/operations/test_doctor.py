@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from rollfit.doctor import setup
-from rollfit.doctor.session import Model, Status, Upstream
+from rollfit.doctor.session import ModelStatus, Status, UpstreamStatus
 from rollfit.doctor.setup import Trainer
 from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
 
@@ -203,15 +203,16 @@ def test_the_profile_against_the_caps(changes, trainer, level, phrase):
 )
 def test_a_lost_record_a_timeout_and_a_tiny_budget(doctor, respx_mock, reason, phrase):
     status = msgspec.structs.replace(
-        SOUND, upstreams=[Upstream("url", True)], models=[Model("m", 512, None)]
+        SOUND, upstreams=[UpstreamStatus("url", True)], models=[ModelStatus("m", 512, None)]
     )
     calls = [{"id": "1", "is_drop": True, "drop_reason": reason}] if reason else []
     respx_mock.get(path="/rollfit/status").respond(json=msgspec.to_builtins(status))
-    respx_mock.get(path="/rollfit/calls").respond(json={"calls": calls})
+    records = respx_mock.get(path="/rollfit/calls").respond(json={"calls": calls})
     respx_mock.post(path="/v1/chat/completions").respond(503)
     status, findings = doctor("http://127.0.0.1:8100")
     assert (status, findings["counts"][0]) == (1, "FAIL")
     assert phrase in findings["counts"][1]
+    assert records.calls.last.request.url.params["values"] == "all"
 
 
 @pytest.mark.parametrize(

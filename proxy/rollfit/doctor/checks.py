@@ -22,19 +22,21 @@ def examine(
     except FailedCheckError as error:
         yield name, error.finding
         return
-    server = f" on vLLM {model.server_version}" if model.server_version else ""
-    yield name, Finding("ok", f"{window} tokens for {model.name!r}{server}.")
+    found = f"{window} tokens for {model.name!r}"
+    if model.server_version:
+        found += f" on vLLM {model.server_version}"
+    yield name, Finding("ok", f"{found}.")
     for finding in setup.profile(status, window, trainer):
         yield "profile", finding
     probes = Probes(session, model.name, window)
-    calls: dict[str, Callable[[], Finding]] = {
+    checks: dict[str, Callable[[], Finding]] = {
         "counts": lambda: probes.counts(tools),
         "ids, plain": lambda: probes.ids(stream=False),
         "ids, streamed": lambda: probes.ids(stream=True),
         "overflow": probes.overflow,
     }
-    for name, probe in calls.items():
+    for name, check in checks.items():
         try:
-            yield name, probe()
+            yield name, check()
         except FailedCheckError as error:
             yield name, error.finding

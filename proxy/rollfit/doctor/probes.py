@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rollfit.core.record import Call, DropReason
+from rollfit.core.record import Call
 from rollfit.core.wire import Json
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.session import Session
@@ -14,6 +14,7 @@ _TOOL = {
     "description": "Add numbers.",
     "parameters": {"type": "object", "properties": {"terms": {"type": "array"}}},
 }
+_TOOLS = [{"type": "function", "function": _TOOL}]
 # Nine characters, because Mistral's templates accept no other id.
 _TOOL_CALL = {
     "id": "call00001",
@@ -27,7 +28,8 @@ _EXCHANGE = [
 
 _TOKENIZER = "Give `rollfit serve` the server's --tokenizer and --chat-template."
 _IDS = "Use vLLM 0.13 or later, and let anything between it and rollfit pass ids and logprobs on."
-_REMEDIES: dict[DropReason | None, str] = {
+# By drop reason.
+_REMEDIES: dict[str | None, str] = {
     "misconfigured": "Start vLLM with the flags that it names. If agents use no tools, "
     "pass --no-tools.",
     "prompt_too_long": "Even this short prompt is over the budget: raise the prompt cap or window.",
@@ -35,6 +37,8 @@ _REMEDIES: dict[DropReason | None, str] = {
     "bad_output": _IDS,
     "aborted": "Wait for the weight update to end, or resume vLLM.",
     "timeout": "See whether vLLM is paused, asleep or busy, or raise `rollfit serve --timeout`.",
+    "gateway_full": "Wait for other calls to end, or raise `rollfit serve --max-in-flight`.",
+    "gateway_fault": "The fault is rollfit's own: read its log for the cause, and report it.",
 }
 
 
@@ -45,35 +49,29 @@ class Probes:
     window: int
 
     def counts(self, tools: bool) -> Finding:
+        messages: list[Any] = [_TASK]
+        fields: Json = {}
         if tools:
-            call = self._served(
-                [_TASK, *_EXCHANGE], tools=[{"type": "function", "function": _TOOL}]
-            )
-        else:
-            call = self._served([_TASK])
+            messages += _EXCHANGE
+            fields["tools"] = _TOOLS
+        call = self._served(messages, **fields)
         if "uncounted" in call.notes:
             return Finding("FAIL", "Neither rollfit nor the server could count it.", _TOKENIZER)
         if "count_mismatch" in call.notes:
             return Finding("FAIL", "rollfit's count differs from the server's usage.", _TOKENIZER)
         agreed = f"rollfit and the server agree on {call.prompt_tokens} tokens"
-        agreed += ", with tools" if tools else ""
+        if tools:
+            agreed += ", with tools"
         if call.counted_by == "server":
             return Finding("warn", f"{agreed}, but each count is a call to /tokenize.", _TOKENIZER)
         return Finding("ok", f"{agreed}.")
 
     def ids(self, stream: bool) -> Finding:
         call = self._served([_TASK], stream=stream)
-        replies = [choice.token_ids for choice in call.choices]
-        parts = {
-            "prompt ids": call.prompt_token_ids,
-            "reply ids": replies and all(replies),
-            "logprobs": replies and all(choice.logprobs for choice in call.choices),
-        }
-        if missing := [name for name, present in parts.items() if not present]:
+        if missing := _missing_ids(call):
             return Finding("FAIL", f"The record has no {' and no '.join(missing)}.", _IDS)
-        recorded = (
-            f"{len(call.prompt_token_ids or ())} prompt ids and {call.reply_tokens} reply ids"
-        )
+        prompt_ids = len(call.prompt_token_ids or ())
+        recorded = f"{prompt_ids} prompt ids and {call.reply_tokens} reply ids"
         return Finding("ok", f"{recorded} are recorded, with logprobs.")
 
     def overflow(self) -> Finding:
@@ -99,6 +97,17 @@ class Probes:
         call = self.session.chat(self._body(messages, **fields))
         _require_served(call)
         return call
+
+
+def _missing_ids(call: Call) -> list[str]:
+    missing = []
+    if not call.prompt_token_ids:
+        missing.append("prompt ids")
+    if not call.choices or not all(choice.token_ids for choice in call.choices):
+        missing.append("reply ids")
+    if not call.choices or not all(choice.logprobs for choice in call.choices):
+        missing.append("logprobs")
+    return missing
 
 
 def _require_served(call: Call) -> None:

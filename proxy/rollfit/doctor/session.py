@@ -13,12 +13,12 @@ from rollfit.doctor.finding import FailedCheckError
 T = TypeVar("T")
 
 
-class Upstream(msgspec.Struct):
+class UpstreamStatus(msgspec.Struct):
     url: str
     up: bool
 
 
-class Model(msgspec.Struct):
+class ModelStatus(msgspec.Struct):
     name: str
     window: int | None
     server_version: str | None
@@ -32,11 +32,11 @@ class Status(msgspec.Struct):
     max_prompt_tokens: int | None
     max_response_tokens: int | None
     on_overflow: str
-    upstreams: list[Upstream]
-    models: list[Model]
+    upstreams: list[UpstreamStatus]
+    models: list[ModelStatus]
 
 
-class _Page(msgspec.Struct):
+class _CallsPage(msgspec.Struct):
     calls: list[Call]
 
 
@@ -60,14 +60,15 @@ class Session:
                 "Pass --api-key the key that agents use. If vLLM has a key of its own, "
                 "give it to `rollfit serve --upstream-key`.",
             )
-        calls = self._read(_Page, "/rollfit/calls", rollout_id=rollout_id).calls
-        if not calls:
+        # Without `values=all`, an older reason would stand in for one that has its own remedy.
+        page = self._read(_CallsPage, "/rollfit/calls", rollout_id=rollout_id, values="all")
+        if not page.calls:
             raise FailedCheckError(
                 f"The call got status {reply.status_code} and left no record.",
                 "Check the store's disk and rollfit's log. --url must name one gateway, "
                 "not a load balancer.",
             )
-        return calls[-1]
+        return page.calls[-1]
 
     def _read(self, shape: type[T], path: str, **query: str) -> T:
         reply = self._send("GET", path, params=query, headers=self._admin)
@@ -100,4 +101,6 @@ class Session:
 
 
 def _bearer(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    if not key:
+        return {}
+    return {"Authorization": f"Bearer {key}"}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollfit.core.record import Profile
 from rollfit.doctor.finding import FailedCheckError, Finding
-from rollfit.doctor.session import Model, Status
+from rollfit.doctor.session import ModelStatus, Status
 
 
 class Trainer(NamedTuple):
@@ -42,9 +42,11 @@ def upstream(status: Status) -> Finding:
     return error.finding
 
 
-def choose_model(status: Status, name: str | None) -> tuple[Model, int]:
+def choose_model(status: Status, name: str | None) -> tuple[ModelStatus, int]:
     """The model to probe, and its window."""
-    models = [model for model in status.models if name in (None, model.name)]
+    models = status.models
+    if name is not None:
+        models = [model for model in models if model.name == name]
     if status.models and not models:
         served = ", ".join(repr(model.name) for model in status.models)
         raise FailedCheckError(f"{name!r} is not served.", f"Give --model one of {served}.")
@@ -58,12 +60,10 @@ def choose_model(status: Status, name: str | None) -> tuple[Model, int]:
 
 
 def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
-    caps = f"prompt cap {status.max_prompt_tokens}, response cap {status.max_response_tokens}"
-    fine = Finding("ok", f"{status.trainer}, {caps}.")
     name = status.trainer
     if name == "auto":
         name = trainer.profile or "generic"
-    findings = [*_caps(status, name, trainer)]
+    findings = list(_caps(status, name, trainer))
     if trainer.profile and trainer.profile != name:
         findings.append(
             Finding(
@@ -84,7 +84,10 @@ def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
                 f"Start vLLM with --max-model-len {total}, or lower the trainer's limits.",
             )
         )
-    return findings or [fine]
+    if findings:
+        return findings
+    caps = f"prompt cap {status.max_prompt_tokens}, response cap {status.max_response_tokens}"
+    return [Finding("ok", f"{status.trainer}, {caps}.")]
 
 
 def _caps(status: Status, profile: str, trainer: Trainer) -> Iterator[Finding]:
