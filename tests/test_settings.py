@@ -1,4 +1,5 @@
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -29,6 +30,11 @@ def _own_folder_and_environment(monkeypatch, tmp_path):
     ("flags", "remedy"),
     [
         ("--admin_key=CANARY", "--help"),
+        ("--admin_key CANARY", "--help"),
+        ("--store-text CANARY", "belongs to no flag"),
+        ("--store-text=CANARY", "--store-text"),
+        ("--api-key --admin-key CANARY", "'--api-key' requires an argument"),
+        ("--truncate --admin-key=CANARY", "'--truncate' requires an argument"),
         ("--truncate middle", "history"),
         ("--max-prompt-tokens 0", "--max-prompt-tokens should be greater than or equal to 1"),
         ("--max-model-len 4k", "--max-model-len should be a valid integer"),
@@ -76,6 +82,22 @@ def test_the_environment_sets_what_flags_do_not(monkeypatch, capsys):
     assert (settings.admin_key.get_secret_value(), settings.api_key) == ("secret", None)
     monkeypatch.setenv("ROLLFIT_MAX_MODEL_LEN", "big")
     assert "ROLLFIT_MAX_MODEL_LEN should be" in refusal(capsys)
+
+
+def test_a_flag_wins_over_its_variable_only_if_it_is_given(monkeypatch):
+    served = []
+    monkeypatch.setattr("rollfit.cli.serve.logging", Mock())  # the root logger is pytest's
+    monkeypatch.setattr("rollfit.server.process.serve", served.append)
+    for name, value in {"STORE_TEXT": "1", "TRUNCATE": "off", "UPSTREAM": "127.0.0.1:1"}.items():
+        monkeypatch.setenv(f"ROLLFIT_{name}", value)
+    for flags in ["", "--truncate all --upstream 127.0.0.1:2 --upstream=127.0.0.1:3"]:
+        with pytest.raises(SystemExit) as stop:
+            main(["serve", *flags.split()])
+        assert stop.value.code == 0
+    assert [(each.store_text, each.truncate, each.upstream) for each in served] == [
+        (True, "off", ["http://127.0.0.1:1"]),
+        (True, "all", ["http://127.0.0.1:2", "http://127.0.0.1:3"]),
+    ]
 
 
 def test_every_flag_is_documented():

@@ -1,13 +1,15 @@
-"""The `rollfit` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `rollfit` command. Each subcommand is a module with a click command of the same name."""
 
-import argparse
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import click
+
 from rollfit import __version__
+from rollfit.cli.flags import HELP_FLAGS
 from rollfit.core.errors import RollfitError
 
 _COMMANDS = {
@@ -19,31 +21,58 @@ _COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+class _LazyGroup(click.Group):
+    """Only the chosen command pays for its imports."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"rollfit.cli.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        command.help = _COMMANDS[cmd_name]
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup, no_args_is_help=False)
+@click.version_option(__version__, message="rollfit %(version)s")
+def _rollfit() -> None:
+    """Fit, flag and record the calls of RL agents."""
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="rollfit", description="Fit, flag and record the calls of RL agents.")
-    parser.add_argument("--version", action="version", version=f"rollfit {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if arguments[:1] == [name]:  # only the chosen command pays for its imports
-            module = importlib.import_module(f"rollfit.cli.{name}")
-            module.configure(command)
-            command.set_defaults(run=module.run, reject=command.error)
-    args, unknown = parser.parse_known_args(arguments)
-    if unknown:  # without its value, which may be a key behind a mistyped flag
-        args.reject(f"unknown argument {unknown[0].partition('=')[0]}")
+    if argv is None:
+        argv = sys.argv[1:]
+    # Not click's own main(): it reports in several lines, and exits with 1 on a signal.
+    context = click.Context(_rollfit, info_name="rollfit", help_option_names=HELP_FLAGS)
     try:
-        sys.exit(args.run(args))
+        with context:
+            _rollfit.parse_args(context, list(argv))
+            _rollfit.invoke(context)
+    except click.exceptions.Exit as stop:
+        sys.exit(stop.exit_code)
+    except click.UsageError as error:
+        name = _name(context)
+        print(f"{name}: {error.format_message()} See `{name} --help`.", file=sys.stderr)
+        sys.exit(2)
     except RollfitError as error:
-        sys.exit(f"rollfit {args.command}: {error}")
+        sys.exit(f"{_name(context)}: {error}")
     except BrokenPipeError:
+        # Python flushes standard output once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
+    sys.exit(0)
+
+
+def _name(context: click.Context) -> str:
+    if context.invoked_subcommand:
+        return f"rollfit {context.invoked_subcommand}"
+    return "rollfit"

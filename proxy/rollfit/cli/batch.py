@@ -1,22 +1,38 @@
 """`rollfit batch`: a training batch as an .npz file, and its metrics as JSON."""
 
-import argparse
 import dataclasses
 import json
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_type_hints
 
+import click
 import numpy as np
 
-from rollfit.cli.files import add_step_flag, add_store_flag, named_stores, output
+from rollfit.cli import flags
+from rollfit.cli.files import output, step_flag, store_flag
 from rollfit.core.record import Rollout
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, build_batch
-from rollfit.training.options import CutReplies, CutTasks
 
+# Every field of BatchOptions is a flag. One that is on by default is turned off by --no-NAME.
+_HELP = {
+    "max_prompt_tokens": "a row's prompt width",
+    "max_response_tokens": "its response width, for all turns",
+    "pad_token_id": "for padding and minimal rows",
+    "overflow_reward": "for agents that overflowed and died without one",
+    "max_drop_rate": "fail above this share of dropped rollouts",
+    "cut_tasks": "rollouts whose task was cut",
+    "cut_replies": "replies that ran into a limit",
+    "penalty_tokens": "the penalty's ramp (default: a fifth of the limit)",
+    "penalty_factor": "the penalty at the limit",
+    "normalize_std": "do not divide advantages by the group's standard deviation",
+    "logprobs": "train on replies without logprobs, and write no rollout_log_probs",
+    "ranks": "give each of these a token to train on",
+    "micro_batch_size": "and each micro-batch of this many rows",
+}
 _WARNINGS = {
     "unfinished": "attempts have calls but no finish, and were left out",
     "stray_calls": "calls name no rollout or came after its finish, and were left out",
@@ -26,53 +42,37 @@ _WARNINGS = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    def option(flag: str, summary: str, **how: Any) -> None:
-        default = getattr(BatchOptions, flag[2:].replace("-", "_"), None)
-        summary += "" if default is None else f" (default: {default})"
-        metavar = {int: "N", float: "F"}.get(how.get("type", str))
-        parser.add_argument(flag, default=default, help=summary, metavar=metavar, **how)
-
-    add_store_flag(parser)
-    add_step_flag(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
-    option("--max-prompt-tokens", "a row's prompt width", type=int, required=True)
-    option("--max-response-tokens", "its response width, for all turns", type=int, required=True)
-    option("--pad-token-id", "for padding and minimal rows", type=int)
-    option("--overflow-reward", "for agents that overflowed and died without one", type=float)
-    option("--max-drop-rate", "fail above this share of dropped rollouts", type=float)
-    option("--cut-tasks", "rollouts whose task was cut", choices=get_args(CutTasks))
-    option("--cut-replies", "replies that ran into a limit", choices=get_args(CutReplies))
-    option("--penalty-tokens", "the penalty's ramp (default: a fifth of the limit)", type=int)
-    option("--penalty-factor", "the penalty at the limit", type=float)
-    option("--ranks", "give each of these a token to train on", type=int)
-    option("--micro-batch-size", "and each micro-batch of this many rows", type=int)
-    for name, summary in {
-        "normalize_std": "do not divide advantages by the group's standard deviation",
-        "logprobs": "train on replies without logprobs, and write no rollout_log_probs",
-    }.items():
-        flag = f"--no-{name.replace('_', '-')}"
-        parser.add_argument(flag, dest=name, action="store_false", help=summary)
+def _option_flags() -> Iterator[click.Parameter]:
+    annotations = get_type_hints(BatchOptions)
+    for field in dataclasses.fields(BatchOptions):
+        yield flags.for_field(
+            field.name,
+            annotations[field.name],
+            getattr(BatchOptions, field.name, None),
+            _HELP.get(field.name, ""),
+            required=field.default is dataclasses.MISSING,
+        )
 
 
-def run(args: argparse.Namespace) -> int:
-    names = [field.name for field in dataclasses.fields(BatchOptions)]
-    options = BatchOptions(**{name: getattr(args, name) for name in names})
-    stores = named_stores(args)
+@click.command(cls=flags.Command, params=list(_option_flags()))
+@store_flag
+@step_flag
+@click.option("--out", type=Path, required=True, metavar="FILE.npz")
+def batch(stores: list[Path], step: int | None, out: Path, **fields: Any) -> None:
+    options = BatchOptions(**flags.given(fields))
     rollouts: list[Rollout] = []
-    outside: Counter[str] = Counter()
-    with output(args.out, stores) as file:
+    left_out: Counter[str] = Counter()
+    with output(out, stores) as file:
         for store in stores:
             with Reader(store) as reader:
-                rollouts += [rollout for _, rollout in reader.rollouts(args.step)]
-                outside["rollfit/unfinished"] += reader.unfinished()
-                outside["rollfit/stray_calls"] += reader.stray_calls()
-        _warn(outside)  # first, since it may explain why there is no batch
-        batch = build_batch(rollouts, options, step=args.step)
-        np.savez_compressed(file, **batch.arrays)  # type: ignore[arg-type]
-    _warn(batch.metrics)
-    print(json.dumps({**batch.metrics, **outside}, indent=2))
-    return 0
+                rollouts += [rollout for _, rollout in reader.rollouts(step)]
+                left_out["rollfit/unfinished"] += reader.unfinished()
+                left_out["rollfit/stray_calls"] += reader.stray_calls()
+        _warn(left_out)  # first, since it may explain why there is no batch
+        built = build_batch(rollouts, options, step=step)
+        np.savez_compressed(file, **built.arrays)  # type: ignore[arg-type]
+    _warn(built.metrics)
+    print(json.dumps({**built.metrics, **left_out}, indent=2))
 
 
 def _warn(metrics: Mapping[str, float]) -> None:

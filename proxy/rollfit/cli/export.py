@@ -1,44 +1,55 @@
 """`rollfit export`: a store as JSON lines, one for each call and one for each finished rollout."""
 
-import argparse
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
+import click
 from msgspec.structs import asdict
 
-from rollfit.cli.files import add_step_flag, add_store_flag, named_stores, output
+from rollfit.cli import flags
+from rollfit.cli.files import output, step_flag, store_flag
 from rollfit.core import wire
 from rollfit.store.reader import Reader
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add_store_flag(parser)
-    add_step_flag(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: standard output)")
+@click.command(cls=flags.Command)
+@store_flag
+@step_flag
+@click.option("--out", type=Path, metavar="FILE", help="(default: standard output)")
+def export(stores: list[Path], step: int | None, out: Path | None) -> None:
+    if out:
+        with output(out, stores) as file:
+            lines = _write(file, stores, step)
+    else:
+        lines = _write(sys.stdout.buffer, stores, step)
+    if lines:
+        return
+    cause = "no call is recorded"
+    if step is not None:
+        cause = "no rollout finished in that step"
+    print(f"rollfit export: nothing to write: {cause}.", file=sys.stderr)
 
 
-def run(args: argparse.Namespace) -> int:
-    stores, lines = named_stores(args), 0
-    with output(args.out, stores) if args.out else nullcontext(sys.stdout.buffer) as file:
-        for store in stores:
-            with Reader(store) as reader:
-                for line in _lines(reader, args.step):
-                    file.write(wire.dumps(line) + b"\n")
-                    lines += 1
-        file.flush()
-    if not lines:
-        cause = "no call is recorded" if args.step is None else "no rollout finished in that step"
-        print(f"rollfit export: nothing to write: {cause}.", file=sys.stderr)
-    return 0
+def _write(file: BinaryIO, stores: list[Path], step: int | None) -> int:
+    """Returns the number of lines."""
+    lines = 0
+    for store in stores:
+        with Reader(store) as reader:
+            for line in _lines(reader, step):
+                file.write(wire.dumps(line) + b"\n")
+                lines += 1
+    file.flush()
+    return lines
 
 
 def _lines(reader: Reader, step: int | None) -> Iterator[wire.Json]:
     # Rollouts first, each after its own calls, so that on a live store none names a missing call.
     written: set[str] = set()
     for _, rollout in reader.rollouts(step):
-        yield from ({"type": "call", **asdict(call)} for call in rollout.calls)
+        for call in rollout.calls:
+            yield {"type": "call", **asdict(call)}
         ids = [call.id for call in rollout.calls]
         yield {"type": "rollout", **asdict(rollout), "calls": ids}
         written.update(ids)

@@ -1,0 +1,89 @@
+"""What all commands share: how their flags are read, and how a typed field becomes a flag."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import click
+from click.core import ParameterSource
+
+HELP_FLAGS = ["-h", "--help"]
+
+_NUMBERS = {int: "N", float: "F"}
+
+
+class Command(click.Command):
+    """A command whose errors quote no stray argument, since it may be a key."""
+
+    allow_extra_args = True  # click's own refusal would quote them
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        self._require_values(ctx, args)
+        if super().parse_args(ctx, args):
+            ctx.fail("An argument belongs to no flag.")
+        return []
+
+    def _require_values(self, ctx: click.Context, args: list[str]) -> None:
+        """click takes whatever follows: `--api-key $UNSET --store-text` would set that key."""
+        options = [param for param in self.params if isinstance(param, click.Option)]
+        with_value = {option.opts[0] for option in options if not option.is_flag}
+        for argument, following in pairwise(args):
+            is_flag = following.startswith("--") or following in HELP_FLAGS
+            if argument in with_value and is_flag:
+                ctx.fail(f"Option '{argument}' requires an argument.")
+
+
+def for_field(
+    name: str,
+    annotation: object,
+    default: object,
+    summary: str,
+    *,
+    required: bool = False,
+    metavar: str | None = None,
+    parse_numbers: bool = True,
+) -> click.Option:
+    """The flag that sets a field. Its default is only shown: pass on just what was `given`."""
+    words = name.replace("_", "-")
+    kind = _without_none(annotation)
+    if kind is bool and default:
+        return click.Option([f"--no-{words}", name], is_flag=True, callback=_negated, help=summary)
+    if kind is bool:
+        return click.Option([f"--{words}"], is_flag=True, help=summary)
+
+    if isinstance(default, list):
+        default = ", ".join(default)
+    if default is not None:
+        summary += f" (default: {default})"
+
+    parse: Any = str
+    if get_origin(kind) is Literal:
+        parse = click.Choice(get_args(kind))
+    elif kind in _NUMBERS and parse_numbers:
+        parse = kind
+    return click.Option(
+        [f"--{words}"],
+        type=parse,
+        required=required,
+        multiple=get_origin(kind) is list,
+        metavar=metavar or _NUMBERS.get(kind),
+        help=summary,
+    )
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values whose flags are on the command line."""
+    source = click.get_current_context().get_parameter_source
+    names = [name for name in values if source(name) is ParameterSource.COMMANDLINE]
+    return {name: values[name] for name in names}
+
+
+def _without_none(annotation: object) -> Any:
+    if get_origin(annotation) in (Union, UnionType):
+        return next(kind for kind in get_args(annotation) if kind is not NoneType)
+    return annotation
+
+
+def _negated(_context: click.Context, _flag: click.Parameter, value: bool) -> bool:
+    return not value
