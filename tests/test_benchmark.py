@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks import model, page, table, upstream
-from benchmarks.gateways import Rollfit, UnfairRunError
+from benchmarks.gateways import Released, Rollfit, UnfairRunError
 from benchmarks.load import Load, Target
 from benchmarks.rollouts import GROUP, rollouts
 from benchmarks.runner import Runner
@@ -89,6 +90,29 @@ def test_a_run_in_which_rollfit_did_less_than_its_work_is_refused(built, server,
         gateway.audit({rollout.id}, calls)
     with pytest.raises(UnfairRunError, match="expected 4 records"):
         Rollfit(server.url, tmp_path).audit({rollout.id}, calls + 1)
+
+
+def test_the_release_runs_from_its_own_commit(built, server, tmp_path):
+    gateway = Released(server.url, tmp_path)
+    where = [gateway.server.command[0], "-c", "import rollfit; print(rollfit.__file__)"]
+    assert subprocess.check_output(where, env=gateway.server.env, text=True).startswith(
+        str(tmp_path)
+    )
+    rollout, *_ = group(built)
+    with gateway.server:
+        calls = Load(1).run(gateway.target, [rollout]).calls
+    assert calls
+    gateway.audit({rollout.id}, calls)
+
+
+def test_the_release_is_a_baseline_and_no_peer():
+    times = {"rollfit": 2.2, "released": 2, "rllm": 11}
+    figures = {name: [{"cpu_ms": ms, "chunk_us": 7}] for name, ms in times.items()}
+    text = " ".join(table.tables(dict.fromkeys(["8k", "64k", "stream"], figures)).split())
+    for size in ("8k", "64k"):
+        assert f"| CPU at {size} / the release | 2.2 / 2 ms | 1.1 | ≤ 1.05 | **missed** |" in text
+        assert f"| CPU at {size} / best recording peer | 2.2 / 11 ms |" in text
+    assert "| CPU per streamed chunk / the release | 7 / 7 µs | 1 | ≤ 1.05 | met |" in text
 
 
 def test_the_page_holds_medians_against_the_best_peer(tmp_path):
