@@ -8,12 +8,12 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
+from rollfit.core.profiles import PROFILES, ProfileName, Setup
 from rollfit.core.wire import loads
-from rollfit.fitting.budget import UNBOUNDED, Budget, default_min_reply
+from rollfit.fitting.budget import Budget, default_min_reply
 from rollfit.fitting.fit import Truncate
 from rollfit.fitting.texts import FLOOR
 
-_AGL1_PROMPT_LIMIT = 2048  # its default trajectory_max_prompt_length
 _MOST_TOKENS = 1 << 26
 
 
@@ -65,7 +65,7 @@ class Settings(BaseSettings):
     on_breaker: Literal["error", "warn"] = Field(
         "error", description="whether an open breaker turns placeholders into errors"
     )
-    trainer: Literal["auto", "generic", "agl-0", "agl-1"] = Field(
+    trainer: Literal["auto", ProfileName] = Field(
         "auto", description="the shape of a placeholder's ids"
     )
 
@@ -102,16 +102,28 @@ class Settings(BaseSettings):
                 problem = f"{source} {problem}"
             raise ConfigError(f"{problem}.") from None
 
-    def budget(self, window: int | None) -> Budget:
+    def budget(self, stated_window: int | None) -> Budget:
         """The limits of a call to a model whose server states this window."""
-        window = min(window or UNBOUNDED, self.max_model_len or UNBOUNDED)
-        least = self.min_response_tokens
+        window = min(filter(None, (stated_window, self.max_model_len)), default=None)
+        min_reply = self.min_response_tokens
+        if min_reply is None or (window and min_reply >= window):
+            min_reply = default_min_reply(window)
         return Budget(
             window,
-            least if least and least < window else default_min_reply(window),
+            min_reply,
             self.max_prompt_tokens,
             self.max_response_tokens,
             self.max_observation_tokens,
+        )
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(
+            trainer=self.trainer,
+            window=self.max_model_len,
+            prompt_cap=self.max_prompt_tokens,
+            cuts_tasks=self.truncate == "all",
+            answers_with_errors="error" in (self.on_overflow, self.on_bad_request),
         )
 
     @field_validator("upstream", mode="before")
@@ -157,19 +169,8 @@ class Settings(BaseSettings):
                 "--admin-key equals a key that agents or upstream see, so an agent could write "
                 "its own reward. Give it a key of its own"
             )
-        if self.trainer == "agl-0" and "error" in (self.on_overflow, self.on_bad_request):
-            raise ValueError(
-                "--trainer agl-0 cannot answer with errors: a 400 becomes an empty row and crashes "
-                "that trainer. Leave --on-overflow and --on-bad-request at placeholder, or use "
-                "rollfit's adapter with --trainer generic"
-            )
-        too_wide = not self.max_prompt_tokens and (window or 0) > _AGL1_PROMPT_LIMIT
-        if self.trainer == "agl-1" and too_wide:
-            raise ValueError(
-                f"--trainer agl-1 with a window of {window} and no prompt cap loses rows in "
-                f"silence: that trainer discards prompts over its limit ({_AGL1_PROMPT_LIMIT} by "
-                "default). Set --max-prompt-tokens to its trajectory_max_prompt_length"
-            )
+        if self.trainer != "auto" and (objection := PROFILES[self.trainer].objection(self.setup)):
+            raise ValueError(objection)
         return self
 
 

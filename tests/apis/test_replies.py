@@ -14,10 +14,13 @@ from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
+from rollfit.core.gather import gather
 from rollfit.core.wire import dumps, loads
+from rollfit.engines.vllm.engine import Vllm
 from tests.apis import conversation
 from tests.apis.conversation import OSLO, ZURICH, chat_call
 
+VLLM = Vllm()
 HEAD = {"id": "chatcmpl-abc", "created": 7, "model": "m"}
 USAGE = {
     "prompt_tokens": 3,
@@ -41,7 +44,8 @@ EVENT = {RESPONSES: TypeAdapter(ResponseStreamEvent), MESSAGES: TypeAdapter(RawM
 def plain(api, message, ending=None, head=None, **request):
     choice = {"message": message, "finish_reason": "stop", **SAMPLED, **(ending or {})}
     body = {**HEAD, "prompt_token_ids": [1, 2, 3], "choices": [choice], "usage": USAGE}
-    reply = api.reply(dumps({**body, **(head or {})}), {**REQUEST[api], **request})
+    whole = gather([VLLM.decode(dumps({**body, **(head or {})}))])
+    reply = api.plain({**REQUEST[api], **request}).end(whole)
     kind = Response if api is RESPONSES else anthropic.types.Message
     return kind.model_validate_json(reply, strict=True)
 
@@ -65,10 +69,12 @@ def streamed(api, fragments, ending=None, head=None, error=None, **request):
     first = {"prompt_token_ids": [1, 2, 3], "choices": [{"delta": {"content": ""}}], **(head or {})}
     last = {"choices": [{"delta": {}, "finish_reason": "stop", **SAMPLED, **(ending or {})}]}
     chunks = [first, *({"choices": [{"delta": delta}]} for delta in fragments), last]
-    data = b"".join(writer.chunk(dumps({**HEAD, **chunk})) for chunk in chunks)
+    chunks = [VLLM.decode(dumps({**HEAD, **chunk})) for chunk in chunks]
+    data = b"".join(map(writer.chunk, chunks))
     if error:
         return data + writer.error(error)
-    return data + writer.usage(dumps({**HEAD, "choices": [], "usage": USAGE})) + writer.done()
+    usage = VLLM.decode(dumps({**HEAD, "choices": [], "usage": USAGE}))
+    return data + writer.chunk(usage) + writer.end(gather([*chunks, usage]))
 
 
 def events(api, data):
@@ -120,8 +126,8 @@ def test_a_reply_sent_back_as_history_is_the_message_that_the_model_wrote():
     items = [item.to_dict() for item in plain(RESPONSES, FULL).output]
     turn = {"role": "assistant", "content": plain(MESSAGES, FULL).to_dict()["content"]}
     expected = [{"role": "assistant", **FULL}]
-    assert RESPONSES.to_upstream({"input": items})["messages"] == expected
-    assert MESSAGES.to_upstream({"messages": [turn]})["messages"] == expected
+    assert RESPONSES.read({"input": items}, ())["messages"] == expected
+    assert MESSAGES.read({"messages": [turn]}, ())["messages"] == expected
 
 
 @pytest.mark.parametrize("index", [None, 0])

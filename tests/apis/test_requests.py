@@ -14,9 +14,9 @@ from rollfit.apis.messages import MESSAGES
 from rollfit.apis.messages import request as messages_request
 from rollfit.apis.responses import RESPONSES
 from rollfit.apis.responses import request as responses_request
-from rollfit.apis.translation.prompt import VLLM_FIELDS
 from rollfit.core.errors import HttpError
 from rollfit.core.wire import dumps, loads
+from rollfit.engines.vllm.requests import OWN_FIELDS
 from tests.apis import conversation
 from tests.apis.conversation import SCHEMA, chat_call, texts, tool_result, tool_use
 from tests.support.servers import ROOT
@@ -30,6 +30,10 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "output", "schema": SCH
 HI = {"role": "user", "content": "Hi"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 EPHEMERAL = {"cache_control": {"type": "ephemeral"}}
+
+
+def to_chat(api, document):
+    return api.read(document, OWN_FIELDS)
 
 
 def user(*content):
@@ -225,14 +229,14 @@ def test_honoured(api, change, effect):
     request = {**BASE[api], **change}
     before = copy.deepcopy(request)
     expected = {**conversation.CHAT, **effect}
-    assert api.to_upstream(request) == {k: v for k, v in expected.items() if v is not None}
+    assert to_chat(api, request) == {k: v for k, v in expected.items() if v is not None}
     assert request == before
 
 
 @pytest.mark.parametrize(("api", "change", "param", "remedy"), REFUSED)
 def test_refused_with_a_remedy(api, change, param, remedy):
     with pytest.raises(HttpError, match=re.escape(remedy)) as caught:
-        api.to_upstream({**BASE[api], **change})
+        to_chat(api, {**BASE[api], **change})
     assert (caught.value.status, caught.value.param) == (400, param)
     assert caught.value.message.startswith(f"`{param}` ")
 
@@ -253,19 +257,19 @@ def test_a_field_of_the_sdk_is_ignored_only_if_the_docs_say_so(api, params):
     for name in params.__annotations__.keys() - documented:
         for value in ("x", 7, True, ["x"], {"x": 1}):
             try:
-                assert api.to_upstream({**BASE[api], name: value}) != conversation.CHAT, name
+                assert to_chat(api, {**BASE[api], name: value}) != conversation.CHAT, name
             except HttpError as error:
                 assert error.param.startswith(name)
 
 
 def test_the_docs_name_every_refused_and_every_forwarded_field():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/apis.md").read_text()))
-    assert named >= {*responses_request.REFUSED, *messages_request.REFUSED, *VLLM_FIELDS}
+    assert named >= {*responses_request.REFUSED, *messages_request.REFUSED, *OWN_FIELDS}
 
 
 def test_a_refusal_holds_little_of_the_clients_text():
     with pytest.raises(HttpError) as caught:
-        RESPONSES.to_upstream({"input": "Hi", "\ud800\n\x1b" + "x" * 10_000: 1})
+        to_chat(RESPONSES, {"input": "Hi", "\ud800\n\x1b" + "x" * 10_000: 1})
     assert caught.value.message.isprintable()
     assert len(caught.value.message) < 200
 
@@ -276,7 +280,7 @@ def test_tool_input_nested_too_deeply_is_refused():
         nested = {"a": nested}
     turn = {"role": "assistant", "content": [{**tool_use("a", ""), "input": nested}]}
     with pytest.raises(HttpError, match="nested too deeply"):
-        MESSAGES.to_upstream({"messages": [turn]})
+        to_chat(MESSAGES, {"messages": [turn]})
 
 
 def places(value):
@@ -298,7 +302,7 @@ JUNK = st.recursive(
 
 def translates_or_refuses(api, request):
     try:
-        assert loads(dumps(api.to_upstream(request)))["messages"]
+        assert loads(dumps(to_chat(api, request)))["messages"]
     except HttpError as error:
         assert error.status == 400
         assert loads(api.error(error))["error"]["message"] == error.message

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollfit.core import capture, request, sse
+from rollfit.core import request, sse
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
-from rollfit.core.version import lacks_token_ids
+from rollfit.core.gather import gather
 from rollfit.core.wire import dumps, loads
+from rollfit.engines.vllm import replies
+from rollfit.engines.vllm.requests import lacks_token_ids
 
 pieces = st.sampled_from([b"data:", b"data: ", b"\n", b"\r", b"\r\n", b": hi", b"event: x", b" "])
 streams = st.lists(pieces | st.binary(max_size=4), max_size=40).map(b"".join)
@@ -43,9 +45,9 @@ def test_events_survive_any_line_end_and_comments(texts, line_end, cuts):
 @given(st.binary() | st.text('{}[]":,01eN-\\ud8').map(str.encode))
 def test_readers_raise_only_their_own_error(data):
     with contextlib.suppress(HttpError):
-        assert isinstance(request.read(data), dict)
+        assert isinstance(request.read(data)[0], dict)
     with contextlib.suppress(ValueError):
-        assert isinstance(json.loads(capture.decode(data)[1]), dict)
+        assert isinstance(json.loads(replies.decode(data).data), dict)
 
 
 @pytest.mark.parametrize(("depth", "accepted"), [(128, True), (129, False), (100_000, False)])
@@ -57,7 +59,7 @@ def test_nesting_has_a_limit(depth, accepted):
 
 def test_what_only_python_writes_is_read_and_written_as_valid_json():
     assert dumps(loads(b'{"a": NaN, "b": "\\udc80"}')) == b'{"a": null, "b": "\\udc80"}'
-    assert request.read(b'\xef\xbb\xbf{"a": 1}') == {"a": 1}
+    assert request.read(b'\xef\xbb\xbf{"a": 1}')[0] == {"a": 1}
 
 
 @pytest.mark.parametrize("url", ["http://h:1", "http://h:1/", "http://h:1/v1/", " h:1", "h:1/v1"])
@@ -75,7 +77,6 @@ def test_only_old_releases_lack_token_ids():
 def test_a_long_replys_prompt_ids_are_its_own(ids, elsewhere):
     text = '"prompt_token_ids":[9]' * 300
     reply = {"choices": [{"message": {"content": text}}], "prompt_token_ids": ids, **elsewhere}
-    taken = capture.Capture(1)
-    taken.add(capture.decode(dumps(reply))[0])
+    taken = gather([replies.decode(dumps(reply))])
     assert taken.prompt_ids == (dumps(ids) if ids and len(ids) > 2 else None)
-    assert taken.choices([1], None)[0].text == text
+    assert taken.generations[0].joined("text") == text

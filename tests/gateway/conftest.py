@@ -7,13 +7,13 @@ import httpx
 import pytest
 import uvicorn
 
-from rollfit.prompts.local import LocalCounter
+from rollfit.engines.vllm import rendering
 from rollfit.server.app import create_app
 from rollfit.settings import Settings
 from tests.support import servers
 from tests.support.clients import Agent, Fake
 
-_load_once = functools.cache(LocalCounter.load)
+_load_once = functools.cache(rendering.load_counter)
 
 
 @pytest.fixture(scope="session")
@@ -34,9 +34,14 @@ def other_fake(_fakes):
 
 
 @pytest.fixture
+def three_fakes(_fakes):
+    return [_fakes(number).reset() for number in range(3)]
+
+
+@pytest.fixture
 def serve(request, tmp_path, monkeypatch):
     """Start a gateway in this process, on a real socket, by default in front of the fake."""
-    monkeypatch.setattr(LocalCounter, "load", _load_once)
+    monkeypatch.setattr(rendering, "load_counter", _load_once)
     numbers = itertools.count()
 
     def start(upstream=None, *, transport=None, ready=True, **flags):
@@ -62,6 +67,7 @@ def serve(request, tmp_path, monkeypatch):
                 return agent.get("/ready" if ready else "/health").is_success
 
         servers.wait_for(is_up, 120)
+        agent.loop = server.servers[0].get_loop()
         return agent
 
     with contextlib.ExitStack() as stack:

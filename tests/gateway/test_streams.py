@@ -3,15 +3,13 @@
 import json
 import math
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import openai
 import pytest
 
 from tests.support.clients import CHAT, events
-from tests.support.servers import MODEL, fetch, wait_for
+from tests.support.servers import MODEL, wait_for
 from tests.support.words import user
 
 both = pytest.mark.parametrize("stream", [False, True])
@@ -63,6 +61,37 @@ def test_tool_calls_and_ids_on_empty_deltas_are_reassembled(serve):
     (choice,) = agent.call()["choices"]
     assert (choice["token_ids"], choice["reasoning"]) == ([4, 5, 6, 7, 8, 2], "Hm\u2028")
     assert choice["tool_calls"] == [{"id": "c", "type": "function", "function": TOOL_CALL}]
+
+
+@pytest.mark.parametrize("index", [0, None])
+@pytest.mark.parametrize("ids", [("a", "b"), ("a", "a"), (None, None)])
+@pytest.mark.parametrize("together", [False, True])
+def test_whole_streamed_calls_with_one_index_stay_apart(serve, fake, index, ids, together):
+    functions = [TOOL_CALL, TOOL_CALL | {"arguments": '{"path": "b"}'}]
+    calls = [{"index": index, "id": i, "function": f} for i, f in zip(ids, functions, strict=True)]
+    parts = [calls] if together else [[call] for call in calls]
+    sent = [*(chunk({"tool_calls": part}, [5]) for part in parts), chunk({}, [2], "tool_calls")]
+    agent = serve()
+    fake.script(*[{"events": [*sent, "[DONE]"]}] * 3)
+    agent.chat(stream=True)
+    response = events(agent.post("/v1/responses", json={"input": "Hi.", "stream": True}))[-1]
+    message = events(agent.chat(path="/v1/messages", stream=True))
+    for call in agent.calls(3):
+        assert [each["function"] for each in call["choices"][0]["tool_calls"]] == functions
+    arguments = [function["arguments"] for function in functions]
+    assert [item["arguments"] for item in response["response"]["output"]] == arguments
+    inputs = [e["delta"]["partial_json"] for e in message if e["type"] == "content_block_delta"]
+    assert list(map(json.loads, inputs)) == list(map(json.loads, arguments))
+
+
+def test_a_name_repeated_in_every_fragment_is_one_call(serve):
+    pieces = ['{"a": ', '{"b": 1}', ', "c": ', "{}", "}"]
+    parts = [{"index": 0, "function": {"name": "read", "arguments": piece}} for piece in pieces]
+    sent = [*(chunk({"tool_calls": [part]}, [5]) for part in parts), chunk({}, [2], "stop")]
+    agent = serve()
+    agent.chat(stream=True, fake={"events": [*sent, "[DONE]"]})
+    (call,) = agent.call()["choices"][0]["tool_calls"]
+    assert call["function"] == {"name": "read", "arguments": "".join(pieces)}
 
 
 def test_chunks_arrive_while_upstream_is_still_generating(serve, fake):
@@ -136,15 +165,6 @@ def test_missing_ids_and_unusable_logprobs_are_bad_output(serve, fake, stream, s
 
 
 @both
-def test_a_reply_with_no_tokens_is_sampled_once_more(serve, fake, stream):
-    agent, empty = serve(), {"token_ids": []}
-    fake.script(empty, {}, empty, empty)
-    assert [agent.chat(stream=stream).status_code for _ in range(2)] == [200, 502]
-    assert [call["drop_reason"] for call in agent.calls()] == [None, "bad_output"]
-    assert fake.state["calls"] == 4
-
-
-@both
 @pytest.mark.parametrize("script", [{"token_ids": [2]}, {"tool_calls": [TOOL_CALL]}])
 def test_a_lone_end_token_or_tool_call_is_a_sample(serve, fake, stream, script):
     agent = serve()
@@ -179,9 +199,8 @@ def test_a_client_that_leaves_cancels_upstream(serve, fake, script):
     assert agent.metric("rollfit_requests_in_flight") == 0
 
 
-def test_there_is_no_read_timeout_unless_one_is_set(serve):
-    slow = {"delay": 0.6}
-    assert serve().chat(fake=slow).status_code == 200
+def test_a_timeout_that_is_set_ends_the_call(serve):
+    slow = {"delay": 60}
     agent = serve(timeout=0.2)
     assert (agent.chat(fake=slow).status_code, agent.call()["drop_reason"]) == (504, "timeout")
 
@@ -212,24 +231,6 @@ def test_only_a_marked_retry_in_the_same_attempt_supersedes(serve):
     assert len({call["retry_of"] for call in calls[11:]} & {call["id"] for call in calls[:8]}) == 2
 
 
-def test_other_statuses_are_kept_and_not_retried(serve, fake):
-    agent = serve()
-    for status in (401, 403, 404, 429, 500, 503):
-        response = agent.chat(
-            fake={"status": status, "body": "No.", "headers": {"retry-after": "7"}}
-        )
-        assert (response.status_code, response.headers["retry-after"]) == (status, "7")
-        assert response.json()["error"]["message"] == "No."
-    assert fake.state["calls"] == agent.metric("rollfit_drops_total", reason="upstream_error") == 6
-
-
-def test_only_a_connection_that_failed_before_any_reply_is_tried_again(serve, fake):
-    agent = serve()
-    fake.script({"break_after": 0})
-    assert (agent.chat().status_code, fake.state["calls"]) == (200, 2)
-    assert (agent.chat(fake={"break_after": 0}).status_code, fake.state["calls"]) == (502, 4)
-
-
 def test_pause_holds_new_calls_and_reports_the_drain(serve, fake):
     agent, pool = serve(), ThreadPoolExecutor(2)
     running = pool.submit(agent.chat, fake={"delay": 1.5})
@@ -246,23 +247,6 @@ def test_pause_holds_new_calls_and_reports_the_drain(serve, fake):
     before, after = agent.calls()
     assert (before["weight_version"], after["weight_version"]) == (None, 7)
     assert after["timing"]["paused"] > 0 == before["timing"]["paused"]
-
-
-@both
-def test_a_call_aborted_during_a_pause_runs_again_after_it(serve, fake, stream):
-    agent = serve()
-    fake.script({"delay": 60})
-    running = ThreadPoolExecutor(1).submit(agent.chat, stream=stream)
-    wait_for(lambda: fake.state["running"])
-    agent.post("/rollfit/pause", json={"timeout": 0})
-    fetch(f"{fake.url}/pause", {})
-    assert agent.post("/rollfit/pause").json()["drained"]
-    fetch(f"{fake.url}/resume", {})
-    agent.post("/rollfit/resume", json={"weight_version": "v2"})
-    assert b"abort" not in running.result().content
-    call = agent.call()
-    assert (call["outcome"], call["weight_version"], call["notes"]) == ("passed", "v2", ["rerun"])
-    assert len(call["choices"][0]["token_ids"]) == 4
 
 
 def test_a_plain_reply_that_did_not_finish_is_no_sample(serve):
@@ -288,23 +272,3 @@ def test_a_retry_after_our_own_429_does_not_supersede_an_equal_sample(serve, fak
     assert (refused.status_code, held.result().status_code) == (429, 200)
     agent.chat(rollout="r", headers={"x-stainless-retry-count": "1"})
     assert agent.calls()[-1]["retry_of"] == refused.headers["x-request-id"]
-
-
-def test_a_call_still_being_fitted_when_a_pause_begins_waits_for_the_resume(serve, fake):
-    agent, counting, release = serve(), threading.Event(), threading.Event()
-    counter = agent.gateway.models.known[0].counter
-
-    def count_chat(body, count=counter.count_chat):
-        counting.set()
-        assert release.wait(60)
-        return count(body)
-
-    with mock.patch.object(counter, "count_chat", count_chat):
-        running = ThreadPoolExecutor(1).submit(agent.chat, padding="a" * 300_000)
-        assert counting.wait(60)
-        agent.post("/rollfit/pause", json={"timeout": 0})
-        release.set()
-        assert (agent.post("/rollfit/pause").json()["drained"], fake.state["calls"]) == (True, 0)
-    agent.post("/rollfit/resume", json={"weight_version": 2})
-    assert running.result().status_code == 200
-    assert (agent.call()["weight_version"], agent.call()["notes"]) == (2, [])

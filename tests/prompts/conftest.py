@@ -4,13 +4,13 @@ import shutil
 import pytest
 from huggingface_hub import hf_hub_download
 
-from rollfit.prompts.local import LocalCounter
+from rollfit.engines.vllm.rendering import load_counter
 from tests.support.servers import MODEL
 
 
 @pytest.fixture(scope="session")
 def counter():
-    return LocalCounter.load(MODEL)
+    return load_counter(MODEL)
 
 
 @pytest.fixture(scope="session")

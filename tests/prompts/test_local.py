@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from rollfit.core.errors import UncountableError
 from rollfit.engines.vllm.mismatch import probable_cause
+from rollfit.engines.vllm.rendering import load_counter
 from rollfit.engines.vllm.tokenize import tokenize_body
-from rollfit.prompts.local import LocalCounter
 from tests.peers.oracle.corpus import CODE, READ, SHAPES, TASK, chat, parts, user
 from tests.support.servers import MODEL, ROOT, fetch
 
@@ -28,7 +28,7 @@ ADDS_BOS = {
 
 
 def test_counts_equal_the_usage_of_a_vllm_that_generates(vllm_url):
-    counter = LocalCounter.load(MODEL, server_version=fetch(f"{vllm_url}/version")["version"])
+    counter = load_counter(MODEL, server_version=fetch(f"{vllm_url}/version")["version"])
     for shape in ("long arguments", "text parts", "thinking and refusals", "developer later"):
         body = {**SHAPES[shape], "model": MODEL, "max_tokens": 1}
         usage = fetch(f"{vllm_url}/v1/chat/completions", body, timeout=300)["usage"]
@@ -39,7 +39,7 @@ def test_counts_equal_the_usage_of_a_vllm_that_generates(vllm_url):
 
 
 def test_bos_is_counted_once_on_both_endpoints(model_folder):
-    counter = LocalCounter.load(
+    counter = load_counter(
         model_folder(tokenizer={"post_processor": ADDS_BOS}),
         chat_template="{{ bos_token }}{{ messages[0].content }}",
     )
@@ -52,7 +52,7 @@ def test_bos_is_counted_once_on_both_endpoints(model_folder):
 
 def test_a_request_with_tools_gets_the_tool_use_template(model_folder):
     templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "a b"}]
-    counter = LocalCounter.load(model_folder(tokenizer_config={"chat_template": templates}))
+    counter = load_counter(model_folder(tokenizer_config={"chat_template": templates}))
     assert [counter.count_chat(chat(TASK)), counter.count_chat(chat(TASK, tools=[READ]))] == [1, 2]
 
 
@@ -60,7 +60,7 @@ def test_padding_and_truncation_saved_with_a_tokenizer_are_ignored(model_folder)
     cut = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
     pad = {"strategy": {"Fixed": 4}, "direction": "Right", "pad_id": 0, "pad_type_id": 0}
     saved = {"truncation": cut, "padding": {**pad, "pad_token": "<|endoftext|>"}}
-    counter = LocalCounter.load(model_folder(tokenizer=saved), server_version="0.12.0")
+    counter = load_counter(model_folder(tokenizer=saved), server_version="0.12.0")
     assert [counter.count_text("a"), counter.count_text("a" + " a" * 99)] == [1, 100]
 
 
@@ -95,7 +95,7 @@ def test_what_cannot_be_counted_says_why(counter, body, cause):
 
 
 def test_a_templates_refusal_does_not_quote_the_request():
-    counter = LocalCounter.load(MODEL, chat_template="{{ raise_exception(messages[0].content) }}")
+    counter = load_counter(MODEL, chat_template="{{ raise_exception(messages[0].content) }}")
     with pytest.raises(UncountableError, match=r"^the chat template refuses this conversation$"):
         counter.count_chat(chat(user("canary")))
 
@@ -146,7 +146,7 @@ def test_without_a_jinja_template_only_prompts_are_counted(model_folder, changes
     folder = model_folder(**changes)
     for name in files:
         Path(folder, name).touch()
-    counter = LocalCounter.load(folder)
+    counter = load_counter(folder)
     assert counter.count_prompt("a b", {}) == 2
     with pytest.raises(UncountableError, match="Jinja"):
         counter.count_chat(chat(TASK))
@@ -154,16 +154,16 @@ def test_without_a_jinja_template_only_prompts_are_counted(model_folder, changes
 
 def test_what_cannot_be_loaded_says_why_in_one_line(model_folder, tmp_path):
     with pytest.raises(UncountableError, match="not a folder on this machine"):
-        LocalCounter.load(str(tmp_path / "only-on-the-server"))
+        load_counter(str(tmp_path / "only-on-the-server"))
     with pytest.raises(UncountableError, match=r"not valid Jinja \(line 2"):
-        LocalCounter.load(MODEL, chat_template="\n{% for %}")
+        load_counter(MODEL, chat_template="\n{% for %}")
     folder = model_folder()
     Path(folder, "tokenizer.json").write_text("{")
     with pytest.raises(UncountableError, match=r"\A[^\n]* cannot be loaded: [^\n]*\Z"):
-        LocalCounter.load(folder)
+        load_counter(folder)
     Path(folder, "tokenizer.json").unlink()
     with pytest.raises(UncountableError, match="no vocabulary"):
-        LocalCounter.load(folder)
+        load_counter(folder)
 
 
 @pytest.mark.slow
@@ -175,10 +175,10 @@ def test_remote_code_runs_only_if_trusted_and_loading_is_quiet(model_folder, tmp
     Path(folder, "own.py").write_text(code + "class Own(PreTrainedTokenizerFast): pass")
     script = f"""
 import sys
-from rollfit.prompts.local import LocalCounter, UncountableError
+from rollfit.engines.vllm.rendering import UncountableError, load_counter
 assert "transformers" not in sys.modules
 try:
-    print(LocalCounter.load({folder!r}, trust_remote_code={trusted}).count_text("a b"))
+    print(load_counter({folder!r}, trust_remote_code={trusted}).count_text("a b"))
 except UncountableError as error:
     print("--trust-remote-code" in str(error))
 """

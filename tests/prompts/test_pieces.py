@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from rollfit.prompts import tokenizers as engines
+from rollfit.prompts import tokenizers as libraries
 from rollfit.prompts.pieces import GENERATION, PieceCounter, choose_boundary
-from rollfit.prompts.tokenizers import choose_engine
+from rollfit.prompts.tokenizers import choose_library
 
 
 class Characters:
@@ -98,7 +98,7 @@ def test_threads_get_right_counts_while_generations_turn_over():
 )
 def test_prompts_are_cut_only_where_that_is_exact(added, prefix, safe):
     tokenizer = small_tokenizer(*added, prefix=prefix)
-    _, engine = choose_engine(tokenizer)
+    _, engine = choose_library(tokenizer)
     boundary = choose_boundary(tokenizer, engine, ["<s>a<s>b"])
     assert boundary == ("<s>" if safe else None)
     pieces = PieceCounter(engine, boundary)
@@ -113,7 +113,7 @@ def test_prompts_are_cut_only_where_that_is_exact(added, prefix, safe):
 def test_the_boundary_is_a_token_that_tool_loops_repeat_too():
     tokenizer = small_tokenizer("<a>", "<b>")
     samples = ["<a><b><a><b><a><a>", "<a><b><b>"]
-    assert choose_boundary(tokenizer, choose_engine(tokenizer)[1], samples) == "<b>"
+    assert choose_boundary(tokenizer, choose_library(tokenizer)[1], samples) == "<b>"
 
 
 def test_an_engine_that_disagrees_with_transformers_is_not_used(monkeypatch):
@@ -122,8 +122,8 @@ def test_an_engine_that_disagrees_with_transformers_is_not_used(monkeypatch):
     class Wrong:
         from_json_str = staticmethod(lambda _: other)
 
-    monkeypatch.setattr(engines.fastokens, "Tokenizer", Wrong)
-    name, engine = choose_engine(small_tokenizer("<a>"))
+    monkeypatch.setattr(libraries.fastokens, "Tokenizer", Wrong)
+    name, engine = choose_library(small_tokenizer("<a>"))
     assert (name, engine(["ab", ""])) == ("tokenizers", [2, 0])
 
 
@@ -131,7 +131,7 @@ def test_a_tokenizer_that_changes_text_in_python_is_used_as_it_is():
     tokenizer = small_tokenizer("<a>")
     encode = tokenizer.encode
     tokenizer.encode = lambda text, **options: encode(text.replace(" ", ""), **options)
-    name, engine = choose_engine(tokenizer)
+    name, engine = choose_library(tokenizer)
     assert (name, engine(["a b"])) == ("transformers", [2])
 
 
@@ -140,6 +140,6 @@ AWKWARD = st.sampled_from(["<|im_start|>", "<|im_end|>", "<|im_", " ", "  ", "\n
 
 @given(st.lists(AWKWARD | st.text(max_size=12)).map("".join))
 def test_the_fast_path_counts_as_transformers_does(counter, reference, text):
-    assert (counter.engine, counter.boundary) == ("fastokens", "<|im_start|>")
+    assert (counter.library, counter.boundary) == ("fastokens", "<|im_start|>")
     expected = len(reference.encode(text))
     assert counter.count_prompt(text, {}) == counter.count_text(text) == expected

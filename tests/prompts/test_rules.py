@@ -8,8 +8,8 @@ from rollfit.core.errors import UncountableError
 from rollfit.engines.vllm.content_format import takes_parts
 from rollfit.engines.vllm.conversation import messages_for_template
 from rollfit.engines.vllm.rules import rules_for
+from rollfit.engines.vllm.variables import template_variables
 from rollfit.prompts.sandbox import Sandbox
-from rollfit.prompts.template import template_variables
 
 
 def normalised(version, message, as_parts=False):

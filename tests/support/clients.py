@@ -41,7 +41,7 @@ class Agent(httpx.Client):
         def read():
             found, after = [], 0
             while True:
-                params = query | {"after": after, "limit": 1000}
+                params = query | {"after": after, "limit": 1000, "values": "all"}
                 page = self.get("/rollfit/calls", params=params).raise_for_status().json()
                 if not page["calls"]:
                     return [found] if len(found) >= at_least else None

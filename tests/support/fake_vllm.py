@@ -178,6 +178,7 @@ class Fake:
         if self.paused.is_set():
             return error(503, "Generation is paused. Please retry after it resumes.")
         if script.get("break_after") == 0:
+            await self.sleep(script.get("delay"))
             request.transport.close()
             return web.Response()
         if "gather" in script:

@@ -1,40 +1,48 @@
-"""What the gateway needs from a wire shape."""
+"""What the gateway needs from an API.
 
-from typing import Literal, Protocol
+A `document` is a request's JSON as the agent wrote it. An API is a pure translation: it does not
+know which engine serves a call, and a placeholder passes through it like any other reply.
+"""
+
+from collections.abc import Collection
+from typing import Protocol
 
 from rollfit.core.errors import HttpError
+from rollfit.core.reply import Chunk, Reply
+from rollfit.core.request import Form
 from rollfit.core.wire import Json
 
 
-class StreamWriter(Protocol):
-    """Turns one upstream stream into the bytes for the client. Any method may return b""."""
+class ReplyWriter(Protocol):
+    """Turns one reply into the bytes for the agent. Any method may return b""."""
 
-    def chunk(self, data: bytes) -> bytes:
-        """`data` is one upstream chunk as valid JSON."""
+    def chunk(self, chunk: Chunk) -> bytes:
+        """A plain reply comes as one chunk."""
 
-    def usage(self, data: bytes) -> bytes:
-        """The chunk with `usage` and no choices, which the gateway always asks for."""
+    def end(self, reply: Reply) -> bytes:
+        """What follows the last chunk. `reply` is their sum."""
 
-    def done(self) -> bytes:
-        """The stream ended well, and its record is committed."""
 
+class StreamWriter(ReplyWriter, Protocol):
     def error(self, error: HttpError) -> bytes:
         """The stream broke after it had begun. Nothing follows."""
 
 
 class Api(Protocol):
-    """A pure translation. A placeholder passes through it like any upstream reply."""
+    name: str  # in the record
+    route: str  # under a base URL
+    form: Form  # of the model request that it reads
+    id_headers: tuple[str, ...]  # the reply headers from which its clients take the call's id
 
-    name: str
-    endpoint: Literal["chat", "completions"]
+    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
+        """The body of the model request. `document` stays as it is. Raises HttpError (400).
 
-    def to_upstream(self, request: Json) -> Json:
-        """The body for `endpoint`, leaving `request` as it is. Raises HttpError (400)."""
+        `engine_fields` are no part of any API, and must be passed on.
+        """
 
-    def reply(self, data: bytes, request: Json) -> bytes:
-        """The client's reply, from upstream's plain one."""
+    def plain(self, document: Json) -> ReplyWriter: ...
 
-    def stream(self, request: Json) -> StreamWriter: ...
+    def stream(self, document: Json) -> StreamWriter: ...
 
     def error(self, error: HttpError) -> bytes:
         """The body of an error reply."""

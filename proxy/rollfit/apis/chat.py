@@ -1,9 +1,11 @@
-"""OpenAI's chat completions and completions: upstream's own shapes, relayed byte for byte."""
+"""OpenAI's chat completions and completions: passed on as they are, in both directions."""
 
-from typing import Literal
+from collections.abc import Collection
 
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
+from rollfit.core.reply import Chunk, Reply
+from rollfit.core.request import Form
 from rollfit.core.wire import Json, dumps
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -16,41 +18,51 @@ def openai_error(error: HttpError) -> bytes:
     return dumps({"error": fields})
 
 
+class _Plain:
+    def chunk(self, chunk: Chunk) -> bytes:
+        return chunk.data
+
+    def end(self, reply: Reply) -> bytes:
+        return b""
+
+
 class _Stream:
     def __init__(self, wants_usage: bool) -> None:
         self._wants_usage = wants_usage
 
-    def chunk(self, data: bytes) -> bytes:
-        return sse.event(data)
+    def chunk(self, chunk: Chunk) -> bytes:
+        if chunk.is_only_usage and not self._wants_usage:
+            return b""  # the gateway asked for it
+        return sse.event(chunk.data)
 
-    def usage(self, data: bytes) -> bytes:
-        return sse.event(data) if self._wants_usage else b""
-
-    def done(self) -> bytes:
+    def end(self, reply: Reply) -> bytes:
         return sse.event(sse.DONE)
 
     def error(self, error: HttpError) -> bytes:
-        return sse.event(openai_error(error)) + self.done()
+        return sse.event(openai_error(error)) + sse.event(sse.DONE)
 
 
 class Native:
-    def __init__(self, endpoint: Literal["chat", "completions"]) -> None:
-        self.name: str = endpoint
-        self.endpoint = endpoint
+    id_headers: tuple[str, ...] = ("x-request-id",)
 
-    def to_upstream(self, request: Json) -> Json:
-        return request
+    def __init__(self, form: Form, route: str) -> None:
+        self.name: str = form
+        self.route = route
+        self.form = form
 
-    def reply(self, data: bytes, request: Json) -> bytes:
-        return data
+    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
+        return document
 
-    def stream(self, request: Json) -> _Stream:
-        options = request.get("stream_options")
+    def plain(self, document: Json) -> _Plain:
+        return _Plain()
+
+    def stream(self, document: Json) -> _Stream:
+        options = document.get("stream_options")
         return _Stream(isinstance(options, dict) and bool(options.get("include_usage")))
 
     def error(self, error: HttpError) -> bytes:
         return openai_error(error)
 
 
-CHAT = Native("chat")
-COMPLETIONS = Native("completions")
+CHAT = Native("chat", "chat/completions")
+COMPLETIONS = Native("completions", "completions")

@@ -4,7 +4,6 @@ import os
 import ssl
 import sys
 from collections import Counter
-from typing import get_args
 
 import click
 import httpx
@@ -12,7 +11,7 @@ import httpx
 from rollfit.cli import flags
 from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
-from rollfit.core.record import Profile
+from rollfit.core.profiles import PROFILES, ProfileName
 from rollfit.doctor.checks import examine
 from rollfit.doctor.finding import Finding
 from rollfit.doctor.session import Session
@@ -43,7 +42,7 @@ def _positive(text: str) -> int:
 @click.option(
     "--timeout", type=_positive, default="120", metavar="SECONDS", help="per call (default: 120)"
 )
-@click.option("--trainer", type=click.Choice(get_args(Profile)), help="the trainer to compare with")
+@click.option("--trainer", type=click.Choice(list(PROFILES)), help="the trainer to compare with")
 @click.option("--max-prompt-tokens", type=_positive, metavar="N", help="its limit on a prompt")
 @click.option("--max-response-tokens", type=_positive, metavar="N", help="its limit on a reply")
 def doctor(
@@ -53,7 +52,7 @@ def doctor(
     api_key: str | None,
     no_tools: bool,
     timeout: int,
-    trainer: Profile | None,
+    trainer: ProfileName | None,
     max_prompt_tokens: int | None,
     max_response_tokens: int | None,
 ) -> None:

@@ -39,3 +39,7 @@ class HttpError(RollfitError):
         self.code = code
         self.param = param
         self.retry_after = retry_after
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"retry-after": self.retry_after} if self.retry_after else {}

@@ -14,17 +14,18 @@ DropReason = Literal[
     "aborted",
     "disconnected",
     "bad_output",
+    "gateway_full",
+    "gateway_fault",
 ]
 CutBy = Literal["request", "response_cap", "window", "server"]
 Mode = Literal["train", "val"]
-Profile = Literal["generic", "agl-0", "agl-1"]
 Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
     "count_mismatch",  # our count differed from the reply's usage
     "first_turn_too_long",  # the prompt was over the budget before it had any history
     "first_call_dropped",  # refused before its rollout had any real turn
     "refitted",  # upstream reported an overflow, and the call was fitted and sent again
-    "rerun",  # sent again after a pause, or after a reply with no tokens
+    "rerun",  # sent again after a pause, a lost connection, or a reply with no tokens
     "repeated_prompt",  # cut to the same prompt as an earlier call of its rollout
     "prompt_ids_missing",
     "reply_ids_missing",

@@ -1,41 +1,76 @@
-"""Reading a request body within the stated limits, and what rollfit adds to it."""
+"""What an agent asks of the model, and the limits within which its JSON is read."""
 
 from typing import Any, Literal
 
-from rollfit.core.errors import HttpError
-from rollfit.core.wire import Json, loads, whole_number
+from msgspec import Struct
 
+from rollfit.core.errors import HttpError
+from rollfit.core.wire import Json, is_true, parse, whole_number
+
+# A chat has `messages`, and a completion has a bare `prompt`, or several.
 Form = Literal["chat", "completions"]
 
 MAX_DEPTH = 128
 MAX_ID_LENGTH = 256
 
 
-def read(data: bytes) -> Json:
+class ModelRequest(Struct, frozen=True):
+    """A request in OpenAI's words, whichever API the agent spoke and whichever engine serves it."""
+
+    form: Form
+    body: Json
+    is_strict_json: bool = True  # otherwise it may hold NaN or Infinity, which must be passed on
+
+    def with_body(self, body: Json) -> "ModelRequest":
+        return ModelRequest(self.form, body, self.is_strict_json)
+
+    @property
+    def stream(self) -> bool:
+        return is_true(self.body.get("stream"))
+
+    @property
+    def prompts(self) -> int:
+        prompt = self.body.get("prompt")
+        if self.form == "chat" or not prompt or not isinstance(prompt, list):
+            return 1
+        if isinstance(prompt[0], str | list):
+            return len(prompt)
+        return 1  # one prompt, as token ids
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return max(1, whole_number(self.body.get("n")) or 1)
+
+    @property
+    def choices(self) -> int:
+        return self.choices_per_prompt * self.prompts
+
+
+def read(data: bytes) -> tuple[Json, bool]:
+    """A request's JSON object, and whether it was strict JSON. Raises HttpError."""
     try:
-        body = loads(data)
+        document, is_strict = parse(data)
     except ValueError as error:
         # A decoder's message gives a position and never the text.
-        raise HttpError(
-            400, f"The body is not valid JSON: {error}. Send one JSON object."
-        ) from None
-    if not isinstance(body, dict):
+        message = f"The body is not valid JSON: {error}. Send one JSON object."
+        raise HttpError(400, message) from None
+    if not isinstance(document, dict):
         raise HttpError(400, "The body is JSON but not an object. Send one JSON object.")
-    if _too_deep(body):
+    if is_too_deep(document):
         raise HttpError(400, f"The body is nested over {MAX_DEPTH} levels deep. Flatten it.")
-    return body
+    return document, is_strict
 
 
-def _too_deep(body: Json) -> bool:
-    level: list[Any] = [body]
+def is_too_deep(document: Json) -> bool:
+    containers: list[Any] = [document]
     for _ in range(MAX_DEPTH):
-        level = [
+        containers = [
             item
-            for parent in level
+            for parent in containers
             for item in (parent.values() if type(parent) is dict else parent)
             if type(item) is dict or type(item) is list
         ]
-        if not level:
+        if not containers:
             return False
     return True
 
@@ -45,38 +80,3 @@ def checked_id(name: str, value: str | None) -> str | None:
     if value and len(value) > MAX_ID_LENGTH:
         raise HttpError(400, f"The {name} is over {MAX_ID_LENGTH} characters long. Shorten it.")
     return value or None
-
-
-def flag(body: Json, name: str) -> bool:
-    """A boolean as vLLM's validation reads it."""
-    value = body.get(name)
-    if isinstance(value, str):
-        return value.lower() in ("1", "true", "t", "yes", "y", "on")
-    return value == 1
-
-
-def prompt_count(body: Json, endpoint: Form) -> int:
-    prompt = body.get("prompt") if endpoint == "completions" else None
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return len(prompt or ()) if several else 1
-
-
-def choice_count(body: Json, endpoint: Form) -> int:
-    return max(1, whole_number(body.get("n")) or 1) * prompt_count(body, endpoint)
-
-
-def with_ids(body: Json, endpoint: Form, *, old_server: bool) -> Json:
-    """Ask for token ids, logprobs and usage, leaving whatever more the client asked for."""
-    asked: Json = {"return_token_ids": True}
-    if old_server:
-        asked["return_tokens_as_token_ids"] = True
-    if endpoint == "chat":
-        asked["logprobs"] = True
-        if body.get("top_logprobs", 0) is None:  # which some versions take for "no logprobs"
-            asked["top_logprobs"] = 0
-    elif body.get("logprobs") is None or body["logprobs"] is False:
-        asked["logprobs"] = 0
-    options = body.get("stream_options") or {}
-    if flag(body, "stream") and isinstance(options, dict):
-        asked["stream_options"] = options | {"include_usage": True}
-    return body | asked

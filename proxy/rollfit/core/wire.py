@@ -12,15 +12,22 @@ _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
 
-def loads(data: bytes | str) -> Any:
-    """Parse what vLLM would parse, which includes NaN and lone surrogates. Raises ValueError."""
+def parse(data: bytes | str) -> tuple[Any, bool]:
+    """The value, and whether it was strict JSON. Raises ValueError.
+
+    Servers written in Python also accept NaN, Infinity and lone surrogates, so rollfit does too.
+    """
     try:
         try:
-            return _decode(data)
+            return _decode(data), True
         except (msgspec.MsgspecError, UnicodeError):
-            return json.loads(data)
+            return json.loads(data), False
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def loads(data: bytes | str) -> Any:
+    return parse(data)[0]
 
 
 def dumps(value: Any, *, valid_unicode: bool = False) -> bytes:
@@ -28,13 +35,16 @@ def dumps(value: Any, *, valid_unicode: bool = False) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+        text = json.dumps(value, default=_decode)  # the only other type here is msgspec.Raw
+        finite = json.loads(text, parse_constant=lambda _: None)
         return json.dumps(finite, ensure_ascii=not valid_unicode).encode(errors="replace")
 
 
 def valid_text(text: str) -> str:
     """Text that can be stored and logged: a lone surrogate becomes a question mark."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    if text.isascii():
+        return text
+    return text.encode(errors="replace").decode()
 
 
 def whole_number(value: object) -> int | None:
@@ -44,6 +54,15 @@ def whole_number(value: object) -> int | None:
             value = float(value)
         except ValueError:
             return None
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, int):
         return max(-_LARGEST, min(int(value), _LARGEST))
     return None
+
+
+def is_true(value: object) -> bool:
+    """Read a boolean as a server's validation does, where "yes" and 1 are true."""
+    if isinstance(value, str):
+        return value.lower() in ("1", "true", "t", "yes", "y", "on")
+    return value == 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollfit.core.record import Profile
+from rollfit.core.profiles import PROFILES, Profile, ProfileName
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.session import ModelStatus, Status
 
@@ -11,7 +11,7 @@ from rollfit.doctor.session import ModelStatus, Status
 class Trainer(NamedTuple):
     """What the trainer is set to, as far as the user has said."""
 
-    profile: Profile | None = None
+    profile: ProfileName | None = None
     prompt_cap: int | None = None
     response_cap: int | None = None
 
@@ -63,7 +63,8 @@ def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
     name = status.trainer
     if name == "auto":
         name = trainer.profile or "generic"
-    findings = list(_caps(status, name, trainer))
+    in_force = PROFILES.get(name, Profile())  # the gateway may be newer, and know more
+    findings = list(_caps(status, in_force, trainer))
     if trainer.profile and trainer.profile != name:
         findings.append(
             Finding(
@@ -72,9 +73,9 @@ def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
                 f"Run `rollfit serve --trainer {trainer.profile}`.",
             )
         )
-    if name == "agl-0" and status.on_overflow == "error":
+    if not in_force.survives_errors and status.on_overflow == "error":
         remedy = "Run `rollfit serve --on-overflow placeholder`."
-        findings.append(Finding("FAIL", "A 400 crashes Agent Lightning 0.x.", remedy))
+        findings.append(Finding("FAIL", f"A 400 crashes {in_force.title}.", remedy))
     total = (status.max_prompt_tokens or 0) + (status.max_response_tokens or 0)
     if total > window:
         findings.append(
@@ -90,7 +91,7 @@ def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
     return [Finding("ok", f"{status.trainer}, {caps}.")]
 
 
-def _caps(status: Status, profile: str, trainer: Trainer) -> Iterator[Finding]:
+def _caps(status: Status, profile: Profile, trainer: Trainer) -> Iterator[Finding]:
     for kind, ours, theirs in [
         ("prompt", status.max_prompt_tokens, trainer.prompt_cap),
         ("response", status.max_response_tokens, trainer.response_cap),
@@ -103,6 +104,6 @@ def _caps(status: Status, profile: str, trainer: Trainer) -> Iterator[Finding]:
         elif ours is None:
             message = f"No {kind} cap: a {kind} that fits the window may not fit the trainer."
             yield Finding("warn", message, remedy)
-        elif theirs and ours < theirs and (kind, profile) == ("prompt", "agl-0"):
-            harm = "Agent Lightning 0.x would train on a placeholder's filler"
+        elif theirs and ours < theirs and kind == "prompt" and profile.needs_its_own_prompt_cap:
+            harm = f"{profile.title} would train on a placeholder's filler"
             yield Finding("FAIL", f"{harm}: the prompt cap, {ours}, is below its own.", remedy)

@@ -1,1 +1,1 @@
-"""One call from start to finish: parse, count, fit, send, capture, record, reply."""
+"""One call from start to finish. flow.py is the path, and stages.py has what it passes along."""

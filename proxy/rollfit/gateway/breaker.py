@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 Loss = Literal["prompt_too_long", "bad_request", "misconfigured", "task_cut"]
 
-WINDOW = 512
-LEAST = 128
+_WATCHED = 512  # rollouts
+_FEWEST_JUDGED = 128
 
 _REMEDIES: dict[Loss, str] = {
     "prompt_too_long": "raise vLLM's --max-model-len and rollfit's --max-prompt-tokens, "
@@ -41,8 +41,10 @@ class Breaker:
     def arrive(self, rollout: Hashable) -> None:
         if rollout not in self._rollouts:
             self._rollouts[rollout] = None
-            if len(self._rollouts) > WINDOW and self._rollouts.popitem(last=False)[1]:
-                self._lost -= 1
+            if len(self._rollouts) > _WATCHED:
+                _, oldest = self._rollouts.popitem(last=False)
+                if oldest:
+                    self._lost -= 1
             self._judge()
 
     def lose(self, rollout: Hashable, loss: Loss, prompt_tokens: int | None) -> None:
@@ -54,7 +56,8 @@ class Breaker:
 
     def reset(self) -> None:
         self._rollouts.clear()
-        self._lost, self.is_open = 0, False
+        self._lost = 0
+        self.is_open = False
 
     def explain(self) -> str:
         lost = [entry for entry in self._rollouts.values() if entry]
@@ -72,6 +75,6 @@ class Breaker:
         )
 
     def _judge(self) -> None:
-        if len(self._rollouts) >= LEAST:
+        if len(self._rollouts) >= _FEWEST_JUDGED:
             threshold = self._max_rate / 2 if self.is_open else self._max_rate
             self.is_open = self._lost / len(self._rollouts) > threshold

@@ -1,123 +1,137 @@
 """Give the fitting rules their counts: from the local tokenizer, else from the server."""
 
-import asyncio
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import partial
 
-from rollfit.core.errors import UncountableError
-from rollfit.core.wire import Json
-from rollfit.engines.vllm.mismatch import probable_cause
-from rollfit.engines.vllm.tokenize import tokenize_body
+from rollfit.core.drop import DropError, failure
+from rollfit.core.record import Note
 from rollfit.fitting import fit as rules
-from rollfit.fitting.budget import UNBOUNDED
-from rollfit.fitting.fit import Fit, Fitting, Truncate
-from rollfit.gateway.draft import Draft
+from rollfit.fitting.fit import Fit, Fitted, Fitting, Truncate
+from rollfit.gateway.counting import count_locally, count_on_server
+from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.models import Model
-from rollfit.gateway.sender import failure
-from rollfit.prompts.local import LocalCounter
+from rollfit.gateway.stages import Asked, Prepared, Send
 from rollfit.telemetry.log import Warnings
-from rollfit.upstream import tokenize
-from rollfit.upstream.client import ConnectionLostError, Upstream
-
-T = TypeVar("T")
-_HEAVY_BYTES = 256 << 10
-
-
-async def work(draft: Draft, job: Callable[..., T], *arguments: Any) -> T:
-    """Work on a large body runs in a thread, so that it does not stall other calls."""
-    if draft.size > _HEAVY_BYTES:
-        return await asyncio.to_thread(job, *arguments)
-    return job(*arguments)
+from rollfit.upstream.client import Upstream, UpstreamError
 
 
 class Fitter:
     def __init__(self, upstream: Upstream, truncate: Truncate, warnings: Warnings) -> None:
-        self._upstream, self._truncate, self._warnings = upstream, truncate, warnings
+        self._upstream = upstream
+        self._truncate = truncate
+        self._warnings = warnings
 
-    async def fit(self, draft: Draft, model: Model, *, prefer_server: bool = False) -> Fit:
-        """Sets `draft.counted_by`. With no count from anyone, only the response cap applies."""
-        counter, lost = model.counter, None
-        order = ("server", "local") if prefer_server or model.prefer_server else ("local", "server")
-        for who in order:
-            if who == "local":
-                count = _local_count(counter, draft)
-                fit = await work(draft, rules.run, self._fitting(draft, model), count)
-            else:
-                try:
-                    fit = await self._fit_by_server(draft, model)
-                except ConnectionLostError as error:
-                    lost = error
-                    continue
-            if fit.original:
-                draft.counted_by = "local" if who == "local" else "server"
-                return fit
-        if lost:  # in the middle of a fit, so a drop would blame the agent for upstream's fault
-            raise failure("upstream_error", str(lost))
-        draft.counted_by = None
-        return fit
+    async def fit(self, asked: Asked, model: Model, *, prefer_server: bool = False) -> Prepared:
+        """With no count from anyone, only the response cap applies. Raises DropError."""
+        ways = [self._fit_locally, self._fit_by_server]
+        if prefer_server or model.prefer_server:
+            ways.reverse()
+        if model.engine.makes_own_prompt(asked.request.body):
+            ways = []
+        server_fault = None
+        for way in ways:
+            try:
+                if prepared := await way(asked, model):
+                    return prepared
+            except UpstreamError as error:
+                server_fault = error
+        if server_fault:  # in the middle of a fit, so an overflow would blame the agent for it
+            raise DropError(failure("upstream_error", str(server_fault)))
+        fit = rules.fit_uncounted(asked.request.body, asked.request.form, model.budget)
+        return Prepared(model, fit, counted_by=None)
 
-    async def count(self, draft: Draft, model: Model) -> int | None:
+    async def refit(self, asked: Asked, model: Model) -> Prepared:
+        """After an overflow, count on the server. The numbers in its error are no guide."""
+        prepared = await self.fit(asked, model, prefer_server=True)
+        fit = prepared.fit
+        is_blind = prepared.counted_by is None or model.budget.window is None
+        if not (is_blind and isinstance(fit, Fitted) and fit.limit.tokens):
+            return prepared
+        # The limit alone may be at fault. With none, the reply gets the room that is left, which
+        # is then less than was asked for.
+        body = model.engine.without_limit(asked.request.with_body(fit.body))
+        if body is None:
+            return prepared
+        fit = replace(fit, body=body, limit=replace(fit.limit, tokens=None))
+        if fit.outcome == "passed":
+            fit = replace(fit, outcome="clamped")
+        return Prepared(model, fit, prepared.counted_by)
+
+    async def count(self, asked: Asked, model: Model) -> int | None:
         """The prompt as asked, uncut."""
-        local = await work(draft, _local_count(model.counter, draft), draft.body)
-        if local is not None and not model.prefer_server:
-            return local
-        count = await self._ask_server(draft, model, draft.body)
-        return count if count is not None and count < UNBOUNDED else local
+        form, body = asked.request.form, asked.request.body
+        size = asked.received.size
+        local = await in_thread_if_heavy(size, count_locally, model.counter, form, body)
+        if local is None or model.prefer_server:
+            with suppress(UpstreamError):
+                count = await count_on_server(self._upstream, asked, model, body)
+                if isinstance(count, int):
+                    return count
+        return local
 
-    def check(self, draft: Draft, model: Model, ours: int, theirs: int) -> None:
+    def check_recount(self, asked: Asked, first: Prepared, second: Prepared) -> list[Note]:
+        if (first.counted_by, second.counted_by) != ("local", "server"):
+            return []
+        return self._check(asked, second.model, first.asked_tokens, second.asked_tokens)
+
+    def check_reply(self, asked: Asked, send: Send) -> list[Note]:
+        model = send.prepared.model
+        stated = model.engine.stated_prompt_tokens(asked.request, send.reply)
+        return self._check(asked, model, sum(send.prepared.forwarded_tokens), stated)
+
+    def _check(
+        self, asked: Asked, model: Model, ours: int | None, theirs: int | None
+    ) -> list[Note]:
         """Compare a count with the server's, and stop trusting the tokenizer if they differ."""
-        if ours == theirs:
-            return
-        draft.notes.add("count_mismatch")
+        if not ours or not theirs or ours == theirs:
+            return []
         if model.server_counts and not model.prefer_server:
-            then = "From now on the server's /tokenize counts for this model, if it has one."
+            effect = "From now on the server's /tokenize counts for this model, if it has one."
         else:
-            then = "Prompts close to the limit may be dropped."
+            effect = "Prompts close to the limit may be dropped."
         model.prefer_server = True
+        cause = model.engine.explain_mismatch(asked.request.body, ours, theirs)
         self._warnings.once(
             ("count_mismatch", model.label),
             f"Count mismatch on {model.label}: rollfit counted {ours} prompt tokens and the server "
-            f"{theirs}. {probable_cause(draft.body, ours, theirs)} {then}",
+            f"{theirs}. {cause} {effect}",
         )
+        return ["count_mismatch"]
 
-    def _fitting(self, draft: Draft, model: Model) -> Fitting:
-        measure = model.counter.count_text if model.counter else None
-        if not measure and model.budget.observation_cap:
+    async def _fit_locally(self, asked: Asked, model: Model) -> Prepared | None:
+        count = partial(count_locally, model.counter, asked.request.form)
+        fitting = self._fitting(asked, model)
+        fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
+        return Prepared(model, fit, "local") if _is_counted(fit) else None
+
+    async def _fit_by_server(self, asked: Asked, model: Model) -> Prepared | None:
+        fitting = self._fitting(asked, model)
+        step = partial(in_thread_if_heavy, asked.received.size, rules.step, fitting)
+        wanted = await step(None)
+        is_first = True
+        while isinstance(wanted, dict):
+            try:
+                count = await count_on_server(self._upstream, asked, model, wanted)
+            except UpstreamError:
+                if is_first:
+                    return None  # nothing is known yet, so the call itself will find the fault
+                raise
+            is_first = False
+            wanted = await step(count)
+        return Prepared(model, wanted, "server") if _is_counted(wanted) else None
+
+    def _fitting(self, asked: Asked, model: Model) -> Fitting:
+        measure = None
+        if model.counter:
+            measure = model.counter.count_text
+        elif model.budget.observation_cap:
             message = "With no tokenizer, --max-observation-tokens is estimated from characters."
             self._warnings.once("observations", f"{message} Give --tokenizer to make it exact.")
-        return rules.fit(draft.body, draft.api.endpoint, model.budget, self._truncate, measure)
-
-    async def _fit_by_server(self, draft: Draft, model: Model) -> Fit:
-        fitting, count, counts = self._fitting(draft, model), None, 0
-        while not isinstance(step := await work(draft, rules.step, fitting, count), Fit):
-            count = await self._ask_server(draft, model, step, needed=counts > 0)
-            counts += 1
-        return step
-
-    async def _ask_server(
-        self, draft: Draft, model: Model, candidate: Json, *, needed: bool = False
-    ) -> int | None:
-        if not model.server_counts:
-            return None
-        body = tokenize_body(candidate, draft.api.endpoint, model.version)
-        try:
-            return await tokenize.count(self._upstream, body, draft.headers, draft.rollout_id)
-        except tokenize.NoTokenizeRouteError:
-            model.server_counts = False
-        except ConnectionLostError:
-            if needed:
-                raise
-        return None
+        body, form = asked.request.body, asked.request.form
+        kept = model.engine.prompt_tokens_kept(body)
+        return rules.fit(body, form, model.budget, self._truncate, measure, server_keeps=kept)
 
 
-def _local_count(counter: LocalCounter | None, draft: Draft) -> Callable[[Json], int | None]:
-    def count(body: Json) -> int | None:
-        with suppress(UncountableError):
-            if counter and draft.api.endpoint == "chat":
-                return counter.count_chat(body)
-            if counter:
-                return counter.count_prompt(body["prompt"], body)
-        return None
-
-    return count
+def _is_counted(fit: Fit) -> bool:
+    return not isinstance(fit, Fitted) or fit.counts is not None

@@ -1,262 +1,265 @@
-"""The one path that every call takes, streamed or not, whatever its API."""
+"""The one path that every call takes, streamed or not, whatever its API and its engine."""
 
 import asyncio
-import zlib
-from dataclasses import dataclass, replace
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
-from rollfit.core import capture as replies
-from rollfit.core import placeholder as placeholders
-from rollfit.core import refusal, request
-from rollfit.core.capture import Capture
+from msgspec.structs import replace
+
+from rollfit.core.drop import Drop, DropError, failure, own_drop
 from rollfit.core.errors import HttpError, StoreError
-from rollfit.core.record import DropReason
-from rollfit.core.version import lacks_token_ids
-from rollfit.core.wire import dumps
-from rollfit.fitting.budget import UNBOUNDED, Budget
-from rollfit.fitting.fit import Fit
-from rollfit.gateway.draft import Draft, DropError, Responder
-from rollfit.gateway.fitter import Fitter, work
+from rollfit.core.gather import gather
+from rollfit.core.record import Call, DropReason, Note
+from rollfit.core.reply import Reply
+from rollfit.fitting.fit import Unfit
+from rollfit.gateway import asking, overflow, resends
+from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import Gate, shutting_down
+from rollfit.gateway.headers import id_headers, outcome_headers
 from rollfit.gateway.models import Model, Models
-from rollfit.gateway.policy import Policy
+from rollfit.gateway.outbox import Agent, Outbox
+from rollfit.gateway.placeholders import placeholder_for
+from rollfit.gateway.record import make_record
 from rollfit.gateway.recorder import Recorder
+from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
-from rollfit.gateway.sender import EmptyReplyError, Sender, failure
+from rollfit.gateway.sending import Sending
+from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
 
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
-_UNREAD: dict[int, DropReason] = {429: "aborted", 499: "disconnected"}
+# Of a request that rollfit will not read. Any other status is the agent's `bad_request`.
+_REASON_BY_STATUS: dict[int, DropReason] = {429: "gateway_full", 499: "disconnected"}
 
 
-@dataclass(frozen=True, slots=True)
-class Parts:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Services:
     """What all calls share."""
 
     upstream: Upstream
     models: Models
     fitter: Fitter
     gate: Gate
-    policy: Policy
+    refusals: Refusals
     retries: Retries
     recorder: Recorder
     timeout: float | None
 
 
-async def parse(draft: Draft) -> None:
-    """Raises HttpError."""
-    data, draft.data = draft.data, b""  # a thousand calls in flight would each keep theirs
-    draft.size, draft.checksum = len(data), zlib.crc32(data)
-    draft.non_finite = b"NaN" in data or b"Infinity" in data
-    draft.request = await work(draft, request.read, data)
-    draft.body = await work(draft, draft.api.to_upstream, draft.request)
-
-
 class Flow:
-    def __init__(self, parts: Parts, draft: Draft, out: Responder) -> None:
-        self._parts, self._draft, self._out = parts, draft, out
-        self._sender = Sender(draft, out, parts.upstream, parts.timeout)
+    def __init__(self, services: Services, arrival: Arrival, agent: Agent) -> None:
+        self._services = services
+        self._arrival = arrival
+        self._agent = agent
+        self._outbox = Outbox(agent, arrival)
+        self._progress = Progress(arrival)
+        self.record: Call | None = None  # once it has gone to the store
+        self._is_committed = False
 
-    async def run(self, rejection: HttpError | None) -> None:
-        """Answer and record the call. `rejection` is a limit that it broke before it was read."""
-        draft = self._draft
-        try:
+    async def run(self) -> None:
+        """However the call ends, it gets one record, and an agent that is still there an answer."""
+        with ExitStack() as until_recorded:
             try:
-                await self._admit(rejection)
-                await self._serve()
-            except DropError as drop:
-                await self._drop(drop)
-        except StoreError as error:
-            await self._fail(HttpError(503, str(error), code="store_error", retry_after="5"), {})
-        except asyncio.CancelledError:
-            if draft.call is None:
-                left = failure("disconnected", "The client left before its reply was complete.")
-                status, cause = (499, left) if draft.client_left else (503, shutting_down())
-                self._parts.recorder.record(draft, status, cause).cancel()
-                if not draft.client_left:  # the drain ran out
-                    return await self._fail(cause.error, draft.reply_headers(cause))
-            raise
-        except Exception:
-            logger.exception("A fault in rollfit itself ended call %s. Please report it.", draft.id)
-            if draft.call is None:
-                draft.capture = None
-                fault = HttpError(500, "rollfit failed on this call. See its log.")
-                await self._drop(DropError("aborted", fault))
-        finally:
-            self._parts.retries.leave(draft)
+                await self._answer(until_recorded)
+            except StoreError as error:
+                await self._fail_unrecorded(error)
+            except asyncio.CancelledError:
+                if self.record is not None:
+                    raise
+                if self._agent.has_left:
+                    self._record_departure()
+                    raise
+                await self._fail_at_shutdown()
+            except Exception:
+                await self._fail_by_own_fault()
 
-    async def _admit(self, rejection: HttpError | None) -> None:
+    async def _answer(self, until_recorded: ExitStack) -> None:
+        services = self._services
         try:
-            if rejection:
-                raise rejection
-            await parse(self._draft)
+            asked = await self._read()
+            services.refusals.arrive(asked.arrival)
+            until_recorded.enter_context(services.retries.running(asked))
+            if retry_of := await services.retries.superseded_by(asked):
+                self._advance(retry_of=retry_of)
+            await self._serve(asked)
+        except DropError as error:
+            await self._drop(error.drop)
+
+    async def _read(self) -> Asked:
+        try:
+            received = await asking.receive(await self._agent.read())
+            self._advance(received=received)
+            asked = await asking.translate(self._arrival, received, self._services.models.engine)
         except HttpError as error:
-            raise DropError(_UNREAD.get(error.status, "bad_request"), error) from None
-        self._parts.policy.arrive(self._draft)
-        await self._parts.retries.enter(self._draft)
+            reason = _REASON_BY_STATUS.get(error.status, "bad_request")
+            raise DropError(own_drop(reason, error)) from None
+        self._advance(asked=asked)
+        return asked
 
-    async def _serve(self) -> None:
-        draft, gate = self._draft, self._parts.gate
+    async def _serve(self, asked: Asked) -> None:
+        """Prepare and send, until there is a sample or the table allows no other send."""
+        gate = self._services.gate
         while True:
-            async with gate.passage(draft) as pauses:
-                try:
-                    await self._answer(*await self._sample(pauses))
+            await self._wait_out_pause()
+            with gate.passage():
+                pauses = gate.pauses
+                await self._prepare(asked)
+                if gate.pauses != pauses:
+                    continue
+                send = await self._send()
+                if send.drop is None:
+                    await self._deliver_sample(asked, send)
                     return
-                except DropError as drop:
-                    stopped = drop.reason == "aborted" or drop.error.status == 503
-                    if draft.streaming or not stopped or gate.pauses == pauses:
-                        raise
-            if draft.sent:
-                draft.notes.add("rerun")
-            draft.capture = None
+            if not resends.may_resend(self._progress.sends):
+                raise DropError(send.drop)
+            if send.setback == "connection_lost":
+                await self._services.upstream.recheck(send.replica, self._arrival.headers)
 
-    async def _sample(self, pauses: int) -> tuple[Model, Fit]:
-        """Fit and send. An empty reply and an unforeseen overflow each get one more try."""
-        draft, gate = self._draft, self._parts.gate
-        model = await self._model()
-        fit = await self._parts.fitter.fit(draft, model)
-        may_resample = may_refit = True
-        while True:
-            self._adopt(fit, model.budget)
-            if gate.pauses != pauses:
-                raise failure("aborted", "A pause began before the call was sent.")
-            draft.weight_version = gate.weight_version
-            try:
-                await self._sender.send(fit.body, old_server=lacks_token_ids(model.version))
-                return model, fit
-            except EmptyReplyError:
-                if draft.streaming or not may_resample:
-                    raise
-                may_resample = False
-                draft.notes.add("rerun")
-            except DropError as drop:
-                if draft.streaming or not may_refit or drop.reason != "prompt_too_long":
-                    raise
-                may_refit, first = False, fit
-                model, fit = await self._refit(first)
-                if fit.body == first.body or fit.outcome == "dropped":
-                    raise
-                draft.notes.add("refitted")
+    async def _wait_out_pause(self) -> None:
+        if not self._services.gate.paused:
+            return
+        since = time.perf_counter()
+        try:
+            await self._services.gate.wait_until_open()
+        finally:
+            waited = time.perf_counter() - since
+            self._advance(paused_seconds=self._progress.paused_seconds + waited)
 
-    async def _model(self) -> Model:
-        draft = self._draft
-        model = await self._parts.models.get(draft.model, draft.headers)
-        draft.model_label, draft.budget = model.label, model.budget
+    async def _prepare(self, asked: Asked) -> None:
+        if overflowed := resends.overflowed(self._progress.sends):
+            prepared = await self._refit(asked, overflowed)
+        else:
+            prepared = await self._services.fitter.fit(asked, await self._model(asked))
+        self._advance(prepared=prepared)
+        if isinstance(prepared.fit, Unfit):
+            raise DropError(overflow.no_cut_fits(prepared.fit, prepared.model.budget))
+
+    async def _refit(self, asked: Asked, overflowed: Send) -> Prepared:
+        """Read the window again and count again. If that changes nothing, the overflow stands."""
+        fitter = self._services.fitter
+        await self._services.models.refresh(self._arrival.headers)
+        first = overflowed.prepared
+        second = await fitter.refit(asked, await self._model(asked))
+        self._note(fitter.check_recount(asked, first, second))
+        assert overflowed.drop and not isinstance(first.fit, Unfit)
+        if isinstance(second.fit, Unfit) or second.fit.body == first.fit.body:
+            raise DropError(overflowed.drop)
+        return second
+
+    async def _model(self, asked: Asked) -> Model:
+        model = await self._services.models.get(asked.received.model_name, self._arrival.headers)
+        self._advance(model=model)
         return model
 
-    def _adopt(self, fit: Fit, budget: Budget) -> None:
-        draft = self._draft
-        draft.fit = fit
-        if fit.first_turn_too_long:
-            draft.notes.add("first_turn_too_long")
-        if not fit.original:
-            draft.notes.add("uncounted")
-        if fit.outcome == "dropped":
-            raise DropError("prompt_too_long", _too_long(fit, budget), refused=True)
+    async def _send(self) -> Send:
+        services = self._services
+        sending = Sending(self._progress, services.upstream, services.gate, self._outbox)
+        try:
+            await sending.run(services.timeout)
+        finally:
+            send = sending.result()
+            self._advance(sends=(*self._progress.sends, send))
+        return send
 
-    async def _refit(self, first: Fit) -> tuple[Model, Fit]:
-        """Read the window again and recount on the server. The error's numbers are no guide."""
-        draft, fitter = self._draft, self._parts.fitter
-        counted_by = draft.counted_by
-        await self._parts.models.refresh(draft.headers)
-        model = await self._model()
-        fit = await fitter.fit(draft, model, prefer_server=True)
-        both = (counted_by, draft.counted_by) == ("local", "server")
-        if both and sum(fit.original) < UNBOUNDED:
-            fitter.check(draft, model, sum(first.original), sum(fit.original))
-        blind = not fit.original or model.budget.window == UNBOUNDED
-        if blind and fit.limit.tokens and draft.api.endpoint == "chat":
-            # Before 0.32 the limit alone may be at fault. Without one, vLLM takes what is left,
-            # which is then less than was asked for.
-            body = {k: v for k, v in fit.body.items() if k not in _LIMIT_FIELDS}
-            fit = replace(fit, outcome="clamped", body=body, limit=replace(fit.limit, tokens=None))
-        return model, fit
+    async def _deliver_sample(self, asked: Asked, send: Send) -> None:
+        self._note(self._services.fitter.check_reply(asked, send))
+        self._note(self._services.refusals.served(asked, send.prepared))
+        await self._deliver(send.reply)
 
-    async def _answer(self, model: Model, fit: Fit) -> None:
-        draft, parts = self._draft, self._parts
-        assert draft.capture is not None
-        draft.notes.update(draft.capture.notes())
-        stated = draft.capture.usage.prompt_tokens
-        # Some versions count a listed prompt once per choice, or not at all, when n > 1.
-        comparable = len(fit.forwarded) == 1 or request.choice_count(fit.body, "chat") == 1
-        if stated and fit.forwarded and comparable:
-            parts.fitter.check(draft, model, sum(fit.forwarded), stated)
-        parts.policy.served(draft, fit)
-        await self._deliver(None, placeholder=False)
-
-    async def _deliver(self, drop: DropError | None, *, placeholder: bool) -> None:
-        """Commit the record, and only then send what was held back."""
-        draft, writer, held = self._draft, self._sender.writer, self._sender.held
-        data = (
-            b"".join([*held, writer.done()]) if writer else draft.api.reply(held[0], draft.request)
-        )
-        await self._parts.recorder.record(draft, 200, drop, placeholder=placeholder)
-        if writer is None:
-            await self._out.reply(200, draft.reply_headers(drop), data)
-            return
-        if not draft.streaming:
-            await self._out.start_stream(draft.reply_headers(drop))
-        await self._out.send(data, last=True)
-
-    async def _drop(self, drop: DropError) -> None:
-        draft = self._draft
-        error: HttpError | None = drop.error
-        if drop.refused and not draft.streaming:
-            error = self._parts.policy.answer(draft, drop)
-        if error is None:
-            self._hold_placeholder(drop, await self._model())
-            await self._deliver(drop, placeholder=True)
-        elif draft.streaming and drop.reason == "bad_output" and self._sender.finished:
+    async def _drop(self, drop: Drop) -> None:
+        send = self._progress.send
+        if drop.is_refusal and not self._outbox.has_begun:
+            await self._refuse(drop)
+        elif drop.reason == "bad_output" and send and send.was_relayed and send.reply.is_finished:
             # The agent has its whole text, so it may go on; only the record is no sample.
-            await self._deliver(drop, placeholder=False)
+            await self._deliver(send.reply, drop)
         else:
-            await self._parts.recorder.record(draft, 200 if draft.streaming else error.status, drop)
-            await self._fail(error, draft.reply_headers(drop))
+            await self._fail(drop, drop.error, self._fragment)
 
-    def _hold_placeholder(self, drop: DropError, model: Model) -> None:
-        draft, counter, endpoint = self._draft, model.counter, self._draft.api.endpoint
-        # With no tokenizer, 0 is the one id that every vocabulary has.
-        filler, end = (counter.filler_id, counter.eos_id or 0) if counter else (0, 0)
-        choices = request.choice_count(draft.body, endpoint)
-        placeholder = placeholders.Placeholder(
-            endpoint,
-            draft.profile,
-            draft.id,
-            int(draft.started_at),
-            draft.model or model.label,
-            choices,
-            *placeholders.ids(draft.profile, model.budget, filler, end),
-            drop.reason,
-            refusal.cause(drop.error.message),
+    async def _refuse(self, drop: Drop) -> None:
+        asked, model, prepared = self._progress.asked, self._progress.model, self._progress.prepared
+        assert asked and model and prepared
+        decision = self._services.refusals.decide(asked.arrival, prepared, model.budget, drop)
+        self._note(decision.notes)
+        if decision.error:
+            await self._fail(drop, decision.error, self._fragment)
+            return
+        chunks = placeholder_for(asked, model, drop).chunks()
+        self._outbox.start_reply(asked)
+        for chunk in chunks:
+            self._outbox.hold(chunk)
+        await self._deliver(gather(chunks), drop, is_placeholder=True)
+
+    async def _deliver(
+        self, reply: Reply, drop: Drop | None = None, *, is_placeholder: bool = False
+    ) -> None:
+        """Commit the record, and only then send what was held back."""
+        rest = self._outbox.rest(reply)
+        await self._commit(200, reply, drop, is_placeholder=is_placeholder)
+        self._is_committed = True
+        await self._outbox.finish(rest, self._headers(drop))
+
+    async def _fail(self, drop: Drop, error: HttpError, fragment: Reply | None) -> None:
+        status = 200 if self._outbox.has_begun else error.status
+        await self._commit(status, fragment, drop)
+        self._is_committed = True
+        await self._outbox.fail(error, self._headers(drop))
+
+    def _record_departure(self) -> None:
+        drop = failure("disconnected", "The client left before its reply was complete.")
+        self._commit(drop.error.status, self._fragment, drop).cancel()
+
+    async def _fail_at_shutdown(self) -> None:
+        """The drain has run out, so there is no time to wait for the commit."""
+        drop = shutting_down()
+        self._commit(drop.error.status, self._fragment, drop).cancel()
+        await self._outbox.fail(drop.error, self._headers(drop))
+
+    async def _fail_unrecorded(self, cause: StoreError) -> None:
+        error = HttpError(503, str(cause), code="store_error", retry_after="5")
+        await self._outbox.fail(error, id_headers(self._arrival))
+
+    async def _fail_by_own_fault(self) -> None:
+        call_id = self._arrival.id
+        logger.exception("A fault in rollfit itself ended call %s. Please report it.", call_id)
+        drop = failure("gateway_fault", "rollfit failed on this call. See its log.")
+        if self._is_committed:  # and it is the answer that failed
+            await self._outbox.fail(drop.error, id_headers(self._arrival))
+            return
+        # The request or the reply may be what it failed on, so the record does without both.
+        self._advance(asked=None)
+        try:
+            await self._fail(drop, drop.error, None)
+        except StoreError as error:
+            await self._fail_unrecorded(error)
+
+    def _commit(
+        self, status: int, reply: Reply | None, drop: Drop | None, *, is_placeholder: bool = False
+    ) -> "asyncio.Future[None]":
+        """The write goes ahead even if this future is cancelled."""
+        ending = Ending(
+            status=status,
+            reply=reply,
+            drop=drop,
+            is_placeholder=is_placeholder,
+            first_token=self._outbox.first_token,
         )
-        reply = dumps(placeholder.reply())
-        chunk, _ = replies.decode(reply)
-        chunk.usage = None  # the record's prompt length stays that of the real prompt
-        draft.capture = Capture(choices)
-        draft.capture.add(chunk)
-        self._sender.held, self._sender.writer = [reply], None
-        if request.flag(draft.body, "stream"):
-            self._sender.writer = writer = draft.api.stream(draft.request)
-            *chunks, usage = map(dumps, placeholder.chunks())
-            self._sender.held = [*map(writer.chunk, chunks), writer.usage(usage)]
+        self.record = make_record(self._progress, ending)
+        return self._services.recorder.commit(self.record, self._progress, reply)
 
-    async def _fail(self, error: HttpError, headers: dict[str, str]) -> None:
-        draft, writer = self._draft, self._sender.writer
-        if draft.streaming and writer:
-            await self._out.send(writer.error(error), last=True)
-        else:
-            retry = {"retry-after": error.retry_after} if error.retry_after else {}
-            headers = {"x-request-id": draft.id} | headers | retry
-            await self._out.reply(error.status, headers, draft.api.error(error))
+    @property
+    def _fragment(self) -> Reply | None:
+        send = self._progress.send
+        return send.reply if send else None
 
+    def _headers(self, drop: Drop | None) -> dict[str, str]:
+        return outcome_headers(self._arrival, self._progress.prepared, drop)
 
-def _too_long(fit: Fit, budget: Budget) -> HttpError:
-    longest = max(fit.original)
-    size = str(longest) if longest < UNBOUNDED else "too many"
-    limit = budget.prompt_limit(1)
-    flag = "--max-prompt-tokens" if limit == budget.prompt_cap else "--max-model-len"
-    return HttpError(
-        400,
-        f"The prompt has {size} tokens, at most {limit} can be served, and no cut that --truncate "
-        f"allows makes it fit. Raise {flag}, or shorten the prompt.",
-    )
+    def _note(self, notes: list[Note]) -> None:
+        if notes:
+            self._advance(notes=(*self._progress.notes, *notes))
+
+    def _advance(self, **known: Any) -> None:
+        self._progress = replace(self._progress, **known)

@@ -1,16 +1,14 @@
 """Hold new calls during a weight update, and know when those in flight have drained."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from rollfit.core.errors import HttpError
-from rollfit.gateway.draft import Draft, DropError
+from rollfit.core.drop import Drop, DropError, failure
 
 
-def shutting_down() -> DropError:
-    return DropError("aborted", HttpError(503, "rollfit is shutting down. Send the call again."))
+def shutting_down() -> Drop:
+    return failure("aborted", "rollfit is shutting down. Send the call again.")
 
 
 class Gate:
@@ -23,22 +21,28 @@ class Gate:
         self._changed = asyncio.Event()
         self._drained = asyncio.Event()
 
-    @asynccontextmanager
-    async def passage(self, draft: Draft) -> AsyncIterator[int]:
-        """Wait out any pause, then count as in flight. Gives the number of pauses so far."""
-        if self.paused:
-            await self._hold(draft)
+    async def wait_until_open(self) -> None:
+        """Raises DropError if the gateway shuts down first."""
+        while self.paused:
+            if self._closing:
+                raise DropError(shutting_down())
+            await self._changed.wait()
+
+    @contextmanager
+    def passage(self) -> Iterator[None]:
+        """Count as in flight, so that a pause waits for the block to end."""
         self.in_flight += 1
         self._drained.clear()
         try:
-            yield self.pauses
+            yield
         finally:
             self.in_flight -= 1
             if not self.in_flight:
                 self._drained.set()
 
     async def pause(self, timeout: float) -> None:
-        self.pauses += not self.paused
+        if not self.paused:
+            self.pauses += 1
         self.paused = True
         if self.in_flight:
             with suppress(TimeoutError):
@@ -56,13 +60,3 @@ class Gate:
     def _wake(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-    async def _hold(self, draft: Draft) -> None:
-        since = time.perf_counter()
-        try:
-            while self.paused:
-                if self._closing:
-                    raise shutting_down()
-                await self._changed.wait()
-        finally:
-            draft.paused_seconds += time.perf_counter() - since

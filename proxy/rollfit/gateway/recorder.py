@@ -9,8 +9,12 @@ from typing import TypeVar
 
 from rollfit.core.errors import StoreError
 from rollfit.core.record import Call
-from rollfit.core.wire import dumps
-from rollfit.gateway.draft import Draft, DropError
+from rollfit.core.reply import Reply
+from rollfit.core.wire import Json, dumps
+from rollfit.gateway.asking import digest_of_size
+from rollfit.gateway.models import UNLISTED
+from rollfit.gateway.record import forwarded_tokens
+from rollfit.gateway.stages import Progress
 from rollfit.settings import Settings
 from rollfit.store import retention
 from rollfit.store.tables import NewCall, Tables
@@ -23,25 +27,27 @@ T = TypeVar("T")
 
 class Recorder:
     def __init__(self, settings: Settings, metrics: Metrics, warnings: Warnings) -> None:
-        self._settings, self._metrics, self._warnings = settings, metrics, warnings
+        self._settings = settings
+        self._metrics = metrics
+        self._warnings = warnings
         self.writer = Writer(settings.store)
         self.failure: str | None = None  # of the latest write
         self._prune_again = 0.0
 
-    def record(
-        self, draft: Draft, status: int, drop: DropError | None = None, *, placeholder: bool = False
-    ) -> "asyncio.Future[None]":
+    def commit(self, call: Call, progress: Progress, reply: Reply | None) -> "asyncio.Future[None]":
         """Await this before answering. The write goes ahead even if the caller is cancelled."""
-        draft.call = call = draft.record(status, drop, placeholder=placeholder)
-        entry = NewCall(
-            call,
-            draft.capture.prompt_ids if draft.capture else None,
-            _request_text(draft) if self._settings.store_text and draft.request else None,
-            draft.digest,
-            draft.retry_count,
-        )
-        written = self.writer.submit(lambda tables: tables.insert(entry))
-        written.add_done_callback(partial(self._written, call, draft.model_label, draft.forwarded))
+        digest = digest_of_size(progress.arrival.declared_size)
+        request_text = None
+        if received := progress.received:
+            digest = received.digest
+            if self._settings.store_text and received.document:
+                request_text = _request_text(received.document)
+        prompt_ids = reply.prompt_ids if reply else None
+        new_call = NewCall(call, prompt_ids, request_text, digest, progress.arrival.retry_count)
+        written = self.writer.submit(lambda tables: tables.insert(new_call))
+        label = progress.model.label if progress.model else UNLISTED
+        prompts = list(forwarded_tokens(progress))
+        written.add_done_callback(partial(self._written, call, label, prompts))
         return asyncio.shield(written)
 
     async def write(self, job: Callable[[Tables], T]) -> T:
@@ -53,14 +59,15 @@ class Recorder:
 
     async def maintain(self) -> None:
         """Notice that a failed store has room again, and apply the retention limit."""
-        limit, after = self._settings.max_store_bytes, 0
+        limit = self._settings.max_store_bytes
+        after = 0
         while limit and time.monotonic() >= self._prune_again:
             job = partial(retention.prune, limit=limit, now=time.time(), after=after)
             done = await self.write(job)
             self._report(done)
             if done.resume_after is None:
-                # A search that ends over the limit has read every row, so it waits a while.
-                self._prune_again = time.monotonic() + 60 * done.over_limit
+                if done.over_limit:  # that search has read every row, so the next waits a while
+                    self._prune_again = time.monotonic() + 60
                 break
             after = done.resume_after
         if self.failure:
@@ -97,8 +104,8 @@ class Recorder:
         self._warnings.warn("store", f"{error} Calls fail until then.", logging.ERROR)
 
 
-def _request_text(draft: Draft) -> bytes:
+def _request_text(document: Json) -> bytes:
     """The request with its history last, so that the next turn's begins with the same bytes."""
     history = ("messages", "input", "prompt")
-    fields = sorted(draft.request.items(), key=lambda item: item[0] in history)
+    fields = sorted(document.items(), key=lambda item: item[0] in history)
     return dumps(dict(fields), valid_unicode=True)

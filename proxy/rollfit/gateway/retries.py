@@ -1,10 +1,19 @@
 """Find the earlier call that an SDK's retry supersedes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from rollfit.gateway.draft import Draft
+from rollfit.gateway.asking import digest_of_size
+from rollfit.gateway.stages import Asked
 from rollfit.store.tables import EarlierCall
 from rollfit.store.writer import Writer
+
+
+@dataclass(slots=True)
+class _RunningCall:
+    retry_count: int
+    retry_of: str | None = None
 
 
 class Retries:
@@ -12,40 +21,54 @@ class Retries:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._running: dict[Hashable, list[Draft]] = {}
+        self._running: dict[Hashable, dict[str, _RunningCall]] = {}
 
-    async def enter(self, draft: Draft) -> None:
-        if (rollout_id := draft.rollout_id) is None:
-            return
-        digest = draft.digest
-        running = self._running.setdefault((draft.rollout, digest), [])
-        running.append(draft)
-        if not draft.retry_count:
-            return
-        # The store is asked too: the earlier call may have ended, even before a restart.
-        before, digests = list(running), (digest, draft.digest_unread)
+    @contextmanager
+    def running(self, asked: Asked) -> Iterator[None]:
+        """Within the block a retry can find this call, which has no record yet."""
+        key = _key(asked)
+        alike = self._running.setdefault(key, {})
+        alike[asked.arrival.id] = _RunningCall(asked.arrival.retry_count)
+        try:
+            yield
+        finally:
+            del alike[asked.arrival.id]
+            if not alike:
+                del self._running[key]
+
+    async def superseded_by(self, asked: Asked) -> str | None:
+        """The id of the call that this one's SDK gave up on. This one must be `running`."""
+        arrival = asked.arrival
+        rollout_id, attempt_id = arrival.identity.rollout_id, arrival.identity.attempt_id
+        if rollout_id is None or not arrival.retry_count:
+            return None
+        # The store is asked too: the earlier call may have ended, even before a restart. A call
+        # that ends while the store is asked may be in neither place afterwards, hence the copy.
+        alike = self._running[_key(asked)]
+        running_before = dict(alike)
+        digests = (asked.received.digest, digest_of_size(asked.received.size))
         stored = await self._writer.submit(
-            lambda t: t.calls_with_digest(rollout_id, draft.attempt_id, *digests)
+            lambda tables: tables.calls_with_digest(rollout_id, attempt_id, *digests)
         )
-        sent = {
-            other.id: EarlierCall(other.id, other.retry_count, other.retry_of, is_drop=False)
-            for other in before + running
+        calls = {
+            call_id: EarlierCall(call_id, call.retry_count, call.retry_of, is_drop=False)
+            for call_id, call in (running_before | alike).items()
         }
-        unanswered = sent.keys() - {call.id for call in stored}
-        sent |= {call.id: call for call in stored}
-        taken = {call.retry_of for call in sent.values()}
-        earlier = [
+        unanswered = calls.keys() - {call.id for call in stored}
+        calls |= {call.id: call for call in stored}
+        taken = {call.retry_of for call in calls.values()}
+        candidates = [
             call
-            for call in reversed(sent.values())
-            if call.retry_count < draft.retry_count and call.id not in taken
+            for call in reversed(calls.values())
+            if call.retry_count < arrival.retry_count and call.id not in taken
         ]
+        if not candidates:
+            return None
         # The one that the client gave up on has most likely failed, or is still running.
-        if earlier:
-            draft.retry_of = max(earlier, key=lambda c: (c.is_drop, c.id in unanswered)).id
+        chosen = max(candidates, key=lambda call: (call.is_drop, call.id in unanswered))
+        alike[arrival.id].retry_of = chosen.id
+        return chosen.id
 
-    def leave(self, draft: Draft) -> None:
-        running = self._running.get((draft.rollout, draft.digest), [])
-        if draft in running:
-            running.remove(draft)
-            if not running:
-                del self._running[draft.rollout, draft.digest]
+
+def _key(asked: Asked) -> Hashable:
+    return asked.arrival.attempt, asked.received.digest

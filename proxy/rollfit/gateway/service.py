@@ -6,18 +6,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 import httpx
+from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError, StoreError
-from rollfit.core.record import Profile
-from rollfit.gateway import advice
-from rollfit.gateway.draft import Draft, Responder
+from rollfit.core.profiles import PROFILES, Profile
+from rollfit.gateway import advice, asking
 from rollfit.gateway.fitter import Fitter
-from rollfit.gateway.flow import Flow, Parts, parse
+from rollfit.gateway.flow import Flow, Services
 from rollfit.gateway.gate import Gate
 from rollfit.gateway.models import UNLISTED, Models
-from rollfit.gateway.policy import Policy
+from rollfit.gateway.outbox import Agent
 from rollfit.gateway.recorder import Recorder
+from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
+from rollfit.gateway.rollouts import Rollouts
+from rollfit.gateway.stages import Arrival
 from rollfit.settings import Settings
 from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
 from rollfit.telemetry.metrics import Metrics
@@ -30,7 +33,9 @@ _SEARCH_SECONDS = 0.25  # between probes while no upstream answers
 class Gateway:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None) -> None:
         """Raises ConfigError or StoreError."""
-        self.settings, self.metrics, self._warnings = settings, Metrics(), Warnings()
+        self.settings = settings
+        self.metrics = Metrics()
+        self._warnings = Warnings()
         self.in_flight = 0
         self._spans = None
         if settings.otlp_endpoint:
@@ -40,18 +45,19 @@ class Gateway:
         self.upstream = Upstream(settings.upstream, transport)
         self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
         self.recorder = Recorder(settings, self.metrics, self._warnings)
-        self.gate, self.policy = Gate(), Policy(settings, self._warnings)
-        self._parts = Parts(
-            self.upstream,
-            self.models,
-            Fitter(self.upstream, settings.truncate, self._warnings),
-            self.gate,
-            self.policy,
-            Retries(self.recorder.writer),
-            self.recorder,
-            settings.timeout,
+        self.gate = Gate()
+        self.refusals = Refusals(settings, Rollouts(), self._warnings)
+        self._services = Services(
+            upstream=self.upstream,
+            models=self.models,
+            fitter=Fitter(self.upstream, settings.truncate, self._warnings),
+            gate=self.gate,
+            refusals=self.refusals,
+            retries=Retries(self.recorder.writer),
+            recorder=self.recorder,
+            timeout=settings.timeout,
         )
-        self._advised: set[Profile] = {"generic"}
+        self._advised: set[Profile] = set()
         self._wire_gauges()
 
     @asynccontextmanager
@@ -59,7 +65,8 @@ class Gateway:
         for line in advice.at_start(self.settings):
             self._warnings.once(line, line)
         stored = await self.recorder.write(lambda tables: tables.state("weight_version"))
-        self.gate.weight_version = stored if isinstance(stored, str | int) else None
+        if isinstance(stored, str | int):
+            self.gate.weight_version = stored
         loops = [
             asyncio.create_task(_repeat(job))
             for job in (self._watch_upstream, self._keep_store, self._summarise)
@@ -81,31 +88,36 @@ class Gateway:
         return self.recorder.failure or self.models.not_ready()
 
     def profile(self, by_url: Profile) -> Profile:
+        """The profile in force for a call whose URL has this trainer's shape."""
         if by_url not in self._advised:
             self._advised.add(by_url)
-            for line in advice.for_profile(self.settings, by_url):
+            for line in by_url.advice(self.settings.setup):
                 self._warnings.once(line, line)
-        return by_url if self.settings.trainer == "auto" else self.settings.trainer
+        if self.settings.trainer == "auto":
+            return by_url
+        return PROFILES[self.settings.trainer]
 
-    async def handle(self, draft: Draft, out: Responder, rejection: HttpError | None) -> None:
+    async def handle(self, arrival: Arrival, agent: Agent) -> None:
         span = None
         if self._spans:
-            headers = draft.headers
+            headers = arrival.headers
             span = self._spans.start(headers.get("traceparent"), headers.get("tracestate"))
-            headers.update(span.headers)
+            arrival = replace(arrival, headers=headers | span.headers)
+        flow = Flow(self._services, arrival, agent)
         self.in_flight += 1
         try:
-            await Flow(self._parts, draft, out).run(rejection)
+            await flow.run()
         finally:
             self.in_flight -= 1
-            if span and draft.call:
-                span.end(draft.call)
+            if span and flow.record:
+                span.end(flow.record)
 
-    async def count(self, draft: Draft) -> int:
+    async def count(self, arrival: Arrival, data: bytes) -> int:
         """The exact size of a prompt as asked. It is no call, so it has no record."""
-        await parse(draft)
-        model = await self.models.get(draft.model, draft.headers)
-        count = await self._parts.fitter.count(draft, model)
+        received = await asking.receive(data)
+        asked = await asking.translate(arrival, received, self.models.engine)
+        model = await self.models.get(received.model_name, arrival.headers)
+        count = await self._services.fitter.count(asked, model)
         if count is None:
             raise HttpError(
                 400,
@@ -124,14 +136,14 @@ class Gateway:
         metrics, replicas = self.metrics, self.upstream.replicas
         metrics.series(UNLISTED)
         metrics.in_flight.set_function(lambda: self.in_flight)
-        metrics.breaker_open.set_function(lambda: self.policy.breaker.is_open)
+        metrics.breaker_open.set_function(lambda: self.refusals.breaker.is_open)
         metrics.paused.set_function(lambda: self.gate.paused)
-        metrics.upstreams.labels("up").set_function(lambda: sum(r.up for r in replicas.all))
-        metrics.upstreams.labels("down").set_function(lambda: sum(not r.up for r in replicas.all))
+        metrics.upstreams.labels("up").set_function(lambda: len(replicas.all) - len(replicas.down))
+        metrics.upstreams.labels("down").set_function(lambda: len(replicas.down))
 
     async def _watch_upstream(self) -> float:
         await self.models.refresh()
-        down = [replica.url for replica in self.upstream.replicas.all if not replica.up]
+        down = [replica.url for replica in self.upstream.replicas.down]
         for url in down:
             self._warnings.warn(url, f"Waiting for upstream {url}, which does not answer.")
         problem = self.models.not_ready()
@@ -148,7 +160,7 @@ class Gateway:
 
     async def _summarise(self) -> float:
         self._warnings.summarise()
-        self.policy.remind()
+        self.refusals.remind()
         return SUMMARY_SECONDS
 
     async def _let_calls_record(self) -> None:

@@ -1,1 +1,1 @@
-"""How many prompt tokens vLLM will see in a request."""
+"""Render and count prompts in this process. What an engine does its own way is in its folder."""

@@ -1,18 +1,15 @@
 """Count a request's prompt tokens in this process, before the call."""
 
 import contextlib
-from typing import Any, Self
+from typing import Any, Protocol
 
 from jinja2 import TemplateError
 
 from rollfit.core.errors import UncountableError
+from rollfit.core.request import Form
 from rollfit.core.wire import Json, valid_text
-from rollfit.engines.vllm.conversation import tools_for_template
-from rollfit.engines.vllm.rules import Rules, rules_for
 from rollfit.prompts.pieces import PieceCounter, choose_boundary
-from rollfit.prompts.pretrained import load_tokenizer, renders_with_jinja
-from rollfit.prompts.template import ChatTemplate, ContentFormat, flag, template_variables
-from rollfit.prompts.tokenizers import choose_engine
+from rollfit.prompts.tokenizers import choose_library
 
 # What a chat and a tool loop repeat, to learn which added token comes once in every exchange.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -25,66 +22,42 @@ _SAMPLE_EXCHANGES: tuple[list[Json], ...] = (
 )
 
 
-class LocalCounter:
-    """One model's tokenizer and chat template, used as its vLLM uses them. Thread-safe."""
+class Renderer(Protocol):
+    """How one engine turns a request into text. A malformed request may raise anything."""
 
-    def __init__(
-        self, tokenizer: Any, templates: dict[str, ChatTemplate], defaults: Json, rules: Rules
-    ) -> None:
-        self._templates = templates
-        self._defaults = {**tokenizer.special_tokens_map, **defaults}
-        self._rules = rules
-        self.engine, engine = choose_engine(tokenizer)
+    def render(self, body: Json) -> str:
+        """The text of a chat's prompt."""
+
+    def adds_special_tokens(self, body: Json, form: Form) -> bool: ...
+
+
+class LocalCounter:
+    """One model's tokenizer and chat template, used as its engine uses them. Thread-safe."""
+
+    def __init__(self, tokenizer: Any, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self.render = renderer.render
+        self.library, count_each = choose_library(tokenizer)
         # A base model has no template, but its prompts may still be documents that end in EOS.
-        samples = self._sample_prompts() or [f"Go on.{tokenizer.eos_token}"]
-        self.boundary = choose_boundary(tokenizer, engine, samples)
-        self._pieces = PieceCounter(engine, self.boundary)
+        prompts = self._sample_prompts() or [f"Go on.{tokenizer.eos_token}"]
+        self.boundary = choose_boundary(tokenizer, count_each, prompts)
+        self._pieces = PieceCounter(count_each, self.boundary)
         ordinary = tokenizer.encode("a", add_special_tokens=False)
         self._special_tokens_added = len(tokenizer.encode("a")) - len(ordinary)
         self.filler_id: int = ordinary[-1]
         self.eos_id: int | None = tokenizer.eos_token_id
 
-    @classmethod
-    def load(
-        cls,
-        tokenizer: str,
-        *,
-        chat_template: str | None = None,
-        server_version: str | None = None,
-        template_kwargs: Json | None = None,
-        content_format: ContentFormat = "auto",
-        trust_remote_code: bool = False,
-    ) -> Self:
-        """Load a hub id or a folder. This blocks for seconds. Raises UncountableError."""
-        rules = rules_for(server_version)
-        loaded = load_tokenizer(tokenizer, rules, trust_remote_code=trust_remote_code)
-        try:
-            sources = chat_template or loaded.chat_template
-            if not sources or not renders_with_jinja(tokenizer):
-                sources = {}
-            named = sources if isinstance(sources, dict) else {"default": sources}
-            templates = {
-                name: ChatTemplate(named[name], rules, content_format)
-                for name in named.keys() & {"default", "tool_use"}
-            }
-            return cls(loaded, templates, template_kwargs or {}, rules)
-        except UncountableError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            raise UncountableError(f"the tokenizer {tokenizer} does not work: {cause}") from error
-
     def count_chat(self, body: Json) -> int:
         """The prompt tokens of a chat completion. Raises only UncountableError."""
         try:
-            return self._count(self.render(body), flag(body, "add_special_tokens", default=False))
+            return self._count(self.render(body), body, "chat")
         except Exception as error:
             raise _uncountable(error) from None
 
     def count_prompt(self, prompt: str, body: Json) -> int:
         """The tokens of one text prompt of a completion. Raises only UncountableError."""
         try:
-            return self._count(prompt, flag(body, "add_special_tokens", default=True))
+            return self._count(prompt, body, "completions")
         except Exception as error:
             raise _uncountable(error) from None
 
@@ -95,22 +68,11 @@ class LocalCounter:
         except (TypeError, ValueError):
             return self._pieces.count_whole(valid_text(text))
 
-    def _count(self, text: str, add_special_tokens: bool) -> int:
-        return self._pieces.count(text) + (self._special_tokens_added if add_special_tokens else 0)
-
-    def render(self, body: Json) -> str:
-        """The text of a chat's prompt. A malformed request may raise anything."""
-        tools = tools_for_template(body.get("tools"), self._rules)
-        variables = template_variables(body, tools, self._defaults, self._rules)
-        if body.get("chat_template") or variables.get("chat_template"):
-            raise UncountableError(
-                "the request brings its own chat template, which is not run here"
-            )
-        with_tools = variables["tools"] is not None and "tool_use" in self._templates
-        template = self._templates.get("tool_use" if with_tools else "default")
-        if template is None:
-            raise UncountableError("vLLM does not render this model's chats with a Jinja template")
-        return template.render(body["messages"], variables)
+    def _count(self, text: str, body: Json, form: Form) -> int:
+        count = self._pieces.count(text)
+        if self._renderer.adds_special_tokens(body, form):
+            count += self._special_tokens_added
+        return count
 
     def _sample_prompts(self) -> list[str]:
         prompts = []

@@ -7,7 +7,7 @@ the last few.
 
 from typing import Any
 
-from rollfit.prompts.tokenizers import PROBES, Engine
+from rollfit.prompts.tokenizers import PROBES, CountEach
 
 # Just under a size at which CPython doubles a dict. A full generation takes about 35 MB.
 GENERATION = 349_000
@@ -20,8 +20,10 @@ class PieceCounter:
     the old one is copied back. Threads need no lock, as a race can only lose an entry.
     """
 
-    def __init__(self, engine: Engine, boundary: str | None, generation: int = GENERATION) -> None:
-        self._engine = engine
+    def __init__(
+        self, count_each: CountEach, boundary: str | None, generation: int = GENERATION
+    ) -> None:
+        self._count_each = count_each
         self._boundary = boundary
         self._generation = generation
         self._young: dict[int, int] = {}
@@ -35,7 +37,7 @@ class PieceCounter:
 
     def count(self, text: str) -> int:
         if self._boundary is None:
-            return self._engine([text])[0]
+            return self._count_each([text])[0]
         head, *pieces = text.split(self._boundary)
         # Inverted, because these pieces are counted with the boundary in front.
         keys = [~(hash(piece) + len(piece)) for piece in pieces]
@@ -54,7 +56,7 @@ class PieceCounter:
                 new_keys.append(key)
                 new_texts.append(prefix + piece)
         if new_keys:
-            total += sum(map(self._remember, new_keys, self._engine(new_texts)))
+            total += sum(map(self._remember, new_keys, self._count_each(new_texts)))
         return total
 
     def _remember(self, key: int, count: int) -> int:
@@ -64,7 +66,7 @@ class PieceCounter:
         return count
 
 
-def choose_boundary(tokenizer: Any, engine: Engine, prompts: list[str]) -> str | None:
+def choose_boundary(tokenizer: Any, count_each: CountEach, prompts: list[str]) -> str | None:
     """The added token that recurs most in all of these sample prompts and is safe to cut before."""
     added = list(tokenizer.added_tokens_decoder.values())
     texts = [token.content for token in added]
@@ -73,7 +75,9 @@ def choose_boundary(tokenizer: Any, engine: Engine, prompts: list[str]) -> str |
         return min((prompt.count(token.content) for prompt in prompts), default=0)
 
     for token in sorted(filter(recurrence, added), key=recurrence, reverse=True):
-        if _always_starts_a_token(token, texts) and _cuts_exactly(token.content, engine, prompts):
+        if _always_starts_a_token(token, texts) and _cuts_exactly(
+            token.content, count_each, prompts
+        ):
             return str(token.content)
     return None
 
@@ -87,6 +91,6 @@ def _always_starts_a_token(token: Any, added: list[str]) -> bool:
     return not any(text in other[1:] or other.endswith(starts) for other in added)
 
 
-def _cuts_exactly(boundary: str, engine: Engine, prompts: list[str]) -> bool:
+def _cuts_exactly(boundary: str, count_each: CountEach, prompts: list[str]) -> bool:
     texts = [*prompts, *(f"{probe}{boundary}{probe}{boundary}{boundary}" for probe in PROBES)]
-    return list(map(PieceCounter(engine, boundary).count, texts)) == engine(texts)
+    return list(map(PieceCounter(count_each, boundary).count, texts)) == count_each(texts)

@@ -9,9 +9,9 @@ from typing import Any
 import fastokens
 
 # Counts the tokens of each text, adding no special tokens.
-Engine = Callable[[list[str]], list[int]]
+CountEach = Callable[[list[str]], list[int]]
 
-# Where engines and pre-tokenizers tend to disagree: runs of spaces and digits, contractions,
+# Where libraries and pre-tokenizers tend to disagree: runs of spaces and digits, contractions,
 # composed and decomposed accents, scripts without spaces, and either end of a text.
 PROBES = (
     "",
@@ -26,12 +26,12 @@ PROBES = (
 )
 
 
-def choose_engine(tokenizer: Any) -> tuple[str, Engine]:
-    """Try each engine on the probes, alone and around the tokenizer's added tokens."""
+def choose_library(tokenizer: Any) -> tuple[str, CountEach]:
+    """Try each library on the probes, alone and around the tokenizer's added tokens."""
     added = list(tokenizer.get_added_vocab())
     tokens = added[:32] + added[32:][-32:]
     probes = [*PROBES, *(f"{token}a {token} b\n{token}\n {token}{token}" for token in tokens)]
-    # As in vLLM, this call also switches off any padding or truncation saved with the tokenizer.
+    # As on a server, this call also turns off any padding or truncation saved with the tokenizer.
     expected = [tokenizer.encode(probe, add_special_tokens=False) for probe in probes]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or _ids(backend.encode_batch_fast, probes) != expected:
@@ -49,7 +49,7 @@ def _ids(encode_batch: Any, texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
 
 
-def _fastokens(fast: Any, fallback: Engine) -> Engine:
+def _fastokens(fast: Any, fallback: CountEach) -> CountEach:
     def count(texts: list[str]) -> list[int]:
         try:
             # The flat form builds no Python objects, so it holds the GIL least.
@@ -61,7 +61,7 @@ def _fastokens(fast: Any, fallback: Engine) -> Engine:
     return count
 
 
-def _tokenizers(backend: Any) -> Engine:
+def _tokenizers(backend: Any) -> CountEach:
     def count(texts: list[str]) -> list[int]:
         # Of tokenizers' methods, only the batch ones let other threads run.
         return list(map(len, backend.encode_batch_fast(texts, add_special_tokens=False)))
@@ -69,7 +69,7 @@ def _tokenizers(backend: Any) -> Engine:
     return count
 
 
-def _transformers(tokenizer: Any) -> Engine:
+def _transformers(tokenizer: Any) -> CountEach:
     lock = threading.Lock()  # a tokenizer written in Python promises nothing about threads
 
     def count(texts: list[str]) -> list[int]:

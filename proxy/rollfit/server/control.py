@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -11,10 +11,10 @@ from msgspec import Meta, Raw, Struct
 from rollfit import __version__
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
-from rollfit.core.record import Rollout
+from rollfit.core.record import Call, Rollout
+from rollfit.core.released import call_in_released_values, rollout_in_released_values
 from rollfit.core.request import MAX_ID_LENGTH, checked_id
 from rollfit.core.wire import dumps
-from rollfit.fitting.budget import UNBOUNDED
 from rollfit.gateway.service import Gateway
 from rollfit.server import access
 from rollfit.server.intake import Admission, Intake
@@ -29,6 +29,7 @@ Id = Annotated[str, Meta(max_length=MAX_ID_LENGTH)]
 Int = Annotated[int, Meta(ge=-_MOST, le=_MOST)]
 After = Annotated[int, Query(ge=0, le=_MOST)]
 Limit = Annotated[int, Query(ge=1)]
+Values = Literal["all"] | None  # see core/released.py
 
 
 class Finish(Struct, forbid_unknown_fields=True):
@@ -63,9 +64,17 @@ router = APIRouter(prefix="/rollfit")
 
 @router.get("/calls")
 async def calls(
-    gateway: Admin, rollout_id: str | None = None, after: After = 0, limit: Limit = 100
+    gateway: Admin,
+    rollout_id: str | None = None,
+    after: After = 0,
+    limit: Limit = 100,
+    values: Values = None,
 ) -> Response:
-    return await _page(gateway, "calls", lambda r: r.calls(rollout_id or None, after), after, limit)
+    def read(reader: Reader) -> Iterator[tuple[int, Call]]:
+        for cursor, call in reader.calls(rollout_id or None, after):
+            yield cursor, call if values else call_in_released_values(call)
+
+    return await _page(gateway, "calls", read, after, limit)
 
 
 @router.get("/rollouts")
@@ -74,8 +83,13 @@ async def rollouts(
     step: Annotated[int | None, Query(ge=-_MOST, le=_MOST)] = None,
     after: After = 0,
     limit: Limit = 100,
+    values: Values = None,
 ) -> Response:
-    return await _page(gateway, "rollouts", lambda r: r.rollouts(step, after), after, limit)
+    def read(reader: Reader) -> Iterator[tuple[int, Rollout]]:
+        for cursor, rollout in reader.rollouts(step, after):
+            yield cursor, rollout if values else rollout_in_released_values(rollout)
+
+    return await _page(gateway, "rollouts", read, after, limit)
 
 
 @router.post("/rollouts/{rollout_id:path}/finish")
@@ -110,7 +124,7 @@ async def resume(gateway: Admin, request: Request) -> Response:
 
 @router.post("/breaker/reset")
 async def reset_breaker(gateway: Admin) -> Response:
-    gateway.policy.reset()
+    gateway.refusals.reset()
     return json_reply({"breaker_open": False})
 
 
@@ -137,9 +151,9 @@ async def status(gateway: Admin) -> Response:
     models = [
         {
             "name": model.label,
-            "window": model.budget.window if model.budget.window < UNBOUNDED else None,
+            "window": model.budget.window,
             "counted_by": model.counted_by,
-            "server_version": model.version,
+            "server_version": model.engine.version,
         }
         for model in gateway.models.known
     ]
@@ -148,7 +162,7 @@ async def status(gateway: Admin) -> Response:
             "version": __version__,
             "paused": gateway.gate.paused,
             "weight_version": gateway.gate.weight_version,
-            "breaker_open": gateway.policy.breaker.is_open,
+            "breaker_open": gateway.refusals.breaker.is_open,
             **gateway.settings.model_dump(include=shown),
             "upstreams": [{"url": r.url, "up": r.up} for r in gateway.upstream.replicas.all],
             "models": models,

@@ -1,61 +1,34 @@
 """The routes for agents, as plain ASGI: it costs the least per call, and shows a disconnect."""
 
-import asyncio
-from collections.abc import Coroutine
-from typing import Any
+import time
+import uuid
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rollfit.apis import APIS
 from rollfit.apis.base import Api
-from rollfit.apis.chat import CHAT, COMPLETIONS
+from rollfit.apis.chat import CHAT
 from rollfit.apis.messages import MESSAGES
-from rollfit.apis.responses import RESPONSES
 from rollfit.core.errors import HttpError
-from rollfit.core.request import checked_id
 from rollfit.core.wire import dumps, whole_number
-from rollfit.gateway.draft import Draft
-from rollfit.gateway.sender import without_keys
 from rollfit.gateway.service import Gateway
+from rollfit.gateway.stages import Arrival, Identity
 from rollfit.server import access, paths
+from rollfit.server.agent import AsgiAgent
+from rollfit.server.identity import identify
 from rollfit.server.intake import Admission, Intake
-from rollfit.upstream.client import ConnectionLostError
-
-_CALLS: dict[str, Api] = {
-    "chat/completions": CHAT,
-    "completions": COMPLETIONS,
-    "responses": RESPONSES,
-    "messages": MESSAGES,
-}
-_COUNT = "messages/count_tokens"
-_UPSTREAM_NAMES = {"chat": "chat/completions", "completions": "completions"}
-
-
-class AsgiResponder:
-    def __init__(self, send: Send) -> None:
-        self._send = send
-
-    async def reply(self, status: int, headers: dict[str, str], body: bytes) -> None:
-        sized = {"content-type": "application/json", "content-length": str(len(body))}
-        await self._start(status, headers | sized)
-        await self.send(body, last=True)
-
-    async def start_stream(self, headers: dict[str, str]) -> None:
-        kind = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-        await self._start(200, headers | kind)
-
-    async def send(self, data: bytes, *, last: bool = False) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-
-    async def _start(self, status: int, headers: dict[str, str]) -> None:
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+from rollfit.server.paths import Route
+from rollfit.upstream.client import UpstreamError
+from rollfit.upstream.keys import without_keys
 
 
 class InferenceRoutes:
     """Middleware: it answers the listed paths, and leaves every other to the application."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
-        self._app, self._gateway, self._settings = app, gateway, gateway.settings
+        self._app = app
+        self._gateway = gateway
+        self._settings = gateway.settings
         self._intake = Intake(self._settings.max_body_bytes, self._settings.max_in_flight)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,88 +41,67 @@ class InferenceRoutes:
         headers = {
             name.decode(): value.decode(errors="replace") for name, value in scope["headers"]
         }
-        api = _CALLS.get(route.name, MESSAGES if route.name == _COUNT else CHAT)
-        out = AsgiResponder(send)
-        try:
-            access.check_agent(self._settings, headers)
-            if scope["method"] != (method := "GET" if route.name == "models" else "POST"):
-                raise HttpError(405, f"This route takes {method}.")
-            path = f"{route.prefix}/{_UPSTREAM_NAMES[api.endpoint]}"
-            draft = Draft(api, path, access.upstream_headers(self._settings, headers))
-            with Admission(self._intake) as admission:
-                if route.name in _CALLS:
-                    await self._call(route, draft, headers, admission, receive, out)
-                else:
-                    draft.data = await admission.read(receive, headers)
-                    await _until_disconnect(self._no_call(route, draft, out), draft, receive)
-        except HttpError as error:
-            retry = {"retry-after": error.retry_after} if error.retry_after else {}
-            await out.reply(error.status, retry, api.error(error))
+        with (
+            Admission(self._intake) as admission,
+            AsgiAgent(receive, send, headers, admission) as agent,
+        ):
+            try:
+                access.check_agent(self._settings, headers)
+                _check_method(route, scope["method"])
+                await self._serve(route, headers, agent)
+            except HttpError as error:
+                await agent.reply(error.status, error.headers, _api(route).error(error))
 
-    async def _call(
-        self,
-        route: paths.Route,
-        draft: Draft,
-        headers: dict[str, str],
-        admission: Admission,
-        receive: Receive,
-        out: AsgiResponder,
-    ) -> None:
-        draft.profile = self._gateway.profile(route.profile)
-        draft.size = whole_number(headers.get("content-length")) or 0
-        try:
-            _identify(draft, route, headers)
-            draft.data = await admission.read(receive, headers)
-        except HttpError as rejection:
-            await self._gateway.handle(draft, out, rejection)
+    async def _serve(self, route: Route, headers: dict[str, str], agent: AsgiAgent) -> None:
+        """Only a call has a record, and waits out a pause."""
+        if route.name in APIS:
+            identity, agent.rejection = identify(route, headers)
+            await self._gateway.handle(self._arrival(route, headers, identity), agent)
+        elif route.name == paths.COUNT_TOKENS:
+            arrival = self._arrival(route, headers, Identity())
+            count = await self._gateway.count(arrival, await agent.read())
+            await agent.reply(200, {}, dumps({"input_tokens": count}))
         else:
-            await _until_disconnect(self._gateway.handle(draft, out, None), draft, receive)
+            await self._relay(route, access.upstream_headers(self._settings, headers), agent)
 
-    async def _no_call(self, route: paths.Route, draft: Draft, out: AsgiResponder) -> None:
-        """Counting, the model list and Agent Lightning's events: no record, and no pause."""
-        if route.name == _COUNT:
-            await out.reply(200, {}, dumps({"input_tokens": await self._gateway.count(draft)}))
-            return
-        body = None if route.name == "models" else draft.data
-        path = f"{route.prefix}/{route.name}"
+    def _arrival(self, route: Route, headers: dict[str, str], identity: Identity) -> Arrival:
+        return Arrival(
+            id=uuid.uuid4().hex,
+            started_at=time.time(),
+            started=time.perf_counter(),
+            api=_api(route),
+            profile=self._gateway.profile(route.profile),
+            identity=identity,
+            base_path=route.upstream_base_path,
+            headers=access.upstream_headers(self._settings, headers),
+            declared_size=whole_number(headers.get("content-length")) or 0,
+            retry_count=max(0, whole_number(headers.get("x-stainless-retry-count")) or 0),
+        )
+
+    async def _relay(self, route: Route, headers: dict[str, str], agent: AsgiAgent) -> None:
+        """The list of models, and a trainer's own routes."""
+        data = await agent.read()
+        body = None if route.name == paths.MODELS else data
+        path = f"{route.upstream_base_path}/{route.name}"
         try:
-            request = self._gateway.upstream.request(path, body, draft.headers, route.rollout_id)
-            async with request as reply:
-                data = await reply.read()
-        except ConnectionLostError as error:
+            answer = await self._gateway.upstream.fetch(path, body, headers, route.rollout_id)
+        except UpstreamError as error:
             raise HttpError(502, str(error)) from None
-        kept = {name: reply.headers[name] for name in ["retry-after"] if name in reply.headers}
-        failed = reply.status >= 400
-        await out.reply(reply.status, kept, without_keys(data, draft.headers) if failed else data)
+        if answer.status < 400:
+            await agent.reply(answer.status, {}, answer.data)
+            return
+        retry = {"retry-after": answer.retry_after} if answer.retry_after else {}
+        await agent.reply(answer.status, retry, without_keys(answer.data, headers))
 
 
-def _identify(draft: Draft, route: paths.Route, headers: dict[str, str]) -> None:
-    """The path wins over a header."""
-    draft.rollout_id = checked_id("rollout id", route.rollout_id or headers.get("x-rollout-id"))
-    draft.attempt_id = checked_id("attempt id", route.attempt_id or headers.get("x-attempt-id"))
-    mode = headers.get("x-rollout-mode", "").lower() or "train"
-    if mode not in ("train", "val"):
-        raise HttpError(400, "X-Rollout-Mode must be `train` or `val`.")
-    draft.mode = "val" if "val" in (mode, route.mode) else "train"
-    draft.retry_count = max(0, whole_number(headers.get("x-stainless-retry-count")) or 0)
+def _api(route: Route) -> Api:
+    """Whose envelope an error takes."""
+    if route.name == paths.COUNT_TOKENS:
+        return MESSAGES
+    return APIS.get(route.name, CHAT)
 
 
-async def _until_disconnect(job: Coroutine[Any, Any, None], draft: Draft, receive: Receive) -> None:
-    """Run `job`, and cancel it if the client leaves, which closes its upstream connection."""
-    task = asyncio.current_task()
-    assert task is not None
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        draft.client_left = True
-        task.cancel()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        await job
-    except asyncio.CancelledError:
-        if not draft.client_left or task.uncancel():
-            raise
-    finally:
-        watcher.cancel()
+def _check_method(route: Route, method: str) -> None:
+    expected = "GET" if route.name == paths.MODELS else "POST"
+    if method != expected:
+        raise HttpError(405, f"This route takes {expected}.")

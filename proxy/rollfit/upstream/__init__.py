@@ -1,1 +1,1 @@
-"""The servers behind rollfit: which one gets a call, how it is sent, and what they serve."""
+"""The servers behind rollfit: which one gets a request, and how it travels."""

@@ -1,10 +1,11 @@
-"""Send a request upstream. The only retry here is of a connection that failed before any reply."""
+"""HTTP to the replicas. A call is sent exactly once here: only the gateway may send it again."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import lru_cache, partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import aiohttp
 import httpx
@@ -16,29 +17,56 @@ from rollfit.upstream.replicas import Replica, Replicas
 # There is no read timeout: it would kill exactly the longest trajectories.
 _EXTENSIONS = {"timeout": {"connect": 30.0}}
 _IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
+_PROBE_SECONDS = 10
 _FAILURES = (httpx.TransportError, aiohttp.ClientError, OSError)
 _url = lru_cache(maxsize=1024)(httpx.URL)
 
 
-class ConnectionLostError(RollfitError):
-    """No replica could be reached, or one broke off its reply."""
+class UpstreamError(RollfitError):
+    """A request got no whole answer."""
 
 
-class Reply:
+class UnreachableError(UpstreamError):
+    """No connection was made, so the server never saw the request."""
+
+
+class ConnectionLostError(UpstreamError):
+    """The connection broke before any answer.
+
+    The server may have been closing it as idle, or may have died of the request.
+    """
+
+
+class Answer(NamedTuple):
+    """A response that has been read whole."""
+
+    url: str
+    status: int
+    retry_after: str | None
+    data: bytes
+
+
+class Response:
     def __init__(self, replica: Replica, response: httpx.Response) -> None:
-        self.url, self.status, self.headers = replica.url, response.status_code, response.headers
+        self.url = replica.url
+        self.status = response.status_code
+        self._headers = response.headers
         self._stream = cast(httpx.AsyncByteStream, response.stream)
 
-    async def chunks(self) -> AsyncIterator[bytes]:
+    async def pieces(self) -> AsyncIterator[bytes]:
         try:
-            async for chunk in self._stream:
-                yield chunk
+            async for piece in self._stream:
+                yield piece
         except _FAILURES as error:
             message = f"{self.url} broke off its reply ({_name(error)}). See its log."
-            raise ConnectionLostError(message) from None
+            raise UpstreamError(message) from None
 
-    async def read(self) -> bytes:
-        return b"".join([chunk async for chunk in self.chunks()])
+    async def read(self) -> Answer:
+        data = b"".join([piece async for piece in self.pieces()])
+        retry_after = None
+        if self.status != 200:
+            retry_after = self._headers.get("retry-after")
+        return Answer(self.url, self.status, retry_after, data)
 
 
 class Upstream:
@@ -49,60 +77,121 @@ class Upstream:
         self._fresh = transport or AiohttpTransport(client=partial(_session, pooled=False))
 
     @asynccontextmanager
-    async def request(
+    async def open(
         self,
+        replica: Replica,
         path: str,
         body: bytes | None,
         headers: Mapping[str, str],
-        rollout_id: str | None = None,
         *,
-        replica: Replica | None = None,
-    ) -> AsyncIterator[Reply]:
-        """POST `body`, or GET. Leaving the block closes an unread reply, which aborts it."""
-        ranked = [replica] if replica else self.replicas.ranked(rollout_id)
-        encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
-        if body is not None:
-            encoded.append((b"content-type", b"application/json"))
-        for chosen in ranked:
-            request = httpx.Request(
-                "GET" if body is None else "POST",
-                _url(chosen.url + path),
-                content=body,
-                headers=encoded,
-                extensions=_EXTENSIONS,
-            )
-            chosen.in_flight += 1
+        fresh: bool,
+    ) -> AsyncIterator[Response]:
+        """POST `body`, or GET, once. Leaving the block closes an unread response, which aborts it.
+
+        `fresh` takes a new connection, where one from the pool may be one that upstream is closing.
+        """
+        request = _request(replica.url + path, body, headers)
+        transport = self._fresh if fresh else self._pooled
+        replica.in_flight += 1
+        try:
             try:
-                try:
-                    response = await self._send(request)
-                except _FAILURES as error:
-                    chosen.up, cause = False, _name(error)
-                    continue
-                if path.endswith("completions"):
-                    chosen.replied(response.status_code)
-                try:
-                    yield Reply(chosen, response)
-                finally:
-                    await response.aclose()
-                return
+                response = await transport.handle_async_request(request)
+            except _FAILURES as error:
+                failure = _no_answer(replica, error)
+                if fresh or isinstance(failure, UnreachableError):
+                    replica.up = False
+                raise failure from None
+            try:
+                yield Response(replica, response)
             finally:
-                chosen.in_flight -= 1
-        urls = ", ".join(replica.url for replica in ranked)
-        raise ConnectionLostError(
-            f"No reply from {urls} ({cause}). Check that vLLM runs, and check --upstream."
-        )
+                await response.aclose()
+        finally:
+            replica.in_flight -= 1
+
+    async def probe(self, replica: Replica, headers: Mapping[str, str]) -> Answer | None:
+        """Ask a replica for its models, and learn by that whether it is up."""
+        # Not /health: a gateway may lack it, and LiteLLM's runs a completion on every model.
+        answer = await self.get(replica, "/v1/models", headers)
+        replica.up = answer is not None and answer.status < 500
+        return answer
+
+    async def get(self, replica: Replica, path: str, headers: Mapping[str, str]) -> Answer | None:
+        """Ask a replica about itself. None if it does not answer in time."""
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                return await self._ask(replica, path, None, headers, fresh=True)
+        except (UpstreamError, TimeoutError):
+            return None
+
+    async def fetch(
+        self, path: str, body: bytes | None, headers: Mapping[str, str], rollout_id: str | None
+    ) -> Answer:
+        """A request that generates nothing, and so needs no record and no pause.
+
+        It follows the rules for a call: it passes over replicas that cannot be reached, and is
+        sent once more after a lost connection. Raises UpstreamError.
+        """
+        unreachable: list[Replica] = []
+        was_lost = False
+        while True:
+            replica = self.replicas.choose(rollout_id, avoid=unreachable)
+            try:
+                return await self._ask(replica, path, body, headers, fresh=was_lost)
+            except UnreachableError:
+                unreachable.append(replica)
+                if not self.replicas.has_others(unreachable):
+                    raise
+            except ConnectionLostError:
+                if was_lost:
+                    raise
+                was_lost = True
+                await self.recheck(replica, headers)
+
+    async def recheck(self, replica: Replica, headers: Mapping[str, str]) -> None:
+        """After a lost connection: a rollout should leave its prefix cache only if that is gone."""
+        if self.replicas.has_others([replica]):
+            await self.probe(replica, headers)
 
     async def close(self) -> None:
         await self._pooled.aclose()
         await self._fresh.aclose()
 
-    async def _send(self, request: httpx.Request) -> httpx.Response:
-        try:
-            return await self._pooled.handle_async_request(request)
-        except _FAILURES:
-            # Upstream may have just closed an idle connection, and after a burst the whole pool
-            # is that old. Only a new connection shows whether the replica is down.
-            return await self._fresh.handle_async_request(request)
+    async def _ask(
+        self,
+        replica: Replica,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+        *,
+        fresh: bool,
+    ) -> Answer:
+        async with self.open(replica, path, body, headers, fresh=fresh) as response:
+            return await response.read()
+
+
+def _request(url: str, body: bytes | None, headers: Mapping[str, str]) -> httpx.Request:
+    encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+    if body is None:
+        return httpx.Request("GET", _url(url), headers=encoded, extensions=_EXTENSIONS)
+    encoded.append((b"content-type", b"application/json"))
+    return httpx.Request("POST", _url(url), content=body, headers=encoded, extensions=_EXTENSIONS)
+
+
+def _no_answer(replica: Replica, error: BaseException) -> UpstreamError:
+    # aiohttp's transport calls every broken connection a ConnectError, so its own error decides.
+    if isinstance(error.__cause__, aiohttp.ClientError):
+        never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+        is_unreachable = isinstance(error.__cause__, never_connected)
+    else:
+        is_unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+    if is_unreachable:
+        return UnreachableError(
+            f"No reply from {replica.url} ({_name(error)}). Check that vLLM runs, and check "
+            "--upstream."
+        )
+    return ConnectionLostError(
+        f"No reply from {replica.url}, which closed the connection ({_name(error)}). See its log."
+    )
 
 
 def _name(error: BaseException) -> str:

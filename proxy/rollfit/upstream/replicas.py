@@ -1,7 +1,7 @@
 """Which replica gets a call."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -19,9 +19,11 @@ class Replica:
     def replied(self, status: int) -> None:
         """Of a call, not of a probe: a server whose engine has died still lists its models."""
         if status < 500:
-            self.up, self._errors = True, 0
+            self.up = True
+            self._errors = 0
         else:
-            self._errors, self._last_error = self._errors + 1, time.monotonic()
+            self._errors += 1
+            self._last_error = time.monotonic()
 
     @property
     def trouble(self) -> tuple[bool, bool]:
@@ -40,20 +42,25 @@ class Replicas:
         known = {replica.url: replica for replica in self.all}
         self.all = [known.get(url) or Replica(url) for url in dict.fromkeys(urls)]
 
-    def ranked(self, rollout_id: str | None) -> list[Replica]:
-        """The order in which to try them. One that is down is still tried, last.
+    @property
+    def down(self) -> list[Replica]:
+        return [replica for replica in self.all if not replica.up]
+
+    def has_others(self, replicas: Collection[Replica]) -> bool:
+        return any(replica not in replicas for replica in self.all)
+
+    def choose(self, rollout_id: str | None, avoid: Collection[Replica] = ()) -> Replica:
+        """One that is down or to be avoided is still chosen, if there is no better.
 
         A rollout ranks them by a hash of both names, so it keeps its replica's prefix cache, moves
         only while that one is down, and agrees with every other sidecar.
         """
         if len(self.all) == 1:
-            return self.all
-        if rollout_id is None:
-            return sorted(self.all, key=lambda replica: (replica.trouble, replica.in_flight))
-        return sorted(
-            self.all,
-            key=lambda replica: (
-                replica.trouble,
-                blake2b(f"{replica.url} {rollout_id}".encode(), digest_size=8).digest(),
-            ),
-        )
+            return self.all[0]
+
+        def preference(replica: Replica) -> int | bytes:
+            if rollout_id is None:
+                return replica.in_flight
+            return blake2b(f"{replica.url} {rollout_id}".encode(), digest_size=8).digest()
+
+        return min(self.all, key=lambda each: (each in avoid, each.trouble, preference(each)))

@@ -2,8 +2,8 @@
 
 import copy
 
+from rollfit.engines.vllm.rendering import load_counter
 from rollfit.engines.vllm.tokenize import tokenize_body
-from rollfit.prompts.local import LocalCounter
 from tests.peers.oracle.corpus import CODE, SHAPES
 from tests.peers.oracle.naive import naive_count, reference_tokenizer
 
@@ -13,10 +13,8 @@ PROMPTS = ["Once upon a time", "  a  42\n", f"<|im_start|>user\n{CODE}<|im_end|>
 
 def compare(server, tokenizer, tally, template=None, *, tokenize=True, **options):
     """Check every shape that the server accepts, and return how many that is."""
-    counter = LocalCounter.load(
-        tokenizer, chat_template=template, server_version=VERSION, **options
-    )
-    assert counter.engine == "fastokens"
+    counter = load_counter(tokenizer, chat_template=template, server_version=VERSION, **options)
+    assert counter.library == "fastokens"
     reference, accepted = reference_tokenizer(tokenizer), 0
     for shape, original in SHAPES.items():
         body = copy.deepcopy(original)
@@ -42,7 +40,7 @@ def compare(server, tokenizer, tally, template=None, *, tokenize=True, **options
 
 
 def compare_prompts(server, tokenizer):
-    counter = LocalCounter.load(tokenizer, server_version=VERSION)
+    counter = load_counter(tokenizer, server_version=VERSION)
     for prompt in PROMPTS:
         for fields in ({}, {"add_special_tokens": False}):
             body = {"prompt": prompt, **fields}

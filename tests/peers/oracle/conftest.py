@@ -3,6 +3,7 @@ import functools
 
 import pytest
 
+from rollfit.engines.vllm import rendering
 from rollfit.prompts import local
 from tests.peers.oracle import marked_tokenizer
 
@@ -17,8 +18,8 @@ def marked(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def load_each_tokenizer_once():
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("load_tokenizer", "choose_engine"):
-            patch.setattr(local, name, functools.cache(getattr(local, name)))
+        for module, name in [(rendering, "load_tokenizer"), (local, "choose_library")]:
+            patch.setattr(module, name, functools.cache(getattr(module, name)))
         yield
 
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from rollfit.engines.vllm.rendering import load_counter
 from rollfit.prompts import sandbox
-from rollfit.prompts.local import LocalCounter
 from tests.peers.oracle.capture import fingerprint, templates
 from tests.peers.oracle.corpus import SHAPES
 from tests.support.servers import ROOT
@@ -31,8 +31,8 @@ def test_the_capture_answers_todays_questions(version):
 def test_counts_are_exact(version, name, marked, tallies, monkeypatch):
     day = datetime.datetime.fromisoformat(captured(version)["date"])
     monkeypatch.setattr(sandbox, "datetime", SimpleNamespace(now=lambda: day))
-    counter = LocalCounter.load(marked, chat_template=templates()[name], server_version=version)
-    assert counter.engine == "fastokens"
+    counter = load_counter(marked, chat_template=templates()[name], server_version=version)
+    assert counter.library == "fastokens"
     chat = dict(zip(SHAPES, captured(version)[name]["chat"], strict=True))
     accepted = {shape: count for shape, count in chat.items() if count is not None}
     assert len(accepted) >= 10

@@ -1,26 +1,29 @@
-"""Anthropic's Messages API, served as chat completions."""
+"""Anthropic's Messages API, served as a chat."""
 
-from typing import Literal
+from collections.abc import Collection
 
 from rollfit.apis.messages.reply import error_body, message
 from rollfit.apis.messages.request import to_chat
 from rollfit.apis.messages.stream import MessageStream
-from rollfit.apis.translation.turn import Turn
+from rollfit.apis.translation.reply import PlainWriter
 from rollfit.core.errors import HttpError
+from rollfit.core.request import Form
 from rollfit.core.wire import Json, dumps
 
 
 class Messages:
     name = "messages"
-    endpoint: Literal["chat", "completions"] = "chat"
+    route = "messages"
+    form: Form = "chat"
+    id_headers: tuple[str, ...] = ("x-request-id", "request-id")
 
-    def to_upstream(self, request: Json) -> Json:
-        return to_chat(request)
+    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
+        return to_chat(document, engine_fields)
 
-    def reply(self, data: bytes, request: Json) -> bytes:
-        return dumps(message(Turn.of(data)))
+    def plain(self, document: Json) -> PlainWriter:
+        return PlainWriter(message)
 
-    def stream(self, request: Json) -> MessageStream:
+    def stream(self, document: Json) -> MessageStream:
         return MessageStream()
 
     def error(self, error: HttpError) -> bytes:

@@ -1,9 +1,10 @@
-"""A turn as a Message object, and an error in Anthropic's envelope."""
+"""A reply as a Message object, and an error in Anthropic's envelope."""
 
 import re
 
-from rollfit.apis.translation.turn import Passage, ToolCall, Turn
+from rollfit.apis.translation.reply import id_suffix, only_choice, tool_calls, training_fields
 from rollfit.core.errors import HttpError
+from rollfit.core.reply import Passage, Reply, ToolCall
 from rollfit.core.wire import Json, loads
 
 SIGNATURE = "unsigned"  # clients discard a thinking block whose signature is empty
@@ -20,45 +21,45 @@ _ERROR_TYPES = {
 _OVERFLOW = re.compile(r"This model's maximum context length is (\d+) .*? resulted in (\d+) ")
 
 
-def message(turn: Turn) -> Json:
-    content = [passage_block(passage) for passage in turn.passages]
-    content += [call_block(call) for call in turn.calls.values()]
-    return {**shell(turn), "content": content, **ending(turn), **turn.training_fields()}
+def message(reply: Reply) -> Json:
+    content = [passage_block(passage) for passage in only_choice(reply).passages]
+    content += [call_block(call) for call in tool_calls(reply)]
+    return {**shell(reply), "content": content, **ending(reply), **training_fields(reply)}
 
 
-def shell(turn: Turn) -> Json:
+def shell(reply: Reply) -> Json:
     """The Message before it has any content."""
     return {
-        "id": f"msg_{turn.suffix}",
+        "id": f"msg_{id_suffix(reply)}",
         "type": "message",
         "role": "assistant",
-        "model": turn.model,
+        "model": reply.model or "",
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": usage(turn),
+        "usage": usage(reply),
     }
 
 
-def usage(turn: Turn) -> Json:
+def usage(reply: Reply) -> Json:
     # In this API the three kinds of input tokens add up to the prompt.
     return {
-        "input_tokens": turn.prompt_tokens - turn.cached_tokens,
-        "cache_read_input_tokens": turn.cached_tokens,
+        "input_tokens": reply.prompt_tokens - reply.usage.cached_tokens,
+        "cache_read_input_tokens": reply.usage.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": turn.reply_tokens,
+        "output_tokens": reply.reply_tokens,
     }
 
 
-def ending(turn: Turn) -> Json:
-    if turn.finish_reason in _CUT_SHORT:
-        reason = _CUT_SHORT[turn.finish_reason]
-    elif turn.calls:  # vLLM's own reason for a forced call is `stop`
-        reason = "tool_use"
-    else:
-        reason = "end_turn" if turn.stop_text is None else "stop_sequence"
-    sequence = turn.stop_text if reason == "stop_sequence" else None
-    return {"stop_reason": reason, "stop_sequence": sequence}
+def ending(reply: Reply) -> Json:
+    choice = only_choice(reply)
+    if choice.finish_reason in _CUT_SHORT:
+        return {"stop_reason": _CUT_SHORT[choice.finish_reason], "stop_sequence": None}
+    if choice.tool_calls:  # the finish reason of a forced call is `stop`
+        return {"stop_reason": "tool_use", "stop_sequence": None}
+    if isinstance(choice.stop, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop}
+    return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
 def passage_block(passage: Passage) -> Json:

@@ -1,5 +1,7 @@
 """A Messages request, as a chat request."""
 
+from collections.abc import Collection
+
 from rollfit.apis.messages.history import chat_messages
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
@@ -28,13 +30,13 @@ WITHOUT_EFFECT = (
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def to_chat(body: Json) -> Json:
-    request = Fields(body)
+def to_chat(document: Json, engine_fields: Collection[str]) -> Json:
+    request = Fields(document)
     request.refuse(REFUSED)
     _check_edits(request.child("context_management"))
     chat = {
         **_conversation(request),
-        **prompt.sampling(request, "max_tokens"),
+        **prompt.sampling(request, "max_tokens", engine_fields),
         **_tools(request),
         **_output(request),
         **_thinking(request),

@@ -1,28 +1,31 @@
-"""OpenAI's Responses API, served as chat completions."""
+"""OpenAI's Responses API, served as a chat."""
 
-from typing import Literal
+from collections.abc import Collection
 
 from rollfit.apis.chat import openai_error
 from rollfit.apis.responses.reply import in_own_terms, response
 from rollfit.apis.responses.request import to_chat
 from rollfit.apis.responses.stream import ResponseStream
-from rollfit.apis.translation.turn import Turn
+from rollfit.apis.translation.reply import PlainWriter
 from rollfit.core.errors import HttpError
-from rollfit.core.wire import Json, dumps
+from rollfit.core.request import Form
+from rollfit.core.wire import Json
 
 
 class Responses:
     name = "responses"
-    endpoint: Literal["chat", "completions"] = "chat"
+    route = "responses"
+    form: Form = "chat"
+    id_headers: tuple[str, ...] = ("x-request-id",)
 
-    def to_upstream(self, request: Json) -> Json:
-        return to_chat(request)
+    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
+        return to_chat(document, engine_fields)
 
-    def reply(self, data: bytes, request: Json) -> bytes:
-        return dumps(response(Turn.of(data), request))
+    def plain(self, document: Json) -> PlainWriter:
+        return PlainWriter(lambda reply: response(reply, document))
 
-    def stream(self, request: Json) -> ResponseStream:
-        return ResponseStream(request)
+    def stream(self, document: Json) -> ResponseStream:
+        return ResponseStream(document)
 
     def error(self, error: HttpError) -> bytes:
         return openai_error(in_own_terms(error))

@@ -1,12 +1,19 @@
-"""A turn, as a Response object."""
+"""A reply, as a Response object."""
 
-from rollfit.apis.translation.turn import Passage, ToolCall, Turn
+from collections.abc import Sequence
+
+from msgspec.json import decode
+
+from rollfit.apis.translation.prompt import present
+from rollfit.apis.translation.reply import id_suffix, only_choice, tool_calls, training_fields
 from rollfit.core.errors import HttpError
+from rollfit.core.reply import Logprob, Passage, Reply, ToolCall
 from rollfit.core.wire import Json
 
 UNENCRYPTED = "rollfit-plain:"
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs"}
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens"}
 # A Response repeats these fields of its request. The values are the API's defaults.
 _ECHOED: Json = {
@@ -28,95 +35,108 @@ def in_own_terms(error: HttpError) -> HttpError:
     return HttpError(error.status, error.message, code=error.code, param=param)
 
 
-def shell(turn: Turn, request: Json) -> Json:
+def shell(reply: Reply, document: Json) -> Json:
     """The Response before it has any output."""
+    given = present({name: document.get(name) for name in _ECHOED})
     return {
-        "id": f"resp_{turn.suffix}",
+        "id": f"resp_{id_suffix(reply)}",
         "object": "response",
-        "created_at": turn.created,
-        "model": turn.model,
+        "created_at": reply.created or 0,
+        "model": reply.model or "",
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,
         "output": [],
         "store": False,
         "usage": None,
-        **{
-            key: usual if request.get(key) is None else request[key]
-            for key, usual in _ECHOED.items()
-        },
+        **_ECHOED,
+        **given,
     }
 
 
-def response(turn: Turn, request: Json) -> Json:
-    reason = _incomplete(turn)
-    output = [passage_item(turn, *each, request) for each in enumerate(turn.passages)]
-    output += [call_item(turn, *each) for each in enumerate(turn.calls.values(), len(output))]
-    usage = {
-        "input_tokens": turn.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": turn.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": turn.reply_tokens,
-        "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
-        "total_tokens": turn.prompt_tokens + turn.reply_tokens,
-    }
+def response(reply: Reply, document: Json) -> Json:
+    choice = only_choice(reply)
+    logprobs = logprobs_on_request(choice.logprobs, document)
+    output: list[Json] = []
+    for passage in choice.passages:
+        output.append(passage_item(reply, len(output), passage, logprobs))
+    for call in tool_calls(reply):
+        output.append(call_item(reply, len(output), call))
+    whole = shell(reply, document)
+    whole |= {"status": "completed", "output": output, "usage": _usage(reply)}
+    if reason := _why_incomplete(reply):
+        whole |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+    return whole | training_fields(reply)
+
+
+def _usage(reply: Reply) -> Json:
     return {
-        **shell(turn, request),
-        "status": "incomplete" if reason else "completed",
-        "incomplete_details": {"reason": reason} if reason else None,
-        "output": output,
-        "usage": usage,
-        **turn.training_fields(),
+        "input_tokens": reply.prompt_tokens,
+        "input_tokens_details": {
+            "cached_tokens": reply.usage.cached_tokens,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens": reply.reply_tokens,
+        "output_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
+        "total_tokens": reply.prompt_tokens + reply.reply_tokens,
     }
 
 
-def _incomplete(turn: Turn) -> str | None:
+def _why_incomplete(reply: Reply) -> str | None:
     # The Agents SDK raises on an incomplete response, which is what a placeholder must prevent.
-    return None if turn.is_placeholder else _INCOMPLETE.get(turn.finish_reason or "")
+    if reply.mark and reply.mark.get("is_drop"):
+        return None
+    return _INCOMPLETE.get(only_choice(reply).finish_reason or "")
 
 
-def _status(turn: Turn, index: int) -> str:
-    is_last = index == len(turn.passages) + len(turn.calls) - 1
-    return "incomplete" if is_last and _incomplete(turn) else "completed"
+def _item_status(reply: Reply, index: int) -> str:
+    choice = only_choice(reply)
+    is_last = index == len(choice.passages) + len(choice.tool_calls) - 1
+    if is_last and _why_incomplete(reply):
+        return "incomplete"
+    return "completed"
 
 
-def item_id(turn: Turn, index: int, passage: Passage) -> str:
-    return f"{'msg' if passage.kind == 'text' else 'rs'}_{turn.suffix}_{index}"
+def item_id(reply: Reply, index: int, passage: Passage) -> str:
+    return f"{_ID_PREFIXES[passage.kind]}_{id_suffix(reply)}_{index}"
 
 
-def passage_item(turn: Turn, index: int, passage: Passage, request: Json) -> Json:
-    item = {"id": item_id(turn, index, passage), "status": _status(turn, index)}
+def passage_item(reply: Reply, index: int, passage: Passage, logprobs: list[Json]) -> Json:
+    item = {"id": item_id(reply, index, passage), "status": _item_status(reply, index)}
     if passage.kind == "reasoning":
         part: Json = {"type": "reasoning_text", "text": passage.text}
         # LangChain sends reasoning back only from `encrypted_content` when it streams, or when
         # it sets `store` to false.
         item["encrypted_content"] = UNENCRYPTED + passage.text
         return {**item, "type": "reasoning", "summary": [], "content": [part]}
-    part = {"type": "output_text", "text": passage.text, "annotations": []}
-    part["logprobs"] = logprobs(turn.logprobs, request)
+    part = {"type": "output_text", "text": passage.text, "annotations": [], "logprobs": logprobs}
     return {**item, "type": "message", "role": "assistant", "content": [part]}
 
 
-def call_item(turn: Turn, index: int, call: ToolCall) -> Json:
+def call_item(reply: Reply, index: int, call: ToolCall) -> Json:
     return {
-        "id": f"fc_{turn.suffix}_{index}",
+        "id": f"fc_{id_suffix(reply)}_{index}",
         "type": "function_call",
-        "status": _status(turn, index),
+        "status": _item_status(reply, index),
         "call_id": call.id,
         "name": call.name,
         "arguments": call.arguments,
     }
 
 
-def logprobs(entries: list[Json], request: Json) -> list[Json]:
+def logprobs_on_request(logprobs: Sequence[Logprob], document: Json) -> list[Json]:
     """Only on request: clients send a text's logprobs back with it on every later turn."""
-    included = "message.output_text.logprobs" in (request.get("include") or ())
-    if not (included or request.get("top_logprobs")):
+    included = "message.output_text.logprobs" in (document.get("include") or ())
+    if not (included or document.get("top_logprobs")):
         return []
-    return [
-        {**_token(entry), "top_logprobs": [_token(top) for top in entry.get("top_logprobs") or []]}
-        for entry in entries
-    ]
+    return [_with_alternatives(logprob) for logprob in logprobs]
 
 
-def _token(entry: Json) -> Json:
-    return {"token": entry["token"], "logprob": entry["logprob"], "bytes": entry.get("bytes") or []}
+def _with_alternatives(sampled: Logprob) -> Json:
+    alternatives = decode(sampled.top_logprobs, type=list[Logprob] | None) or []
+    return {**_token(sampled), "top_logprobs": [_token(other) for other in alternatives]}
+
+
+def _token(logprob: Logprob) -> Json:
+    spelling = decode(logprob.bytes) or []
+    return {"token": logprob.token, "logprob": logprob.logprob, "bytes": spelling}

@@ -1,5 +1,7 @@
 """A Responses request, as a chat request."""
 
+from collections.abc import Collection
+
 from rollfit.apis.responses.reply import UNENCRYPTED
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
@@ -41,20 +43,21 @@ _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refu
 _PARTS = (*_TEXT_KEYS, "input_image")
 
 
-def to_chat(body: Json) -> Json:
-    request = Fields(body)
+def to_chat(document: Json, engine_fields: Collection[str]) -> Json:
+    request = Fields(document)
     request.refuse(REFUSED)
     request.strings("include")
     top_logprobs = request.get("top_logprobs", int)
     chat = {
         "messages": _messages(request),
-        **prompt.sampling(request, "max_output_tokens"),
+        **prompt.sampling(request, "max_output_tokens", engine_fields),
         **_tools(request),
         "parallel_tool_calls": request.get("parallel_tool_calls", bool),
         "reasoning_effort": _effort(request.child("reasoning")),
         "response_format": _format(request.child("text")),
-        **({"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}),
     }
+    if top_logprobs:
+        chat |= {"logprobs": True, "top_logprobs": top_logprobs}
     request.close(*WITHOUT_EFFECT)
     return prompt.present(chat)
 

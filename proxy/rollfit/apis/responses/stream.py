@@ -1,23 +1,32 @@
-"""A turn, as the Responses API's events."""
+"""A reply, as the Responses API's events."""
 
 import itertools
 from typing import Any
 
-from rollfit.apis.responses import reply
-from rollfit.apis.translation.turn import Passage, ToolCall, TurnStream
+from rollfit.apis.responses.reply import (
+    call_item,
+    in_own_terms,
+    item_id,
+    logprobs_on_request,
+    passage_item,
+    response,
+    shell,
+)
+from rollfit.apis.translation.blocks import BlockStream
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
+from rollfit.core.reply import Passage, ToolCall
 from rollfit.core.wire import Json, dumps
 
 _EVENTS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
 
 
-class ResponseStream(TurnStream):
+class ResponseStream(BlockStream):
     keep_alive = b": keep-alive\n\n"
 
-    def __init__(self, request: Json) -> None:
+    def __init__(self, document: Json) -> None:
         super().__init__()
-        self._request = request
+        self._document = document
         self._numbers = itertools.count()
         self._logprobs_sent = 0
 
@@ -26,33 +35,37 @@ class ResponseStream(TurnStream):
         return sse.event(dumps(body), kind)
 
     def _place(self, index: int, passage: Passage) -> Json:
-        item_id = reply.item_id(self.turn, index, passage)
-        return {"item_id": item_id, "output_index": index, "content_index": 0}
+        return {
+            "item_id": item_id(self.reply, index, passage),
+            "output_index": index,
+            "content_index": 0,
+        }
 
     def begin(self) -> bytes:
-        shell = reply.shell(self.turn, self._request)
-        created = self._event("response.created", response=shell)
-        return created + self._event("response.in_progress", response=shell)
+        empty = shell(self.reply, self._document)
+        created = self._event("response.created", response=empty)
+        return created + self._event("response.in_progress", response=empty)
 
-    def open(self, index: int, passage: Passage) -> bytes:
-        item = reply.passage_item(self.turn, index, passage, {})
+    def open(self, index: int, empty: Passage) -> bytes:
+        item = passage_item(self.reply, index, empty, [])
         (part,) = item["content"]
         item |= {"status": "in_progress", "content": []}
         item.pop("encrypted_content", None)
         added = self._event("response.output_item.added", output_index=index, item=item)
-        place = self._place(index, passage)
+        place = self._place(index, empty)
         return added + self._event("response.content_part.added", **place, part=part)
 
     def grow(self, index: int, addition: Passage) -> bytes:
         fields = {**self._place(index, addition), "delta": addition.text}
         if addition.kind == "text":
-            unsent = self.turn.logprobs[self._logprobs_sent :]
+            unsent = self.logprobs[self._logprobs_sent :]
             self._logprobs_sent += len(unsent)
-            fields["logprobs"] = reply.logprobs(unsent, self._request)
+            fields["logprobs"] = logprobs_on_request(unsent, self._document)
         return self._event(f"{_EVENTS[addition.kind]}.delta", **fields)
 
     def close(self, index: int, passage: Passage) -> bytes:
-        item = reply.passage_item(self.turn, index, passage, self._request)
+        logprobs = logprobs_on_request(self.logprobs, self._document)
+        item = passage_item(self.reply, index, passage, logprobs)
         (part,) = item["content"]
         place = self._place(index, passage)
         whole = {key: part[key] for key in ("text", "logprobs") if key in part}
@@ -63,7 +76,7 @@ class ResponseStream(TurnStream):
         )
 
     def call(self, index: int, call: ToolCall) -> bytes:
-        item = reply.call_item(self.turn, index, call)
+        item = call_item(self.reply, index, call)
         empty = {**item, "status": "in_progress", "arguments": ""}
         place = {"item_id": item["id"], "output_index": index}
         whole = {"name": call.name, "arguments": call.arguments}
@@ -74,15 +87,15 @@ class ResponseStream(TurnStream):
             + self._event("response.output_item.done", output_index=index, item=item)
         )
 
-    def end(self) -> bytes:
-        response = reply.response(self.turn, self._request)
-        return self._event(f"response.{response['status']}", response=response)
+    def finish(self) -> bytes:
+        whole = response(self.reply, self._document)
+        return self._event(f"response.{whole['status']}", response=whole)
 
     def error(self, error: HttpError) -> bytes:
-        error = reply.in_own_terms(error)
+        error = in_own_terms(error)
         fields = {"code": error.code, "message": error.message, "param": error.param}
         code = "server_error" if error.status >= 500 else "invalid_prompt"
-        failed = reply.shell(self.turn, self._request)
+        failed = shell(self.reply, self._document)
         failed |= {"status": "failed", "error": {"code": code, "message": error.message}}
         # The event's type has the fields flat, but the SDK raises only on a nested `error`.
         return (

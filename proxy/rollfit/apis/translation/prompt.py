@@ -1,48 +1,24 @@
 """The pieces of a chat request, in the form that a chat client would send them."""
 
+from collections.abc import Collection
+
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
 
 _COMMON: dict[str, type] = {"model": str, "stream": bool, "temperature": float, "top_p": float}
-# What vLLM's users put in `extra_body`. Upstream checks the values.
-VLLM_FIELDS = (
-    "allowed_token_ids",
-    "bad_words",
-    "cache_salt",
-    "chat_template_kwargs",
-    "frequency_penalty",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "logit_bias",
-    "min_p",
-    "min_tokens",
-    "mm_processor_kwargs",
-    "presence_penalty",
-    "priority",
-    "repetition_penalty",
-    "return_token_ids",
-    "seed",
-    "skip_special_tokens",
-    "stop",
-    "stop_token_ids",
-    "structured_outputs",
-    "thinking_token_budget",
-    "top_k",
-    "vllm_xargs",
-)
 
 
 def present(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def sampling(request: Fields, limit_name: str) -> Json:
+def sampling(request: Fields, limit_name: str, engine_fields: Collection[str]) -> Json:
     """The fields that need no translation, and the reply's limit."""
     limit = request.get(limit_name, int)
     if limit is not None and limit < 1:
         raise request.invalid(limit_name, "must be at least 1.")
     body = {name: request.get(name, kind) for name, kind in _COMMON.items()}
-    body |= {name: request.any(name) for name in VLLM_FIELDS}
+    body |= {name: request.any(name) for name in engine_fields}  # upstream checks these
     return present({**body, "max_tokens": limit})
 
 
@@ -108,7 +84,8 @@ class History:
             return
         message = self._assistant()
         earlier = message["content"] or []
-        earlier = [text_part(earlier)] if isinstance(earlier, str) else earlier
+        if isinstance(earlier, str):
+            earlier = [text_part(earlier)]
         message["content"] = _content(earlier + parts)
 
     def reason(self, text: str) -> None:

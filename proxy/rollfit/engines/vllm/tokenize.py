@@ -1,11 +1,17 @@
 """Ask vLLM's POST /tokenize a question that has the same answer as the real call."""
 
-from typing import Any, Literal
+from typing import Any
 
+import msgspec
+
+from rollfit.core.request import Form
 from rollfit.core.wire import Json
+from rollfit.engines.base import CannotCountError
+from rollfit.engines.vllm import errors
 from rollfit.engines.vllm.conversation import reasoning_of
 from rollfit.engines.vllm.rules import Rules, rules_for
-from rollfit.prompts.template import optional_variables
+from rollfit.engines.vllm.variables import optional_variables
+from rollfit.fitting.counts import TOO_MANY, Count
 
 _COMPLETION_FIELDS = ("model", "prompt", "add_special_tokens")
 _CHAT_FIELDS = (
@@ -26,24 +32,46 @@ _CHAT_FIELDS = (
 )
 
 
-def tokenize_body(
-    body: Json, endpoint: Literal["chat", "completions"], server_version: str | None
-) -> Json:
+class _Tokenized(msgspec.Struct):
+    count: int
+
+
+def tokenize_body(body: Json, form: Form, server_version: str | None) -> Json:
     """Never raises and never changes `body`: what is malformed is left for the server to refuse."""
-    fields = _CHAT_FIELDS if endpoint == "chat" else _COMPLETION_FIELDS
-    result = {name: body[name] for name in fields if body.get(name) not in (None, [])}
-    if endpoint == "completions":
-        return result
+    if form == "completions":
+        return _given(body, _COMPLETION_FIELDS)
+    result = _given(body, _CHAT_FIELDS)
     rules = rules_for(server_version)
-    if isinstance(messages := result.get("messages"), list):
+    messages = result.get("messages")
+    if isinstance(messages, list):
         result["messages"] = [_with_reasoning(message, rules) for message in messages]
-    if isinstance(kwargs := result.get("chat_template_kwargs", {}), dict):
+    kwargs = result.get("chat_template_kwargs", {})
+    if isinstance(kwargs, dict):
         # Older versions ignore the fields themselves, but all pass kwargs on to the template.
         variables = optional_variables(body, rules)
         merged = kwargs | variables if rules.fields_beat_kwargs else variables | kwargs
         if merged:
             result["chat_template_kwargs"] = merged
     return result
+
+
+def decode_count(status: int, data: bytes) -> Count | None:
+    if status == 200:
+        try:
+            return msgspec.json.decode(data, type=_Tokenized).count
+        except (msgspec.MsgspecError, UnicodeError):
+            return None
+    error = errors.parse(status, data)
+    if status in (404, 405, 501) and "does not exist" not in error.message:
+        raise CannotCountError
+    # From 0.35 /tokenize has a limit of its own, far above the window.
+    if errors.reason(error, {}) == "prompt_too_long":
+        return TOO_MANY
+    return None
+
+
+def _given(body: Json, names: tuple[str, ...]) -> Json:
+    return {name: body[name] for name in names if body.get(name) not in (None, [])}
 
 
 def _with_reasoning(message: Any, rules: Rules) -> Any:

@@ -7,6 +7,7 @@ state the window less `max_tokens` as the window.
 import re
 from typing import Any
 
+from rollfit.core.drop import LONGEST_CAUSE, Drop
 from rollfit.core.errors import HttpError
 from rollfit.core.record import DropReason
 from rollfit.core.wire import Json, loads, valid_text, whole_number
@@ -34,7 +35,12 @@ _VALIDATION = re.compile(r"\d+ validation errors?\b|\[\{'type':")
 _NAMES_FLAG = re.compile(r"[^\n]{0,200}?\b(requires|but|with|set|pass|use|using) [`'\"]?--[a-z]+-")
 _NO_STREAMS = "Streaming responses are not supported"  # Agent Lightning 1.0's gateway
 _ECHO = re.compile(r"(, )?'input': .*|, input_value=.*", re.S)
-_LONGEST = 1000
+
+
+def classify(body: Json, status: int, data: bytes, retry_after: str | None) -> Drop:
+    error = parse(status, data, retry_after)
+    cause = _ECHO.sub(" ...", error.message[:LONGEST_CAUSE])
+    return Drop(reason(error, body), error, cause, is_refusal=error.status == 400)
 
 
 def parse(status: int, data: bytes, retry_after: str | None = None) -> HttpError:
@@ -49,44 +55,43 @@ def parse(status: int, data: bytes, retry_after: str | None = None) -> HttpError
     if isinstance(error, dict):
         if status == 200:
             status = whole_number(error.get("code")) or 502
-        param = error.get("param")
+        if isinstance(error.get("param"), str):
+            param = valid_text(error["param"])
         error = error.get("message", error)
-    status = status if 400 <= status <= 599 else 502
-    message = valid_text(str(error)) if error else f"Upstream answered {status} and gave no cause."
-    param = valid_text(param) if isinstance(param, str) else None
-    return HttpError(status, message, param=param, retry_after=retry_after)
+    if not 400 <= status <= 599:
+        status = 502
+    message = str(error or f"Upstream answered {status} and gave no cause.")
+    return HttpError(status, valid_text(message), param=param, retry_after=retry_after)
 
 
-def reason(error: HttpError, sent: Json) -> DropReason:
-    """Why upstream refused the request `sent`."""
+def reason(error: HttpError, body: Json) -> DropReason:
+    """Why upstream refused the request `body`."""
+    if error.status in (408, 504):
+        return "timeout"
     if error.status != 400:
-        return "timeout" if error.status in (408, 504) else "upstream_error"
-    wrapper = _WRAPPER.match(error.message)
-    message = error.message[wrapper.end() :] if wrapper else error.message
-    if _OVERFLOW.match(message):
+        return "upstream_error"
+    message = error.message
+    if wrapper := _WRAPPER.match(message):
+        message = message[wrapper.end() :]
+    if _OVERFLOW.match(message) or _refuses_its_own_limit(message, body):
         return "prompt_too_long"
-    # vLLM lowers the limit to the room that is left, then refuses it as if the client had set it.
-    limit = sent.get("max_completion_tokens")
-    limit = whole_number(sent.get("max_tokens") if limit is None else limit)
-    if _NO_ROOM.match(message) and (limit is None or limit >= 1):
-        return "prompt_too_long"
-    lowered = _NO_ROOM_FOR_MINIMUM.match(message)
-    if lowered and (limit is None or limit > int(lowered[1])):
-        return "prompt_too_long"
-    names_flag = not _VALIDATION.match(message) and _NAMES_FLAG.match(message)
-    return "misconfigured" if names_flag or message.startswith(_NO_STREAMS) else "bad_request"
+    if message.startswith(_NO_STREAMS):
+        return "misconfigured"
+    if _NAMES_FLAG.match(message) and not _VALIDATION.match(message):
+        return "misconfigured"
+    return "bad_request"
 
 
-def cause(message: str) -> str:
-    """The message for the record and the log: bounded, and without an echo of the prompt."""
-    return _ECHO.sub(" ...", message[:_LONGEST])
-
-
-def overflow(window: int, prompt_tokens: int, remedy: str = "") -> HttpError:
-    """The one wording that LangChain, LiteLLM, OpenHands and verifiers all recognise."""
-    message = (
-        f"This model's maximum context length is {window} tokens. However, your messages resulted "
-        f"in {prompt_tokens} tokens. Please reduce the length of the messages. "
-        f"(context_length_exceeded) {remedy}"
-    )
-    return HttpError(400, message.rstrip(), code="context_length_exceeded", param="messages")
+def _refuses_its_own_limit(message: str, body: Json) -> bool:
+    """vLLM lowers the limit to the room that is left, then refuses it as if the client set it."""
+    if _NO_ROOM.match(message):
+        refused = 0
+    elif lowered := _NO_ROOM_FOR_MINIMUM.match(message):
+        refused = int(lowered[1])
+    else:
+        return False
+    written = body.get("max_completion_tokens")
+    if written is None:
+        written = body.get("max_tokens")
+    asked = whole_number(written)
+    return asked is None or asked > refused

@@ -1,0 +1,22 @@
+"""Records as the first release's client can read them.
+
+That client refuses a reason, note or mode that it does not know, and a trainer is not upgraded
+together with its sidecars. So newer values go only to clients that ask for them.
+"""
+
+from msgspec.structs import replace
+
+from rollfit.core.record import Call, DropReason, Rollout
+
+_NEAREST_REASON: dict[DropReason | None, DropReason] = {
+    "gateway_full": "aborted",
+    "gateway_fault": "aborted",
+}
+
+
+def call_in_released_values(call: Call) -> Call:
+    return replace(call, drop_reason=_NEAREST_REASON.get(call.drop_reason, call.drop_reason))
+
+
+def rollout_in_released_values(rollout: Rollout) -> Rollout:
+    return replace(rollout, calls=[call_in_released_values(call) for call in rollout.calls])

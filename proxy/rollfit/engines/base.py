@@ -1,0 +1,124 @@
+"""What the gateway needs from an engine.
+
+An engine does no I/O of its own and keeps no state between calls: it turns values into bytes and
+bytes into values. One instance stands for one discovered server, such as vLLM 0.24 with its chat
+template. Two that are equal behave alike.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import ClassVar, NamedTuple, Self
+
+from rollfit.core.drop import Drop
+from rollfit.core.errors import RollfitError
+from rollfit.core.reply import Chunk, Reply
+from rollfit.core.request import ModelRequest
+from rollfit.core.wire import Json
+from rollfit.fitting.counts import Count
+from rollfit.prompts.local import LocalCounter
+from rollfit.prompts.options import PromptOptions
+
+# GET a path of the server. Gives the body of a 200, else None.
+Get = Callable[[str], Awaitable[bytes | None]]
+
+
+class Card(NamedTuple):
+    """One served name. A LoRA adapter has its parent's tokenizer and window."""
+
+    tokenizer: str | None = None  # a hub id, or a path on the server
+    window: int | None = None
+
+
+class Post(NamedTuple):
+    """A request as it goes over the wire."""
+
+    path: str
+    data: bytes
+    headers: Mapping[str, str]
+
+
+class CannotCountError(RollfitError):
+    """This server has no route that counts."""
+
+
+class Engine(ABC):
+    # What this engine's users put in `extra_body`. The translated APIs pass these fields on.
+    own_fields: ClassVar[tuple[str, ...]]
+    version: str | None
+
+    # Discovery
+
+    @staticmethod
+    @abstractmethod
+    def recognises(listing: bytes) -> bool:
+        """Whether a server that answers GET /v1/models like this is of this kind."""
+
+    @staticmethod
+    @abstractmethod
+    def cards(listing: bytes) -> dict[str, Card] | None:
+        """The models in that answer, or None if it is no list of models."""
+
+    @classmethod
+    @abstractmethod
+    async def discover(cls, cards: Mapping[str, Card], get: Get) -> Self:
+        """Ask the server whatever else decides how it behaves."""
+
+    # Counting
+
+    @abstractmethod
+    def load_counter(self, tokenizer: str, options: PromptOptions) -> LocalCounter:
+        """Count as this server would. This blocks for seconds. Raises UncountableError."""
+
+    @abstractmethod
+    def encode_count(self, request: ModelRequest, headers: Mapping[str, str]) -> Post:
+        """Ask the server for the length of a request's one prompt."""
+
+    @abstractmethod
+    def decode_count(self, status: int, data: bytes) -> Count | None:
+        """None if the server refuses this request. Raises CannotCountError."""
+
+    @abstractmethod
+    def makes_own_prompt(self, body: Json) -> bool:
+        """Whether the prompt that the server would run is not the one written in the request."""
+
+    @abstractmethod
+    def prompt_tokens_kept(self, body: Json) -> int | None:
+        """The length to which the request asks the server itself to cut a prompt."""
+
+    @abstractmethod
+    def stated_prompt_tokens(self, request: ModelRequest, reply: Reply) -> int | None:
+        """The reply's own figure for all the prompts together, where it can be trusted."""
+
+    @abstractmethod
+    def explain_mismatch(self, body: Json, ours: int, theirs: int) -> str:
+        """One sentence on why the counts differ. It holds none of the request's text."""
+
+    # Calls
+
+    @abstractmethod
+    def encode(
+        self, request: ModelRequest, base_path: str, headers: Mapping[str, str], call_id: str
+    ) -> Post:
+        """The call, asking for token ids, logprobs and usage. `base_path` is usually /v1."""
+
+    @abstractmethod
+    def decode(self, data: bytes) -> Chunk | None:
+        """A plain reply or one event. None if it reports an error. Raises ValueError."""
+
+    @abstractmethod
+    def settle(self, request: ModelRequest, reply: Reply) -> Reply:
+        """Correct what shows only once all the chunks are in."""
+
+    @abstractmethod
+    def flaw(self, reply: Reply) -> Drop | None:
+        """A fault of this engine's own that makes a finished reply no sample."""
+
+    @abstractmethod
+    def classify(
+        self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
+    ) -> Drop:
+        """Why the server refused or failed a call. For an error inside a stream, status is 200."""
+
+    @abstractmethod
+    def without_limit(self, request: ModelRequest) -> Json | None:
+        """A body whose reply gets whatever room the prompt leaves, if there is such a body."""

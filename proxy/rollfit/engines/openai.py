@@ -1,0 +1,131 @@
+"""The parts of a reply that every OpenAI-compatible server writes alike."""
+
+import json
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from rollfit.core.reply import NULL, Logprob, Passage, ToolCall, Usage
+from rollfit.core.wire import dumps, whole_number
+
+T = TypeVar("T")
+
+
+class WireLogprobs(Struct, gc=False):
+    content: list[Logprob] | None = None  # in a chat
+    tokens: list[str | None] | None = None  # in a completion, with the next
+    token_logprobs: list[float | None] | None = None
+
+
+class WireFunction(Struct, gc=False):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class WireToolCall(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: WireFunction | None = None
+
+
+class WireMessage(Struct, gc=False):
+    content: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[WireToolCall] | None = None
+
+
+class WireChoice(Struct, gc=False):
+    """An engine adds its own fields in a subclass."""
+
+    index: int = 0
+    message: WireMessage | None = None
+    delta: WireMessage | None = None
+    text: str | None = None
+    logprobs: WireLogprobs | None = None
+    finish_reason: str | None = None
+
+
+class WireUsage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
+
+
+def decode_leniently(decode: Callable[[bytes], T], data: bytes) -> tuple[T, bytes]:
+    """The value, and its bytes as valid JSON: NaN becomes null. Raises ValueError."""
+    try:
+        try:
+            return decode(data), data
+        except (msgspec.DecodeError, UnicodeError):
+            lenient = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
+            data = dumps(lenient, valid_unicode=True)
+            return decode(data), data
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def id_array(raw: Raw) -> bytes | None:
+    """The JSON, if it is a flat array of ids."""
+    if raw is NULL:
+        return None
+    data = bytes(raw)
+    if data.translate(None, b"0123456789, \t\r\n") != b"[]":
+        return None
+    return data
+
+
+def passages(choice: WireChoice) -> list[Passage]:
+    message = choice.delta or choice.message
+    if message is None:
+        return [Passage("text", choice.text)] if choice.text else []
+    found = []
+    if reasoning := message.reasoning or message.reasoning_content:
+        found.append(Passage("reasoning", reasoning))
+    if message.content and isinstance(message.content, str):
+        found.append(Passage("text", message.content))
+    return found
+
+
+def tool_calls(choice: WireChoice) -> Sequence[ToolCall]:
+    message = choice.delta or choice.message
+    if message is None or not message.tool_calls:
+        return ()
+    calls = []
+    for position, call in enumerate(message.tool_calls):
+        function = call.function or WireFunction()
+        # Only a fragment's index counts: gateways leave null or 0 on each whole call.
+        index = call.index if choice.delta else position
+        calls.append(ToolCall(call.id, function.name or "", function.arguments or "", index))
+    return calls
+
+
+def logprobs(choice: WireChoice) -> Sequence[Logprob]:
+    found = choice.logprobs
+    if found is None:
+        return ()
+    if not found.token_logprobs:
+        return found.content or ()
+    tokens = (found.tokens or [])[: len(found.token_logprobs)]
+    return [Logprob(token, logprob) for token, logprob in zip_longest(tokens, found.token_logprobs)]
+
+
+def usage(stated: WireUsage | None) -> Usage | None:
+    if stated is None:
+        return None
+    return Usage(
+        prompt_tokens=stated.prompt_tokens,
+        reply_tokens=stated.completion_tokens,
+        cached_tokens=_detail(stated.prompt_tokens_details, "cached_tokens"),
+        reasoning_tokens=_detail(stated.completion_tokens_details, "reasoning_tokens"),
+    )
+
+
+def _detail(details: Any, name: str) -> int:
+    if not isinstance(details, dict):
+        return 0
+    return whole_number(details.get(name)) or 0

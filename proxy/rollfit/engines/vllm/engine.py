@@ -1,0 +1,90 @@
+"""vLLM as an Engine. The modules beside this one do the work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from rollfit.core.drop import Drop
+from rollfit.core.reply import Chunk, Reply
+from rollfit.core.request import ModelRequest
+from rollfit.core.wire import Json, dumps
+from rollfit.engines.base import Card, Engine, Get, Post
+from rollfit.engines.vllm import discovery, errors, mismatch, rendering, replies, requests, tokenize
+from rollfit.fitting.counts import Count
+from rollfit.prompts.local import LocalCounter
+from rollfit.prompts.options import PromptOptions
+
+
+@dataclass(frozen=True)
+class Vllm(Engine):
+    version: str | None = None
+    chat_template: str | None = None  # known with --enable-tokenizer-info-endpoint only
+
+    own_fields = requests.OWN_FIELDS
+
+    @staticmethod
+    def recognises(listing: bytes) -> bool:
+        return True
+
+    @staticmethod
+    def cards(listing: bytes) -> dict[str, Card] | None:
+        return discovery.cards(listing)
+
+    @classmethod
+    async def discover(cls, cards: Mapping[str, Card], get: Get) -> Self:
+        if not any(card.tokenizer or card.window for card in cards.values()):
+            return cls()  # a gateway lists the models, and its /version would be its own
+        return cls(await discovery.version(get), await discovery.chat_template(get))
+
+    def load_counter(self, tokenizer: str, options: PromptOptions) -> LocalCounter:
+        return rendering.load_counter(
+            tokenizer,
+            chat_template=options.chat_template or self.chat_template,
+            server_version=self.version,
+            template_kwargs=options.template_kwargs,
+            content_format=options.content_format,
+            trust_remote_code=options.trust_remote_code,
+        )
+
+    def encode_count(self, request: ModelRequest, headers: Mapping[str, str]) -> Post:
+        body = tokenize.tokenize_body(request.body, request.form, self.version)
+        return Post("/tokenize", dumps(body), headers)
+
+    def decode_count(self, status: int, data: bytes) -> Count | None:
+        return tokenize.decode_count(status, data)
+
+    def makes_own_prompt(self, body: Json) -> bool:
+        return requests.makes_own_prompt(body)
+
+    def prompt_tokens_kept(self, body: Json) -> int | None:
+        return requests.prompt_tokens_kept(body)
+
+    def stated_prompt_tokens(self, request: ModelRequest, reply: Reply) -> int | None:
+        if request.prompts > 1 and request.choices_per_prompt > 1:
+            return None  # some versions count a listed prompt once per choice, or not at all
+        return reply.usage.prompt_tokens
+
+    def explain_mismatch(self, body: Json, ours: int, theirs: int) -> str:
+        return mismatch.probable_cause(body, ours, theirs)
+
+    def encode(
+        self, request: ModelRequest, base_path: str, headers: Mapping[str, str], call_id: str
+    ) -> Post:
+        return requests.encode(request, base_path, headers, call_id, self.version)
+
+    def decode(self, data: bytes) -> Chunk | None:
+        return replies.decode(data)
+
+    def settle(self, request: ModelRequest, reply: Reply) -> Reply:
+        return replies.settle(request, reply)
+
+    def flaw(self, reply: Reply) -> Drop | None:
+        return replies.flaw(reply)
+
+    def classify(
+        self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
+    ) -> Drop:
+        return errors.classify(request.body, status, data, retry_after)
+
+    def without_limit(self, request: ModelRequest) -> Json | None:
+        return requests.without_limit(request)

@@ -1,0 +1,128 @@
+"""From a chat request to the text of its prompt, as vLLM gets there."""
+
+import fnmatch
+import json
+from pathlib import Path
+
+from rollfit.core.errors import UncountableError
+from rollfit.core.request import Form
+from rollfit.core.wire import Json
+from rollfit.engines.vllm.content_format import takes_parts
+from rollfit.engines.vllm.conversation import (
+    messages_for_template,
+    tools_for_template,
+    without_developer_role,
+)
+from rollfit.engines.vllm.rules import Rules, rules_for
+from rollfit.engines.vllm.variables import boolean, template_variables
+from rollfit.prompts.local import LocalCounter
+from rollfit.prompts.options import ContentFormat
+from rollfit.prompts.pretrained import file_names, load_tokenizer, model_file
+from rollfit.prompts.template import ChatTemplate
+
+# vLLM builds these models' prompts in Python, whatever template their repositories hold.
+_ARCHITECTURES_WITHOUT_JINJA = (
+    "GptOss",
+    "DeepseekV32",
+    "DeepseekV4",
+    "KimiK3",
+    "MoonshotKimia",
+    "Inkling",
+    "HYV4VL",
+    "Alpamayo2Super",
+)
+
+
+def load_counter(
+    tokenizer: str,
+    *,
+    chat_template: str | None = None,
+    server_version: str | None = None,
+    template_kwargs: Json | None = None,
+    content_format: ContentFormat = "auto",
+    trust_remote_code: bool = False,
+) -> LocalCounter:
+    """Load a hub id or a folder. This blocks for seconds. Raises UncountableError."""
+    rules = rules_for(server_version)
+    loaded = load_tokenizer(
+        tokenizer, rebuilt=rules.rebuilds_tokenizer, trust_remote_code=trust_remote_code
+    )
+    try:
+        sources = chat_template or loaded.chat_template
+        if not sources or not _renders_with_jinja(tokenizer):
+            sources = {}
+        if not isinstance(sources, dict):
+            sources = {"default": sources}
+        templates = {
+            name: _Template(sources[name], rules, content_format)
+            for name in sources.keys() & {"default", "tool_use"}
+        }
+        defaults = {**loaded.special_tokens_map, **(template_kwargs or {})}
+        return LocalCounter(loaded, _Renderer(templates, defaults, rules))
+    except UncountableError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        raise UncountableError(f"the tokenizer {tokenizer} does not work: {cause}") from error
+
+
+class _Template:
+    """A chat template, and the form in which vLLM hands it the messages."""
+
+    def __init__(self, source: str, rules: Rules, content_format: ContentFormat) -> None:
+        self._template = ChatTemplate(source)
+        self._rules = rules
+        if content_format == "auto":
+            self._as_parts = takes_parts(self._template.tree, rules)
+        else:
+            self._as_parts = content_format == "openai"
+        knows_developer = '"developer"' in source or "'developer'" in source
+        self._renames_developer = rules.developer_becomes_system and not knows_developer
+
+    def render(self, messages: list[Json], variables: Json) -> str:
+        messages = messages_for_template(messages, self._rules, as_parts=self._as_parts)
+        if self._renames_developer:
+            messages = without_developer_role(messages)
+        return self._template.render(messages, variables)
+
+
+class _Renderer:
+    def __init__(self, templates: dict[str, _Template], defaults: Json, rules: Rules) -> None:
+        self._templates = templates
+        self._defaults = defaults
+        self._rules = rules
+
+    def render(self, body: Json) -> str:
+        tools = tools_for_template(body.get("tools"), self._rules)
+        variables = template_variables(body, tools, self._defaults, self._rules)
+        if body.get("chat_template") or variables.get("chat_template"):
+            raise UncountableError(
+                "the request brings its own chat template, which is not run here"
+            )
+        template = self._templates.get("default")
+        if variables["tools"] is not None:
+            template = self._templates.get("tool_use", template)
+        if template is None:
+            raise UncountableError("vLLM does not render this model's chats with a Jinja template")
+        return template.render(body["messages"], variables)
+
+    def adds_special_tokens(self, body: Json, form: Form) -> bool:
+        return boolean(body, "add_special_tokens", default=form == "completions")
+
+
+def _renders_with_jinja(name: str) -> bool:
+    file = model_file(name, "config.json")  # a tokenizer may be saved without its model
+    config = json.loads(file.read_bytes()) if file else {}
+    for architecture in config.get("architectures") or ():
+        if str(architecture).startswith(_ARCHITECTURES_WITHOUT_JINJA):
+            return False
+    # Listing a hub repository is one more request, so it is made only for Mistral's families.
+    if Path(name).is_dir() or "tral" in str(config.get("model_type", "mistral")):
+        return not _is_mistral_format(file_names(name))
+    return True
+
+
+def _is_mistral_format(files: list[str]) -> bool:
+    own_tokenizer = "tekken.json" in files or fnmatch.filter(files, "tokenizer.model.v*")
+    own_weights = fnmatch.filter(files, "consolidated*.safetensors")
+    return bool(own_tokenizer and own_weights)

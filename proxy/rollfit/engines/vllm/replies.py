@@ -1,0 +1,152 @@
+"""vLLM's replies, as chunks."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from rollfit.core.drop import Drop, failure
+from rollfit.core.reply import NULL, Chunk, Generation, Reply
+from rollfit.core.request import ModelRequest
+from rollfit.core.wire import is_true
+from rollfit.engines import openai
+
+_PROMPT_IDS = b'"prompt_token_ids":['
+_LONG = 4096  # bytes, from which it pays to cut the prompt ids out before parsing
+_TOKEN_ID = "token_id:"
+
+
+class _MovedFields(Struct, gc=False):
+    token_ids: list[int] | None = None
+
+
+class _WireChoice(openai.WireChoice, gc=False):
+    token_ids: list[int] | None = None
+    prompt_token_ids: Raw = NULL
+    stop_reason: Any = None
+    provider_specific_fields: _MovedFields | None = None  # where LiteLLM puts the ids
+
+
+class _WireChunk(Struct, gc=False):
+    id: str | None = None
+    model: Any = None
+    created: Any = None
+    choices: list[_WireChoice] | None = None
+    usage: openai.WireUsage | None = None
+    prompt_token_ids: Raw = NULL
+    response_token_ids: list[list[int]] | None = None  # where Agent Lightning 0.x puts the ids
+    rollfit: Any = None  # of a placeholder, if upstream is another rollfit
+    error: Any = None
+
+
+_parse_whole = msgspec.json.Decoder(_WireChunk).decode
+
+
+def decode(data: bytes) -> Chunk | None:
+    wire, data = openai.decode_leniently(_parse, data)
+    if wire.error:
+        return None
+    generations = [
+        _generation(choice, _token_ids(wire, position))
+        for position, choice in enumerate(wire.choices or ())
+    ]
+    return Chunk(
+        data,
+        generations,
+        wire.id,
+        wire.model,
+        wire.created,
+        openai.usage(wire.usage),
+        openai.id_array(wire.prompt_token_ids),
+        wire.rollfit if isinstance(wire.rollfit, dict) else None,
+    )
+
+
+def _parse(data: bytes) -> _WireChunk:
+    """Even skipping a chat's prompt ids is most of the parser's work, so they are cut out first."""
+    if len(data) > _LONG and (span := _last_prompt_ids(data)):
+        # A -1 takes their place, and shows afterwards whether they were the top-level ones.
+        wire = _parse_whole(b"%s-1%s" % (data[: span.start], data[span.stop :]))
+        if bytes(wire.prompt_token_ids) == b"-1":
+            wire.prompt_token_ids = Raw(data[span])
+            return wire
+    return _parse_whole(data)
+
+
+def _last_prompt_ids(data: bytes) -> slice | None:
+    """Where the last `prompt_token_ids` is, if it is a flat array."""
+    key = data.rfind(_PROMPT_IDS)  # inside a string, its quotes would be escaped
+    if key < 0:
+        return None
+    first = key + len(_PROMPT_IDS)
+    end = data.find(b"]", first)
+    if end < 0 or data.find(b"[", first, end) >= 0 or data.find(b'"', first, end) >= 0:
+        return None
+    return slice(first - 1, end + 1)
+
+
+def _token_ids(wire: _WireChunk, position: int) -> list[int] | None:
+    assert wire.choices is not None
+    choice = wire.choices[position]
+    if choice.token_ids is not None:
+        return choice.token_ids
+    if wire.response_token_ids and position < len(wire.response_token_ids):
+        return wire.response_token_ids[position]
+    if choice.provider_specific_fields:
+        return choice.provider_specific_fields.token_ids
+    return None
+
+
+def _generation(choice: _WireChoice, token_ids: list[int] | None) -> Generation:
+    return Generation(
+        choice.index,
+        openai.passages(choice),
+        openai.tool_calls(choice),
+        token_ids,
+        openai.logprobs(choice),
+        choice.finish_reason,
+        choice.stop_reason,
+        openai.id_array(choice.prompt_token_ids),
+    )
+
+
+def settle(request: ModelRequest, reply: Reply) -> Reply:
+    generations = reply.generations
+    if request.form == "completions" and is_true(request.body.get("echo")):
+        echoed = reply.usage.prompt_tokens or 1
+        generations = [_without_echo(generation, echoed) for generation in generations]
+    return replace(reply, generations=[_with_ids(generation) for generation in generations])
+
+
+def _without_echo(generation: Generation, echoed: int) -> Generation:
+    """An echoed prompt has logprobs too, ahead of the reply's."""
+    if generation.token_ids is not None:
+        echoed = max(0, len(generation.logprobs) - len(generation.token_ids))
+    return replace(generation, logprobs=generation.logprobs[echoed:])
+
+
+def _with_ids(generation: Generation) -> Generation:
+    """A server that cannot return ids was asked to spell each token as `token_id:N`."""
+    if generation.token_ids is not None or not generation.logprobs:
+        return generation
+    token_ids = []
+    for logprob in generation.logprobs:
+        before, _, number = (logprob.token or "").partition(_TOKEN_ID)
+        if before or not number.isdecimal():
+            return generation
+        token_ids.append(int(number))
+    return replace(generation, token_ids=token_ids)
+
+
+def flaw(reply: Reply) -> Drop | None:
+    if any(generation.finish_reason == "error" for generation in reply.generations):
+        return failure("upstream_error", "Upstream's engine failed while it generated the reply.")
+    has_ids = all(generation.token_ids is not None for generation in reply.generations)
+    if has_ids and reply.reply_ids < reply.reply_tokens:
+        return failure(
+            "bad_output",
+            f"Upstream sent {reply.reply_ids} token ids for a reply of {reply.reply_tokens} tokens."
+            " vLLM before 0.13 loses streamed ids that a tool parser holds back: upgrade it.",
+        )
+    return None

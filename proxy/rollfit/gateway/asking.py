@@ -1,0 +1,27 @@
+"""From a body's bytes to what the agent asks of the model."""
+
+import zlib
+
+from rollfit.core import request
+from rollfit.core.request import ModelRequest
+from rollfit.engines.base import Engine
+from rollfit.gateway.heavy import in_thread_if_heavy
+from rollfit.gateway.stages import Arrival, Asked, Received
+
+
+async def receive(data: bytes) -> Received:
+    """Raises HttpError."""
+    document, is_strict = await in_thread_if_heavy(len(data), request.read, data)
+    return Received(document, is_strict, len(data), digest_of_size(len(data)) | zlib.crc32(data))
+
+
+async def translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
+    """Raises HttpError."""
+    api = arrival.api
+    body = await in_thread_if_heavy(received.size, api.read, received.document, engine.own_fields)
+    return Asked(arrival, received, ModelRequest(api.form, body, received.is_strict_json))
+
+
+def digest_of_size(size: int) -> int:
+    """A digest is a body's size and its checksum. A body that was refused unread has only this."""
+    return (size & 0x7FFFFFFF) << 32

@@ -1,0 +1,41 @@
+"""How an overflow is put into words: for the record, and for an agent that compacts."""
+
+from rollfit.core.drop import Drop, own_drop
+from rollfit.core.errors import HttpError
+from rollfit.fitting.budget import Budget
+from rollfit.fitting.counts import TOO_MANY
+from rollfit.fitting.fit import Unfit
+
+
+def no_cut_fits(unfit: Unfit, budget: Budget) -> Drop:
+    size = "too many"
+    if TOO_MANY not in unfit.asked:
+        size = str(max(count for count in unfit.asked if isinstance(count, int)))
+    limit = budget.prompt_limit(1)
+    if limit is None:
+        message = f"The prompt has {size} tokens. Set --max-model-len, so that it can be cut."
+    else:
+        flag = "--max-prompt-tokens" if limit == budget.prompt_cap else "--max-model-len"
+        message = (
+            f"The prompt has {size} tokens, at most {limit} can be served, and no cut that "
+            f"--truncate allows makes it fit. Raise {flag}, or shorten the prompt."
+        )
+    return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
+
+
+def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str) -> HttpError:
+    """In the one wording that LangChain, LiteLLM, OpenHands and verifiers all recognise."""
+    if budget.window is None:
+        problem = drop.error.message
+    else:
+        tokens = asked_tokens or budget.window + 1
+        context_length = budget.window
+        # To an agent that compacts its history, the prompt cap is the length when it binds.
+        if budget.prompt_cap and budget.prompt_cap < tokens < budget.window:
+            context_length = budget.prompt_cap
+        problem = (
+            f"This model's maximum context length is {context_length} tokens. However, your "
+            f"messages resulted in {tokens} tokens. Please reduce the length of the messages."
+        )
+    message = f"{problem} (context_length_exceeded) {remedy}".rstrip()
+    return HttpError(400, message, code="context_length_exceeded", param="messages")

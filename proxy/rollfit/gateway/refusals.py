@@ -1,0 +1,124 @@
+"""Whether a refused call gets a placeholder or the real error, given how the run is going."""
+
+import logging
+import zlib
+from typing import NamedTuple, cast
+
+from rollfit.core.drop import Drop
+from rollfit.core.errors import HttpError
+from rollfit.core.record import Note
+from rollfit.core.wire import dumps
+from rollfit.fitting.budget import Budget
+from rollfit.fitting.fit import Fitted
+from rollfit.gateway import overflow
+from rollfit.gateway.breaker import Breaker, Loss
+from rollfit.gateway.rollouts import Rollouts
+from rollfit.gateway.stages import Arrival, Asked, Prepared
+from rollfit.settings import Settings
+from rollfit.telemetry.log import Warnings, logger
+
+MOST_PLACEHOLDERS = 3
+_MOST_PROMPTS = 16
+_LOOPING = (
+    f"This rollout has had its {MOST_PLACEHOLDERS} placeholders. End it when a reply's id "
+    "contains 'drop-'."
+)
+
+
+class Decision(NamedTuple):
+    error: HttpError | None  # None: a placeholder stands in
+    notes: list[Note]
+
+
+class Refusals:
+    def __init__(self, settings: Settings, rollouts: Rollouts, warnings: Warnings) -> None:
+        self._settings = settings
+        self._rollouts = rollouts
+        self._warnings = warnings
+        self.breaker = Breaker(settings.max_drop_rate)
+        self._was_open = False
+
+    def arrive(self, arrival: Arrival) -> None:
+        if arrival.identity.mode != "train":
+            return
+        self.breaker.arrive(arrival.attempt)
+        if loss := self._rollouts.memory(arrival).loss:  # it may have left the breaker's view
+            self.breaker.lose(arrival.attempt, loss, None)
+        self._announce()
+
+    def served(self, asked: Asked, prepared: Prepared) -> list[Note]:
+        fit = prepared.fit
+        assert isinstance(fit, Fitted)
+        self._rollouts.memory(asked.arrival).has_turn = True
+        if fit.task_cut:
+            self._lose(asked.arrival, "task_cut", prepared)
+        if asked.arrival.profile.loses_repeated_prompts and self._repeats_a_prompt(asked, fit):
+            return ["repeated_prompt"]
+        return []
+
+    def decide(self, arrival: Arrival, prepared: Prepared, budget: Budget, drop: Drop) -> Decision:
+        memory = self._rollouts.memory(arrival)
+        notes: list[Note] = []
+        if arrival.identity.rollout_id and not memory.has_turn and not memory.refusals:
+            notes.append("first_call_dropped")
+        memory.refusals += 1
+        tokens = prepared.asked_tokens
+        if self._asks_for_errors(drop):
+            return Decision(_real_error(drop, tokens, budget, ""), notes)
+        self._lose(arrival, cast(Loss, drop.reason), prepared)
+        if arrival.profile.survives_errors:
+            if self.breaker.is_open and self._settings.on_breaker == "error":
+                return Decision(_real_error(drop, tokens, budget, self.breaker.explain()), notes)
+            if memory.placeholders >= MOST_PLACEHOLDERS:
+                return Decision(_real_error(drop, tokens, budget, _LOOPING), notes)
+        memory.placeholders += 1
+        return Decision(None, notes)
+
+    def reset(self) -> None:
+        self.breaker.reset()
+        for memory in self._rollouts.memories():
+            memory.loss = None
+        self._announce()
+
+    def remind(self) -> None:
+        if self.breaker.is_open:
+            logger.error(self.breaker.explain())
+
+    def _asks_for_errors(self, drop: Drop) -> bool:
+        if drop.reason == "prompt_too_long":
+            return self._settings.on_overflow == "error"
+        return self._settings.on_bad_request == "error"
+
+    def _repeats_a_prompt(self, asked: Asked, fit: Fitted) -> bool:
+        """Whether a cut made this prompt equal to that of another request of its attempt."""
+        memory = self._rollouts.memory(asked.arrival)
+        prompt = [fit.body.get(name) for name in ("messages", "prompt", "tools")]
+        as_forwarded = zlib.crc32(dumps(prompt))
+        as_asked = asked.received.digest
+        repeats = any(
+            earlier_forwarded == as_forwarded and earlier_asked != as_asked
+            for earlier_forwarded, earlier_asked in memory.prompts
+        )
+        memory.prompts = (*memory.prompts, (as_forwarded, as_asked))[-_MOST_PROMPTS:]
+        return repeats and fit.cut is not None
+
+    def _lose(self, arrival: Arrival, loss: Loss, prepared: Prepared) -> None:
+        if arrival.identity.mode == "train":
+            self._rollouts.memory(arrival).loss = loss
+            self.breaker.lose(arrival.attempt, loss, prepared.asked_tokens)
+            self._announce()
+
+    def _announce(self) -> None:
+        if self.breaker.is_open == self._was_open:
+            return
+        self._was_open = self.breaker.is_open
+        if self._was_open:
+            self._warnings.warn("breaker", self.breaker.explain(), logging.ERROR)
+        else:
+            logger.info("The breaker has closed.")
+
+
+def _real_error(drop: Drop, tokens: int | None, budget: Budget, remedy: str) -> HttpError:
+    if drop.reason == "prompt_too_long":
+        return overflow.for_agent(drop, tokens, budget, remedy)
+    return HttpError(400, f"{drop.error.message} {remedy}".rstrip(), param=drop.error.param)

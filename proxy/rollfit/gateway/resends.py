@@ -1,0 +1,89 @@
+"""The one table of what rollfit itself sends again. An SDK's own retries are in retries.py.
+
+A resend is safe only while the agent has had none of the reply: then no sample is lost or doubled.
+The flow asks this table after each failed send, and then starts over from the pause. So a resend
+waits out a pause, is fitted anew, and is recorded with the weight version that it ran under.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rollfit.core.record import Note
+from rollfit.gateway.stages import Send
+from rollfit.upstream.replicas import Replica
+
+
+class Rule(NamedTuple):
+    applies: Callable[[Send], bool]
+    times: int | None  # for one call; None where the rule's own condition is the bound
+    note: Note | None
+
+
+def _has_another_replica_to_try(send: Send) -> bool:
+    return send.setback == "unreachable" and send.had_alternative
+
+
+def _lost_its_connection(send: Send) -> bool:
+    return send.setback == "connection_lost"
+
+
+def _sampled_nothing(send: Send) -> bool:
+    return send.setback == "empty_reply"
+
+
+def _overflowed(send: Send) -> bool:
+    return send.drop is not None and send.drop.reason == "prompt_too_long"
+
+
+def _was_stopped_by_a_pause(send: Send) -> bool:
+    if send.drop is None or not send.met_pause:
+        return False
+    return send.drop.reason == "aborted" or send.drop.error.status == 503
+
+
+RULES = (
+    # No server saw the call, so there is nothing to note. Each replica gets one try.
+    Rule(_has_another_replica_to_try, times=None, note=None),
+    # An idle connection that upstream was closing looks just like a server that died of this call.
+    Rule(_lost_its_connection, times=1, note="rerun"),
+    Rule(_sampled_nothing, times=1, note="rerun"),
+    # The window may have shrunk, or the count was wrong. It goes again only if its fit changes.
+    Rule(_overflowed, times=1, note="refitted"),
+    # Each time needs a pause of its own.
+    Rule(_was_stopped_by_a_pause, times=None, note="rerun"),
+)
+
+
+def _rule(send: Send) -> Rule | None:
+    return next((rule for rule in RULES if rule.applies(send)), None)
+
+
+def may_resend(sends: Sequence[Send]) -> bool:
+    """After the last of these has failed."""
+    rule = _rule(sends[-1])
+    if rule is None or sends[-1].was_relayed:
+        return False
+    return rule.times is None or sum(_rule(send) is rule for send in sends) <= rule.times
+
+
+def notes(sends: Sequence[Send]) -> list[Note]:
+    """Why there was more than one send."""
+    rules = map(_rule, sends[:-1])
+    return [rule.note for rule in rules if rule and rule.note]
+
+
+def overflowed(sends: Sequence[Send]) -> Send | None:
+    """The send whose fit proved wrong, so that later ones must not trust the same count."""
+    return next(filter(_overflowed, sends), None)
+
+
+def needs_fresh_connection(sends: Sequence[Send]) -> bool:
+    """After a burst, every connection in the pool may be as old as the one that was lost."""
+    return any(map(_lost_its_connection, sends))
+
+
+def unreachable_replicas(sends: Sequence[Send], pauses: int) -> list[Replica]:
+    """Since the latest pause, during which servers may have been started again."""
+    return [
+        send.replica for send in sends if send.setback == "unreachable" and send.pauses == pauses
+    ]

@@ -1,0 +1,154 @@
+"""Send a prepared call upstream once, gather its reply, and relay a stream as it comes."""
+
+import asyncio
+import time
+
+from rollfit.core import sse
+from rollfit.core.drop import Drop, DropError, failure
+from rollfit.core.gather import Gatherer
+from rollfit.core.reply import Chunk, Reply
+from rollfit.fitting.fit import Fitted
+from rollfit.gateway import flaws, resends
+from rollfit.gateway.gate import Gate
+from rollfit.gateway.headers import outcome_headers
+from rollfit.gateway.outbox import Outbox
+from rollfit.gateway.stages import Progress, Send, Setback
+from rollfit.upstream.client import (
+    ConnectionLostError,
+    Response,
+    UnreachableError,
+    Upstream,
+    UpstreamError,
+)
+from rollfit.upstream.keys import without_keys
+
+
+class Sending:
+    """One send while it runs. However that ends, by a cancellation too, `result` describes it."""
+
+    def __init__(self, progress: Progress, upstream: Upstream, gate: Gate, outbox: Outbox) -> None:
+        asked, prepared = progress.asked, progress.prepared
+        assert asked and prepared and isinstance(prepared.fit, Fitted)
+        self._upstream = upstream
+        self._gate = gate
+        self._outbox = outbox
+        self._arrival = progress.arrival
+        self._prepared = prepared
+        self._engine = prepared.model.engine
+        self._request = asked.request.with_body(prepared.fit.body)
+
+        avoided = resends.unreachable_replicas(progress.sends, gate.pauses)
+        self._replica = upstream.replicas.choose(self._arrival.identity.rollout_id, avoided)
+        self._had_alternative = upstream.replicas.has_others([*avoided, self._replica])
+        self._fresh = resends.needs_fresh_connection(progress.sends)
+        self._weight_version = gate.weight_version
+        self._pauses = gate.pauses
+
+        self._gatherer = Gatherer(self._request.choices)
+        self._seconds = 0.0
+        self._was_read = False
+        self._drop: Drop | None = None
+        self._setback: Setback | None = None
+        outbox.start_reply(asked)
+
+    async def run(self, timeout: float | None) -> None:
+        arrival = self._arrival
+        post = self._engine.encode(self._request, arrival.base_path, arrival.headers, arrival.id)
+        exchange = self._upstream.open(self._replica, *post, fresh=self._fresh)
+        since = time.perf_counter()
+        try:
+            async with asyncio.timeout(timeout), exchange as response:
+                await self._read(response)
+            self._was_read = True
+        except DropError as error:
+            self._drop = error.drop
+        except TimeoutError:
+            message = f"Upstream took over {timeout:g} s. Raise --timeout, or unset it."
+            self._drop = failure("timeout", message)
+        except UpstreamError as error:
+            self._drop = failure("upstream_error", str(error))
+            if isinstance(error, UnreachableError):
+                self._setback = "unreachable"
+            elif isinstance(error, ConnectionLostError):
+                self._setback = "connection_lost"
+        finally:
+            self._seconds = time.perf_counter() - since
+
+    def result(self) -> Send:
+        reply = self._engine.settle(self._request, self._gatherer.reply())
+        drop = self._drop
+        setback = self._setback
+        if self._was_read:
+            drop, setback = self._judge(reply)
+        return Send(
+            prepared=self._prepared,
+            replica=self._replica,
+            had_alternative=self._had_alternative,
+            weight_version=self._weight_version,
+            pauses=self._pauses,
+            met_pause=self._gate.pauses != self._pauses,
+            seconds=self._seconds,
+            reply=reply,
+            was_relayed=self._outbox.has_begun,
+            drop=drop,
+            setback=setback,
+        )
+
+    def _judge(self, reply: Reply) -> tuple[Drop | None, Setback | None]:
+        if self._gatherer.is_aborted:
+            return flaws.aborted(), None
+        if flaws.sampled_nothing(self._request, reply):
+            return flaws.empty(), "empty_reply"
+        return flaws.find(reply, self._engine), None
+
+    async def _read(self, response: Response) -> None:
+        self._replica.replied(response.status)
+        if response.status == 200 and self._request.stream:
+            await self._read_stream(response)
+            return
+        answer = await response.read()
+        if answer.status != 200:
+            raise self._refused(answer.status, answer.data, answer.retry_after)
+        self._outbox.hold(self._decode(answer.data))
+
+    async def _read_stream(self, response: Response) -> None:
+        gatherer, outbox = self._gatherer, self._outbox
+        headers = outcome_headers(self._arrival, self._prepared)
+        parser = sse.Parser()
+        is_done = False
+        async for piece in response.pieces():
+            try:
+                for data in parser.feed(piece):
+                    is_done = is_done or data.strip() == sse.DONE
+                    if is_done:
+                        continue
+                    chunk = self._decode(data)
+                    if gatherer.is_aborted:
+                        return
+                    outbox.hold(chunk)
+                    if gatherer.has_output and not gatherer.is_finished:
+                        outbox.release()
+            finally:  # what came before an error in the same piece is the agent's all the same
+                if outbox.has_released:
+                    await outbox.relay(headers)
+        if gatherer.is_finished:
+            return
+        if gatherer.has_output:
+            raise UpstreamError(f"{response.url} ended a stream before its reply. See its log.")
+        if not is_done:
+            raise UpstreamError(f"{response.url} ended a stream with no reply. See its log.")
+
+    def _decode(self, data: bytes) -> Chunk:
+        try:
+            chunk = self._engine.decode(data)
+        except ValueError as error:
+            message = f"Upstream's reply is not a completion ({error}). Check --upstream."
+            raise DropError(failure("bad_output", message)) from None
+        if chunk is None:
+            raise self._refused(200, data, None)
+        self._gatherer.add(chunk)
+        return chunk
+
+    def _refused(self, status: int, data: bytes, retry_after: str | None) -> DropError:
+        data = without_keys(data, self._arrival.headers)
+        return DropError(self._engine.classify(self._request, status, data, retry_after))

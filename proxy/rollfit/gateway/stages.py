@@ -1,0 +1,151 @@
+"""What is known of a call after each stage. A stage takes these values and returns the next.
+
+    Arrival -> Received -> Asked -> Prepared -> Send (one for each time) -> Ending -> the record
+
+All are frozen. Only the flow holds a call's Progress, and it replaces that as stages end, so
+whatever stops a call, its record can be made from the latest Progress.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rollfit.apis.base import Api
+from rollfit.core.drop import Drop
+from rollfit.core.profiles import Profile
+from rollfit.core.record import Mode, Note
+from rollfit.core.reply import Reply
+from rollfit.core.request import ModelRequest
+from rollfit.core.wire import Json, valid_text
+from rollfit.fitting.fit import Fit, Fitted
+from rollfit.gateway.models import Model
+from rollfit.upstream.replicas import Replica
+
+_LONGEST_MODEL_NAME = 256
+
+
+class Identity(Struct, frozen=True):
+    """Whose call it is."""
+
+    rollout_id: str | None = None
+    attempt_id: str | None = None
+    mode: Mode = "train"
+
+
+class Arrival(Struct, frozen=True, kw_only=True):
+    """What the path and the headers say, before the body is read."""
+
+    id: str
+    started_at: float  # Unix time
+    started: float  # on the clock of time.perf_counter
+    api: Api
+    profile: Profile
+    identity: Identity
+    base_path: str  # upstream's
+    headers: dict[str, str]  # for upstream
+    declared_size: int = 0
+    retry_count: int = 0  # as the agent's SDK numbers its own retries
+
+    @property
+    def attempt(self) -> tuple[str, str | None]:
+        """A call with no rollout id is its own rollout."""
+        return self.identity.rollout_id or self.id, self.identity.attempt_id
+
+
+class Received(Struct, frozen=True):
+    """The body. Its bytes are let go, since a thousand calls in flight would each keep theirs."""
+
+    document: Json
+    is_strict_json: bool
+    size: int
+    digest: int
+
+    @property
+    def model_name(self) -> str | None:
+        name = self.document.get("model")
+        if not name or not isinstance(name, str):
+            return None
+        return valid_text(name[:_LONGEST_MODEL_NAME])
+
+
+class Asked(Struct, frozen=True):
+    """What the agent wants of the model. No later stage cares which API it spoke."""
+
+    arrival: Arrival
+    received: Received
+    request: ModelRequest
+
+
+class Prepared(Struct, frozen=True):
+    """The request, counted and fitted to its model's budget."""
+
+    model: Model
+    fit: Fit
+    counted_by: Literal["local", "server"] | None
+
+    @property
+    def asked_tokens(self) -> int | None:
+        """Of all prompts together, if each was counted to its end."""
+        if isinstance(self.fit, Fitted):
+            counts = self.fit.counts.asked if self.fit.counts else ()
+        else:
+            counts = self.fit.asked
+        exact = [count for count in counts if isinstance(count, int)]
+        if len(exact) < len(counts):
+            return None
+        return sum(exact) or None
+
+    @property
+    def forwarded_tokens(self) -> tuple[int, ...]:
+        """Of each prompt that is forwarded and was counted."""
+        if isinstance(self.fit, Fitted) and self.fit.counts:
+            return self.fit.counts.forwarded
+        return ()
+
+
+Setback = Literal["unreachable", "connection_lost", "empty_reply"]
+
+
+class Send(Struct, frozen=True, kw_only=True):
+    """What came of sending the call once."""
+
+    prepared: Prepared
+    replica: Replica
+    had_alternative: bool  # there was another replica, not yet found unreachable
+    weight_version: str | int | None
+    pauses: int  # that the gateway had seen when it began
+    met_pause: bool  # another began before it ended
+    seconds: float
+    reply: Reply  # as much as came
+    was_relayed: bool  # the agent has had some of it
+    drop: Drop | None
+    setback: Setback | None  # what a drop's reason alone does not tell
+
+
+class Progress(Struct, frozen=True):
+    arrival: Arrival
+    received: Received | None = None
+    asked: Asked | None = None
+    retry_of: str | None = None
+    model: Model | None = None
+    prepared: Prepared | None = None
+    sends: tuple[Send, ...] = ()
+    notes: tuple[Note, ...] = ()
+    paused_seconds: float = 0.0
+
+    @property
+    def send(self) -> Send | None:
+        """The latest, unless the call has been prepared anew since."""
+        if self.sends and self.sends[-1].prepared is self.prepared:
+            return self.sends[-1]
+        return None
+
+
+class Ending(Struct, frozen=True, kw_only=True):
+    """What the agent gets."""
+
+    status: int
+    reply: Reply | None  # a sample, a placeholder, or the fragment of a dropped call
+    drop: Drop | None = None
+    is_placeholder: bool = False
+    first_token: float | None = None  # seconds until a stream's first bytes went out
