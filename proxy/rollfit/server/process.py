@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import signal
 import socket
 from contextlib import suppress
 
@@ -28,7 +29,6 @@ class _Server(uvicorn.Server):
         logger.info("Shutting down, once %d calls have ended.", self._gateway.in_flight)
         self._gateway.gate.close()
         await super().shutdown(sockets)
-        self._captured_signals.clear()  # a drained server exits with 0, not by the signal
 
 
 def serve(settings: Settings) -> None:
@@ -55,7 +55,12 @@ def serve(settings: Settings) -> None:
             log_config=None,
             log_level="warning",
         )
-        _Server(config, app.state.gateway).run([listener])
+        server = _Server(config, app.state.gateway)
+        # After the drain, uvicorn raises the signal again for the handler that it found. With this
+        # one, a drained server exits with 0 and not by the signal.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        server.run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:
