@@ -126,8 +126,8 @@ def test_a_reply_sent_back_as_history_is_the_message_that_the_model_wrote():
     items = [item.to_dict() for item in plain(RESPONSES, FULL).output]
     turn = {"role": "assistant", "content": plain(MESSAGES, FULL).to_dict()["content"]}
     expected = [{"role": "assistant", **FULL}]
-    assert RESPONSES.read({"input": items}, ())["messages"] == expected
-    assert MESSAGES.read({"messages": [turn]}, ())["messages"] == expected
+    assert RESPONSES.read({"input": items}, ()).body["messages"] == expected
+    assert MESSAGES.read({"messages": [turn]}, ()).body["messages"] == expected
 
 
 @pytest.mark.parametrize("index", [None, 0])

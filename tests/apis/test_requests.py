@@ -33,7 +33,7 @@ EPHEMERAL = {"cache_control": {"type": "ephemeral"}}
 
 
 def to_chat(api, document):
-    return api.read(document, OWN_FIELDS)
+    return api.read(document, OWN_FIELDS).body
 
 
 def user(*content):

@@ -5,12 +5,18 @@ know which engine serves a call, and a placeholder passes through it like any ot
 """
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rollfit.core.errors import HttpError
+from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
+
+
+class Translation(NamedTuple):
+    body: Json  # of the model request
+    notes: tuple[Note, ...] = ()  # what had to be adapted or left out
 
 
 class ReplyWriter(Protocol):
@@ -34,8 +40,8 @@ class Api(Protocol):
     form: Form  # of the model request that it reads
     id_headers: tuple[str, ...]  # the reply headers from which its clients take the call's id
 
-    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
-        """The body of the model request. `document` stays as it is. Raises HttpError (400).
+    def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
+        """`document` stays as it is. Raises HttpError (400).
 
         `engine_fields` are no part of any API, and must be passed on.
         """

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from rollfit.apis.base import Translation
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Chunk, Reply
@@ -50,8 +51,8 @@ class Native:
         self.route = route
         self.form = form
 
-    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
-        return document
+    def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
+        return Translation(document)
 
     def plain(self, document: Json) -> _Plain:
         return _Plain()

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from rollfit.core.lineage import Lineage
+
 Outcome = Literal["passed", "clamped", "truncated", "dropped"]
 DropReason = Literal[
     "prompt_too_long",
@@ -18,7 +20,8 @@ DropReason = Literal[
     "gateway_fault",
 ]
 CutBy = Literal["request", "response_cap", "window", "server"]
-Mode = Literal["train", "val"]
+Mode = Literal["train", "val", "judge"]  # of a call
+RolloutMode = Literal["train", "val"]
 Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
     "count_mismatch",  # our count differed from the reply's usage
@@ -30,6 +33,17 @@ Note = Literal[
     "prompt_ids_missing",
     "reply_ids_missing",
     "logprobs_missing",
+    "spans_update",  # the weights were updated while it was generating
+    "saw_media",  # its forwarded prompt had an image, audio or video, which no row holds
+    "forced_tokens",  # a grammar or a budget chose some of the reply's tokens
+    "unknown_token",  # its reply has an id that the tokenizer's vocabulary lacks
+    "user_text_cut",  # a user message outside the task was removed or shortened
+    "tools_adapted",  # a kind of tool that chat lacks was offered as a plain function
+    "tools_left_out",  # a tool that only a provider can run was not offered
+    "field_left_out",  # a field that asks for what cannot be served was ignored
+    "system_folded",  # a late system message was moved to where the template accepts it
+    "effort_left_out",  # the template does not know the reasoning effort that was asked for
+    "model_replaced",  # the opened rollout's model was called in place of the agent's
 ]
 
 AGENT_FAULTS: frozenset[DropReason] = frozenset({"prompt_too_long", "bad_request"})
@@ -58,6 +72,13 @@ class Cut(Struct, frozen=True, kw_only=True):
     shortened: list[int] = []  # messages that lost the middle of a text
 
 
+class Task(Struct, frozen=True, array_like=True):
+    """The user messages with which a call's conversation began."""
+
+    user_messages: int  # how many
+    digest: int
+
+
 class Timing(Struct, frozen=True, kw_only=True):
     """Seconds. `total` ends where the record is handed to the store."""
 
@@ -82,7 +103,13 @@ class Call(Struct, frozen=True, kw_only=True):
     api: str = "chat"
     stream: bool = False
     model: str | None = None
-    weight_version: str | int | None = None
+    base_model: str | None = None  # what the server loaded for `model`; of an adapter, its base
+    is_adapter: bool = False
+    weight_version: str | int | None = None  # in force when it was sent
+    weight_version_at_end: str | int | None = None  # only with the note `spans_update`
+    cache_salt: str | None = None  # the gateway's, without the agent's own
+    sampling: dict[str, Any] | None = None  # the fields that were forwarded
+    sampling_pinned: bool = False
     retry_of: str | None = None
     response_id: str | None = None  # the `id` of the chat or completions reply
     upstream: str | None = None
@@ -108,6 +135,8 @@ class Call(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     # Characters of the prompt as asked, by source: a role, `tool:<name>`, or `tool schemas`.
     prompt_chars: dict[str, int] = {}
+    task: Task | None = None
+    lineage: Lineage | None = None
 
     prompt_token_ids: list[int] | None = None
     choices: list[Choice] = []
@@ -125,3 +154,14 @@ class Rollout(Struct, frozen=True, kw_only=True):
     reward: float | None = None
     finished_at: float = 0.0
     calls: list[Call] = []
+
+    run: str | None = None
+    mode: RolloutMode | None = None  # as the trainer stated it; without that, its calls tell
+    model: str | None = None  # as it was opened
+    sampling: dict[str, Any] | None = None  # its own pin
+    scores: dict[str, float] = {}
+    turn_rewards: list[float | None] = []  # by the turn's place in the rollout
+    metadata: dict[str, Any] = {}
+    opened_at: float | None = None
+    discarded_at: float | None = None
+    late_calls: int = 0  # for training, recorded after its finish, by the time that it was read

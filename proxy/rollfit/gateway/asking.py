@@ -18,8 +18,9 @@ async def receive(data: bytes) -> Received:
 async def translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     """Raises HttpError."""
     api = arrival.api
-    body = await in_thread_if_heavy(received.size, api.read, received.document, engine.own_fields)
-    return Asked(arrival, received, ModelRequest(api.form, body, received.is_strict_json))
+    document = received.document
+    body, notes = await in_thread_if_heavy(received.size, api.read, document, engine.own_fields)
+    return Asked(arrival, received, ModelRequest(api.form, body, received.is_strict_json), notes)
 
 
 def digest_of_size(size: int) -> int:

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from rollfit.core.lineage import lineage_of
 from rollfit.core.record import Call, Choice, CutBy, Note, Outcome, Timing
 from rollfit.core.reply import Generation, Reply, ToolCall
 from rollfit.core.wire import Json
@@ -56,6 +57,7 @@ def _as_asked(progress: Progress) -> Json:
         fields["model"] = progress.received.model_name
     if progress.asked:
         fields["stream"] = progress.asked.request.stream
+        fields["lineage"] = lineage_of(progress.asked.request.body)
         fields["prompt_chars"] = chars_by_source(progress.asked.request.body)
     return fields
 
@@ -97,6 +99,8 @@ def _outcome(progress: Progress, ending: Ending) -> Outcome:
 
 def _notes(progress: Progress, ending: Ending) -> list[Note]:
     notes = {*progress.notes, *resends.notes(progress.sends)}
+    if progress.asked:
+        notes.update(progress.asked.notes)
     if progress.prepared:
         if progress.prepared.fit.first_turn_too_long:
             notes.add("first_turn_too_long")

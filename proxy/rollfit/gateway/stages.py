@@ -74,6 +74,7 @@ class Asked(Struct, frozen=True):
     arrival: Arrival
     received: Received
     request: ModelRequest
+    notes: tuple[Note, ...] = ()  # how that differs from what the agent wrote
 
 
 class Prepared(Struct, frozen=True):

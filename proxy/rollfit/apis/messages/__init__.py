@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from rollfit.apis.base import Translation
 from rollfit.apis.messages.reply import error_body, message
 from rollfit.apis.messages.request import to_chat
 from rollfit.apis.messages.stream import MessageStream
@@ -17,8 +18,8 @@ class Messages:
     form: Form = "chat"
     id_headers: tuple[str, ...] = ("x-request-id", "request-id")
 
-    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
-        return to_chat(document, engine_fields)
+    def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
+        return Translation(to_chat(document, engine_fields))
 
     def plain(self, document: Json) -> PlainWriter:
         return PlainWriter(message)

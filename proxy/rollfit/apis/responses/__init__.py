@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from rollfit.apis.base import Translation
 from rollfit.apis.chat import openai_error
 from rollfit.apis.responses.reply import in_own_terms, response
 from rollfit.apis.responses.request import to_chat
@@ -18,8 +19,8 @@ class Responses:
     form: Form = "chat"
     id_headers: tuple[str, ...] = ("x-request-id",)
 
-    def read(self, document: Json, engine_fields: Collection[str]) -> Json:
-        return to_chat(document, engine_fields)
+    def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
+        return Translation(to_chat(document, engine_fields))
 
     def plain(self, document: Json) -> PlainWriter:
         return PlainWriter(lambda reply: response(reply, document))
