@@ -1,6 +1,14 @@
 """The trainer's side: a client for the gateways, and batches built from their records.
 
-This needs only httpx, msgspec and numpy. The modules named after a trainer import that trainer.
+    client/      talks to the gateways
+    samples/     turns finished rollouts into unpadded rows, with rewards, advantages and reasons
+    layouts/     orders and pads samples
+    trainers/    one module or folder for each trainer
+    cluster/     runs gateways on Ray
+
+This needs only httpx, msgspec, numpy and tenacity. A module that is named after a trainer may
+import that trainer, so none is imported here. Apart from `errors` and `options`, the modules at
+this level only give public paths to what lives in those folders.
 """
 
 from rollfit.core.errors import ConflictError, RollfitError

@@ -1,5 +1,6 @@
 """What can go wrong on the trainer's side, and the drop-rate check."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from rollfit.core.errors import ConfigError, RollfitError
@@ -44,7 +45,7 @@ class UntrainableError(RollfitError):
 
     def __str__(self) -> str:
         lines = [self.args[0]]
-        for reason, count in sorted(self.counts.items(), key=lambda item: -item[1]):
+        for reason, count in Counter(self.counts).most_common():
             remedy = REMEDIES.get(reason, "see `rollfit report`")
             lines.append(f"  {reason}: {count} ({remedy})")
         return "\n".join(lines)

@@ -1,5 +1,6 @@
 """How rollouts become a batch."""
 
+import contextlib
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal, get_args
@@ -38,16 +39,16 @@ class BatchOptions:
     micro_batch_size: int | None = None
 
     def __post_init__(self) -> None:
-        least = {"max_prompt_tokens": 1, "max_response_tokens": 1, "pad_token_id": 0, "ranks": 1}
-        optional = ("penalty_tokens", "micro_batch_size")
-        least |= {name: 1 for name in optional if getattr(self, name) is not None}
-        for name, minimum in least.items():
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or not minimum <= int(value) < 2**31:
-                raise ConfigError(f"{name} must be a whole number from {minimum}, not {value!r}.")
-        for name, kind in {"cut_tasks": CutTasks, "cut_replies": CutReplies}.items():
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise ConfigError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
+        _check_whole(self.max_prompt_tokens, "max_prompt_tokens")
+        _check_whole(self.max_response_tokens, "max_response_tokens")
+        _check_whole(self.pad_token_id, "pad_token_id", least=0)
+        _check_whole(self.ranks, "ranks")
+        if self.penalty_tokens is not None:
+            _check_whole(self.penalty_tokens, "penalty_tokens")
+        if self.micro_batch_size is not None:
+            _check_whole(self.micro_batch_size, "micro_batch_size")
+        check_one_of(self.cut_tasks, "cut_tasks", get_args(CutTasks))
+        check_one_of(self.cut_replies, "cut_replies", get_args(CutReplies))
         if not isinstance(self.max_drop_rate, Real) or not 0 <= self.max_drop_rate <= 1:
             raise ConfigError(f"max_drop_rate must be from 0 to 1, not {self.max_drop_rate!r}.")
         if finite(self.penalty_factor, "penalty_factor") < 0:
@@ -56,11 +57,21 @@ class BatchOptions:
             finite(self.overflow_reward, "overflow_reward")
 
 
+def _check_whole(value: object, name: str, least: int = 1) -> None:
+    if not isinstance(value, Integral) or not least <= int(value) < 2**31:
+        raise ConfigError(f"{name} must be a whole number from {least}, not {value!r}.")
+
+
+def check_one_of(value: object, name: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name} must be one of {allowed}, not {value!r}.")
+
+
 def finite(value: float, name: str) -> float:
     """`value` as a plain float that a float32 tensor can hold."""
-    try:
-        if not isinstance(value, str) and abs(number := float(value)) <= _LARGEST_REWARD:
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
+    if not isinstance(value, str):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            number = float(value)
+            if abs(number) <= _LARGEST_REWARD:
+                return number
     raise ConfigError(f"{name} must be a finite number within float32's range, not {value!r}.")

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rollfit.training.errors import REMEDIES
-from rollfit.training.groups import group_members
-from rollfit.training.members import Member, drop_counts
-from rollfit.training.rows import Row
+from rollfit.training.samples.members import Member, drop_counts
+from rollfit.training.samples.rows import Row
+from rollfit.training.samples.sample import Samples
 
+_DROP_REASONS = [reason for reason in REMEDIES if reason != "reply_cut"]
 _COUNTS = (
     "calls_superseded",
     "overflow_rewards",
@@ -25,22 +26,21 @@ _COUNTS = (
 )
 
 
-def batch_metrics(
-    members: Sequence[Member], rows: Sequence[Row], layout: Counter[str]
-) -> dict[str, float]:
+def batch_metrics(samples: Samples, rows: Sequence[Row], layout: Counter[str]) -> dict[str, float]:
     """`rows` are those that the trainer gets, and `layout` counts what was done to place them."""
+    members = samples.members
     counts = sum((member.counts for member in members), layout)
     drops = drop_counts(members)
-    groups = group_members(members).values()
+    groups = samples.groups.values()
     rewards = [member.reward for member in members if member.reward is not None]
     calls = [call for member in members for call in member.calls]
     metrics: dict[str, float] = {
         "rollouts": len(members),
         "drop_rate": drops.total() / len(members),
-        **{f"dropped/{reason}": drops[reason] for reason in REMEDIES if reason != "reply_cut"},
+        **{f"dropped/{reason}": drops[reason] for reason in _DROP_REASONS},
         "unrewarded_share": (len(members) - len(rewards)) / len(members),
         "groups": len(groups),
-        "thin_groups": sum(sum(member.trainable for member in group) < 2 for group in groups),
+        "thin_groups": sum(_is_thin(group) for group in groups),
         "calls": len(calls),
         "calls_dropped": sum(call.is_drop for call in calls),
         "calls_truncated": sum(call.outcome == "truncated" for call in calls),
@@ -51,8 +51,13 @@ def batch_metrics(
         **_spread("reward", rewards),
     }
     for phase in ("total", "upstream", "paused", "overhead"):
-        metrics |= _spread(f"timing/{phase}", [getattr(call.timing, phase) for call in calls])
+        seconds = [getattr(call.timing, phase) for call in calls]
+        metrics |= _spread(f"timing/{phase}", seconds)
     return {f"rollfit/{name}": value for name, value in metrics.items()}
+
+
+def _is_thin(group: Sequence[Member]) -> bool:
+    return sum(member.trainable for member in group) < 2
 
 
 def _spread(name: str, values: Sequence[float]) -> dict[str, float]:

@@ -1,0 +1,129 @@
+"""Requests to the gateways' control routes: the key, retries through a restart, and errors."""
+
+import threading
+import time
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+import tenacity
+
+from rollfit.core import wire
+from rollfit.core.errors import ConfigError, ConflictError
+from rollfit.training.errors import GatewayError
+
+T = TypeVar("T")
+
+_RETRIED = {502, 503, 504}
+_BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=1.0)
+_KEY_REMEDY = "Pass the gateway's --admin-key as admin_key, or set ROLLFIT_ADMIN_KEY."
+_REMEDIES = {401: _KEY_REMEDY, 403: _KEY_REMEDY, 404: "Is this rollfit's address, and not vLLM's?"}
+
+
+class _UnansweredError(Exception):
+    """The gateway may be restarting, so the request is worth another try."""
+
+
+class _RetryClock:
+    """Runs from the first failure, since a request may wait long before it fails, as a pause does.
+
+    tenacity's own clock runs from the first try.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline: float | None = None
+
+    def has_run_out(self, _: tenacity.RetryCallState) -> bool:
+        return self._left() <= 0
+
+    def next_delay(self, state: tenacity.RetryCallState) -> float:
+        return min(_BACKOFF(state), self._left())
+
+    def _left(self) -> float:
+        now = time.monotonic()
+        if self._deadline is None:
+            self._deadline = now + self._seconds
+        return self._deadline - now
+
+
+class Connection:
+    """Safe to share among threads. Every control request can be repeated, so all are retried."""
+
+    def __init__(self, admin_key: str | None, timeout: float, retry_seconds: float) -> None:
+        # httpx would quote a malformed header, key and all, in its error.
+        if admin_key and not (admin_key.isascii() and admin_key.strip().isprintable()):
+            raise ConfigError("The admin key must be printable ASCII.")
+        if not (timeout > 0 and retry_seconds >= 0):
+            raise ConfigError("timeout must be above 0 seconds, and retry_seconds at least 0.")
+        headers = {"content-type": "application/json"}
+        if admin_key:
+            headers["authorization"] = f"Bearer {admin_key.strip()}"
+        limits = httpx.Limits(max_connections=None)
+        # No proxy from the environment: one set for downloads would be sent the admin key.
+        self._http = httpx.Client(headers=headers, limits=limits, trust_env=False)
+        self._timeout = timeout
+        self._retry_seconds = retry_seconds
+        self._closed = threading.Event()
+
+    def request(
+        self, method: str, url: str, shape: type[T], body: Any = None, *, wait: float = 0.0
+    ) -> T:
+        """`wait` is how long the gateway may hold the request on purpose."""
+        content = None
+        if body is not None:
+            content = wire.dumps(body)
+        response = self._try_until_answered(method, url, content, self._timeout + wait)
+        if response.status_code == 409:
+            raise ConflictError(_message(response))
+        if not response.is_success:
+            remedy = _REMEDIES.get(response.status_code, "")
+            problem = f"{url} answered {response.status_code}: {_message(response)} {remedy}"
+            raise GatewayError(problem.strip())
+        try:
+            return msgspec.convert(wire.loads(response.content), shape)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise GatewayError(f"{url} does not answer like rollfit: {error}.") from None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._http.close()
+
+    def _try_until_answered(
+        self, method: str, url: str, content: bytes | None, timeout: float
+    ) -> httpx.Response:
+        clock = _RetryClock(self._retry_seconds)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_UnansweredError),
+            wait=clock.next_delay,
+            stop=clock.has_run_out,
+            sleep=tenacity.sleep_using_event(self._closed),
+            reraise=True,
+        )
+        try:
+            return retrying(self._try_once, method, url, content, timeout)
+        except _UnansweredError as cause:
+            raise GatewayError(
+                f"{url} did not answer within {self._retry_seconds:g} s of retries ({cause}). "
+                "Start that gateway again on its store, or raise retry_seconds."
+            ) from None
+
+    def _try_once(
+        self, method: str, url: str, content: bytes | None, timeout: float
+    ) -> httpx.Response:
+        if self._closed.is_set():
+            raise GatewayError("The client is closed. Make a new one.")
+        try:
+            response = self._http.request(method, url, content=content, timeout=timeout)
+        except httpx.RequestError as error:
+            raise _UnansweredError(f"{type(error).__name__}: {error}") from None
+        if response.status_code in _RETRIED:
+            raise _UnansweredError(f"{response.status_code}: {_message(response)}")
+        return response
+
+
+def _message(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return response.text[:200]

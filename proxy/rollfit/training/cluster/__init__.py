@@ -1,0 +1,1 @@
+"""Gateways that the trainer starts and keeps running. Only `ray` imports Ray."""

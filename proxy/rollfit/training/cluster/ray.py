@@ -1,0 +1,141 @@
+"""Ray: a supervised gateway on each node."""
+
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rollfit.core.errors import ConfigError
+from rollfit.training.client import Client, roots
+from rollfit.training.cluster.supervisor import Launch, Supervisor
+from rollfit.training.errors import GatewayError
+
+_STOP_SECONDS = 60
+
+
+class Gateways(Client):
+    """The client of the gateways that it owns: closing it, or losing it, stops them.
+
+    Passed to a task or an actor, it arrives as a plain Client.
+    """
+
+    def __init__(self, launches: dict[str, Launch], admin_key: str) -> None:
+        super().__init__([launch.url for launch in launches.values()], admin_key=admin_key)
+        self.stores = {launch.url: launch.store for launch in launches.values()}
+        actor = ray.remote(Supervisor)
+        self._supervisors: list[Any] = [
+            actor.options(max_restarts=-1, **_on(node_id)).remote(launch)
+            for node_id, launch in launches.items()
+        ]
+
+    def close(self) -> None:
+        super().close()
+        supervisors = self._supervisors
+        self._supervisors = []
+        if supervisors and ray.is_initialized():
+            stops = [supervisor.stop.remote() for supervisor in supervisors]
+            ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+            for supervisor in supervisors:
+                ray.kill(supervisor)
+
+
+def start_gateways(
+    upstream: str | Sequence[str],
+    store_dir: str | os.PathLike[str],
+    *,
+    nodes: Sequence[str] | None = None,
+    port: int = 0,
+    admin_key: str | None = None,
+    start_seconds: float = 300.0,
+    **flags: str | float | bool | None,
+) -> Gateways:
+    """Start `rollfit serve` on every live node, or on the node ids `nodes`, and wait for them.
+
+    Each listens on its node's address, on `port` or a free one, and keeps its store and log in
+    `store_dir` there. `flags` are those of `rollfit serve`, as in `max_prompt_tokens=4096`. The
+    admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one.
+    """
+    hosts = _hosts(nodes)
+    admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY") or secrets.token_urlsafe(32)
+    arguments, env = _arguments({**flags, "admin_key": admin_key})
+    upstreams = roots(upstream, "upstream")
+    prepare = ray.remote(_prepare)
+    with contextlib.ExitStack() as undo:
+        try:
+            pending = []
+            for node_id, host in hosts.items():
+                store = Path(store_dir, f"rollfit-{node_id[:12]}.db")
+                launch = Launch(host, port, store, arguments, env, start_seconds)
+                pending.append(prepare.options(**_on(node_id)).remote(launch, upstreams))
+            prepared = ray.get(pending, timeout=start_seconds)
+            urls = {launch.url for launch in prepared}
+            if len(urls) < len(prepared):
+                raise ConfigError("Two nodes share an address, so leave `port` out.")
+            launches = dict(zip(hosts, prepared, strict=True))
+            gateways = undo.enter_context(Gateways(launches, admin_key))
+            started = [supervisor.wait_until_up.remote() for supervisor in gateways._supervisors]
+            ray.get(started, timeout=start_seconds + _STOP_SECONDS)
+        except RayError as error:
+            cause = getattr(error, "cause", None) or error
+            raise GatewayError(f"Ray could not start the gateways: {cause}") from None
+        undo.pop_all()
+    return gateways
+
+
+def _hosts(nodes: Sequence[str] | None) -> dict[str, str]:
+    if not ray.is_initialized():
+        raise ConfigError("Call ray.init() before start_gateways().")
+    hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    if nodes is None:
+        return hosts
+    if not nodes or not hosts.keys() >= set(nodes):
+        raise ConfigError(f"`nodes` must list ids of live nodes, which are {sorted(hosts)}.")
+    return {node_id: hosts[node_id] for node_id in nodes}
+
+
+def _arguments(flags: dict[str, str | float | bool | None]) -> tuple[list[str], dict[str, str]]:
+    """The command line, and the environment for keys, which any user could read from the former."""
+    if taken := flags.keys() & {"host", "store"}:
+        raise ConfigError(f"Leave out {min(taken)}: each node has its own address and store.")
+    arguments = []
+    env = {}
+    for name, value in flags.items():
+        if value is None or value is False:
+            continue
+        if name in ("admin_key", "api_key", "upstream_key"):
+            env[f"ROLLFIT_{name.upper()}"] = str(value)
+            continue
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            arguments.append(flag)
+        else:
+            arguments.append(f"{flag}={value}")
+    return arguments, env
+
+
+def _on(node_id: str) -> dict[str, Any]:
+    # No CPU is reserved: trainers' placement groups often claim them all. The store is on the
+    # node's disk, so a gateway cannot move.
+    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}
+
+
+def _prepare(launch: Launch, upstreams: Sequence[str]) -> Launch:
+    """On the node: settle the port and the store once, so that every restart has the same."""
+    family = socket.AF_INET
+    if launch.is_ipv6:
+        family = socket.AF_INET6
+    with socket.create_server((launch.host, launch.port), family=family) as probe:
+        port = probe.getsockname()[1]
+    launch = replace(launch, port=port, store=launch.store.expanduser().absolute())
+    launch.store.parent.mkdir(parents=True, exist_ok=True)
+    launch.remember(upstreams)
+    return launch

@@ -1,0 +1,156 @@
+"""Keep one gateway running as a child process, on the same port and store."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import tenacity
+
+from rollfit.training.errors import GatewayError
+
+# The gateway dies when its standard input closes. That happens however the supervisor ends, so no
+# orphan keeps the port from the next one.
+_BOOTSTRAP = (
+    "import os, runpy, threading; "
+    "threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start(); "
+    "runpy.run_module('rollfit', run_name='__main__')"
+)
+_POLL_SECONDS = 0.5
+# Seconds between processes that never answered. The last repeats.
+_BACKOFF = tenacity.wait_chain(*map(tenacity.wait_fixed, [0.5, 1.5, 3.5, 7.5, 10]))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one gateway."""
+
+    host: str
+    port: int
+    store: Path
+    flags: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)  # the keys
+    start_seconds: float
+    hang_seconds: float = 30.0
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.host
+
+    @property
+    def url(self) -> str:
+        if self.is_ipv6:
+            return f"http://[{self.host}]:{self.port}"
+        return f"http://{self.host}:{self.port}"
+
+    @property
+    def log(self) -> Path:
+        return self.store.with_suffix(".log")
+
+    def remember(self, upstreams: Sequence[str]) -> None:
+        """In a file, since the supervisor can be restarted too."""
+        unfinished = self.store.with_suffix(".draft")
+        unfinished.write_text("\n".join(upstreams))
+        unfinished.replace(self.store.with_suffix(".upstreams"))
+
+    def upstreams(self) -> list[str]:
+        return self.store.with_suffix(".upstreams").read_text().splitlines()
+
+
+class Supervisor:
+    """Starts the gateway again when it exits or hangs, with the upstreams that it last had."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        key = {"authorization": f"Bearer {launch.env['ROLLFIT_ADMIN_KEY']}"}
+        self._http = httpx.Client(base_url=launch.url, headers=key, trust_env=False)
+        self._answered = False
+        self._settled = threading.Event()  # the first process has answered, or ended
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+        self._thread.start()
+
+    def wait_until_up(self) -> None:
+        self._settled.wait()
+        if not self._answered:
+            log = self._launch.log
+            tail = log.read_text(errors="replace")[-1000:].strip()
+            raise GatewayError(f"The gateway at {self._launch.url} did not start. {log}:\n{tail}")
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._http.close()
+
+    def _supervise(self) -> None:
+        run_until_one_serves = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda served: not served),
+            wait=_BACKOFF,
+            sleep=tenacity.sleep_using_event(self._stopping),
+            stop=tenacity.stop_when_event_set(self._stopping),
+        )
+        # A process that served is replaced at once, and the backoff starts again.
+        with contextlib.suppress(tenacity.RetryError):
+            while not self._stopping.is_set():
+                run_until_one_serves(self._try_to_run)
+
+    def _try_to_run(self) -> bool:
+        if self._stopping.is_set():
+            return False
+        try:
+            served = self._run_once()
+        except OSError as error:  # a full disk, say, which may pass
+            print(f"rollfit: cannot run {self._launch.url}: {error}", file=sys.stderr)
+            served = False
+        self._settled.set()
+        return served
+
+    def _run_once(self) -> bool:
+        """Run one process to its end, and say whether it ever answered."""
+        launch = self._launch
+        command = [sys.executable, "-c", _BOOTSTRAP, "serve", *launch.flags]
+        command += [f"--host={launch.host}", f"--port={launch.port}", f"--store={launch.store}"]
+        command += [f"--upstream={url}" for url in launch.upstreams()]
+        # Ray may have put rollfit on this worker's path only, from a job's py_modules.
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **launch.env}
+        with (
+            launch.log.open("ab") as log,
+            subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log
+            ) as child,
+        ):
+            served = self._watch(child)
+            if self._stopping.is_set():
+                child.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(launch.hang_seconds)
+            child.kill()
+        if self._answered and not self._stopping.is_set():
+            # Ray shows a worker's output in the driver's.
+            problem = f"{launch.url} ended with status {child.returncode} (see {launch.log})"
+            print(f"rollfit: the gateway at {problem}; starting it again", file=sys.stderr)
+        return served
+
+    def _watch(self, child: "subprocess.Popen[bytes]") -> bool:
+        served = False
+        deadline = time.monotonic() + self._launch.start_seconds
+        while not self._stopping.wait(_POLL_SECONDS):
+            if child.poll() is not None or time.monotonic() > deadline:
+                break
+            try:
+                upstreams = self._http.get("/rollfit/upstreams").json()["upstreams"]
+            except (httpx.HTTPError, ValueError, LookupError):
+                continue
+            if upstreams != self._launch.upstreams():
+                self._launch.remember(upstreams)
+            served = True
+            deadline = time.monotonic() + self._launch.hang_seconds
+            self._answered = True
+            self._settled.set()
+        return served

@@ -1,0 +1,59 @@
+"""Groups, and advantages within them."""
+
+import statistics
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from rollfit.core.record import Rollout
+from rollfit.training.samples.members import Member
+
+_EPSILON = 1e-6  # verl's
+
+
+class _GroupKey(NamedTuple):
+    name: str
+    step: int | None
+    alone: bool  # a rollout without a group must not join a group that has its name
+
+    @property
+    def uid(self) -> str:
+        if self.step is None:
+            return self.name
+        return f"{self.name}@{self.step}"
+
+
+def group_members(members: Sequence[Member]) -> dict[str, list[Member]]:
+    """The rewarded members by `uid`: one group_id in one step, or one rollout without a group."""
+    by_key: dict[_GroupKey, list[Member]] = {}
+    for member in members:
+        if member.reward is not None:
+            by_key.setdefault(_key(member.rollout), []).append(member)
+    groups: dict[str, list[Member]] = {}
+    for key, group in by_key.items():
+        uid = unused_uid(key.uid, groups)
+        groups[uid] = group
+    return groups
+
+
+def unused_uid(uid: str, taken: Container[str]) -> str:
+    """Ids are the user's text, so a name made from them can be taken already."""
+    while uid in taken:
+        uid += "'"
+    return uid
+
+
+def advantages(rewards: Sequence[float], normalize_std: bool) -> list[float]:
+    """GRPO's. A group has one reward for each rollout, however many rows that has."""
+    if len(rewards) < 2:
+        return [0.0]  # verl would hand a lone rollout its raw reward
+    mean = statistics.mean(rewards)
+    scale = 1.0
+    if normalize_std:
+        scale = statistics.stdev(rewards) + _EPSILON
+    return [(reward - mean) / scale for reward in rewards]
+
+
+def _key(rollout: Rollout) -> _GroupKey:
+    if rollout.group_id is None:
+        return _GroupKey(rollout.rollout_id, rollout.step, alone=True)
+    return _GroupKey(rollout.group_id, rollout.step, alone=False)
