@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
 from rollfit.core.profiles import PROFILES, ProfileName, Setup
+from rollfit.core.sampling import checked_pin
 from rollfit.core.wire import loads
 from rollfit.fitting.budget import Budget, default_min_reply
 from rollfit.fitting.fit import Truncate
@@ -52,6 +53,11 @@ class Settings(BaseSettings):
     )
     max_observation_tokens: int | None = _optional("cap on each tool result", least=FLOOR)
     truncate: Truncate = Field("all", description="what may be cut; history spares the task")
+
+    sampling: Annotated[dict[str, Any] | None, NoDecode] = _text(
+        'pin the sampling of training calls, such as {"temperature": 1.0}'
+    )
+    require_open: bool = Field(False, description="serve only rollouts that the trainer opened")
 
     on_overflow: Literal["placeholder", "error"] = Field(
         "placeholder", description="the answer to a prompt that cannot fit"
@@ -145,6 +151,16 @@ class Settings(BaseSettings):
             return loads(value) if isinstance(value, str) else value
         except ValueError:
             raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
+
+    @field_validator("sampling", mode="before")
+    @classmethod
+    def _pin(cls, value: object) -> object:
+        if value is None:
+            return None
+        try:
+            return checked_pin(loads(value) if isinstance(value, str) else value)
+        except ValueError as error:
+            raise ValueError(f'must be JSON such as {{"temperature": 1.0}}: {error}') from None
 
     @field_validator("api_key", "upstream_key", "admin_key", mode="before")
     @classmethod

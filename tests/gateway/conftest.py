@@ -57,10 +57,14 @@ def serve(request, tmp_path, monkeypatch):
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run)
         thread.start()
-        stack.callback(thread.join)
-        stack.callback(setattr, server, "should_exit", True)
+
+        def stop():
+            server.should_exit = True
+            thread.join()
+
+        stack.callback(stop)
         agent = stack.enter_context(Agent(f"http://127.0.0.1:{port}"))
-        agent.gateway = app.state.gateway
+        agent.gateway, agent.stop_gateway = app.state.gateway, stop
 
         def is_up():
             with contextlib.suppress(httpx.TransportError):
@@ -70,5 +74,10 @@ def serve(request, tmp_path, monkeypatch):
         agent.loop = server.servers[0].get_loop()
         return agent
 
+    def restart(agent, **flags):
+        agent.stop_gateway()
+        return start(store=agent.gateway.settings.store, **flags)
+
+    start.restart = restart
     with contextlib.ExitStack() as stack:
         yield start

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Choice, Rollout, Timing
-from rollfit.store import delta, retention, schema
+from rollfit.store import delta, lifecycle, retention, schema
 from rollfit.store.codec import Codec
 from rollfit.store.reader import Reader
 from rollfit.store.tables import EarlierCall, NewCall, Tables
@@ -108,7 +108,7 @@ def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):
     with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
         tables.insert(entry("r", [1]))
         assert reader.unfinished() == 1
-        tables.finish(Rollout(rollout_id="r", reward=1))
+        lifecycle.finish(tables, Rollout(rollout_id="r", reward=1))
         tables.insert(entry("r", [1, 2]))
         ((_, rollout),) = reader.rollouts()
         assert (len(rollout.calls), len(list(reader.calls("r"))), reader.unfinished()) == (1, 2, 0)
@@ -121,7 +121,7 @@ def test_retention_spares_running_rollouts_and_counts_what_it_takes(tmp_path):
         for turn in (1, 2):
             for name, age in {"running": 60, "done": 60, "abandoned": 10**6, None: 60}.items():
                 tables.insert(entry(name, noise(4000 * turn), NOW - age))
-        tables.finish(Rollout(rollout_id="done"))
+        lifecycle.finish(tables, Rollout(rollout_id="done"))
         assert not retention.prune(tables, tables.used_bytes(), NOW, 0).removed
         tables.db.execute("BEGIN")
         assert "finished" not in retention.prune(tables, 1, time.time(), 0).removed
@@ -155,7 +155,7 @@ def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):
 @pytest.mark.parametrize("opener", [Writer, Reader])
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 2", "format 2.*Upgrade rollfit"), ("application_id = 0", "not a rollfit")],
+    [("user_version = 3", "format 3.*Upgrade rollfit"), ("application_id = 0", "not a rollfit")],
 )
 def test_a_newer_or_foreign_file_is_refused_and_left_alone(tmp_path, opener, change, message):
     path = tmp_path / "s.db"

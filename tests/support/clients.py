@@ -54,6 +54,19 @@ class Agent(httpx.Client):
         (call,) = self.calls(1)
         return call
 
+    def open(self, rollout_id=None, **fields):
+        return self.post("/rollfit/rollouts", json={"rollout_id": rollout_id, **fields})
+
+    def finish(self, rollout_id, **fields):
+        return self.post(f"/rollfit/rollouts/{rollout_id}/finish", json=fields)
+
+    def discard(self, **fields):
+        return self.post("/rollfit/discard", json=fields)
+
+    def rollouts(self, **query):
+        params = query | {"values": "all", "limit": 1000}
+        return self.get("/rollfit/rollouts", params=params).raise_for_status().json()["rollouts"]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = [s for family in families for s in family.samples if s.name == name]

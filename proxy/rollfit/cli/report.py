@@ -18,7 +18,7 @@ from rollfit.store.reader import Reader
 @click.option("--html", type=Path, metavar="OUT", help="also write a self-contained page")
 @click.option(
     "--mode",
-    type=click.Choice(["train", "val"]),
+    type=click.Choice(["train", "val", "judge"]),
     default="train",
     help="which calls (default: train)",
 )

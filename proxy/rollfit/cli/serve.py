@@ -22,6 +22,7 @@ _METAVARS = {
     "template": "FILE",
     "store": "FILE",
     "kwargs": "JSON",
+    "sampling": "JSON",
     "key": "KEY",
     "timeout": "SECONDS",
 }

@@ -14,7 +14,7 @@ class StoreError(RollfitError):
 
 
 class ConflictError(RollfitError):
-    """A rollout was already finished in another way, or its attempt is ambiguous."""
+    """A rollout was already opened or finished in another way, or its attempt is ambiguous."""
 
 
 class UncountableError(RollfitError):
@@ -42,4 +42,8 @@ class HttpError(RollfitError):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"retry-after": self.retry_after} if self.retry_after else {}
+        if self.retry_after:
+            return {"retry-after": self.retry_after}
+        if self.status == 409:  # which OpenAI's and Anthropic's SDKs would otherwise retry
+            return {"x-should-retry": "false"}
+        return {}

@@ -28,6 +28,9 @@ class Profile:
         "/rollouts/{rollout}/v1",
         "/v1",
         "/rollouts/{rollout}/attempts/{attempt}/v1",
+        "/rollouts/{rollout}/{purpose}/v1",
+        "/rollouts/{rollout}/attempts/{attempt}/{purpose}/v1",
+        "/{purpose}/v1",
     )
     relayed_paths: tuple[str, ...] = ()
     upstream_reads_path = False  # its own gateway is upstream, and gets the path unchanged

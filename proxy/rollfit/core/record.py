@@ -144,6 +144,20 @@ class Call(Struct, frozen=True, kw_only=True):
     request: dict[str, Any] | None = None  # as asked, with --store-text only
 
 
+class Opening(Struct, frozen=True, kw_only=True):
+    """What the trainer decided about a rollout before its first call."""
+
+    rollout_id: str
+    run: str | None = None
+    step: int | None = None
+    group_id: str | None = None
+    mode: RolloutMode = "train"
+    model: str | None = None
+    sampling: dict[str, Any] | None = None
+    metadata: dict[str, Any] = {}
+    at: float = 0.0  # Unix time
+
+
 class Rollout(Struct, frozen=True, kw_only=True):
     """One finished attempt, with the calls that were recorded before it finished, oldest first."""
 

@@ -44,6 +44,8 @@ class CannotCountError(RollfitError):
 class Engine(ABC):
     # What this engine's users put in `extra_body`. The translated APIs pass these fields on.
     own_fields: ClassVar[tuple[str, ...]]
+    # Every field that changes how a token is drawn. These are recorded, and a pin replaces them.
+    sampling_fields: ClassVar[tuple[str, ...]]
     version: str | None
 
     # Discovery
@@ -94,6 +96,10 @@ class Engine(ABC):
         """One sentence on why the counts differ. It holds none of the request's text."""
 
     # Calls
+
+    @abstractmethod
+    def salted(self, body: Json, salt: str) -> Json:
+        """A body that shares no cached prefix with a call of another salt."""
 
     @abstractmethod
     def encode(

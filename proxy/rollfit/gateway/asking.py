@@ -2,7 +2,7 @@
 
 import zlib
 
-from rollfit.core import request
+from rollfit.core import request, sampling
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
 from rollfit.gateway.heavy import in_thread_if_heavy
@@ -20,6 +20,8 @@ async def translate(arrival: Arrival, received: Received, engine: Engine) -> Ask
     api = arrival.api
     document = received.document
     body, notes = await in_thread_if_heavy(received.size, api.read, document, engine.own_fields)
+    if arrival.pin is not None:
+        body = sampling.pinned(body, arrival.pin, engine.sampling_fields)
     return Asked(arrival, received, ModelRequest(api.form, body, received.is_strict_json), notes)
 
 

@@ -7,7 +7,8 @@ from functools import partial
 from rollfit.core.drop import DropError, failure
 from rollfit.core.record import Note
 from rollfit.fitting import fit as rules
-from rollfit.fitting.fit import Fit, Fitted, Fitting, Truncate
+from rollfit.fitting.budget import Budget
+from rollfit.fitting.fit import Fitted, Fitting, Truncate
 from rollfit.gateway.counting import count_locally, count_on_server
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.models import Model
@@ -38,8 +39,9 @@ class Fitter:
                 server_fault = error
         if server_fault:  # in the middle of a fit, so an overflow would blame the agent for it
             raise DropError(failure("upstream_error", str(server_fault)))
-        fit = rules.fit_uncounted(asked.request.body, asked.request.form, model.budget)
-        return Prepared(model, fit, counted_by=None)
+        budget = _budget(asked, model)
+        fit = rules.fit_uncounted(asked.request.body, asked.request.form, budget)
+        return Prepared(model, budget, fit, counted_by=None)
 
     async def refit(self, asked: Asked, model: Model) -> Prepared:
         """After an overflow, count on the server. The numbers in its error are no guide."""
@@ -56,7 +58,7 @@ class Fitter:
         fit = replace(fit, body=body, limit=replace(fit.limit, tokens=None))
         if fit.outcome == "passed":
             fit = replace(fit, outcome="clamped")
-        return Prepared(model, fit, prepared.counted_by)
+        return Prepared(model, prepared.budget, fit, prepared.counted_by)
 
     async def count(self, asked: Asked, model: Model) -> int | None:
         """The prompt as asked, uncut."""
@@ -103,7 +105,7 @@ class Fitter:
         count = partial(count_locally, model.counter, asked.request.form)
         fitting = self._fitting(asked, model)
         fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
-        return Prepared(model, fit, "local") if _is_counted(fit) else None
+        return _if_counted(Prepared(model, _budget(asked, model), fit, "local"))
 
     async def _fit_by_server(self, asked: Asked, model: Model) -> Prepared | None:
         fitting = self._fitting(asked, model)
@@ -119,19 +121,29 @@ class Fitter:
                 raise
             is_first = False
             wanted = await step(count)
-        return Prepared(model, wanted, "server") if _is_counted(wanted) else None
+        return _if_counted(Prepared(model, _budget(asked, model), wanted, "server"))
 
     def _fitting(self, asked: Asked, model: Model) -> Fitting:
+        budget = _budget(asked, model)
+        truncate = self._truncate
+        if asked.arrival.identity.mode == "judge":
+            truncate = "off"  # its verdict on half a transcript would pass for a whole one
         measure = None
         if model.counter:
             measure = model.counter.count_text
-        elif model.budget.observation_cap:
+        elif budget.observation_cap:
             message = "With no tokenizer, --max-observation-tokens is estimated from characters."
             self._warnings.once("observations", f"{message} Give --tokenizer to make it exact.")
         body, form = asked.request.body, asked.request.form
         kept = model.engine.prompt_tokens_kept(body)
-        return rules.fit(body, form, model.budget, self._truncate, measure, server_keeps=kept)
+        return rules.fit(body, form, budget, truncate, measure, server_keeps=kept)
 
 
-def _is_counted(fit: Fit) -> bool:
-    return not isinstance(fit, Fitted) or fit.counts is not None
+def _budget(asked: Asked, model: Model) -> Budget:
+    return model.budget_for(asked.arrival.identity.mode)
+
+
+def _if_counted(prepared: Prepared) -> Prepared | None:
+    if isinstance(prepared.fit, Fitted) and prepared.fit.counts is None:
+        return None
+    return prepared

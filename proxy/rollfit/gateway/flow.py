@@ -25,6 +25,7 @@ from rollfit.gateway.record import make_record
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
+from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.sending import Sending
 from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
 from rollfit.telemetry.log import logger
@@ -42,6 +43,7 @@ class Services:
     models: Models
     fitter: Fitter
     gate: Gate
+    rollouts: Rollouts
     refusals: Refusals
     retries: Retries
     recorder: Recorder
@@ -51,7 +53,6 @@ class Services:
 class Flow:
     def __init__(self, services: Services, arrival: Arrival, agent: Agent) -> None:
         self._services = services
-        self._arrival = arrival
         self._agent = agent
         self._outbox = Outbox(agent, arrival)
         self._progress = Progress(arrival)
@@ -63,6 +64,8 @@ class Flow:
         with ExitStack() as until_recorded:
             try:
                 await self._answer(until_recorded)
+            except NotOpenError as error:  # like a wrong key, it must not fill the store
+                await self._outbox.fail(error, {})
             except StoreError as error:
                 await self._fail_unrecorded(error)
             except asyncio.CancelledError:
@@ -78,6 +81,7 @@ class Flow:
     async def _answer(self, until_recorded: ExitStack) -> None:
         services = self._services
         try:
+            await self._admit(until_recorded)
             asked = await self._read()
             services.refusals.arrive(asked.arrival)
             until_recorded.enter_context(services.retries.running(asked))
@@ -86,6 +90,14 @@ class Flow:
             await self._serve(asked)
         except DropError as error:
             await self._drop(error.drop)
+
+    async def _admit(self, until_recorded: ExitStack) -> None:
+        rollouts = self._services.rollouts
+        self._advance(arrival=until_recorded.enter_context(rollouts.running(self._arrival)))
+        arrival, objection = await rollouts.admit(self._arrival)
+        self._advance(arrival=arrival)
+        if objection:
+            raise DropError(own_drop("bad_request", objection))
 
     async def _read(self) -> Asked:
         try:
@@ -134,7 +146,7 @@ class Flow:
             prepared = await self._services.fitter.fit(asked, await self._model(asked))
         self._advance(prepared=prepared)
         if isinstance(prepared.fit, Unfit):
-            raise DropError(overflow.no_cut_fits(prepared.fit, prepared.model.budget))
+            raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget))
 
     async def _refit(self, asked: Asked, overflowed: Send) -> Prepared:
         """Read the window again and count again. If that changes nothing, the overflow stands."""
@@ -181,7 +193,8 @@ class Flow:
     async def _refuse(self, drop: Drop) -> None:
         asked, model, prepared = self._progress.asked, self._progress.model, self._progress.prepared
         assert asked and model and prepared
-        decision = self._services.refusals.decide(asked.arrival, prepared, model.budget, drop)
+        budget = model.budget_for(asked.arrival.identity.mode)
+        decision = self._services.refusals.decide(asked.arrival, prepared, budget, drop)
         self._note(decision.notes)
         if decision.error:
             await self._fail(drop, decision.error, self._fragment)
@@ -248,6 +261,10 @@ class Flow:
         )
         self.record = make_record(self._progress, ending)
         return self._services.recorder.commit(self.record, self._progress, reply)
+
+    @property
+    def _arrival(self) -> Arrival:
+        return self._progress.arrival
 
     @property
     def _fragment(self) -> Reply | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rollfit.core.drop import Drop, DropError, failure
+from rollfit.gateway.weights import Weights
 
 
 def shutting_down() -> Drop:
@@ -13,7 +14,7 @@ def shutting_down() -> Drop:
 
 class Gate:
     def __init__(self) -> None:
-        self.weight_version: str | int | None = None
+        self.weights = Weights()
         self.paused = False
         self.pauses = 0  # lets a call tell whether a pause began while it ran
         self.in_flight = 0
@@ -40,10 +41,12 @@ class Gate:
             if not self.in_flight:
                 self._drained.set()
 
-    async def pause(self, timeout: float) -> None:
+    def pause(self) -> None:
         if not self.paused:
             self.pauses += 1
         self.paused = True
+
+    async def drain(self, timeout: float) -> None:
         if self.in_flight:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), timeout)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rollfit import engines
+from rollfit.core.record import Mode
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.gateway import discovery
@@ -32,6 +33,11 @@ class Model:
     patient_until: float | None  # None: nobody else can count, so wait for the tokenizer
     server_counts: bool = True  # until /tokenize proves to be missing
     prefer_server: bool = False  # after a mismatch
+
+    def budget_for(self, mode: Mode) -> Budget:
+        if mode == "judge":  # no trainer reads its tokens, so no trainer's cap applies
+            return Budget(self.budget.window, self.budget.min_reply)
+        return self.budget
 
     @property
     def counter(self) -> LocalCounter | None:

@@ -7,11 +7,12 @@ import msgspec
 from rollfit.core.lineage import lineage_of
 from rollfit.core.record import Call, Choice, CutBy, Note, Outcome, Timing
 from rollfit.core.reply import Generation, Reply, ToolCall
+from rollfit.core.sampling import as_recorded
 from rollfit.core.wire import Json
 from rollfit.fitting.exchanges import chars_by_source
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import resends
-from rollfit.gateway.stages import Ending, Progress
+from rollfit.gateway.stages import Ending, Progress, Send
 
 
 def make_record(progress: Progress, ending: Ending) -> Call:
@@ -64,10 +65,10 @@ def _as_asked(progress: Progress) -> Json:
 
 def _as_fitted(progress: Progress) -> Json:
     fields: Json = {}
-    if progress.model:
-        fields["window"] = progress.model.budget.window
-        fields["prompt_cap"] = progress.model.budget.prompt_cap
-        fields["response_cap"] = progress.model.budget.response_cap
+    if budget := progress.budget:
+        fields["window"] = budget.window
+        fields["prompt_cap"] = budget.prompt_cap
+        fields["response_cap"] = budget.response_cap
     if progress.prepared:
         fields["counted_by"] = progress.prepared.counted_by
         fields["prompt_tokens_original"] = progress.prepared.asked_tokens
@@ -83,12 +84,20 @@ def _as_sent(progress: Progress) -> Json:
     assert isinstance(fit, Fitted)
     return {
         "upstream": None if send.setback == "unreachable" else send.replica.url,
-        "weight_version": send.weight_version,
+        "weight_version": send.weights.version,
+        "weight_version_at_end": send.weights_at_end.version if _spans_update(send) else None,
+        "cache_salt": send.weights.cache_salt,
+        "sampling": as_recorded(fit.body, send.prepared.model.engine.sampling_fields),
+        "sampling_pinned": progress.arrival.pin is not None,
         "task_cut": fit.task_cut,
         "cut": fit.cut,
         "prompt_tokens": sum(forwarded_tokens(progress)) or None,
         "max_tokens": fit.limit.tokens,
     }
+
+
+def _spans_update(send: Send) -> bool:
+    return send.weights_at_end != send.weights
 
 
 def _outcome(progress: Progress, ending: Ending) -> Outcome:
@@ -106,6 +115,8 @@ def _notes(progress: Progress, ending: Ending) -> list[Note]:
             notes.add("first_turn_too_long")
         if progress.prepared.counted_by is None:
             notes.add("uncounted")
+    if progress.send and _spans_update(progress.send):
+        notes.add("spans_update")
     if ending.reply and not ending.drop:
         if ending.reply.prompt_ids is None:
             notes.add("prompt_ids_missing")
@@ -169,7 +180,7 @@ def _cut_by(progress: Progress, reply: Reply, generation: Generation) -> CutBy |
         return limit.set_by
     prompts = forwarded_tokens(progress) or (0,)
     prompt = prompts[generation.index // request.choices_per_prompt % len(prompts)]
-    window = progress.send.prepared.model.budget.window
+    window = progress.send.prepared.budget.window
     if window is not None and prompt + tokens >= window:
         return "window"
     return "server"

@@ -43,19 +43,24 @@ class Recorder:
             if self._settings.store_text and received.document:
                 request_text = _request_text(received.document)
         prompt_ids = reply.prompt_ids if reply else None
-        new_call = NewCall(call, prompt_ids, request_text, digest, progress.arrival.retry_count)
+        arrival = progress.arrival
+        new_call = NewCall(
+            call, prompt_ids, request_text, digest, arrival.retry_count, arrival.identity.era
+        )
         written = self.writer.submit(lambda tables: tables.insert(new_call))
         label = progress.model.label if progress.model else UNLISTED
         prompts = list(forwarded_tokens(progress))
         written.add_done_callback(partial(self._written, call, label, prompts))
         return asyncio.shield(written)
 
+    def submit(self, job: Callable[[Tables], T]) -> "asyncio.Future[T]":
+        """Any other job for the writer. Its future must not be cancelled."""
+        written = self.writer.submit(job)
+        written.add_done_callback(self._notice_failure)
+        return written
+
     async def write(self, job: Callable[[Tables], T]) -> T:
-        try:
-            return await self.writer.submit(job)
-        except StoreError as error:
-            self._failed(error)
-            raise
+        return await asyncio.shield(self.submit(job))
 
     async def maintain(self) -> None:
         """Notice that a failed store has room again, and apply the retention limit."""
@@ -97,6 +102,10 @@ class Recorder:
         self.failure = None
         self._metrics.observe(call, label, prompts)
         self._warnings.observe(call)
+
+    def _notice_failure(self, written: "asyncio.Future[T]") -> None:
+        if isinstance(error := written.exception(), StoreError):
+            self._failed(error)
 
     def _failed(self, error: BaseException) -> None:
         self.failure = str(error)

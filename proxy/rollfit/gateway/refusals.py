@@ -11,8 +11,8 @@ from rollfit.core.wire import dumps
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import overflow
+from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.breaker import Breaker, Loss
-from rollfit.gateway.rollouts import Rollouts
 from rollfit.gateway.stages import Arrival, Asked, Prepared
 from rollfit.settings import Settings
 from rollfit.telemetry.log import Warnings, logger
@@ -31,9 +31,9 @@ class Decision(NamedTuple):
 
 
 class Refusals:
-    def __init__(self, settings: Settings, rollouts: Rollouts, warnings: Warnings) -> None:
+    def __init__(self, settings: Settings, attempts: Attempts, warnings: Warnings) -> None:
         self._settings = settings
-        self._rollouts = rollouts
+        self._attempts = attempts
         self._warnings = warnings
         self.breaker = Breaker(settings.max_drop_rate)
         self._was_open = False
@@ -42,14 +42,16 @@ class Refusals:
         if arrival.identity.mode != "train":
             return
         self.breaker.arrive(arrival.attempt)
-        if loss := self._rollouts.memory(arrival).loss:  # it may have left the breaker's view
+        if loss := self._attempts.memory(arrival).loss:  # it may have left the breaker's view
             self.breaker.lose(arrival.attempt, loss, None)
         self._announce()
 
     def served(self, asked: Asked, prepared: Prepared) -> list[Note]:
         fit = prepared.fit
         assert isinstance(fit, Fitted)
-        self._rollouts.memory(asked.arrival).has_turn = True
+        if asked.arrival.identity.mode == "judge":
+            return []
+        self._attempts.memory(asked.arrival).has_turn = True
         if fit.task_cut:
             self._lose(asked.arrival, "task_cut", prepared)
         if asked.arrival.profile.loses_repeated_prompts and self._repeats_a_prompt(asked, fit):
@@ -57,12 +59,14 @@ class Refusals:
         return []
 
     def decide(self, arrival: Arrival, prepared: Prepared, budget: Budget, drop: Drop) -> Decision:
-        memory = self._rollouts.memory(arrival)
+        tokens = prepared.asked_tokens
+        if arrival.identity.mode == "judge":  # it would take a placeholder's text for a verdict
+            return Decision(_real_error(drop, tokens, budget, ""), [])
+        memory = self._attempts.memory(arrival)
         notes: list[Note] = []
         if arrival.identity.rollout_id and not memory.has_turn and not memory.refusals:
             notes.append("first_call_dropped")
         memory.refusals += 1
-        tokens = prepared.asked_tokens
         if self._asks_for_errors(drop):
             return Decision(_real_error(drop, tokens, budget, ""), notes)
         self._lose(arrival, cast(Loss, drop.reason), prepared)
@@ -76,7 +80,7 @@ class Refusals:
 
     def reset(self) -> None:
         self.breaker.reset()
-        for memory in self._rollouts.memories():
+        for memory in self._attempts.memories():
             memory.loss = None
         self._announce()
 
@@ -91,7 +95,7 @@ class Refusals:
 
     def _repeats_a_prompt(self, asked: Asked, fit: Fitted) -> bool:
         """Whether a cut made this prompt equal to that of another request of its attempt."""
-        memory = self._rollouts.memory(asked.arrival)
+        memory = self._attempts.memory(asked.arrival)
         prompt = [fit.body.get(name) for name in ("messages", "prompt", "tools")]
         as_forwarded = zlib.crc32(dumps(prompt))
         as_asked = asked.received.digest
@@ -104,7 +108,7 @@ class Refusals:
 
     def _lose(self, arrival: Arrival, loss: Loss, prepared: Prepared) -> None:
         if arrival.identity.mode == "train":
-            self._rollouts.memory(arrival).loss = loss
+            self._attempts.memory(arrival).loss = loss
             self.breaker.lose(arrival.attempt, loss, prepared.asked_tokens)
             self._announce()
 

@@ -39,8 +39,8 @@ class Retries:
     async def superseded_by(self, asked: Asked) -> str | None:
         """The id of the call that this one's SDK gave up on. This one must be `running`."""
         arrival = asked.arrival
-        rollout_id, attempt_id = arrival.identity.rollout_id, arrival.identity.attempt_id
-        if rollout_id is None or not arrival.retry_count:
+        episode = arrival.identity.episode
+        if episode is None or not arrival.retry_count:
             return None
         # The store is asked too: the earlier call may have ended, even before a restart. A call
         # that ends while the store is asked may be in neither place afterwards, hence the copy.
@@ -48,7 +48,7 @@ class Retries:
         running_before = dict(alike)
         digests = (asked.received.digest, digest_of_size(asked.received.size))
         stored = await self._writer.submit(
-            lambda tables: tables.calls_with_digest(rollout_id, attempt_id, *digests)
+            lambda tables: tables.calls_with_digest(episode, *digests)
         )
         calls = {
             call_id: EarlierCall(call_id, call.retry_count, call.retry_of, is_drop=False)

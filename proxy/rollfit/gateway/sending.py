@@ -35,13 +35,16 @@ class Sending:
         self._arrival = progress.arrival
         self._prepared = prepared
         self._engine = prepared.model.engine
-        self._request = asked.request.with_body(prepared.fit.body)
+        self._weights = gate.weights
+        body = prepared.fit.body
+        if self._weights.cache_salt:
+            body = self._engine.salted(body, self._weights.cache_salt)
+        self._request = asked.request.with_body(body)
 
         avoided = resends.unreachable_replicas(progress.sends, gate.pauses)
         self._replica = upstream.replicas.choose(self._arrival.identity.rollout_id, avoided)
         self._had_alternative = upstream.replicas.has_others([*avoided, self._replica])
         self._fresh = resends.needs_fresh_connection(progress.sends)
-        self._weight_version = gate.weight_version
         self._pauses = gate.pauses
 
         self._gatherer = Gatherer(self._request.choices)
@@ -84,7 +87,8 @@ class Sending:
             prepared=self._prepared,
             replica=self._replica,
             had_alternative=self._had_alternative,
-            weight_version=self._weight_version,
+            weights=self._weights,
+            weights_at_end=self._gate.weights,
             pauses=self._pauses,
             met_pause=self._gate.pauses != self._pauses,
             seconds=self._seconds,

@@ -4,13 +4,15 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import httpx
 from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.profiles import PROFILES, Profile
-from rollfit.gateway import advice, asking
+from rollfit.gateway import advice, asking, weights
+from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.flow import Flow, Services
 from rollfit.gateway.gate import Gate
@@ -22,6 +24,7 @@ from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import Rollouts
 from rollfit.gateway.stages import Arrival
 from rollfit.settings import Settings
+from rollfit.store.lifecycle import Discarded
 from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
 from rollfit.telemetry.metrics import Metrics
 from rollfit.upstream.client import Upstream
@@ -46,12 +49,14 @@ class Gateway:
         self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
         self.recorder = Recorder(settings, self.metrics, self._warnings)
         self.gate = Gate()
-        self.refusals = Refusals(settings, Rollouts(), self._warnings)
+        self.rollouts = Rollouts(settings, self.recorder)
+        self.refusals = Refusals(settings, Attempts(), self._warnings)
         self._services = Services(
             upstream=self.upstream,
             models=self.models,
             fitter=Fitter(self.upstream, settings.truncate, self._warnings),
             gate=self.gate,
+            rollouts=self.rollouts,
             refusals=self.refusals,
             retries=Retries(self.recorder.writer),
             recorder=self.recorder,
@@ -64,9 +69,8 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         for line in advice.at_start(self.settings):
             self._warnings.once(line, line)
-        stored = await self.recorder.write(lambda tables: tables.state("weight_version"))
-        if isinstance(stored, str | int):
-            self.gate.weight_version = stored
+        self.gate.weights = await self.recorder.write(weights.restore)
+        await self.rollouts.restore()
         loops = [
             asyncio.create_task(_repeat(job))
             for job in (self._watch_upstream, self._keep_store, self._summarise)
@@ -126,11 +130,22 @@ class Gateway:
             )
         return count
 
-    async def resume(self, weight_version: str | int | None) -> None:
-        if weight_version is not None:
-            await self.recorder.write(lambda t: t.set_state("weight_version", weight_version))
-            self.gate.weight_version = weight_version
+    async def pause(self, timeout: float) -> None:
+        """Waits that long for the calls in flight. It holds calls even if the store fails."""
+        self.gate.pause()
+        with suppress(StoreError):
+            await self.recorder.write(weights.expect_update)
+        await self.gate.drain(timeout)
+
+    async def resume(self, version: str | int | None, cache_salt: str | None) -> None:
+        job = partial(weights.resume, version=version, offer=cache_salt, paused=self.gate.paused)
+        self.gate.weights = await self.recorder.write(job)
         self.gate.resume()
+
+    async def discard(self, run: str | None, from_step: int, cache_salt: str | None) -> Discarded:
+        """The trainer has gone back to a checkpoint, so its weights have too."""
+        self.gate.weights = await self.recorder.write(partial(weights.renew, offer=cache_salt))
+        return await self.rollouts.discard(run, from_step)
 
     def _wire_gauges(self) -> None:
         metrics, replicas = self.metrics, self.upstream.replicas

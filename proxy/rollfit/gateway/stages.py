@@ -6,6 +6,7 @@ All are frozen. Only the flow holds a call's Progress, and it replaces that as s
 whatever stops a call, its record can be made from the latest Progress.
 """
 
+from collections.abc import Hashable
 from typing import Literal
 
 from msgspec import Struct
@@ -17,8 +18,11 @@ from rollfit.core.record import Mode, Note
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
+from rollfit.fitting.budget import Budget
 from rollfit.fitting.fit import Fit, Fitted
 from rollfit.gateway.models import Model
+from rollfit.gateway.weights import Weights
+from rollfit.store.tables import Episode
 from rollfit.upstream.replicas import Replica
 
 _LONGEST_MODEL_NAME = 256
@@ -30,6 +34,20 @@ class Identity(Struct, frozen=True):
     rollout_id: str | None = None
     attempt_id: str | None = None
     mode: Mode = "train"
+    era: int = 0  # see store/schema.py
+
+    @property
+    def episode(self) -> Episode | None:
+        if self.rollout_id is None:
+            return None
+        return Episode(self.rollout_id, self.attempt_id or "", self.era)
+
+
+class Claims(Struct, frozen=True):
+    """What the agent said in so many words, which an opened rollout may contradict."""
+
+    modes: tuple[str, ...] = ()
+    rollout_id: str | None = None  # in a header
 
 
 class Arrival(Struct, frozen=True, kw_only=True):
@@ -41,15 +59,17 @@ class Arrival(Struct, frozen=True, kw_only=True):
     api: Api
     profile: Profile
     identity: Identity
+    claims: Claims = Claims()
     base_path: str  # upstream's
     headers: dict[str, str]  # for upstream
     declared_size: int = 0
     retry_count: int = 0  # as the agent's SDK numbers its own retries
+    pin: Json | None = None  # the sampling that the trainer has decided on
 
     @property
-    def attempt(self) -> tuple[str, str | None]:
+    def attempt(self) -> Hashable:
         """A call with no rollout id is its own rollout."""
-        return self.identity.rollout_id or self.id, self.identity.attempt_id
+        return self.identity.episode or self.id
 
 
 class Received(Struct, frozen=True):
@@ -81,6 +101,7 @@ class Prepared(Struct, frozen=True):
     """The request, counted and fitted to its model's budget."""
 
     model: Model
+    budget: Budget
     fit: Fit
     counted_by: Literal["local", "server"] | None
 
@@ -113,7 +134,8 @@ class Send(Struct, frozen=True, kw_only=True):
     prepared: Prepared
     replica: Replica
     had_alternative: bool  # there was another replica, not yet found unreachable
-    weight_version: str | int | None
+    weights: Weights  # in force when it began
+    weights_at_end: Weights
     pauses: int  # that the gateway had seen when it began
     met_pause: bool  # another began before it ended
     seconds: float
@@ -133,6 +155,13 @@ class Progress(Struct, frozen=True):
     sends: tuple[Send, ...] = ()
     notes: tuple[Note, ...] = ()
     paused_seconds: float = 0.0
+
+    @property
+    def budget(self) -> Budget | None:
+        """As last read, which after an overflow may be later than `prepared`."""
+        if self.model is None:
+            return None
+        return self.model.budget_for(self.arrival.identity.mode)
 
     @property
     def send(self) -> Send | None:

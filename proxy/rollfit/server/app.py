@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from rollfit.apis.chat import openai_error
 from rollfit.core.errors import ConflictError, HttpError, RollfitError
 from rollfit.gateway.service import Gateway
-from rollfit.server import control, ops
+from rollfit.server import control, lifecycle, ops, reading
 from rollfit.server.inference import InferenceRoutes
 from rollfit.settings import Settings
 
@@ -23,8 +23,8 @@ def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = 
     gateway = Gateway(settings, transport)
     app = FastAPI(lifespan=lambda _: gateway.running(), openapi_url=None)
     app.state.gateway = gateway
-    app.include_router(ops.router)
-    app.include_router(control.router)
+    for routes in (ops, lifecycle, reading, control):
+        app.include_router(routes.router)
     app.add_middleware(InferenceRoutes, gateway=gateway)
     for kind in (RollfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_reply)

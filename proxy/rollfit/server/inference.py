@@ -9,13 +9,13 @@ from rollfit.apis import APIS
 from rollfit.apis.base import Api
 from rollfit.apis.chat import CHAT
 from rollfit.apis.messages import MESSAGES
-from rollfit.core.errors import HttpError
+from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.wire import dumps, whole_number
 from rollfit.gateway.service import Gateway
-from rollfit.gateway.stages import Arrival, Identity
+from rollfit.gateway.stages import Arrival
 from rollfit.server import access, paths
 from rollfit.server.agent import AsgiAgent
-from rollfit.server.identity import identify
+from rollfit.server.identity import Identified, identify
 from rollfit.server.intake import Admission, Intake
 from rollfit.server.paths import Route
 from rollfit.upstream.client import UpstreamError
@@ -51,27 +51,34 @@ class InferenceRoutes:
                 await self._serve(route, headers, agent)
             except HttpError as error:
                 await agent.reply(error.status, error.headers, _api(route).error(error))
+            except StoreError as error:
+                await agent.reply(503, {}, _api(route).error(HttpError(503, str(error))))
 
     async def _serve(self, route: Route, headers: dict[str, str], agent: AsgiAgent) -> None:
         """Only a call has a record, and waits out a pause."""
+        identified = identify(route, headers)
+        arrival = self._arrival(route, headers, identified)
         if route.name in APIS:
-            identity, agent.rejection = identify(route, headers)
-            await self._gateway.handle(self._arrival(route, headers, identity), agent)
-        elif route.name == paths.COUNT_TOKENS:
-            arrival = self._arrival(route, headers, Identity())
+            agent.rejection = identified.error
+            await self._gateway.handle(arrival, agent)
+            return
+        if self._settings.require_open:
+            await self._gateway.rollouts.find(arrival.identity.rollout_id)
+        if route.name == paths.COUNT_TOKENS:
             count = await self._gateway.count(arrival, await agent.read())
             await agent.reply(200, {}, dumps({"input_tokens": count}))
         else:
-            await self._relay(route, access.upstream_headers(self._settings, headers), agent)
+            await self._relay(route, arrival.headers, agent)
 
-    def _arrival(self, route: Route, headers: dict[str, str], identity: Identity) -> Arrival:
+    def _arrival(self, route: Route, headers: dict[str, str], identified: Identified) -> Arrival:
         return Arrival(
             id=uuid.uuid4().hex,
             started_at=time.time(),
             started=time.perf_counter(),
             api=_api(route),
             profile=self._gateway.profile(route.profile),
-            identity=identity,
+            identity=identified.identity,
+            claims=identified.claims,
             base_path=route.upstream_base_path,
             headers=access.upstream_headers(self._settings, headers),
             declared_size=whole_number(headers.get("content-length")) or 0,

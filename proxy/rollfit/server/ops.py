@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from rollfit.server.control import json_reply
+from rollfit.server.admin import json_reply
 from rollfit.telemetry.metrics import CONTENT_TYPE
 
 router = APIRouter()

@@ -16,6 +16,7 @@ _PARTS = {
     "rollout": f"(?P<rollout>{_ID})",
     "attempt": f"(?P<attempt>{_ID})",
     "mode": "(?P<mode>train|val)",
+    "purpose": "(?P<mode>val|judge)",
 }
 
 

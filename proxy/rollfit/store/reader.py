@@ -4,8 +4,9 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import msgspec
 import zstandard
@@ -14,11 +15,21 @@ from cachetools import LRUCache
 from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import loads
-from rollfit.store import schema
+from rollfit.store import rollout_rows, schema
 from rollfit.store.codec import Codec
+from rollfit.store.rollout_rows import ERA, RolloutRow
+from rollfit.store.tables import OF_EPISODE, Episode
 
 _CACHE_BYTES = 64 << 20
 _PAGE = 200
+
+
+class _AnyRun(Enum):
+    ANY_RUN = "any run"
+
+
+ANY_RUN: Final = _AnyRun.ANY_RUN
+Run = str | _AnyRun | None
 
 
 class Reader:
@@ -32,7 +43,7 @@ class Reader:
         with self._reading():
             self._db = sqlite3.connect(_read_only_uri(path), uri=True, isolation_level=None)
             try:
-                schema.check(self._db, path)
+                schema.view(self._db, path)
             except BaseException:
                 self._db.close()
                 raise
@@ -47,70 +58,96 @@ class Reader:
         self, rollout_id: str | None = None, after: int = 0, ids: bool = True
     ) -> Iterator[tuple[int, Call]]:
         """Each call with its cursor, oldest first. `ids=False` skips prompt ids and requests."""
-        for seq in self._cursors("calls", "rollout_id", rollout_id, after):
+        wanted: dict[str, object] = {}
+        if rollout_id is not None:
+            wanted["rollout_id"] = rollout_id
+        for seq in self._cursors("calls", wanted, after):
             with self._snapshot():
                 call = self._call(seq, ids)
             if call:
                 yield seq, call
 
-    def rollouts(self, step: int | None = None, after: int = 0) -> Iterator[tuple[int, Rollout]]:
-        """Each finished rollout with its cursor, in the order in which they finished."""
-        for seq in self._cursors("rollouts", "step", step, after):
+    def rollouts(
+        self,
+        step: int | None = None,
+        after: int = 0,
+        *,
+        run: Run = ANY_RUN,
+        ids: bool = True,
+        discarded: bool = False,
+    ) -> Iterator[tuple[int, Rollout]]:
+        """Each finished rollout with its cursor, in the order in which they finished.
+
+        `run=None` takes those that have no run. `discarded=True` takes the discarded too.
+        """
+        wanted: dict[str, object] = {}
+        if step is not None:
+            wanted["step"] = step
+        if run is not ANY_RUN:
+            wanted["run"] = run
+        if not discarded:
+            wanted["discarded_at"] = None
+        for seq in self._cursors("rollouts", wanted, after):
             with self._snapshot():
-                rollout = self._rollout(seq)
+                rollout = self._rollout(seq, ids)
             if rollout:
                 yield seq, rollout
 
-    def unfinished(self) -> int:
-        """The number of training attempts that have calls and no finish."""
-        query = """
+    def unfinished(self, run: Run = ANY_RUN) -> int:
+        """The training attempts that have begun, and are neither finished nor discarded.
+
+        One that was not opened has no run yet, and counts for every run.
+        """
+        query = f"""
             SELECT count(*) FROM (
-                SELECT rollout_id, attempt_id FROM calls WHERE rollout_id NOTNULL AND mode = 'train'
-                EXCEPT SELECT rollout_id, attempt_id FROM rollouts)"""
+                SELECT rollout_id, attempt_id FROM calls
+                WHERE rollout_id NOTNULL AND mode = 'train' AND era = {ERA}
+                    AND rollout_id NOT IN (SELECT rollout_id FROM openings)
+                UNION SELECT rollout_id, '' FROM openings WHERE mode = 'train' AND (? OR run IS ?)
+                EXCEPT SELECT rollout_id, attempt_id FROM rollouts WHERE discarded_at IS NULL)"""
+        arguments = (True, None) if run is ANY_RUN else (False, run)
         with self._reading():
-            return int(self._db.execute(query).fetchone()[0])
+            return int(self._db.execute(query, arguments).fetchone()[0])
 
     def stray_calls(self) -> int:
         """The number of training calls that name no rollout, or came after its finish."""
         query = """
-            SELECT count(*) FROM calls LEFT JOIN rollouts USING (rollout_id, attempt_id)
-            WHERE mode = 'train' AND (calls.rollout_id ISNULL OR calls.seq > last_call)"""
+            SELECT count(*) FROM calls WHERE mode = 'train' AND (rollout_id ISNULL OR EXISTS (
+                SELECT 1 FROM rollouts
+                WHERE (rollout_id, attempt_id) = (calls.rollout_id, calls.attempt_id)
+                    AND discarded_at IS NULL AND calls.era >= era AND calls.seq > last_call))"""
         with self._reading():
             return int(self._db.execute(query).fetchone()[0])
 
-    def _cursors(self, table: str, column: str, value: object, after: int) -> Iterator[int]:
+    def _cursors(self, table: str, wanted: dict[str, object], after: int) -> Iterator[int]:
         # In pages: a read that stayed open would keep the writer's log from being emptied.
-        only = f"{column} = ?2"
-        if value is None:
-            only = "?2 IS NULL"  # true of every row
-        query = f"SELECT seq FROM {table} WHERE seq > ?1 AND {only} ORDER BY seq LIMIT {_PAGE}"
+        condition = " AND ".join(["seq > ?", *(f"{column} IS ?" for column in wanted)])
+        if table == "calls" and wanted:
+            condition += " AND rollout_id NOTNULL"  # or SQLite would not use the index
+        query = f"SELECT seq FROM {table} WHERE {condition} ORDER BY seq LIMIT {_PAGE}"
         while True:
             with self._reading():
-                page = [row[0] for row in self._db.execute(query, (after, value))]
+                page = [row[0] for row in self._db.execute(query, (after, *wanted.values()))]
             yield from page
             if len(page) < _PAGE:
                 return
             after = page[-1]
 
-    def _rollout(self, seq: int) -> Rollout | None:
-        row = self._db.execute("SELECT * FROM rollouts WHERE seq = ?", (seq,)).fetchone()
+    def _rollout(self, seq: int, ids: bool) -> Rollout | None:
+        row = rollout_rows.select(self._db, "seq = ?", seq)
         if row is None:
             return None
-        _, rollout_id, attempt_id, group_id, step, reward, finished_at, last_call = row
-        members = self._db.execute(
-            "SELECT seq FROM calls WHERE rollout_id = ? AND attempt_id = ? AND seq <= ? ORDER BY 1",
-            (rollout_id, attempt_id, last_call),
-        ).fetchall()
-        calls = [self._call(member, ids=True) for (member,) in members]
-        return Rollout(
-            rollout_id=rollout_id,
-            attempt_id=attempt_id or None,
-            group_id=group_id,
-            step=step,
-            reward=reward,
-            finished_at=finished_at,
-            calls=[call for call in calls if call],
-        )
+        members, late_calls = self._members(row)
+        calls = [call for member in members if (call := self._call(member, ids))]
+        return msgspec.structs.replace(row.rollout, calls=calls, late_calls=late_calls)
+
+    def _members(self, row: RolloutRow) -> tuple[list[int], int]:
+        """The `seq` of each call of a rollout, and the number of training calls that came late."""
+        episode = Episode(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
+        query = f"SELECT seq, mode FROM calls {OF_EPISODE} ORDER BY seq"
+        calls = self._db.execute(query, episode).fetchall()
+        members = [seq for seq, _ in calls if seq <= row.last_call]
+        return members, sum(mode == "train" for _, mode in calls[len(members) :])
 
     def _call(self, seq: int, ids: bool) -> Call | None:
         row = self._db.execute("SELECT record FROM calls WHERE seq = ?", (seq,)).fetchone()

@@ -1,12 +1,12 @@
 """Keep the store within its limit, oldest first, and say what went."""
 
-import sqlite3
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from rollfit.store.tables import OF_ATTEMPT, Tables
+from rollfit.store.rollout_rows import ERA
+from rollfit.store.tables import OF_EPISODE, Episode, Tables
 
-State = Literal["finished", "unfinished", "no_rollout"]
+State = Literal["finished", "unfinished", "discarded", "no_rollout"]
 
 # An unfinished rollout this quiet has been abandoned; any other may still be running.
 ABANDONED_AFTER = 24 * 3600
@@ -21,37 +21,61 @@ class Pass(NamedTuple):
 
 
 def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
+    """Look at the calls that follow the `seq` in `after`, and remove those that may go."""
     db = tables.db
     removed: Counter[State] = Counter()
-    query = "SELECT seq, rollout_id, attempt_id FROM calls WHERE seq > ? ORDER BY seq LIMIT ?"
+    query = "SELECT seq, rollout_id, attempt_id, era FROM calls WHERE seq > ? ORDER BY seq LIMIT ?"
     rows = db.execute(query, (after, _ROWS_PER_PASS)).fetchall()
     seen = set()
-    for seq, rollout_id, attempt_id in rows:
+    for seq, *ids in rows:
         if tables.used_bytes() <= limit:
             return Pass(removed, resume_after=None, over_limit=False)
-        attempt = (rollout_id, attempt_id)
-        if rollout_id is None:
-            deleted = db.execute("DELETE FROM calls WHERE seq = ?", (seq,))
-            removed["no_rollout"] += deleted.rowcount
-        elif attempt not in seen:
-            seen.add(attempt)
-            if state := _expired(db, attempt, now):
-                removed[state] += tables.remove(rollout_id, attempt_id)
-    over_limit = tables.used_bytes() > limit
-    resume_after = None
-    if over_limit and rows:
-        resume_after = rows[-1][0]
-    return Pass(removed, resume_after, over_limit)
+        episode = Episode(*ids)
+        if ids[0] is None:
+            removed["no_rollout"] += db.execute("DELETE FROM calls WHERE seq = ?", (seq,)).rowcount
+        elif episode not in seen:
+            seen.add(episode)
+            if state := _removable_as(tables, episode, now):
+                removed[state] += tables.remove(episode)
+    if tables.used_bytes() <= limit:
+        return Pass(removed, resume_after=None, over_limit=False)
+    if rows:
+        return Pass(removed, resume_after=rows[-1][0], over_limit=True)
+    _remove_rollouts_with_no_call(tables, now)
+    return Pass(removed, resume_after=None, over_limit=tables.used_bytes() > limit)
 
 
-def _expired(db: sqlite3.Connection, attempt: tuple[str, str], now: float) -> State | None:
-    """The state of an attempt that may go, and None for one that must stay."""
-    finish = db.execute(f"SELECT finished_at FROM rollouts {OF_ATTEMPT}", attempt).fetchone()
-    if finish:
-        if finish[0] <= now - READ_WITHIN:
-            return "finished"
-        return None
-    (latest,) = db.execute(f"SELECT max(started_at) FROM calls {OF_ATTEMPT}", attempt).fetchone()
+def _removable_as(tables: Tables, episode: Episode, now: float) -> State | None:
+    db = tables.db
+    query = f"SELECT finished_at, discarded_at FROM rollouts {OF_EPISODE}"
+    if row := db.execute(query, episode).fetchone():
+        finished_at, discarded_at = row
+        if finished_at > now - READ_WITHIN:
+            return None
+        return "finished" if discarded_at is None else "discarded"
+    (latest,) = db.execute(f"SELECT max(started_at) FROM calls {OF_EPISODE}", episode).fetchone()
+    if latest <= now - READ_WITHIN and _was_discarded_unfinished(tables, episode):
+        return "discarded"
     if latest < now - ABANDONED_AFTER:
         return "unfinished"
     return None
+
+
+def _was_discarded_unfinished(tables: Tables, episode: Episode) -> bool:
+    query = f"""SELECT ?2 < {ERA}
+        AND NOT EXISTS (SELECT 1 FROM openings WHERE rollout_id = ?1 AND era = ?2)"""
+    return bool(tables.db.execute(query, (episode.rollout_id, episode.era)).fetchone()[0])
+
+
+def _remove_rollouts_with_no_call(tables: Tables, now: float) -> None:
+    """No call leads the search to these, such as those of an agent that never started."""
+    has_no_call = """NOT EXISTS (
+        SELECT 1 FROM calls WHERE calls.rollout_id = own.rollout_id AND calls.era = own.era)"""
+    query = f"""
+        SELECT rollout_id, attempt_id, era FROM rollouts AS own
+        WHERE finished_at <= ? AND {has_no_call}
+        UNION SELECT rollout_id, '', era FROM openings AS own
+        WHERE opened_at < ? AND {has_no_call}
+            AND rollout_id NOT IN (SELECT rollout_id FROM rollouts WHERE discarded_at IS NULL)"""
+    for ids in tables.db.execute(query, (now - READ_WITHIN, now - ABANDONED_AFTER)).fetchall():
+        tables.remove(Episode(*ids))

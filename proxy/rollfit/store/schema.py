@@ -1,19 +1,24 @@
-"""The store's format. Any change to it needs a new version and a tested migration."""
+"""The store's format. A change to a table needs a new version and a tested migration.
+
+A new fact about a call or a rollout needs neither: `record` and `details` hold named fields, and
+one that an older row lacks has its default.
+
+A discard frees ids for new episodes while the old calls stay, so an id alone does not name an
+episode. The *era* does the rest. It is the number of discards that the store had seen when the
+episode was opened, or for one that was not opened, when each of its calls arrived.
+"""
 
 import sqlite3
 from pathlib import Path
 
 from rollfit.core.errors import StoreError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"rfit")
 
 # `record` is a call as codec.py writes it. Its prompt ids and its request, which grow with every
-# turn, are apart from it: see delta.py. No attempt is the attempt ''. A row is about 3 kB, so the
-# usual page of 4 kB would hold just one.
-_TABLES = f"""
-PRAGMA page_size = 1024;
-BEGIN;
+# turn, are apart from it: see delta.py. No attempt is the attempt ''.
+_CALLS = """
 CREATE TABLE calls (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL,
@@ -28,9 +33,14 @@ CREATE TABLE calls (
     ids_base INTEGER, ids_keep INTEGER,
     request_base INTEGER, request_keep INTEGER,
     ids BLOB, request BLOB,
-    record BLOB NOT NULL
+    record BLOB NOT NULL,
+    era INTEGER NOT NULL DEFAULT 0
 );
-CREATE INDEX calls_by_rollout ON calls (rollout_id) WHERE rollout_id IS NOT NULL;
+"""
+# A row of `rollouts` is a finished attempt, and `details` is the JSON of its other fields.
+# A row of `openings` stays until its rollout is discarded or removed.
+_ROLLOUTS = """
+CREATE INDEX calls_by_episode ON calls (rollout_id, attempt_id, era) WHERE rollout_id IS NOT NULL;
 CREATE TABLE rollouts (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     rollout_id TEXT NOT NULL,
@@ -40,21 +50,70 @@ CREATE TABLE rollouts (
     reward REAL,
     finished_at REAL NOT NULL,
     last_call INTEGER NOT NULL,
-    UNIQUE (rollout_id, attempt_id)
+    era INTEGER NOT NULL DEFAULT 0,
+    run TEXT,
+    discarded_at REAL,
+    details BLOB
 );
+CREATE INDEX rollouts_by_attempt ON rollouts (rollout_id, attempt_id);
 CREATE INDEX rollouts_by_step ON rollouts (step);
+CREATE TABLE openings (
+    rollout_id TEXT PRIMARY KEY,
+    era INTEGER NOT NULL,
+    run TEXT,
+    mode TEXT NOT NULL,
+    opened_at REAL NOT NULL,
+    opening BLOB NOT NULL
+);
+"""
+# A row of `calls` is about 3 kB, so the usual page of 4 kB would hold just one.
+_CREATE = f"""
+PRAGMA page_size = 1024;
+BEGIN;
+{_CALLS}
+{_ROLLOUTS}
 CREATE TABLE state (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
+_FORMAT_1_ROLLOUT = "seq, rollout_id, attempt_id, group_id, step, reward, finished_at, last_call"
+_FORMAT_1_CALL = """seq, id, rollout_id, attempt_id, mode, started_at, is_drop, retry_of,
+    retry_count, digest, ids_base, ids_keep, request_base, request_keep, ids, request, record"""
+
+# One transaction, so a kill at any point leaves format 1 or format 2. No call is rewritten.
+# `rollouts` is made anew, without its UNIQUE ids, and keeps its counter, which is clients' cursor.
+_MIGRATE_FORMAT_1 = f"""
+BEGIN IMMEDIATE;
+ALTER TABLE calls ADD COLUMN era INTEGER NOT NULL DEFAULT 0;
+DROP INDEX calls_by_rollout;
+DROP INDEX rollouts_by_step;
+ALTER TABLE rollouts RENAME TO old_rollouts;
+{_ROLLOUTS}
+INSERT INTO sqlite_sequence SELECT 'rollouts', seq FROM sqlite_sequence WHERE name = 'old_rollouts';
+INSERT INTO rollouts ({_FORMAT_1_ROLLOUT}) SELECT {_FORMAT_1_ROLLOUT} FROM old_rollouts;
+DROP TABLE old_rollouts;
+PRAGMA user_version = 2;
+COMMIT;
+"""
+
+# Temporary views hide the tables of the same names, for this connection alone.
+_VIEW_FORMAT_1 = f"""
+PRAGMA temp_store = MEMORY;
+CREATE TEMP VIEW calls AS SELECT {_FORMAT_1_CALL}, 0 AS era FROM main.calls;
+CREATE TEMP VIEW rollouts AS SELECT {_FORMAT_1_ROLLOUT},
+    0 AS era, NULL AS run, NULL AS discarded_at, NULL AS details FROM main.rollouts;
+CREATE TEMP TABLE openings (rollout_id, era, run, mode, opened_at, opening);
+"""
+
 
 def prepare(db: sqlite3.Connection, path: Path) -> None:
-    """Create the tables in an empty file; check any other before a byte of it changes."""
-    if not db.execute("SELECT count(*) FROM sqlite_schema").fetchone()[0]:
-        db.executescript(_TABLES)
-    check(db, path)
+    """For writing: create or migrate the tables. A foreign file is refused before it changes."""
+    if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+        db.executescript(_CREATE)
+    if _version(db, path) == 1:
+        db.executescript(_MIGRATE_FORMAT_1)
     db.execute("PRAGMA journal_mode = WAL")
     # A commit then reaches the operating system, which survives SIGKILL, with no fsync per call.
     db.execute("PRAGMA synchronous = NORMAL")
@@ -62,12 +121,19 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
     db.execute(f"PRAGMA journal_size_limit = {16 << 20}")
 
 
-def check(db: sqlite3.Connection, path: Path) -> None:
+def view(db: sqlite3.Connection, path: Path) -> None:
+    """For reading: make any format look like the newest, and leave the file as it is."""
+    if _version(db, path) == 1:
+        db.executescript(_VIEW_FORMAT_1)
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise StoreError(f"{path} is not a rollfit store. Give --store another file.")
-    version = db.execute("PRAGMA user_version").fetchone()[0]
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
         raise StoreError(
             f"{path} has store format {version}, and this rollfit reads up to {FORMAT_VERSION}. "
             "Upgrade rollfit, or give --store another file."
         )
+    return version

@@ -1,23 +1,29 @@
-"""Every write to the store. Runs on the writer's thread, inside its transaction."""
+"""Write calls and the gateway's state. Runs on the writer's thread, inside its transaction."""
 
 import sqlite3
-import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import zstandard
 
-from rollfit.core.errors import ConflictError
-from rollfit.core.record import Call, Rollout
+from rollfit.core.record import Call
 from rollfit.store.codec import Codec
 from rollfit.store.delta import Delta, Prefixes
 
-OF_ATTEMPT = "WHERE rollout_id = ? AND attempt_id = ?"
+OF_EPISODE = "WHERE rollout_id = ? AND attempt_id = ? AND era = ?"
 
-_INSERT_CALL = f"INSERT INTO calls VALUES (NULL{', ?' * 16})"
+_INSERT_CALL = f"INSERT INTO calls VALUES (NULL{', ?' * 17})"
 
-# Which of an attempt's large values: the column, the rollout's id and the attempt's.
-_Chain = tuple[str, str, str]
+
+class Episode(NamedTuple):
+    """One attempt, apart from any that had its ids before a discard. See schema.py."""
+
+    rollout_id: str
+    attempt_id: str  # '' for none
+    era: int
+
+
+_Chain = tuple[str, Episode]  # which of an episode's large values, by its column
 
 
 class NewCall(NamedTuple):
@@ -28,6 +34,7 @@ class NewCall(NamedTuple):
     request: bytes | None = None
     digest: int = 0
     retry_count: int = 0
+    era: int = 0
 
 
 class EarlierCall(NamedTuple):
@@ -53,8 +60,8 @@ class Tables:
     def insert(self, new: NewCall) -> None:
         call = new.call
         deltas: dict[_Chain, Delta] = {}
-        ids_base, ids_keep, ids = self._split("ids", new.prompt_ids, call, deltas)
-        request_base, request_keep, request = self._split("request", new.request, call, deltas)
+        ids_base, ids_keep, ids = self._split("ids", new.prompt_ids, new, deltas)
+        request_base, request_keep, request = self._split("request", new.request, new, deltas)
         row = (
             call.id,
             call.rollout_id,
@@ -72,13 +79,14 @@ class Tables:
             ids,
             request,
             self._codec.encode(call),
+            new.era,
         )
         seq = self.db.execute(_INSERT_CALL, row).lastrowid or 0
         for chain, delta in deltas.items():
             self._prefixes.remember(chain, seq, delta)
 
     def _split(
-        self, column: str, value: bytes | None, call: Call, deltas: dict[_Chain, Delta]
+        self, column: str, value: bytes | None, new: NewCall, deltas: dict[_Chain, Delta]
     ) -> tuple[int | None, int, bytes | None]:
         """A value as its base, the bytes of that which it keeps, and the rest, compressed.
 
@@ -86,76 +94,35 @@ class Tables:
         """
         if value is None:
             return None, 0, None
-        if call.rollout_id is None:
+        if new.call.rollout_id is None:
             return None, 0, self._compress(value)
-        chain = (column, call.rollout_id, call.attempt_id or "")
+        chain = (column, Episode(new.call.rollout_id, new.call.attempt_id or "", new.era))
         delta = deltas[chain] = self._prefixes.match(chain, value)
         return delta.base, delta.keep, self._compress(value[delta.keep :])
 
-    def calls_with_digest(
-        self, rollout_id: str, attempt_id: str | None, *digests: int
-    ) -> list[EarlierCall]:
-        """The attempt's calls that have any of these digests, oldest first."""
+    def calls_with_digest(self, episode: Episode, *digests: int) -> list[EarlierCall]:
+        """The episode's calls that have any of these digests, oldest first."""
         marks = ", ".join("?" * len(digests))
         rows = self.db.execute(
             "SELECT id, retry_count, retry_of, is_drop FROM calls "
-            f"{OF_ATTEMPT} AND digest IN ({marks}) ORDER BY seq",
-            (rollout_id, attempt_id or "", *digests),
+            f"{OF_EPISODE} AND digest IN ({marks}) ORDER BY seq",
+            (*episode, *digests),
         )
         return [EarlierCall(*row) for row in rows]
 
-    def finish(self, rollout: Rollout) -> tuple[str | None, int]:
-        """Returns the attempt that was finished and its number of calls."""
-        attempt_id = rollout.attempt_id
-        if attempt_id is None:
-            attempt_id = self._only_attempt(rollout.rollout_id)
-        attempt = (rollout.rollout_id, attempt_id)
-        asked = (rollout.group_id, rollout.step, rollout.reward)
-        self.db.execute(
-            "INSERT OR IGNORE INTO rollouts "
-            "SELECT NULL, ?, ?, ?, ?, ?, ?, coalesce(max(seq), 0) FROM calls",
-            (*attempt, *asked, time.time()),
-        )
-        query = f"SELECT group_id, step, reward, last_call FROM rollouts {OF_ATTEMPT}"
-        group_id, step, reward, last_call = self.db.execute(query, attempt).fetchone()
-        if (group_id, step, reward) != asked:
-            raise ConflictError(
-                f"Rollout {rollout.rollout_id!r} was already finished with group_id {group_id!r}, "
-                f"step {step} and reward {reward}. Give each episode its own rollout id, or "
-                "each try its own attempt id."
-            )
-        query = f"SELECT count(*) FROM calls {OF_ATTEMPT} AND seq <= ?"
-        (calls,) = self.db.execute(query, (*attempt, last_call)).fetchone()
-        return attempt_id or None, calls
-
-    def _only_attempt(self, rollout_id: str) -> str:
-        query = "SELECT DISTINCT attempt_id, mode FROM calls WHERE rollout_id = ?"
-        rows = self.db.execute(query, (rollout_id,)).fetchall()
-        # A judge's calls often name the rollout but no attempt.
-        attempts: list[str] = [attempt for attempt, mode in rows if mode == "train"]
-        if not attempts:
-            attempts = [attempt for attempt, _ in rows]
-        if not attempts:
-            return ""
-        if len(attempts) > 1:
-            raise ConflictError(
-                f"Rollout {rollout_id!r} has {len(attempts)} attempts, and attempts never merge. "
-                'Name the one to finish in attempt_id ("" for calls that named none).'
-            )
-        return attempts[0]
-
-    def remove(self, rollout_id: str, attempt_id: str) -> int:
-        """Remove one attempt whole, since its prompts build on each other. Returns its calls."""
-        attempt = (rollout_id, attempt_id)
+    def remove(self, episode: Episode) -> int:
+        """Remove an episode whole, since its prompts build on each other. Returns its calls."""
         for column in ("ids", "request"):
-            self._prefixes.forget((column, rollout_id, attempt_id))
-        self.db.execute(f"DELETE FROM rollouts {OF_ATTEMPT}", attempt)
-        return self.db.execute(f"DELETE FROM calls {OF_ATTEMPT}", attempt).rowcount
+            self._prefixes.forget((column, episode))
+        query = "DELETE FROM openings WHERE rollout_id = ? AND '' = ? AND era = ?"
+        self.db.execute(query, episode)
+        self.db.execute(f"DELETE FROM rollouts {OF_EPISODE}", episode)
+        return self.db.execute(f"DELETE FROM calls {OF_EPISODE}", episode).rowcount
 
     def set_state(self, name: str, value: object) -> None:
         self.db.execute("REPLACE INTO state VALUES (?, ?)", (name, msgspec.json.encode(value)))
 
-    def state(self, name: str) -> object:
+    def state(self, name: str) -> Any:
         row = self.db.execute("SELECT value FROM state WHERE name = ?", (name,)).fetchone()
         if row is None:
             return None

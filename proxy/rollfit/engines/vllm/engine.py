@@ -21,6 +21,7 @@ class Vllm(Engine):
     chat_template: str | None = None  # known with --enable-tokenizer-info-endpoint only
 
     own_fields = requests.OWN_FIELDS
+    sampling_fields = requests.SAMPLING_FIELDS
 
     @staticmethod
     def recognises(listing: bytes) -> bool:
@@ -66,6 +67,9 @@ class Vllm(Engine):
 
     def explain_mismatch(self, body: Json, ours: int, theirs: int) -> str:
         return mismatch.probable_cause(body, ours, theirs)
+
+    def salted(self, body: Json, salt: str) -> Json:
+        return requests.salted(body, salt)
 
     def encode(
         self, request: ModelRequest, base_path: str, headers: Mapping[str, str], call_id: str

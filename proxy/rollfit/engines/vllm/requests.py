@@ -1,11 +1,13 @@
 """A call as vLLM wants it, and what its own request fields mean."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 
 from rollfit.core.request import ModelRequest
+from rollfit.core.sampling import NEUTRAL
 from rollfit.core.wire import Json, dumps, whole_number
 from rollfit.engines.base import Post
 
@@ -34,6 +36,15 @@ OWN_FIELDS = (
     "top_k",
     "vllm_xargs",
 )
+SAMPLING_FIELDS = (
+    *NEUTRAL,
+    "seed",
+    "allowed_token_ids",
+    "bad_words",
+    "logit_bias",
+    "min_tokens",  # it forbids the end token
+    "use_beam_search",
+)
 _ROUTES = {"chat": "chat/completions", "completions": "completions"}
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
 
@@ -51,6 +62,13 @@ def encode(
     if "request_id" not in body:  # the header would override it
         headers = {"x-request-id": call_id, **headers}
     return Post(f"{base_path}/{_ROUTES[request.form]}", data, headers)
+
+
+def salted(body: Json, salt: str) -> Json:
+    if own := body.get("cache_salt"):
+        # Joined, the two could be longer than vLLM allows.
+        salt = hashlib.sha256(dumps([salt, own])).hexdigest()
+    return body | {"cache_salt": salt}
 
 
 def _asking_for_ids(request: ModelRequest, version: str | None) -> Json:

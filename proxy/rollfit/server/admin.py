@@ -1,0 +1,77 @@
+"""What all /rollfit/ routes share: the key, and how a body is read."""
+
+import json
+from typing import Annotated, TypeVar
+
+import msgspec
+from fastapi import Depends, Request, Response
+from msgspec import Meta, Struct
+
+from rollfit.core import request as requests
+from rollfit.core.errors import HttpError
+from rollfit.core.request import MAX_ID_LENGTH
+from rollfit.core.wire import Json, dumps
+from rollfit.gateway.service import Gateway
+from rollfit.server import access
+from rollfit.server.intake import Admission, Intake
+
+T = TypeVar("T", bound=Struct)
+
+LARGEST = 2**63 - 1
+MOST_METADATA_BYTES = 64 << 10
+_MOST_BODY_BYTES = 1 << 20
+
+Id = Annotated[str, Meta(max_length=MAX_ID_LENGTH)]
+Int = Annotated[int, Meta(ge=-LARGEST, le=LARGEST)]
+Salt = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+
+
+async def _gateway(request: Request) -> Gateway:
+    gateway: Gateway = request.app.state.gateway
+    peer = request.client.host if request.client else None
+    access.check_admin(gateway.settings, request.headers, peer)
+    return gateway
+
+
+Admin = Annotated[Gateway, Depends(_gateway)]
+
+
+def json_reply(value: object, status: int = 200) -> Response:
+    return Response(dumps(value), status, media_type="application/json")
+
+
+async def read_body(request: Request, shape: type[T]) -> T:
+    """Raises HttpError, which names the field at fault."""
+    data = await _read(request, shape)
+    document, is_strict = requests.read(data.strip() or b"{}")
+    if not is_strict:
+        _check_strict(document)
+    try:
+        return msgspec.convert(document, shape)
+    except msgspec.ValidationError as error:
+        fields = ", ".join(shape.__struct_fields__)
+        raise HttpError(400, f"{error}. Send a JSON object with any of: {fields}.") from None
+
+
+async def _read(request: Request, shape: type[Struct]) -> bytes:
+    try:
+        with Admission(Intake(_MOST_BODY_BYTES, 1)) as admission:
+            return await admission.read(request.receive, request.headers)
+    except HttpError as error:
+        if error.status != 413:
+            raise
+    problem = f"The body is over {_MOST_BODY_BYTES} bytes."
+    if "metadata" in shape.__struct_fields__:
+        remedy = f"`metadata` may have {MOST_METADATA_BYTES}: keep the rest elsewhere."
+        raise HttpError(400, f"{problem} {remedy}", param="metadata")
+    raise HttpError(413, f"{problem} Send less.")
+
+
+def _check_strict(document: Json) -> None:
+    for name, value in document.items():
+        try:
+            json.dumps([name, value], allow_nan=False, ensure_ascii=False).encode()
+        except ValueError:
+            shown = ascii(name[:64])[1:-1]
+            message = f"`{shown}` must hold only finite numbers and valid Unicode."
+            raise HttpError(400, message, param=shown) from None

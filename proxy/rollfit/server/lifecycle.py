@@ -1,0 +1,143 @@
+"""The routes by which a trainer opens, finishes and discards rollouts."""
+
+import secrets
+import time
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
+
+from rollfit.core.errors import HttpError
+from rollfit.core.record import Opening, Rollout, RolloutMode
+from rollfit.core.request import MAX_ID_LENGTH, checked_id
+from rollfit.core.sampling import checked_pin
+from rollfit.core.wire import Json, dumps
+from rollfit.server.admin import MOST_METADATA_BYTES, Admin, Id, Int, Salt, json_reply, read_body
+
+_LARGEST_FLOAT32 = 3.4028234663852886e38
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
+Reward = Annotated[float, Meta(ge=-_LARGEST_FLOAT32, le=_LARGEST_FLOAT32)]  # as a batch holds it
+ScoreName = Annotated[str, Meta(min_length=1, max_length=64)]
+Scores = Annotated[dict[ScoreName, Reward], Meta(max_length=64)]
+TurnRewards = Annotated[list[Reward | None], Meta(max_length=16_384)]
+
+
+class OpenBody(Struct, forbid_unknown_fields=True):
+    rollout_id: Name | None = None
+    run: Name | None = None
+    step: Int | None = None
+    group_id: Id | Int | None = None
+    mode: RolloutMode | None = None
+    model: Name | None = None
+    sampling: Json | None = None
+    metadata: Json | None = None
+
+
+class FinishBody(Struct, forbid_unknown_fields=True):
+    reward: Reward | None = None
+    group_id: Id | Int | None = None
+    step: Int | None = None
+    attempt_id: Id | Int | None = None
+    run: Name | None = None
+    mode: RolloutMode | None = None
+    scores: Scores | None = None
+    turn_rewards: TurnRewards | None = None
+    metadata: Json | None = None
+
+
+class DiscardBody(Struct, forbid_unknown_fields=True):
+    from_step: Int
+    run: Name | None = None
+    cache_salt: Salt | None = None
+
+
+router = APIRouter(prefix="/rollfit")
+
+
+@router.post("/rollouts")
+async def open_rollout(gateway: Admin, request: Request) -> Response:
+    body = await read_body(request, OpenBody)
+    opening = Opening(
+        rollout_id=_printable("rollout_id", body.rollout_id or secrets.token_hex(16)),
+        run=body.run,
+        step=body.step,
+        group_id=_as_text(body.group_id),
+        mode=body.mode or "train",
+        model=body.model,
+        sampling=_pin(body.sampling),
+        metadata=_metadata(body.metadata),
+        at=time.time(),
+    )
+    await gateway.rollouts.open(opening)
+    return json_reply({"rollout_id": opening.rollout_id})
+
+
+@router.post("/rollouts/{rollout_id:path}/finish")
+async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
+    body = await read_body(request, FinishBody)
+    if not checked_id("rollout id", rollout_id):
+        raise HttpError(400, "The rollout id is empty. Put it in the path.")
+    scores = body.scores or {}
+    rollout = Rollout(
+        rollout_id=rollout_id,
+        attempt_id=_as_text(body.attempt_id),
+        group_id=_as_text(body.group_id),
+        step=body.step,
+        reward=body.reward,
+        run=body.run,
+        mode=body.mode,
+        scores={_printable("scores", name): score for name, score in scores.items()},
+        turn_rewards=body.turn_rewards or [],
+        metadata=_metadata(body.metadata),
+    )
+    attempt_id, calls = await gateway.rollouts.finish(rollout)
+    return json_reply({"rollout_id": rollout_id, "attempt_id": attempt_id, "calls": calls})
+
+
+@router.post("/discard")
+async def discard(gateway: Admin, request: Request) -> Response:
+    body = await read_body(request, DiscardBody)
+    discarded = await gateway.discard(body.run, body.from_step, body.cache_salt)
+    return json_reply(
+        {
+            "finished": discarded.finished,
+            "unfinished": discarded.unfinished,
+            "cache_salt": gateway.gate.weights.cache_salt,
+        }
+    )
+
+
+def _as_text(value: str | int | None) -> str | None:
+    if value is None:
+        return None
+    return str(value)
+
+
+def _printable(field: str, name: str) -> str:
+    if not name.isprintable():
+        raise HttpError(400, f"`{field}` has a control character. Leave it out.", param=field)
+    return name
+
+
+def _pin(sampling: Json | None) -> Json | None:
+    if sampling is None:
+        return None
+    try:
+        return checked_pin(sampling)
+    except ValueError as error:
+        raise HttpError(400, f"`sampling`: {error}.", param="sampling") from None
+
+
+def _metadata(metadata: Json | None) -> Json:
+    size = len(dumps(metadata))
+    if size > MOST_METADATA_BYTES:
+        problem = f"has {size} bytes of JSON, and may have {MOST_METADATA_BYTES}"
+        raise HttpError(400, f"`metadata` {problem}. Keep the rest elsewhere.", param="metadata")
+    try:
+        msgspec.msgpack.encode(metadata)
+    except OverflowError:
+        message = "`metadata` has a whole number beyond 64 bits. Send it as text."
+        raise HttpError(400, message, param="metadata") from None
+    return metadata or {}

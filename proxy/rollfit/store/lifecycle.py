@@ -1,0 +1,191 @@
+"""Open, finish and discard rollouts. Runs on the writer's thread, inside its transaction.
+
+Each function makes all its checks before its first write, since a refusal rolls nothing back.
+"""
+
+import time
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from rollfit.core.errors import ConflictError
+from rollfit.core.record import Opening, Rollout
+from rollfit.store import rollout_rows
+from rollfit.store.rollout_rows import ERA, RolloutRow
+from rollfit.store.tables import OF_EPISODE, Episode, Tables
+
+_KEPT = "discarded_at IS NULL"
+_IS_FINISHED = f"""EXISTS (
+    SELECT 1 FROM rollouts WHERE rollouts.rollout_id = openings.rollout_id AND {_KEPT})"""
+_OPENED_FIELDS = ("run", "step", "group_id", "mode")
+_FINISHED_FIELDS = (*_OPENED_FIELDS, "reward", "scores", "turn_rewards", "metadata")
+
+
+class Opened(NamedTuple):
+    opening: Opening
+    era: int
+    is_finished: bool
+
+
+class Finished(NamedTuple):
+    attempt_id: str | None
+    calls: int
+
+
+class Discarded(NamedTuple):
+    finished: int
+    unfinished: int
+    era: int  # the one that begins
+
+
+def present_era(tables: Tables) -> int:
+    return int(tables.db.execute(f"SELECT {ERA}").fetchone()[0])
+
+
+def find_opened(tables: Tables, rollout_id: str) -> Opened | None:
+    query = f"SELECT opening, era, {_IS_FINISHED} FROM openings WHERE rollout_id = ?"
+    row = tables.db.execute(query, (rollout_id,)).fetchone()
+    if row is None:
+        return None
+    return Opened(msgspec.json.decode(row[0], type=Opening), row[1], bool(row[2]))
+
+
+def open_rollout(tables: Tables, opening: Opening, *, has_running_call: bool) -> Opened:
+    """Raises ConflictError, unless the id is free, or this repeats an opening with no call yet."""
+    rollout_id = opening.rollout_id
+    earlier = find_opened(tables, rollout_id)
+    era = earlier.era if earlier else present_era(tables)
+    if has_running_call or _is_used(tables, rollout_id, era):
+        raise ConflictError(
+            f"Rollout {rollout_id!r} has already been played. Give each episode its own id, or "
+            "after a restart from a checkpoint, discard the steps that are played again."
+        )
+    if earlier is None:
+        tables.db.execute(
+            "INSERT INTO openings VALUES (?, ?, ?, ?, ?, ?)",
+            (rollout_id, era, opening.run, opening.mode, opening.at, msgspec.json.encode(opening)),
+        )
+        return Opened(opening, era, is_finished=False)
+    if replace(opening, at=earlier.opening.at) != earlier.opening:
+        raise ConflictError(
+            f"Rollout {rollout_id!r} is already open, with other values. Give each episode its "
+            "own id."
+        )
+    return earlier
+
+
+def _is_used(tables: Tables, rollout_id: str, era: int) -> bool:
+    query = f"""
+        SELECT EXISTS (SELECT 1 FROM calls WHERE rollout_id = ?1 AND era = ?2)
+            OR EXISTS (SELECT 1 FROM rollouts WHERE rollout_id = ?1 AND {_KEPT})"""
+    return bool(tables.db.execute(query, (rollout_id, era)).fetchone()[0])
+
+
+def finish(tables: Tables, rollout: Rollout) -> Finished:
+    """An equal repeat is fine. Raises ConflictError."""
+    rollout_id = rollout.rollout_id
+    if opened := find_opened(tables, rollout_id):
+        rollout = _as_opened(rollout, opened.opening)
+        era = opened.era
+    else:
+        era = present_era(tables)
+        if rollout.attempt_id is None:
+            rollout = replace(rollout, attempt_id=_only_attempt(tables, rollout_id, era))
+    attempt_id = rollout.attempt_id or ""
+    if row := _finished_row(tables, rollout_id, attempt_id):
+        _check_repeat(rollout, row.rollout)
+    else:
+        rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era)
+        row = _finished_row(tables, rollout_id, attempt_id)
+        assert row is not None
+    query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
+    episode = Episode(rollout_id, attempt_id, row.era)
+    (calls,) = tables.db.execute(query, (*episode, row.last_call)).fetchone()
+    return Finished(attempt_id or None, calls)
+
+
+def _finished_row(tables: Tables, rollout_id: str, attempt_id: str) -> RolloutRow | None:
+    condition = f"rollout_id = ? AND attempt_id = ? AND {_KEPT}"
+    return rollout_rows.select(tables.db, condition, rollout_id, attempt_id)
+
+
+def _as_opened(rollout: Rollout, opening: Opening) -> Rollout:
+    if rollout.attempt_id:
+        raise ConflictError(
+            f"Rollout {rollout.rollout_id!r} was opened, so it has no attempts. Leave attempt_id "
+            "out."
+        )
+    for name in _OPENED_FIELDS:
+        if getattr(rollout, name) not in (None, getattr(opening, name)):
+            raise ConflictError(
+                f"Rollout {rollout.rollout_id!r} was opened with {name} "
+                f"{getattr(opening, name)!r}. Leave {name} out of its finish."
+            )
+    return replace(
+        rollout,
+        **{name: getattr(opening, name) for name in _OPENED_FIELDS},
+        model=opening.model,
+        sampling=opening.sampling,
+        metadata=opening.metadata | rollout.metadata,
+        opened_at=opening.at,
+    )
+
+
+def _check_repeat(rollout: Rollout, stored: Rollout) -> None:
+    differing = [
+        name for name in _FINISHED_FIELDS if getattr(rollout, name) != getattr(stored, name)
+    ]
+    if differing:
+        raise ConflictError(
+            f"Rollout {rollout.rollout_id!r} was already finished with group_id "
+            f"{stored.group_id!r}, step {stored.step} and reward {stored.reward}, and this differs "
+            f"in {', '.join(differing)}. Give each episode its own rollout id, or each try its own "
+            "attempt id. After a restart from a checkpoint, discard the steps that are replayed."
+        )
+
+
+def _only_attempt(tables: Tables, rollout_id: str, era: int) -> str:
+    """Among those that were not discarded."""
+    rows = tables.db.execute(
+        f"""SELECT DISTINCT attempt_id, mode FROM calls WHERE rollout_id = ?1 AND (
+                era = ?2 OR (attempt_id, era) IN (
+                    SELECT attempt_id, era FROM rollouts WHERE rollout_id = ?1 AND {_KEPT}))""",
+        (rollout_id, era),
+    ).fetchall()
+    # A judge's calls often name the rollout but no attempt, and some judges call as `val`.
+    for wanted in ("train", "val", "judge"):
+        attempts: list[str] = [attempt for attempt, mode in rows if mode == wanted]
+        if len(attempts) > 1:
+            raise ConflictError(
+                f"Rollout {rollout_id!r} has {len(attempts)} attempts, and attempts never merge. "
+                'Name the one to finish in attempt_id ("" for calls that named none).'
+            )
+        if attempts:
+            return attempts[0]
+    return ""
+
+
+def discard(tables: Tables, run: str | None, from_step: int) -> Discarded:
+    """The run's rollouts from that step on, its unfinished ones, and those of no known run."""
+    db = tables.db
+    era = present_era(tables)
+    # These need no write: once their era is over, no finish can take their calls.
+    (never_opened,) = db.execute(
+        f"""SELECT count(*) FROM (
+                SELECT rollout_id, attempt_id FROM calls WHERE rollout_id NOTNULL AND era = ?
+                EXCEPT SELECT rollout_id, attempt_id FROM rollouts WHERE {_KEPT}
+                EXCEPT SELECT rollout_id, '' FROM openings)""",
+        (era,),
+    ).fetchone()
+    opened = db.execute(
+        f"DELETE FROM openings WHERE (run IS ? OR run IS NULL) AND NOT {_IS_FINISHED}", (run,)
+    ).rowcount
+    replayed = f"run IS ? AND step >= ? AND {_KEPT}"
+    their_ids = f"SELECT rollout_id FROM rollouts WHERE {replayed}"
+    db.execute(f"DELETE FROM openings WHERE rollout_id IN ({their_ids})", (run, from_step))
+    finished = db.execute(
+        f"UPDATE rollouts SET discarded_at = ? WHERE {replayed}", (time.time(), run, from_step)
+    ).rowcount
+    tables.set_state("era", era + 1)
+    return Discarded(finished, opened + never_opened, era + 1)
