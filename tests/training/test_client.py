@@ -7,6 +7,7 @@ import math
 import pickle
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import httpx
@@ -17,7 +18,7 @@ import pytest
 from rollfit.core.errors import ConfigError
 from rollfit.training import AsyncClient, Client, GatewayError
 from tests.support.servers import ROOT, free_port
-from tests.training.records import healthy
+from tests.training.records import failure, healthy, rollout
 
 A, B, C = URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
 
@@ -59,11 +60,39 @@ def test_a_read_rides_out_a_restart_between_two_pages(respx_mock):
     assert [call.request.url.params["after"] for call in route.calls] == list("044449")
 
 
+def test_every_read_asks_for_all_values(respx_mock):
+    refused = rollout(0, failure("gateway_full"), failure("gateway_fault"))
+    calls = httpx.Response(200, content=msgspec.json.encode({"calls": refused.calls, "next": 2}))
+    respx_mock.get(f"{A}/rollfit/rollouts").side_effect = [page(1, refused), page(1)]
+    respx_mock.get(f"{A}/rollfit/calls").side_effect = [calls, page(2)]
+    assert Client(A).rollouts(1) == [refused]
+    assert Client(A).calls(refused.rollout_id) == refused.calls
+    assert [call.request.url.params.get("values") for call in respx_mock.calls] == ["all"] * 4
+
+
 def test_a_lost_gateway_is_an_error_and_never_a_partial_batch(respx_mock):
     respx_mock.get(f"{A}/rollfit/rollouts").side_effect = [page(1, healthy()), page(1)]
     respx_mock.get(f"{B}/rollfit/rollouts").side_effect = httpx.ConnectError
     with pytest.raises(GatewayError, match=f"{B}.* did not answer within 0.1 s"):
         Client([A, B], retry_seconds=0.1).rollouts(1)
+
+
+def test_the_time_for_retries_starts_at_the_first_failure(respx_mock):
+    def fail_late_and_then_answer(request, route):
+        if route.call_count == 0:
+            time.sleep(0.3)
+            raise httpx.ReadError("reset")
+        return httpx.Response(200, json={"drained": True})
+
+    respx_mock.post(f"{A}/rollfit/pause").side_effect = fail_late_and_then_answer
+    assert Client(A, retry_seconds=0.2).pause()
+
+
+def test_retries_back_off_and_name_the_last_cause(respx_mock):
+    route = respx_mock.get(f"{A}/rollfit/status").respond(503, text="Restarting.")
+    with pytest.raises(GatewayError, match=r"\(503: Restarting.\)"):
+        Client(A, retry_seconds=0.5).status()
+    assert 2 <= route.call_count <= 5  # at 0, 0.05, 0.15, 0.35 and 0.5 s
 
 
 def test_a_gateway_that_lost_its_store_is_caught_by_the_expected_number(respx_mock):

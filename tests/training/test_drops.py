@@ -127,6 +127,17 @@ def test_a_batch_of_only_drops_is_an_error_at_any_rate():
     assert raised.value.counts == {"prompt_too_long": 2}
 
 
+@pytest.mark.parametrize(
+    ("reason", "remedy"),
+    [("gateway_full", "--max-in-flight"), ("gateway_fault", "log"), ("aborted", "stopping it")],
+)
+def test_the_gateways_own_drops_are_counted_apart_with_their_own_remedies(reason, remedy):
+    refused = rollout(None, failure(reason))
+    assert metric(build(healthy(), refused), f"dropped/{reason}") == 1
+    with pytest.raises(UntrainableError, match=f"{reason}: 1 .*{remedy}"):
+        build(refused)
+
+
 def test_every_drop_reason_has_a_remedy():
     assert REMEDIES.keys() >= set(get_args(DropReason))
 

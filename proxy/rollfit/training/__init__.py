@@ -13,10 +13,10 @@ this level only give public paths to what lives in those folders.
 
 from rollfit.core.errors import ConflictError, RollfitError
 from rollfit.core.record import Call, Rollout
-from rollfit.training.async_client import AsyncClient
-from rollfit.training.batch import Batch, build_batch
-from rollfit.training.client import Client
+from rollfit.training import async_client, batch  # noqa: F401  (reachable as attributes)
+from rollfit.training.client import AsyncClient, Client
 from rollfit.training.errors import GatewayError, UntrainableError
+from rollfit.training.layouts.padded import Batch, build_batch
 from rollfit.training.options import BatchOptions
 
 __all__ = [

@@ -17,7 +17,11 @@ REMEDIES = {
     "misconfigured": "start vLLM with the flag that the gateway's log names",
     "upstream_error": _UPSTREAM,
     "bad_output": _UPSTREAM,
-    "aborted": "pause the gateway before updating weights",
+    "aborted": "pause the gateway before updating weights or stopping it, so that the calls in "
+    "flight can end",
+    "gateway_full": "raise --max-in-flight or --max-body-bytes, as the call's record says, or add "
+    "a sidecar",
+    "gateway_fault": "rollfit itself failed; see the cause in the gateway's log",
     "timeout": "raise --timeout, or lower the load",
     "disconnected": "raise the agent's own timeout, or lower the load",
     "ids_missing": "use vLLM 0.10.2 or later, with nothing in between that strips token ids",

@@ -184,7 +184,8 @@ class Client:
         self, url: str, route: str, after: int, query: Mapping[str, Any]
     ) -> Iterator[_RecordPage]:
         while True:
-            search = urlencode({"after": after, **query}, errors="replace")
+            # Unless asked for all values, a gateway gives only those that older clients accept.
+            search = urlencode({"after": after, "values": "all", **query}, errors="replace")
             page = self._connection.request("GET", f"{url}/rollfit/{route}?{search}", _RecordPage)
             if not page.rollouts and not page.calls:
                 return

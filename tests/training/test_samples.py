@@ -1,0 +1,33 @@
+"""The unpadded samples, which the padded batch and the trainers' rows are made from."""
+
+from rollfit.training.samples import samples
+from tests.training.records import build, call, healthy, options, placeholder, rollout, rows
+
+ROLLOUTS = [
+    rollout(3, call([1], [2]), call([1, 2, 3], [4]), call([5], [6]), rollout_id="two rows"),
+    healthy(7, rollout_id="alone", group_id="other"),
+    rollout(1, placeholder(), rollout_id="overflow"),
+    healthy(None, rollout_id="died"),
+]
+
+
+def test_each_has_its_rollouts_reward_advantage_and_reason_group_by_group():
+    found = samples(ROLLOUTS, options(normalize_std=False))
+    assert [(s.rollout.rollout_id, s.uid, s.reward, s.advantage, s.reason) for s in found] == [
+        ("two rows", "task", 3, 1, None),
+        ("two rows", "task", 3, 1, None),
+        ("overflow", "task", 1, -1, "prompt_too_long"),
+        ("alone", "other", 7, 0, None),
+    ]
+
+
+def test_a_rollout_without_a_reward_is_kept_with_its_reason_and_no_sample():
+    found = samples(ROLLOUTS, options())
+    assert [len(found.of(member)) for member in found.members] == [2, 1, 1, 0]
+    assert found.members[-1].reason == "no_reward"
+
+
+def test_the_batch_only_pads_them():
+    unpadded = [(s.row.prompt, s.row.response, s.row.mask) for s in samples(ROLLOUTS, options())]
+    assert unpadded[0] == ([1], [2, 3, 4], [1, 0, 1])
+    assert rows(build(*ROLLOUTS)) == unpadded

@@ -1,0 +1,34 @@
+"""When the supervisor starts its next process. tests/peers/ray has real ones."""
+
+import threading
+
+from rollfit.training.supervisor import Launch, Supervisor
+from tests.support.servers import free_port, wait_for
+
+
+def test_it_backs_off_until_a_process_serves_and_a_stop_ends_the_wait(tmp_path, monkeypatch):
+    fates = [False, OSError("disk full"), False, False, False, False, True, False, False]
+    waits = []
+
+    def run_once(self):
+        fate = fates.pop(0)
+        if isinstance(fate, OSError):
+            raise fate
+        return fate
+
+    class Hurried(threading.Event):
+        def wait(self, timeout=None):
+            if timeout is None:
+                return super().wait()
+            waits.append(timeout)
+            return bool(fates) or super().wait(60)
+
+    monkeypatch.setattr(Supervisor, "_run_once", run_once)
+    monkeypatch.setattr(threading, "Event", Hurried)
+    env = {"ROLLFIT_ADMIN_KEY": "key"}
+    supervisor = Supervisor(Launch("127.0.0.1", free_port(), tmp_path / "a.db", [], env, 300))
+    try:
+        wait_for(lambda: len(waits) == 8)
+    finally:
+        supervisor.stop()
+    assert waits == [0.5, 1.5, 3.5, 7.5, 10, 10, 0.5, 1.5]
