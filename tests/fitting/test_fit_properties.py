@@ -96,7 +96,7 @@ def test_pinned_messages_stay_and_the_record_says_what_did_not(messages, budget,
     at = {role: [m["at"] for m in messages if m["role"] == role] for role in ("user", "assistant")}
     task = at["user"][0]
     assert {task, at["user"][-1], *range(max(at["assistant"], default=0), len(messages))} <= {*kept}
-    assert all(kept[m["at"]] == m for m in messages if m["role"] in ("system", "developer"))
+    assert all(kept[m["at"]] == m for m in messages if m["role"] == "system")
     assert result.task_cut == (kept[task] != messages[task])
     assert not result.task_cut or budget["truncate"] == "all"
     if cut := result.cut:

@@ -7,12 +7,12 @@ from rollfit.fitting.estimates import steady_ratio
 from rollfit.fitting.plan import ExchangeSize, Planner
 from tests.support.words import fit
 
-USUAL = ExchangeSize(total=300, instructions=0, result_saving=250, has_user=False)
+USUAL = ExchangeSize(total=300, result_saving=250, user_turns=0)
 HUGE = USUAL._replace(total=3000, result_saving=2950)
 
 
 def plan_for(exchanges):
-    planner = Planner(exchanges, cuttable=lambda _: 2900)
+    planner = Planner(exchanges, cuttable=lambda *_: 2900, from_person=True)
     return planner.plan(opening=300, high_mark=2400)
 
 
@@ -41,6 +41,13 @@ def test_the_worked_example_shortens_a_huge_exchange():
     plan = plan_for([USUAL] * 11 + [HUGE])
     assert (plan.keep_from, plan.protected) == (11, {11})
     assert (plan.size, plan.excess) == (1675, 1625)
+
+
+def test_the_worked_example_spares_a_persons_message():
+    spoken = USUAL._replace(user_turns=100)
+    plan = plan_for([spoken, *[USUAL] * 6, spoken])
+    assert (plan.keep_from, plan.spared, plan.omit_results) == (2, {0}, range(2, 5))
+    assert plan.size == 1450
 
 
 def test_the_largest_texts_lose_the_most():

@@ -60,12 +60,20 @@ def count(body):
 
 
 def fit(
-    body, window=256, truncate="all", *, counter=count, measure=measure, server_keeps=None, **limits
+    body,
+    window=256,
+    truncate="all",
+    *,
+    counter=count,
+    measure=measure,
+    server_keeps=None,
+    task=None,
+    **limits,
 ):
     if isinstance(body, list):
         body = {"messages": body}
     limits.setdefault("min_reply", default_min_reply(window))
     budget = Budget(window, **limits)
     form = "completions" if "prompt" in body else "chat"
-    fitting = rules.fit(body, form, budget, truncate, measure, server_keeps=server_keeps)
+    fitting = rules.fit(body, form, budget, truncate, measure, server_keeps=server_keeps, task=task)
     return rules.run(fitting, counter)

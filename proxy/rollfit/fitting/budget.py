@@ -21,6 +21,8 @@ class Budget:
     prompt_cap: int | None = None
     response_cap: int | None = None
     observation_cap: int | None = None
+    user_observations: bool = False  # with no tool messages, that cap applies to user messages
+    compact: bool = False  # the agent shortens its own history, once it is refused
 
     def prompt_limit(self, reply: int) -> int | None:
         """The longest prompt that leaves room for `reply` tokens. None: nothing limits it."""

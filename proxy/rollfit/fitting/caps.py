@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from rollfit.core.wire import Json
 from rollfit.fitting import texts
-from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Conversation
 from rollfit.fitting.texts import FLOOR, Measure
 
 
@@ -40,14 +40,23 @@ def cap_texts(message: Json, cap: int, measure: Measure) -> Json:
     return texts.rewrite(message, lambda text: texts.shorten(text, cap, measure))
 
 
-def cap_observations(messages: list[Json], cap: int, measure: Measure) -> list[Json]:
-    """The messages with each tool result cut to `cap` tokens, over all of its texts."""
-    return [_cap_observation(message, cap, measure) for message in messages]
+def cap_observations(
+    conversation: Conversation, cap: int, measure: Measure, *, from_user: bool
+) -> list[Json]:
+    """The messages with each observation cut to `cap` tokens, over all of its texts.
+
+    Those are the tool results. If there are none, `from_user` makes them the later user messages.
+    """
+    messages = list(conversation.messages)
+    positions = [at for at, message in enumerate(messages) if message.get("role") in RESULT_ROLES]
+    if from_user and not positions:
+        positions = conversation.later_user_messages()
+    for position in positions:
+        messages[position] = _cap_observation(messages[position], cap, measure)
+    return messages
 
 
 def _cap_observation(message: Json, cap: int, measure: Measure) -> Json:
-    if message.get("role") not in RESULT_ROLES:
-        return message
     if texts.size(message, measure) <= cap:
         return message
     sizes = text_sizes([message], measure)

@@ -1,14 +1,15 @@
 """Fit a chat request: count it, try ever shorter versions, and forward the best that was tried."""
 
-from collections.abc import Generator
-from itertools import chain
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
 
+from rollfit.core.record import Task
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_observations
 from rollfit.fitting.counts import Count, exact
 from rollfit.fitting.estimates import Calibration, measure_by_characters
-from rollfit.fitting.exchanges import Conversation, chars_by_source
+from rollfit.fitting.exchanges import Conversation, chars_by_source, is_message_list
+from rollfit.fitting.opening import bare_opening
 from rollfit.fitting.result import Counts, Fitting, Unfit, clamp_reply
 from rollfit.fitting.terms import Terms
 from rollfit.fitting.texts import Measure
@@ -22,8 +23,8 @@ class _Servable(NamedTuple):
     tokens: int
 
 
-def fit_chat(body: Json, terms: Terms, measure: Measure | None) -> Fitting:
-    if not _is_message_list(body.get("messages")):
+def fit_chat(body: Json, terms: Terms, measure: Measure | None, task: Task | None) -> Fitting:
+    if not is_message_list(body.get("messages")):
         return clamp_reply(body, terms, counts=None)  # for upstream to refuse, in its own words
 
     asked = terms.after_server_cut((yield body))
@@ -35,34 +36,32 @@ def fit_chat(body: Json, terms: Terms, measure: Measure | None) -> Fitting:
     if measure is None:
         characters = sum(chars_by_source(body).values())
         measure = measure_by_characters(asked, characters)
-    return (yield from _fit_by_cutting(body, asked, terms, measure))
+    conversation = Conversation.of(body["messages"], task)
+    return (yield from _fit_by_cutting(body, conversation, asked, terms, measure))
 
 
-def _is_message_list(value: Any) -> TypeGuard[list[Json]]:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(message, dict) for message in value)
-
-
-def _fit_by_cutting(body: Json, asked: Count, terms: Terms, measure: Measure) -> Fitting:
-    messages = body["messages"]
+def _fit_by_cutting(
+    body: Json, conversation: Conversation, asked: Count, terms: Terms, measure: Measure
+) -> Fitting:
+    messages = conversation.messages
     count: Count | None = asked
 
     # The observation cap applies whether or not the prompt fits. All other cuts start from here.
-    if terms.budget.observation_cap:
-        messages = cap_observations(messages, terms.budget.observation_cap, measure)
+    if cap := terms.budget.observation_cap:
+        from_user = terms.budget.user_observations
+        messages = cap_observations(conversation, cap, measure, from_user=from_user)
         if messages != body["messages"]:
+            conversation = conversation._replace(messages=messages)
             count = terms.after_server_cut((yield body | {"messages": messages}))
     if count is None and terms.budget.high_mark is None:
         return clamp_reply(body, terms, counts=None)  # nothing says that it is too long
 
     servable = []
-    if terms.leaves_token(count):
+    if terms.can_serve(count):
         servable.append(_Servable(Candidate.whole(messages), count))
 
     first_turn_too_long = False
     if not terms.leaves_reply(count):
-        conversation = Conversation.of(messages)
         first_turn_too_long = not conversation.exchanges
         servable += yield from _try_cuts(body, conversation, count, terms, measure)
 
@@ -70,6 +69,7 @@ def _fit_by_cutting(body: Json, asked: Count, terms: Terms, measure: Measure) ->
         return Unfit(terms.limit, (asked,), first_turn_too_long)
 
     best, tokens = _choose(servable, terms)
+    user_text_cut = best.changes_any(conversation.later_user_messages(), body["messages"])
     cut = None
     if best.messages != body["messages"]:
         cut = best.describe(body["messages"])
@@ -81,6 +81,7 @@ def _fit_by_cutting(body: Json, asked: Count, terms: Terms, measure: Measure) ->
         cut=cut,
         task_cut=best.task_cut,
         first_turn_too_long=first_turn_too_long,
+        user_text_cut=user_text_cut,
     )
 
 
@@ -97,23 +98,36 @@ def _try_cuts(
     calibration = Calibration(exact(opening), exact(with_first_exchange), exact(count))
     trimmer = Trimmer(conversation, measure, calibration)
 
-    # No cut of the history helps an opening that is itself too long.
-    searches = []
-    if opening is None or terms.leaves_token(opening):
-        searches.append(trimmer.history_cuts(high_mark))
-    if terms.truncate == "all":
-        searches.append(trimmer.task_cuts(high_mark))
+    def search(candidates: Iterable[Candidate]) -> Generator[Json, Count | None, bool]:
+        """Whether one of these leaves room for the reply."""
+        for candidate in candidates:
+            if candidate.messages == conversation.messages:
+                continue  # already counted
+            tokens = terms.after_server_cut((yield body | {"messages": candidate.messages}))
+            if terms.can_serve(tokens):
+                servable.append(_Servable(candidate, tokens))
+            if terms.leaves_reply(tokens):
+                return True
+        return False
 
-    whole = Candidate.whole(conversation.messages)
-    for candidate in chain(*searches):
-        if candidate.kept == whole.kept:
-            continue  # already counted
-        tokens = terms.after_server_cut((yield body | {"messages": candidate.messages}))
-        if terms.leaves_token(tokens):
-            servable.append(_Servable(candidate, tokens))
-        if terms.leaves_reply(tokens):
-            break
+    # No cut of the history helps an opening that is itself too long.
+    if _may_fit(opening, terms) and (yield from search(trimmer.history_cuts(high_mark))):
+        return servable
+    if terms.truncate != "all":
+        return servable
+
+    bare = opening
+    if conversation.demonstrations:
+        bare = yield body | {"messages": list(bare_opening(conversation).values())}
+        cuts = trimmer.demonstration_cuts(high_mark, exact(bare))
+        if _may_fit(bare, terms) and (yield from search(cuts)):
+            return servable
+    yield from search(trimmer.task_cuts(high_mark, exact(bare)))
     return servable
+
+
+def _may_fit(opening: Count | None, terms: Terms) -> bool:
+    return opening is None or terms.can_serve(opening)
 
 
 def _count_start(
@@ -123,10 +137,10 @@ def _count_start(
 
     These measure the template and are never sent to generate, so the server's cut is not applied.
     """
-    messages, opening, exchanges = conversation
+    messages, exchanges = conversation.messages, conversation.exchanges
     if not exchanges:
         return whole, None
-    alone = yield body | {"messages": messages[: opening.stop]}
+    alone = yield body | {"messages": messages[: conversation.opening.stop]}
     with_first_exchange = yield body | {"messages": messages[: exchanges[0].stop]}
     return alone, with_first_exchange
 

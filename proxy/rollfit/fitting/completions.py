@@ -35,7 +35,7 @@ def fit_completions(body: Json, terms: Terms) -> Fitting:
         # A bare prompt has no history to tell from its task, so only `all` may cut it.
         if terms.truncate == "all" and not terms.leaves_reply(count):
             prompt, count = yield from _shorten(body, prompt, count, terms)
-        if terms.leaves_token(count):
+        if terms.can_serve(count):
             kept.append(prompt)
             forwarded.append(count)
 

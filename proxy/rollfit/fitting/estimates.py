@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rollfit.fitting import texts
 from rollfit.fitting.caps import text_sizes
 from rollfit.fitting.counts import TOO_MANY, Count
-from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Conversation
+from rollfit.fitting.exchanges import RESULT_ROLES, Conversation
 from rollfit.fitting.plan import ExchangeSize
 from rollfit.fitting.texts import FLOOR, OMITTED, Measure
 
@@ -32,6 +32,9 @@ _ASSUMED_DENSITY = 1 / 3
 USUAL_OVERHEAD = 8
 # More than this is something that only the first exchange has, such as an image.
 _MOST_OVERHEAD = 64
+
+# A guess for an image or a sound. Were they free, old screenshots would be spared for ever.
+_MEDIA_SIZE = 256
 
 
 def steady_ratio(ratio: float) -> float:
@@ -85,40 +88,50 @@ class Estimates:
         self.scale = self._learn_scale(calibration)
 
     def exchange_size(self, exchange: range) -> ExchangeSize:
-        instructions = 0
         result_saving = 0
-        has_user = False
         for position in exchange:
-            role = self._conversation.messages[position].get("role")
-            if role in RESULT_ROLES:
+            if self._conversation.messages[position].get("role") in RESULT_ROLES:
                 result_saving += self.saving_if_omitted(position)
-            elif role in INSTRUCTION_ROLES:
-                instructions += self.message_sizes[position] + self._overhead
-            elif role == "user":
-                has_user = True
         return ExchangeSize(
             total=self._with_overhead(exchange) * self.scale,
-            instructions=instructions * self.scale,
             result_saving=result_saving * self.scale,
-            has_user=has_user,
+            # A scale below 1 comes of hidden reasoning, and no template hides a user's text.
+            user_turns=self._user_turns_size(exchange) * max(1, self.scale),
         )
 
+    def demonstration_size(self, demonstration: range) -> int:
+        """Not scaled, since the scale is learnt from the history, and this must not move."""
+        return self._text_size(demonstration) + USUAL_OVERHEAD * len(demonstration)
+
     def saving_if_omitted(self, position: int) -> int:
-        """The measured tokens saved by replacing this tool result with the marker."""
+        """The measured tokens saved by replacing this message's text with the marker."""
         return max(0, self.message_sizes[position] - self._marker_size)
 
-    def exchange_text_sizes(self, index: int) -> list[int]:
+    def exchange_text_sizes(self, index: int, with_users: bool) -> list[int]:
         """The measured size of each text of this exchange that may be shortened."""
-        messages, _, exchanges = self._conversation
-        exchange = exchanges[index]
-        return text_sizes(messages[exchange.start : exchange.stop], self._measure)
+        exchange = self._conversation.exchanges[index]
+        messages = self._conversation.messages[exchange.start : exchange.stop]
+        if not with_users:
+            messages = [message for message in messages if message.get("role") != "user"]
+        return text_sizes(messages, self._measure)
 
-    def cuttable(self, indices: frozenset[int]) -> float:
+    def cuttable(self, indices: frozenset[int], with_users: bool) -> float:
         """The most that can come out of the texts of these exchanges."""
-        return self.scale * sum(map(self._over_floor, indices))
+        return self.scale * sum(self._over_floor(index, with_users) for index in indices)
 
-    def _measure_over_floor(self, index: int) -> int:
-        return sum(max(0, size - FLOOR) for size in self.exchange_text_sizes(index))
+    def _measure_over_floor(self, index: int, with_users: bool) -> int:
+        return sum(max(0, size - FLOOR) for size in self.exchange_text_sizes(index, with_users))
+
+    def _user_turns_size(self, exchange: range) -> int:
+        size = 0
+        for position in self._conversation.user_turns(exchange):
+            message = self._conversation.messages[position]
+            size += self._overhead
+            if message.get("role") == "user":
+                size += self.message_sizes[position] + _MEDIA_SIZE * texts.media_parts(message)
+            else:
+                size += self._marker_size
+        return size
 
     def _text_size(self, positions: range) -> int:
         return sum(self.message_sizes[positions.start : positions.stop])
@@ -139,9 +152,10 @@ class Estimates:
         """Some templates leave out old reasoning or tool calls, and media has no text."""
         if not calibration.opening or not calibration.whole:
             return 1.0
-        messages, opening, exchanges = self._conversation
-        if not exchanges:
+        conversation = self._conversation
+        if not conversation.exchanges:
             return 1.0
-        estimated = self._with_overhead(range(opening.stop, len(messages)))
+        history = range(conversation.opening.stop, len(conversation.messages))
+        estimated = self._with_overhead(history)
         rendered = calibration.whole - calibration.opening
         return steady_ratio(rendered / estimated)

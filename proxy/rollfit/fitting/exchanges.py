@@ -1,8 +1,9 @@
 """The structure of a conversation: its opening, its exchanges, and whose text fills it."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
+from rollfit.core.record import Task
 from rollfit.core.wire import Json, dumps, valid_text
 from rollfit.fitting import texts
 
@@ -22,25 +23,62 @@ class Conversation(NamedTuple):
     """
 
     messages: list[Json]
-    opening: range  # all that precedes the first exchange, which includes the task
+    opening: range  # all that precedes the first exchange: the instructions and the task
     exchanges: list[range]
+    demonstrations: list[range]  # within the opening, each a question and all that answers it
+    has_results: bool  # so that user messages are a person's words, not observations
 
     @classmethod
-    def of(cls, messages: list[Json]) -> "Conversation":
-        bounds = [*_exchange_starts(messages), len(messages)]
-        exchanges = [range(start, stop) for start, stop in pairwise(bounds)]
-        return cls(messages, range(bounds[0]), exchanges)
+    def of(cls, messages: list[Json], task: Task | None) -> "Conversation":
+        users = [at for at, message in enumerate(messages) if message.get("role") == "user"]
+        task_users = users[: task.user_messages if task else 1]
+        # A greeting before the first user message belongs to the opening.
+        first_user = min(task_users, default=-1)
+        last_user = max(task_users, default=-1)
+
+        bounds = [*_exchange_starts(messages, first_user), len(messages)]
+        spans = [range(start, stop) for start, stop in pairwise(bounds)]
+        in_task = [span for span in spans if span.start < last_user]
+        exchanges = spans[len(in_task) :]
+        opening = range(bounds[len(in_task)])
+
+        prompts = [first_user, *_prompt_starts(messages, in_task)]
+        demonstrations = [range(start, stop) for start, stop in pairwise(prompts)]
+        has_results = any(message.get("role") in RESULT_ROLES for message in messages)
+        return cls(messages, opening, exchanges, demonstrations, has_results)
+
+    def later_user_messages(self) -> list[int]:
+        """The positions of the user messages outside the task."""
+        history = range(self.opening.stop, len(self.messages))
+        return [at for at in history if self.messages[at].get("role") == "user"]
+
+    def user_turns(self, exchange: range) -> list[int]:
+        """An exchange's user messages, with the replies that keep their roles alternating."""
+        positions: list[int] = []
+        reply: list[int] = []
+        for position in exchange:
+            role = self.messages[position].get("role")
+            if role == "assistant":
+                reply = [position]
+            elif role == "user":
+                positions += [*reply, position]
+                reply = []
+        return positions
 
 
-def _exchange_starts(messages: list[Json]) -> list[int]:
+def is_message_list(value: object) -> TypeGuard[list[Json]]:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(message, dict) for message in value)
+
+
+def _exchange_starts(messages: list[Json], first_user: int) -> list[int]:
     starts: list[int] = []
     called_at: dict[str, int] = {}
-    # A greeting before the first user message belongs to the opening.
-    first_user = _first_user(messages)
     for position, message in enumerate(messages):
         role = message.get("role")
         if role == "assistant":
-            if first_user is None or position > first_user:
+            if position > first_user:
                 starts.append(position)
             for call, _ in texts.functions(message):
                 called_at[str(call.get("id"))] = position
@@ -52,11 +90,20 @@ def _exchange_starts(messages: list[Json]) -> list[int]:
     return starts
 
 
-def _first_user(messages: list[Json]) -> int | None:
-    for position, message in enumerate(messages):
-        if message.get("role") == "user":
-            return position
-    return None
+def _prompt_starts(messages: list[Json], spans: list[range]) -> list[int]:
+    """Where each span's closing user messages begin. No tool call is still open there."""
+    starts = []
+    for span in spans:
+        start = None
+        for position in reversed(span):
+            role = messages[position].get("role")
+            if role == "user":
+                start = position
+            elif role not in INSTRUCTION_ROLES:
+                break
+        if start is not None:
+            starts.append(start)
+    return starts
 
 
 def chars_by_source(body: Json) -> dict[str, int]:

@@ -6,6 +6,7 @@ sent the count, or TOO_MANY if it is only known to be huge, or None if there is 
 
 from collections.abc import Callable
 
+from rollfit.core.record import Task
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
 from rollfit.fitting.budget import Budget, ReplyLimit
@@ -38,16 +39,20 @@ def fit(
     measure: Measure | None,
     *,
     server_keeps: int | None = None,
+    task: Task | None = None,
 ) -> Fitting:
     """Begin a fitting, for `step` or `run` to drive.
 
     `measure` estimates the tokens of a bare text; without it, characters choose the cut.
     `server_keeps` says that the server will itself cut each prompt to this many tokens.
+    `task` is what `find_task` gave; without it, the task is whatever precedes the first reply.
     """
+    if budget.compact:
+        truncate = "off"
     limit = ReplyLimit.of(body, form, budget)
     terms = Terms(budget, limit, truncate, server_keeps)
     if form == "chat":
-        return fit_chat(body, terms, measure)
+        return fit_chat(body, terms, measure, task)
     return fit_completions(body, terms)
 
 

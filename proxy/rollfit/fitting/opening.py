@@ -1,6 +1,7 @@
 """Cut the opening, and so the task: the last resort.
 
-The cut is made from the opening alone, so that it is the same on every turn.
+Demonstrations go first, and only then does the task itself lose text. Either cut is made from
+the opening alone, so that it is the same on every turn.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,35 @@ class Opening(NamedTuple):
     def whole(cls, conversation: Conversation, estimates: Estimates) -> "Opening":
         kept = {position: conversation.messages[position] for position in conversation.opening}
         return cls(kept, estimates.opening_size)
+
+
+def bare_opening(conversation: Conversation) -> dict[int, Json]:
+    """The opening with none of its demonstrations."""
+    kept = {position: conversation.messages[position] for position in conversation.opening}
+    for demonstration in conversation.demonstrations:
+        for position in demonstration:
+            del kept[position]
+    return kept
+
+
+def add_demonstrations(
+    bare: Opening, conversation: Conversation, high_mark: float, estimates: Estimates
+) -> Opening:
+    """The bare opening with those demonstrations that fit under the low mark, though never all.
+
+    The first is preferred, since it often carries instructions too, and then the latest.
+    """
+    first, *others = conversation.demonstrations
+    kept, size = dict(bare.kept), bare.size
+    target = low_mark(high_mark, bare.size)
+    room_for = len(others)
+    for demonstration in [first, *reversed(others)]:
+        added = estimates.demonstration_size(demonstration)
+        if room_for and size + added <= target:
+            kept |= {position: conversation.messages[position] for position in demonstration}
+            size += added
+            room_for -= 1
+    return Opening(dict(sorted(kept.items())), size)
 
 
 def cut_opening(

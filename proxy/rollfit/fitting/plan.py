@@ -18,14 +18,16 @@ replays the history exchange by exchange. Each time the size passes the *high ma
 cut that that turn was given, down to about the *low mark*. The plan is the last of those cuts.
 
 Everything rests on one rule: **a cut depends only on the exchanges up to the one that caused it.**
-A longer history therefore replays the same cuts, and differs only at its end.
+A longer history therefore replays the same cuts, and differs only at its end. The one exception is
+a conversation's first tool message, which shows that its user messages were a person's all along.
 
 A cut gives up, in this order:
 
 1. the tool results of the oldest exchanges that stay, in at most half of them;
 2. as few of the oldest exchanges as will do, though never the latest exchange or the one with the
-   latest user message;
-3. the middles of the texts of those two, only if the size is still over the high mark.
+   latest user message. Their user messages stay behind, as far as `spared` has room for them;
+3. the middles of the texts of those two, only if the size is still over the high mark. A person's
+   words are left whole if the other texts can give enough.
 
 A worked example
 ----------------
@@ -44,6 +46,10 @@ so one exchange goes. The prompts of 8 and 9 extend that of 7.
 
 Now let exchange 11 be 3,000. With all the others removed the size is still 3,300, so the plan also
 asks for 1,625 to come out of that exchange's texts.
+
+Or let exchange 0 end in a person's message, which takes 100 of its 300, and let another follow in
+exchange 7. The first stays behind when 0 is removed. That would leave 1,750, so 1 is removed too,
+and 2 to 4 lose their results, which leaves 1,450.
 """
 
 from bisect import bisect_left
@@ -51,14 +57,19 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from rollfit.fitting.spared import Spared
+
+# The most that can come out of the texts of some exchanges, with or without their user messages.
+# It is a function because it is costly, and few cuts need it.
+Cuttable = Callable[[frozenset[int], bool], float]
+
 
 class ExchangeSize(NamedTuple):
     """All that the planner knows of an exchange, in estimated tokens."""
 
     total: float
-    instructions: float  # system and developer messages, which stay when the exchange is removed
     result_saving: float  # what it loses when its tool results are replaced by the marker
-    has_user: bool
+    user_turns: float  # what its user messages take if they stay behind; 0 if it has none
 
 
 class Plan(NamedTuple):
@@ -68,8 +79,10 @@ class Plan(NamedTuple):
     keep_from: int  # exchanges before this one are removed, unless protected
     omit_results: range  # the exchanges that lose their tool results
     protected: frozenset[int]  # `made_at`, and the exchange with the latest user message by then
-    excess: float  # tokens still to come out of the texts of the protected exchanges
     size: float  # of the prompt through `made_at`, after the cut
+    excess: float = 0.0  # tokens still to come out of the texts of the protected exchanges
+    shortens_users: bool = False  # whether their user messages are among those texts
+    spared: frozenset[int] = frozenset()  # the removed exchanges whose user messages stay
 
     def removes(self, index: int) -> bool:
         return index < self.keep_from and index not in self.protected
@@ -86,78 +99,124 @@ def low_mark(high_mark: float, fixed: float) -> float:
 
 class Planner:
     def __init__(
-        self, exchanges: Sequence[ExchangeSize], cuttable: Callable[[frozenset[int]], float]
+        self, exchanges: Sequence[ExchangeSize], cuttable: Cuttable, *, from_person: bool
     ) -> None:
-        """`cuttable` gives the most that can come out of the texts of some exchanges.
-
-        It is a function because it is costly, and few cuts need it.
-        """
-        self._exchanges = exchanges
-        self._cuttable = cuttable
+        """`from_person` says that user messages are a person's words, and not observations."""
+        self.exchanges = exchanges
+        self.cuttable = cuttable
+        self.from_person = from_person
         # With running sums, the size of any cut takes constant time.
-        self._total_before = _running_sums(each.total for each in exchanges)
-        self._instructions_before = _running_sums(each.instructions for each in exchanges)
-        self._saving_before = _running_sums(each.result_saving for each in exchanges)
+        self.total_before = _running_sums(each.total for each in exchanges)
+        self.saving_before = _running_sums(each.result_saving for each in exchanges)
+        self._user_turns_before = _running_sums(each.user_turns for each in exchanges)
+        self._with_user_before = _running_sums(each.user_turns > 0 for each in exchanges)
 
     def plan(self, opening: float, high_mark: float, *, force: bool = False) -> Plan | None:
         """The last cut of the replay, if any. With `force`, the latest exchange makes one."""
+        replay = _Replay(self, opening, high_mark)
         plan = None
         size = opening
         latest_user = None
-        last = len(self._exchanges) - 1
-        for index, exchange in enumerate(self._exchanges):
+        last = len(self.exchanges) - 1
+        for index, exchange in enumerate(self.exchanges):
             size += exchange.total
-            if exchange.has_user:
+            if exchange.user_turns:
                 latest_user = index
             if size > high_mark or (force and index == last):
-                plan = self._cut(index, latest_user, opening, high_mark)
+                plan = replay.cut(index, latest_user)
                 size = plan.size
-        return plan
+        if plan is None:
+            return None
+        return plan._replace(spared=replay.spared.indices)
 
-    def _cut(self, made_at: int, latest_user: int | None, opening: float, high_mark: float) -> Plan:
+    def mean_user_turns(self, end: int) -> float:
+        """The mean over those of the exchanges before `end` that have a user message."""
+        return self._user_turns_before[end] / max(1, self._with_user_before[end])
+
+
+class _Replay:
+    """The cuts of one history, in order. Each begins where the last ended, so work is linear."""
+
+    def __init__(self, planner: Planner, opening: float, high_mark: float) -> None:
+        self._planner = planner
+        self._opening = opening
+        self._high_mark = high_mark
+        self._keep_from = 0
+        self._held: int | None = None  # before `_keep_from`, but has the latest user message
+        self.spared = Spared(from_person=planner.from_person)
+
+    def cut(self, made_at: int, latest_user: int | None) -> Plan:
         """The lightest cut of the exchanges through `made_at` that reaches the target."""
         end = made_at + 1
-        target = self._target(made_at, opening, high_mark)
-
-        def size_after(keep_from: int, omitted: int) -> float:
-            size = opening + self._instructions_before[keep_from]
-            size = size + self._total_before[end] - self._total_before[keep_from]
-            if latest_user is not None and latest_user < keep_from:
-                spared = self._exchanges[latest_user]
-                size += spared.total - spared.instructions
-            saving = self._saving_before[keep_from + omitted] - self._saving_before[keep_from]
-            return size - saving
-
-        def most_omitted(keep_from: int) -> int:
-            # Half, or a long rollout would fill the window with calls whose results are gone.
-            return (end - keep_from) // 2
-
-        keep_from = _least(made_at, lambda i: size_after(i, most_omitted(i)) <= target)
-        omitted = _least(most_omitted(keep_from), lambda n: size_after(keep_from, n) <= target)
-        size = size_after(keep_from, omitted)
-
+        target = self._target(made_at)
         protected = frozenset([made_at])
         if latest_user is not None:
             protected |= {latest_user}
 
-        excess = 0.0
-        if size > high_mark:
-            excess = size - target
-            size -= min(excess, self._cuttable(protected))
+        self._remove_exchanges(made_at, protected, target)
+        omitted = _least(self._most_omitted(end), lambda n: self._size(end, n) <= target)
+        omit_results = range(self._keep_from, self._keep_from + omitted)
+        plan = Plan(made_at, self._keep_from, omit_results, protected, self._size(end, omitted))
+        if plan.size > self._high_mark:
+            return self._shorten_texts(plan, target)
+        return plan
 
-        omit_results = range(keep_from, keep_from + omitted)
-        return Plan(made_at, keep_from, omit_results, protected, excess, size)
+    def _remove_exchanges(self, made_at: int, protected: frozenset[int], target: float) -> None:
+        end = made_at + 1
+        exchanges = self._planner.exchanges
+        mean = self._planner.mean_user_turns(end)
+        protected_size = sum(exchanges[index].total for index in protected)
 
-    def _target(self, made_at: int, opening: float, high_mark: float) -> float:
+        def remove(index: int) -> None:
+            self.spared.offer(index, exchanges[index].user_turns, mean)
+            self.spared.fit(target - self._opening, protected_size)
+
+        if self._held is not None and self._held not in protected:
+            remove(self._held)
+            self._held = None
+        while self._keep_from < made_at and self._size(end, self._most_omitted(end)) > target:
+            if self._keep_from in protected:
+                self._held = self._keep_from
+            else:
+                remove(self._keep_from)
+            self._keep_from += 1
+
+    def _shorten_texts(self, plan: Plan, target: float) -> Plan:
+        cuttable = self._planner.cuttable
+        shortens_users = True
+        if self._planner.from_person:
+            shortens_users = plan.size - cuttable(plan.protected, False) > self._high_mark
+        least = plan.size - cuttable(plan.protected, shortens_users)
+
+        # Where user messages fill the target, the latest result would be left with next to nothing.
+        target = max(target, low_mark(self._high_mark, min(least, self._high_mark)))
+        excess = plan.size - target
+        return plan._replace(size=max(least, target), excess=excess, shortens_users=shortens_users)
+
+    def _size(self, end: int, omitted: int) -> float:
+        """Of the prompt up to `end`, if this many of the exchanges that stay lose their results."""
+        planner, keep_from = self._planner, self._keep_from
+        size = self._opening + self.spared.size
+        size += planner.total_before[end] - planner.total_before[keep_from]
+        if self._held is not None:
+            size += planner.exchanges[self._held].total
+        saving = planner.saving_before[keep_from + omitted] - planner.saving_before[keep_from]
+        return size - saving
+
+    def _most_omitted(self, end: int) -> int:
+        # Half, or a long rollout would fill the window with calls whose results are gone.
+        return (end - self._keep_from) // 2
+
+    def _target(self, made_at: int) -> float:
         """The size to cut to: half an exchange over the low mark.
 
         Exchanges go whole, so a cut lands up to one exchange under its target, and this way it
         lands on the low mark on average. The latest exchange stands for a typical one, up to a
         sixteenth of the high mark, so that a huge one cannot use up the room between the marks.
         """
-        typical_exchange = min(self._exchanges[made_at].total, high_mark / 16)
-        target = low_mark(high_mark, opening) + typical_exchange / 2
-        return min(high_mark, target)
+        typical_exchange = min(self._planner.exchanges[made_at].total, self._high_mark / 16)
+        target = low_mark(self._high_mark, self._opening) + typical_exchange / 2
+        return min(self._high_mark, target)
 
 
 def _running_sums(values: Iterable[float]) -> list[float]:

@@ -30,6 +30,7 @@ class Fitted:
     cut: Cut | None = None
     task_cut: bool = False
     first_turn_too_long: bool = False
+    user_text_cut: bool = False  # a user message outside the task was removed or shortened
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ def clamp_reply(
     cut: Cut | None = None,
     task_cut: bool = False,
     first_turn_too_long: bool = False,
+    user_text_cut: bool = False,
 ) -> Fitted:
     """The last step for a body whose prompts are settled: fit its reply into what they leave."""
     limit = terms.limit
@@ -71,4 +73,6 @@ def clamp_reply(
         outcome = "clamped"
     else:
         outcome = "passed"
-    return Fitted(outcome, body | changes, limit, counts, cut, task_cut, first_turn_too_long)
+    return Fitted(
+        outcome, body | changes, limit, counts, cut, task_cut, first_turn_too_long, user_text_cut
+    )

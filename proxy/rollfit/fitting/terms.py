@@ -27,6 +27,8 @@ class Terms(NamedTuple):
         reply = self.limit.least_room(self.budget)
         return is_within(count, self.budget.prompt_limit(reply))
 
-    def leaves_token(self, count: Count | None) -> TypeGuard[int]:
-        """Whether a prompt can be served at all."""
+    def can_serve(self, count: Count | None) -> TypeGuard[int]:
+        """Whether a prompt can be served at all, which usually takes room for one token."""
+        if self.budget.compact:
+            return self.leaves_reply(count)  # a stub of a reply would not make the agent compact
         return is_within(count, self.budget.prompt_limit(1))

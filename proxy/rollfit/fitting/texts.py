@@ -73,6 +73,14 @@ def size(message: Json, measure: Measure) -> int:
     return total
 
 
+def media_parts(message: Json) -> int:
+    """How many parts of the message's content have no text, such as images."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return 0
+    return sum(not texts({"content": [part]}) for part in content)
+
+
 def texts(message: Json) -> list[str]:
     """Every text that may be cut."""
     found: list[str] = []

@@ -1,14 +1,14 @@
 """Shorter versions of a conversation, in the order in which they should be tried."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_texts, cap_to_shed
 from rollfit.fitting.estimates import Calibration, Estimates
-from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Conversation
-from rollfit.fitting.opening import Opening, cut_opening
+from rollfit.fitting.exchanges import RESULT_ROLES, Conversation
+from rollfit.fitting.opening import Opening, add_demonstrations, bare_opening, cut_opening
 from rollfit.fitting.plan import Plan, Planner
 from rollfit.fitting.texts import OMITTED, Measure
 
@@ -29,6 +29,16 @@ _TRIES = (
     _Try(0.0, force=True),  # the least that the rules allow
 )
 
+# What an assistant message has beside its content, all of which goes with that.
+_REPLY_FIELDS = (
+    "tool_calls",
+    "function_call",
+    "reasoning",
+    "reasoning_content",
+    "refusal",
+    "audio",
+)
+
 
 class Candidate(NamedTuple):
     """One version of a conversation."""
@@ -43,6 +53,10 @@ class Candidate(NamedTuple):
     @property
     def messages(self) -> list[Json]:
         return list(self.kept.values())
+
+    def changes_any(self, positions: list[int], asked: list[Json]) -> bool:
+        """Whether any of these messages was removed or shortened."""
+        return any(self.kept.get(position) is not asked[position] for position in positions)
 
     def describe(self, asked: list[Json]) -> Cut:
         """How this differs from the messages that were asked, for the record."""
@@ -74,23 +88,41 @@ class Trimmer:
         self._estimates = Estimates(conversation, measure, calibration)
         self._opening = Opening.whole(conversation, self._estimates)
         sizes = [self._estimates.exchange_size(exchange) for exchange in conversation.exchanges]
-        self._planner = Planner(sizes, self._estimates.cuttable)
+        self._planner = Planner(
+            sizes, self._estimates.cuttable, from_person=conversation.has_results
+        )
 
     def history_cuts(self, high_mark: int) -> Iterator[Candidate]:
         """Versions with the whole task: the stable cut first, then ever deeper ones."""
-        return self._candidates(high_mark, cut_task=False)
+        return self._candidates(high_mark, lambda _: self._opening)
 
-    def task_cuts(self, high_mark: int) -> Iterator[Candidate]:
-        """The same, with the opening cut too."""
-        return self._candidates(high_mark, cut_task=True)
+    def demonstration_cuts(self, high_mark: int, bare_size: int | None) -> Iterator[Candidate]:
+        """The same, with fewer demonstrations. `bare_size` counts the opening without any."""
+        bare = self._bare_opening(bare_size)
+        return self._candidates(
+            high_mark,
+            lambda mark: add_demonstrations(bare, self._conversation, mark, self._estimates),
+        )
 
-    def _candidates(self, high_mark: int, *, cut_task: bool) -> Iterator[Candidate]:
+    def task_cuts(self, high_mark: int, bare_size: int | None) -> Iterator[Candidate]:
+        """The same, with no demonstrations, and the rest of the opening cut too."""
+        bare = self._bare_opening(bare_size)
+        return self._candidates(
+            high_mark, lambda mark: cut_opening(bare, mark, self._estimates, self._measure)
+        )
+
+    def _bare_opening(self, size: int | None) -> Opening:
+        removed = sum(map(self._estimates.demonstration_size, self._conversation.demonstrations))
+        estimate = max(0, self._opening.size - removed)
+        return Opening(bare_opening(self._conversation), size or estimate)
+
+    def _candidates(
+        self, high_mark: int, opening_for: Callable[[float], Opening]
+    ) -> Iterator[Candidate]:
         previous = None
         for squeeze, force in _TRIES:
             mark = high_mark * squeeze
-            opening = self._opening
-            if cut_task:
-                opening = cut_opening(opening, mark, self._estimates, self._measure)
+            opening = opening_for(mark)
             plan = self._planner.plan(opening.size, mark, force=force)
 
             kept = opening.kept | self._history(plan)
@@ -101,26 +133,39 @@ class Trimmer:
 
     def _history(self, plan: Plan | None) -> dict[int, Json]:
         """The messages after the opening, as the plan leaves them, by position."""
-        messages, opening, exchanges = self._conversation
+        messages = self._conversation.messages
         if plan is None:
-            return dict(enumerate(messages[opening.stop :], opening.stop))
+            start = self._conversation.opening.stop
+            return dict(enumerate(messages[start:], start))
 
-        kept = {}
+        kept: dict[int, Json] = {}
         cap = self._text_cap(plan)
-        for index, exchange in enumerate(exchanges):
-            removed = plan.removes(index)
+        for index, exchange in enumerate(self._conversation.exchanges):
+            if index in plan.spared:
+                kept.update(self._user_turns(exchange))
+            if plan.removes(index):
+                continue
             for position in exchange:
                 message = messages[position]
                 role = message.get("role")
-                if removed and role not in INSTRUCTION_ROLES:
-                    continue
+                may_shorten = index in plan.protected and (role != "user" or plan.shortens_users)
                 if role in RESULT_ROLES and index in plan.omit_results:
                     if self._estimates.saving_if_omitted(position) > 0:
                         message = message | {"content": OMITTED}
-                elif cap is not None and index in plan.protected:
+                elif cap is not None and may_shorten:
                     message = cap_texts(message, cap, self._measure)
                 kept[position] = message
         return kept
+
+    def _user_turns(self, exchange: range) -> Iterator[tuple[int, Json]]:
+        """What stays of a removed exchange: its user messages, with the marker for a reply."""
+        for position in self._conversation.user_turns(exchange):
+            message = self._conversation.messages[position]
+            if message.get("role") == "assistant":
+                plain = {key: value for key, value in message.items() if key not in _REPLY_FIELDS}
+                if plain != message or self._estimates.saving_if_omitted(position) > 0:
+                    message = plain | {"content": OMITTED}
+            yield position, message
 
     def _text_cap(self, plan: Plan) -> int | None:
         """The cap on each text of the plan's protected exchanges, if they need one."""
@@ -128,6 +173,6 @@ class Trimmer:
             return None
         sizes = []
         for index in plan.protected:
-            sizes += self._estimates.exchange_text_sizes(index)
+            sizes += self._estimates.exchange_text_sizes(index, plan.shortens_users)
         measured_excess = plan.excess / self._estimates.scale
         return cap_to_shed(sizes, measured_excess)
