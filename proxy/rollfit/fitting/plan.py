@@ -127,7 +127,7 @@ class Planner:
                 size = plan.size
         if plan is None:
             return None
-        return plan._replace(spared=replay.spared.indices)
+        return plan._replace(spared=replay.spared.exchanges)
 
     def mean_user_turns(self, end: int) -> float:
         """The mean over those of the exchanges before `end` that have a user message."""
