@@ -52,6 +52,9 @@ class Settings(BaseSettings):
         "cut the prompt rather than leave a reply less (default: 256, or an eighth of the window)"
     )
     max_observation_tokens: int | None = _optional("cap on each tool result", least=FLOOR)
+    user_observations: bool = Field(
+        False, description="that cap is also for user messages, where there are no tool messages"
+    )
     truncate: Truncate = Field("all", description="what may be cut; history spares the task")
 
     sampling: Annotated[dict[str, Any] | None, NoDecode] = _text(
@@ -59,8 +62,9 @@ class Settings(BaseSettings):
     )
     require_open: bool = Field(False, description="serve only rollouts that the trainer opened")
 
-    on_overflow: Literal["placeholder", "error"] = Field(
-        "placeholder", description="the answer to a prompt that cannot fit"
+    on_overflow: Literal["placeholder", "error", "compact"] = Field(
+        "placeholder",
+        description="the answer to a prompt that cannot fit; compact is the error, with no cuts",
     )
     on_bad_request: Literal["placeholder", "error"] = Field(
         "placeholder", description="the answer to any other 400 from upstream"
@@ -120,6 +124,8 @@ class Settings(BaseSettings):
             self.max_prompt_tokens,
             self.max_response_tokens,
             self.max_observation_tokens,
+            user_observations=self.user_observations,
+            compact=self.on_overflow == "compact",
         )
 
     @property
@@ -128,8 +134,8 @@ class Settings(BaseSettings):
             trainer=self.trainer,
             window=self.max_model_len,
             prompt_cap=self.max_prompt_tokens,
-            cuts_tasks=self.truncate == "all",
-            answers_with_errors="error" in (self.on_overflow, self.on_bad_request),
+            cuts_tasks=self.truncate == "all" and self.on_overflow != "compact",
+            answers_with_errors={self.on_overflow, self.on_bad_request} != {"placeholder"},
         )
 
     @field_validator("upstream", mode="before")

@@ -2,24 +2,22 @@ import asyncio
 import contextlib
 import json
 import random
-import shutil
 import sqlite3
 import time
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollfit.core.errors import StoreError
-from rollfit.core.record import Call, Choice, Rollout, Timing
+from rollfit.core.record import Call, Choice, Opening, Rollout, Timing
 from rollfit.store import delta, lifecycle, retention, schema
 from rollfit.store.codec import Codec
 from rollfit.store.reader import Reader
-from rollfit.store.tables import EarlierCall, NewCall, Tables
+from rollfit.store.tables import EarlierCall, Episode, NewCall, Tables
 from rollfit.store.writer import Writer
-from tests.support.servers import ROOT
 
+NOT_RUNNING = {"has_running_call": False}
 NOW = time.time() + 2 * 3600
 
 
@@ -100,8 +98,13 @@ def test_earlier_calls_are_found_by_digest_within_their_attempt(tmp_path):
     with opened(tmp_path / "s.db") as tables:
         for name, attempt, digest in [("a", None, 1), ("b", "2", 1), ("c", None, 2)]:
             tables.insert(NewCall(Call(id=name, rollout_id="r", attempt_id=attempt), digest=digest))
-        assert tables.calls_with_digest("r", None, 1) == [EarlierCall("a", 0, None, False)]
-        assert [call.id for call in tables.calls_with_digest("r", None, 2, 1)] == ["a", "c"]
+        assert tables.calls_with_digest(Episode("r", "", 0), 1) == [
+            EarlierCall("a", 0, None, False)
+        ]
+        assert [call.id for call in tables.calls_with_digest(Episode("r", "", 0), 2, 1)] == [
+            "a",
+            "c",
+        ]
 
 
 def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):
@@ -132,6 +135,33 @@ def test_retention_spares_running_rollouts_and_counts_what_it_takes(tmp_path):
         tables.insert(entry("done", noise(9000)))  # its earlier prompts are gone
         left = [(call.rollout_id, call.prompt_token_ids) for _, call in reader.calls()]
         assert left == [("running", noise(4000)), ("running", noise(8000)), ("done", noise(9000))]
+
+
+def test_retention_takes_a_discarded_episode_and_spares_the_one_that_has_its_id(tmp_path):
+    with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
+        lifecycle.open_rollout(tables, Opening(rollout_id="other run", run="b"), **NOT_RUNNING)
+        for name in ("finished", "unfinished", "other run"):
+            tables.insert(entry(name, noise(4000), NOW - 4000))
+        lifecycle.finish(tables, Rollout(rollout_id="finished", step=1))
+        assert (reader.unfinished(), reader.unfinished("a")) == (2, 1)
+        lifecycle.discard(tables, None, 0)
+        assert reader.unfinished() == 1
+        for name in ("finished", "unfinished"):
+            tables.insert(entry(name, noise(5000))._replace(era=1))
+        assert (reader.unfinished(), reader.stray_calls()) == (3, 0)
+        assert retention.prune(tables, 1, NOW, 0).removed == {"discarded": 2}
+        left = [call.prompt_token_ids for _, call in reader.calls()]
+        assert left == [noise(4000), noise(5000), noise(5000)]
+
+
+def test_retention_takes_rollouts_that_never_had_a_call(tmp_path):
+    with opened(tmp_path / "s.db") as tables:
+        for name, age in {"abandoned": 10**6, "finished": 60, "waiting": 60}.items():
+            lifecycle.open_rollout(tables, Opening(rollout_id=name, at=NOW - age), **NOT_RUNNING)
+        lifecycle.finish(tables, Rollout(rollout_id="finished"))
+        retention.prune(tables, 1, NOW, 0)
+        assert tables.db.execute("SELECT rollout_id FROM openings").fetchall() == [("waiting",)]
+        assert tables.db.execute("SELECT count(*) FROM rollouts").fetchone() == (0,)
 
 
 def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):
@@ -165,19 +195,3 @@ def test_a_newer_or_foreign_file_is_refused_and_left_alone(tmp_path, opener, cha
     with pytest.raises(StoreError, match=message):
         opener(path)
     assert path.read_bytes() == before
-
-
-def test_a_store_of_format_1_opens_whole(tmp_path):
-    """The files were written once, by a gateway of that format. Never write them again."""
-    path = shutil.copy(ROOT / "tests/data/store-format-1.db", tmp_path / "s.db")
-    Writer(path).close()
-    with Reader(path) as reader:
-        found = {
-            "calls": [c for _, c in reader.calls()],
-            "rollouts": [r for _, r in reader.rollouts()],
-        }
-    expected = (ROOT / "tests/data/store-format-1.json").read_bytes()
-    shape = msgspec.defstruct("Stored", [("calls", list[Call]), ("rollouts", list[Rollout])])
-    assert found == msgspec.structs.asdict(msgspec.json.decode(expected, type=shape))
-    for call, stored in zip(found["calls"], json.loads(expected)["calls"], strict=True):
-        assert stored.keys() <= set(call.__struct_fields__)

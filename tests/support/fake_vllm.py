@@ -10,6 +10,7 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
     text, tool_calls, reasoning    the reply; tool_calls is [{"name": ..., "arguments": "..."}]
     tokens                         the length of the default reply (4), which the limit may cut
     token_ids, logprobs, finish_reason, completion_tokens, prompt_tokens    replace the true ones
+    stop_reason                    the stop string or token that ended it
     no_ids                         leave the ids out, as a gateway might
     status, body, headers          answer with this instead
     events                         stream these `data:` payloads instead
@@ -83,6 +84,8 @@ class Fake:
             messages,
             tools=body.get("tools"),
             chat_template=self.config["chat_template"],
+            **{name: body[name] for name in ["reasoning_effort"] if name in body},
+            **body.get("chat_template_kwargs", {}),
             tokenize=False,
             add_generation_prompt=body.get("add_generation_prompt", True),
             continue_final_message=body.get("continue_final_message", False),
@@ -120,6 +123,8 @@ class Fake:
 
     def choice(self, body, script, index, ids, pieces, logprobs, calls, finish, field="message"):
         choice = {"index": index, "finish_reason": finish, "logprobs": None}
+        if finish and "stop_reason" in script:
+            choice["stop_reason"] = script["stop_reason"]
         as_ids = body.get("return_tokens_as_token_ids")
         tokens = [f"token_id:{i}" if as_ids else self.decode(i) for i in ids]
         if "messages" in body:

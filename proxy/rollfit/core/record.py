@@ -21,6 +21,7 @@ DropReason = Literal[
 ]
 CutBy = Literal["request", "response_cap", "window", "server"]
 Mode = Literal["train", "val", "judge"]  # of a call
+CountedBy = Literal["local", "server"]
 RolloutMode = Literal["train", "val"]
 Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
@@ -127,7 +128,7 @@ class Call(Struct, frozen=True, kw_only=True):
     window: int | None = None
     prompt_cap: int | None = None
     response_cap: int | None = None
-    counted_by: Literal["local", "server"] | None = None
+    counted_by: CountedBy | None = None
     prompt_tokens_original: int | None = None
     prompt_tokens: int | None = None  # as forwarded; None if nothing was
     reply_tokens: int = 0

@@ -67,6 +67,12 @@ class Generation(Struct, frozen=True, gc=False):
     def has_output(self) -> bool:
         return bool(self.token_ids or self.logprobs or self.passages or self.tool_calls)
 
+    @property
+    def has_a_logprob_per_token(self) -> bool:
+        if self.token_ids is None:
+            return bool(self.logprobs)
+        return len(self.logprobs) == len(self.token_ids)
+
     def joined(self, kind: PassageKind) -> str:
         return "".join([passage.text for passage in self.passages if passage.kind == kind])
 

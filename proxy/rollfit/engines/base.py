@@ -27,6 +27,8 @@ class Card(NamedTuple):
 
     tokenizer: str | None = None  # a hub id, or a path on the server
     window: int | None = None
+    base_model: str | None = None  # what was loaded: the same for its aliases and its adapters
+    is_adapter: bool = False
 
 
 class Post(NamedTuple):
@@ -118,6 +120,14 @@ class Engine(ABC):
     @abstractmethod
     def flaw(self, reply: Reply) -> Drop | None:
         """A fault of this engine's own that makes a finished reply no sample."""
+
+    @abstractmethod
+    def may_hide_abort(self, request: ModelRequest) -> bool:
+        """Whether `tool_calls` with no end token, no stop and no limit reached means an abort."""
+
+    @abstractmethod
+    def forces_tokens(self, body: Json, reply: Reply) -> bool:
+        """Whether a grammar or a budget, and not the model, may have chosen some of the tokens."""
 
     @abstractmethod
     def classify(

@@ -2,10 +2,13 @@
 
 import zlib
 
+from msgspec.structs import replace
+
 from rollfit.core import request, sampling
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
 from rollfit.gateway.heavy import in_thread_if_heavy
+from rollfit.gateway.models import Models
 from rollfit.gateway.stages import Arrival, Asked, Received
 
 
@@ -22,7 +25,21 @@ async def translate(arrival: Arrival, received: Received, engine: Engine) -> Ask
     body, notes = await in_thread_if_heavy(received.size, api.read, document, engine.own_fields)
     if arrival.pin is not None:
         body = sampling.pinned(body, arrival.pin, engine.sampling_fields)
-    return Asked(arrival, received, ModelRequest(api.form, body, received.is_strict_json), notes)
+    model_request = ModelRequest(api.form, body, received.is_strict_json)
+    return Asked(arrival, received, model_request, received.model_name, notes)
+
+
+def for_its_model(asked: Asked, models: Models) -> Asked:
+    """Harnesses have model names built in, and the trainer knows better."""
+    name = asked.arrival.opened_model
+    if name is None or not models.stands_in_for(name, asked.model_name):
+        return asked
+    return replace(
+        asked,
+        request=asked.request.with_body(asked.request.body | {"model": name}),
+        model_name=name,
+        notes=(*asked.notes, "model_replaced"),
+    )
 
 
 def digest_of_size(size: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from rollfit.core.record import Task
 from rollfit.gateway.breaker import Loss
 from rollfit.gateway.stages import Arrival
 
@@ -13,9 +14,11 @@ _MOST_ATTEMPTS = 32_768
 
 @dataclass(slots=True)
 class AttemptMemory:
+    tasks: tuple[Task, ...] | None = None  # until the store has been asked
     has_turn: bool = False
     placeholders: int = 0
     refusals: int = 0
+    latest_refused: int = 0  # a bit for each of its latest calls
     loss: Loss | None = None
     prompts: tuple[tuple[int, int], ...] = ()  # digests of the latest, as forwarded and as asked
 

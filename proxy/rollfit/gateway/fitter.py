@@ -4,17 +4,24 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
+
 from rollfit.core.drop import DropError, failure
-from rollfit.core.record import Note
+from rollfit.core.record import CountedBy, Note
 from rollfit.fitting import fit as rules
 from rollfit.fitting.budget import Budget
-from rollfit.fitting.fit import Fitted, Fitting, Truncate
+from rollfit.fitting.fit import Fit, Fitted, Fitting, Truncate
+from rollfit.gateway import adapting
 from rollfit.gateway.counting import count_locally, count_on_server
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked, Prepared, Send
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.client import Upstream, UpstreamError
+
+
+class _NoFirstCountError(Exception):
+    """The server failed before anything was known, so the call itself can find the fault."""
 
 
 class Fitter:
@@ -33,15 +40,17 @@ class Fitter:
         server_fault = None
         for way in ways:
             try:
-                if prepared := await way(asked, model):
-                    return prepared
+                for version in adapting.versions(asked):
+                    if prepared := await way(version, model):
+                        return prepared
+            except _NoFirstCountError:
+                continue
             except UpstreamError as error:
                 server_fault = error
         if server_fault:  # in the middle of a fit, so an overflow would blame the agent for it
             raise DropError(failure("upstream_error", str(server_fault)))
-        budget = _budget(asked, model)
-        fit = rules.fit_uncounted(asked.request.body, asked.request.form, budget)
-        return Prepared(model, budget, fit, counted_by=None)
+        fit = rules.fit_uncounted(asked.request.body, asked.request.form, _budget(asked, model))
+        return _prepared(asked, model, fit, counted_by=None)
 
     async def refit(self, asked: Asked, model: Model) -> Prepared:
         """After an overflow, count on the server. The numbers in its error are no guide."""
@@ -58,10 +67,16 @@ class Fitter:
         fit = replace(fit, body=body, limit=replace(fit.limit, tokens=None))
         if fit.outcome == "passed":
             fit = replace(fit, outcome="clamped")
-        return Prepared(model, prepared.budget, fit, prepared.counted_by)
+        return structs.replace(prepared, fit=fit)
 
     async def count(self, asked: Asked, model: Model) -> int | None:
-        """The prompt as asked, uncut."""
+        """The prompt as it would be served, uncut."""
+        for version in adapting.versions(asked):
+            if count := await self._count(version, model):
+                return count
+        return None
+
+    async def _count(self, asked: Asked, model: Model) -> int | None:
         form, body = asked.request.form, asked.request.body
         size = asked.received.size
         local = await in_thread_if_heavy(size, count_locally, model.counter, form, body)
@@ -105,7 +120,7 @@ class Fitter:
         count = partial(count_locally, model.counter, asked.request.form)
         fitting = self._fitting(asked, model)
         fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
-        return _if_counted(Prepared(model, _budget(asked, model), fit, "local"))
+        return _if_counted(_prepared(asked, model, fit, "local"))
 
     async def _fit_by_server(self, asked: Asked, model: Model) -> Prepared | None:
         fitting = self._fitting(asked, model)
@@ -117,11 +132,11 @@ class Fitter:
                 count = await count_on_server(self._upstream, asked, model, wanted)
             except UpstreamError:
                 if is_first:
-                    return None  # nothing is known yet, so the call itself will find the fault
+                    raise _NoFirstCountError from None
                 raise
             is_first = False
             wanted = await step(count)
-        return _if_counted(Prepared(model, _budget(asked, model), wanted, "server"))
+        return _if_counted(_prepared(asked, model, wanted, "server"))
 
     def _fitting(self, asked: Asked, model: Model) -> Fitting:
         budget = _budget(asked, model)
@@ -136,11 +151,15 @@ class Fitter:
             self._warnings.once("observations", f"{message} Give --tokenizer to make it exact.")
         body, form = asked.request.body, asked.request.form
         kept = model.engine.prompt_tokens_kept(body)
-        return rules.fit(body, form, budget, truncate, measure, server_keeps=kept)
+        return rules.fit(body, form, budget, truncate, measure, server_keeps=kept, task=asked.task)
 
 
 def _budget(asked: Asked, model: Model) -> Budget:
     return model.budget_for(asked.arrival.identity.mode)
+
+
+def _prepared(asked: Asked, model: Model, fit: Fit, counted_by: CountedBy | None) -> Prepared:
+    return Prepared(model, _budget(asked, model), fit, counted_by, asked.adaptations)
 
 
 def _if_counted(prepared: Prepared) -> Prepared | None:

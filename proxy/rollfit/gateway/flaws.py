@@ -12,6 +12,15 @@ def aborted() -> Drop:
     return failure("aborted", message)
 
 
+def aborted_in_a_tool_call() -> Drop:
+    message = (
+        "Upstream's reply has a tool call, but stops before its limit with no end token: it was "
+        "aborted, as for a weight update. Send it again. If vLLM has a max_new_tokens of its own, "
+        "give rollfit that as --max-response-tokens."
+    )
+    return failure("aborted", message)
+
+
 def empty() -> Drop:
     return failure("bad_output", "Upstream's reply had no tokens. See its log.")
 

@@ -14,11 +14,11 @@ from rollfit.core.gather import gather
 from rollfit.core.record import Call, DropReason, Note
 from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
-from rollfit.gateway import asking, overflow, resends
+from rollfit.gateway import adapting, asking, overflow, resends
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import Gate, shutting_down
 from rollfit.gateway.headers import id_headers, outcome_headers
-from rollfit.gateway.models import Model, Models
+from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent, Outbox
 from rollfit.gateway.placeholders import placeholder_for
 from rollfit.gateway.record import make_record
@@ -28,6 +28,7 @@ from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.sending import Sending
 from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
+from rollfit.gateway.tasks import Tasks
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
 
@@ -44,6 +45,7 @@ class Services:
     fitter: Fitter
     gate: Gate
     rollouts: Rollouts
+    tasks: Tasks
     refusals: Refusals
     retries: Retries
     recorder: Recorder
@@ -107,6 +109,8 @@ class Flow:
         except HttpError as error:
             reason = _REASON_BY_STATUS.get(error.status, "bad_request")
             raise DropError(own_drop(reason, error)) from None
+        asked = asking.for_its_model(asked, self._services.models)
+        asked = await self._services.tasks.with_task(asked)
         self._advance(asked=asked)
         return asked
 
@@ -140,6 +144,7 @@ class Flow:
             self._advance(paused_seconds=self._progress.paused_seconds + waited)
 
     async def _prepare(self, asked: Asked) -> None:
+        asked = adapting.adapted(asked, resends.adaptations(self._progress.sends))
         if overflowed := resends.overflowed(self._progress.sends):
             prepared = await self._refit(asked, overflowed)
         else:
@@ -161,7 +166,7 @@ class Flow:
         return second
 
     async def _model(self, asked: Asked) -> Model:
-        model = await self._services.models.get(asked.received.model_name, self._arrival.headers)
+        model = await self._services.models.get(asked.model_name, self._arrival.headers)
         self._advance(model=model)
         return model
 
@@ -188,6 +193,8 @@ class Flow:
             # The agent has its whole text, so it may go on; only the record is no sample.
             await self._deliver(send.reply, drop)
         else:
+            if drop.error.status == 404 and send and send.prepared.model.label == UNLISTED:
+                drop = self._services.models.with_served_names(drop)
             await self._fail(drop, drop.error, self._fragment)
 
     async def _refuse(self, drop: Drop) -> None:

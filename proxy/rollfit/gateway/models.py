@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from rollfit import engines
-from rollfit.core.record import Mode
+from rollfit.core.drop import Drop
+from rollfit.core.errors import HttpError
+from rollfit.core.record import CountedBy, Mode
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.gateway import discovery
@@ -21,12 +22,14 @@ from rollfit.upstream.keys import key_headers
 
 UNLISTED = "unknown"  # the metrics label of a name that the server does not list
 _LOAD_PATIENCE = 30  # seconds that calls wait for a tokenizer which the server could stand in for
+_MOST_NAMES_SHOWN = 10
 _FRESH = 0.25  # seconds for which a list of models is trusted to lack a name
 
 
 @dataclass(slots=True, eq=False)
 class Model:
     label: str
+    card: Card
     budget: Budget
     engine: Engine
     loading: Loading | None
@@ -46,12 +49,30 @@ class Model:
         return None
 
     @property
+    def _trusted_counter(self) -> LocalCounter | None:
+        """After a mismatch, the tokenizer here may not be the server's."""
+        return None if self.prefer_server else self.counter
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens with which it may end a reply. Empty if they are not known."""
+        counter = self._trusted_counter
+        return counter.end_ids if counter else frozenset()
+
+    def knows_ids(self, ids: list[int]) -> bool:
+        """False only where one of them is sure to be outside its vocabulary."""
+        if min(ids) < 0:
+            return False
+        counter = self._trusted_counter
+        return counter is None or max(ids) < counter.vocabulary_size
+
+    @property
     def settled(self) -> bool:
         impatient = self.patient_until is not None and time.monotonic() >= self.patient_until
         return self.loading is None or self.loading.done() or impatient
 
     @property
-    def counted_by(self) -> Literal["local", "server"] | None:
+    def counted_by(self) -> CountedBy | None:
         if self.server_counts and (self.prefer_server or not self.counter):
             return "server"
         return "local" if self.counter else None
@@ -117,6 +138,34 @@ class Models:
             patience = model.patient_until and model.patient_until - time.monotonic()
             await asyncio.wait([model.loading], timeout=patience)
         return model
+
+    def stands_in_for(self, opened: str, name: str | None) -> bool:
+        """Whether an opened rollout's model is called in place of the one that the agent named.
+
+        Another listed model is a judge or a helper, unless it is the adapter's own frozen base.
+        """
+        if name == opened:
+            return False
+        named = self._listed.get(name or "")
+        if named is None:
+            return True
+        own = self._listed.get(opened)
+        if own is None or not own.card.is_adapter or named.card.is_adapter:
+            return False
+        return named.card.base_model == own.card.base_model
+
+    def with_served_names(self, drop: Drop) -> Drop:
+        """For the 404 of a name that upstream does not list."""
+        names = list(self._listed)
+        if not names:
+            return drop
+        shown = ", ".join(f"`{name}`" for name in names[:_MOST_NAMES_SHOWN])
+        if len(names) > _MOST_NAMES_SHOWN:
+            shown += f" and {len(names) - _MOST_NAMES_SHOWN} more"
+        remedy = f"Upstream serves {shown}. Name one of them, or open the rollout with its `model`."
+        message = f"{drop.error.message} {remedy}"
+        error = HttpError(404, message, code="model_not_found", param="model")
+        return Drop(drop.reason, error, f"{drop.cause} {remedy}")
 
     async def refresh(
         self, headers: Mapping[str, str] | None = None, *, anew: bool = False
@@ -193,7 +242,7 @@ class Models:
             patient_until = time.monotonic() + _LOAD_PATIENCE
         self._on_model(label)
         self._announce(label, card, budget)
-        return Model(label, budget, self.engine, loading, patient_until)
+        return Model(label, card, budget, self.engine, loading, patient_until)
 
     def _announce(self, label: str, card: Card, budget: Budget) -> None:
         if budget.window is None:

@@ -29,13 +29,21 @@ def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str)
         problem = drop.error.message
     else:
         tokens = asked_tokens or budget.window + 1
-        context_length = budget.window
-        # To an agent that compacts its history, the prompt cap is the length when it binds.
-        if budget.prompt_cap and budget.prompt_cap < tokens < budget.window:
-            context_length = budget.prompt_cap
+        context_length = _limit_that_binds(tokens, budget.window, budget)
         problem = (
             f"This model's maximum context length is {context_length} tokens. However, your "
             f"messages resulted in {tokens} tokens. Please reduce the length of the messages."
         )
     message = f"{problem} (context_length_exceeded) {remedy}".rstrip()
     return HttpError(400, message, code="context_length_exceeded", param="messages")
+
+
+def _limit_that_binds(tokens: int, window: int, budget: Budget) -> int:
+    """An agent compacts to the length that it is told, so that must be below the prompt's."""
+    if tokens >= window:
+        return window
+    if budget.prompt_cap and tokens > budget.prompt_cap:
+        return budget.prompt_cap
+    if budget.compact and tokens > window - budget.min_reply:
+        return window - budget.min_reply
+    return window

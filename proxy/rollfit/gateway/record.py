@@ -5,14 +5,15 @@ import time
 import msgspec
 
 from rollfit.core.lineage import lineage_of
-from rollfit.core.record import Call, Choice, CutBy, Note, Outcome, Timing
-from rollfit.core.reply import Generation, Reply, ToolCall
+from rollfit.core.record import Call, Choice, Outcome, Timing
+from rollfit.core.reply import Generation, ToolCall
 from rollfit.core.sampling import as_recorded
 from rollfit.core.wire import Json
 from rollfit.fitting.exchanges import chars_by_source
 from rollfit.fitting.fit import Fitted
-from rollfit.gateway import resends
-from rollfit.gateway.stages import Ending, Progress, Send
+from rollfit.gateway import endings
+from rollfit.gateway.notes import notes_of
+from rollfit.gateway.stages import Ending, Progress
 
 
 def make_record(progress: Progress, ending: Ending) -> Call:
@@ -30,7 +31,7 @@ def make_record(progress: Progress, ending: Ending) -> Call:
         drop_reason=drop.reason if drop else None,
         message=drop.cause if drop else None,
         placeholder=ending.is_placeholder,
-        notes=_notes(progress, ending),
+        notes=notes_of(progress, ending),
         response_id=reply.id if reply else None,
         reply_tokens=reply.reply_tokens if reply and not ending.is_placeholder else 0,
         choices=_choices(progress, ending),
@@ -42,14 +43,10 @@ def make_record(progress: Progress, ending: Ending) -> Call:
 
 
 def forwarded_tokens(progress: Progress) -> tuple[int, ...]:
-    """Each forwarded prompt's length: the server's own figure once it has given one."""
     send = progress.send
     if send is None or progress.asked is None:
         return ()
-    stated = send.reply.usage.prompt_tokens
-    if stated and progress.asked.request.prompts == 1:
-        return (stated,)
-    return send.prepared.forwarded_tokens
+    return endings.forwarded_tokens(progress.asked.request, send.prepared, send.reply)
 
 
 def _as_asked(progress: Progress) -> Json:
@@ -57,6 +54,8 @@ def _as_asked(progress: Progress) -> Json:
     if progress.received:
         fields["model"] = progress.received.model_name
     if progress.asked:
+        fields["model"] = progress.asked.model_name
+        fields["task"] = progress.asked.task
         fields["stream"] = progress.asked.request.stream
         fields["lineage"] = lineage_of(progress.asked.request.body)
         fields["prompt_chars"] = chars_by_source(progress.asked.request.body)
@@ -65,6 +64,9 @@ def _as_asked(progress: Progress) -> Json:
 
 def _as_fitted(progress: Progress) -> Json:
     fields: Json = {}
+    if progress.model:
+        fields["base_model"] = progress.model.card.base_model
+        fields["is_adapter"] = progress.model.card.is_adapter
     if budget := progress.budget:
         fields["window"] = budget.window
         fields["prompt_cap"] = budget.prompt_cap
@@ -85,7 +87,7 @@ def _as_sent(progress: Progress) -> Json:
     return {
         "upstream": None if send.setback == "unreachable" else send.replica.url,
         "weight_version": send.weights.version,
-        "weight_version_at_end": send.weights_at_end.version if _spans_update(send) else None,
+        "weight_version_at_end": send.weights_at_end.version if send.spans_update else None,
         "cache_salt": send.weights.cache_salt,
         "sampling": as_recorded(fit.body, send.prepared.model.engine.sampling_fields),
         "sampling_pinned": progress.arrival.pin is not None,
@@ -96,36 +98,10 @@ def _as_sent(progress: Progress) -> Json:
     }
 
 
-def _spans_update(send: Send) -> bool:
-    return send.weights_at_end != send.weights
-
-
 def _outcome(progress: Progress, ending: Ending) -> Outcome:
     if ending.drop is None and progress.prepared and isinstance(progress.prepared.fit, Fitted):
         return progress.prepared.fit.outcome
     return "dropped"
-
-
-def _notes(progress: Progress, ending: Ending) -> list[Note]:
-    notes = {*progress.notes, *resends.notes(progress.sends)}
-    if progress.asked:
-        notes.update(progress.asked.notes)
-    if progress.prepared:
-        if progress.prepared.fit.first_turn_too_long:
-            notes.add("first_turn_too_long")
-        if progress.prepared.counted_by is None:
-            notes.add("uncounted")
-    if progress.send and _spans_update(progress.send):
-        notes.add("spans_update")
-    if ending.reply and not ending.drop:
-        if ending.reply.prompt_ids is None:
-            notes.add("prompt_ids_missing")
-        for generation in ending.reply.generations:
-            if generation.token_ids is None:
-                notes.add("reply_ids_missing")
-            if not _has_a_logprob_per_token(generation):
-                notes.add("logprobs_missing")
-    return sorted(notes)
 
 
 def _timing(progress: Progress, ending: Ending) -> Timing:
@@ -147,8 +123,9 @@ def _choices(progress: Progress, ending: Ending) -> list[Choice]:
     choices = []
     for generation in ending.reply.generations:
         cut_by = None
-        if generation.finish_reason == "length" and not ending.is_placeholder:
-            cut_by = _cut_by(progress, ending.reply, generation)
+        if progress.send and not ending.is_placeholder:
+            prepared = progress.send.prepared
+            cut_by = endings.cut_by(progress.asked.request, prepared, ending.reply, generation)
         own_prompt = None
         if generation.prompt_ids and progress.asked.request.prompts > 1:
             own_prompt = msgspec.json.decode(generation.prompt_ids)
@@ -168,34 +145,10 @@ def _choices(progress: Progress, ending: Ending) -> list[Choice]:
     return choices
 
 
-def _cut_by(progress: Progress, reply: Reply, generation: Generation) -> CutBy | None:
-    """The limit that a generation ran into."""
-    if progress.send is None or progress.asked is None:
-        return None
-    request = progress.asked.request
-    limit = progress.send.prepared.fit.limit
-    tokens = len(generation.token_ids or generation.logprobs)
-    tokens = tokens or reply.reply_tokens // request.choices
-    if limit.tokens is not None and tokens >= limit.tokens:
-        return limit.set_by
-    prompts = forwarded_tokens(progress) or (0,)
-    prompt = prompts[generation.index // request.choices_per_prompt % len(prompts)]
-    window = progress.send.prepared.budget.window
-    if window is not None and prompt + tokens >= window:
-        return "window"
-    return "server"
-
-
-def _has_a_logprob_per_token(generation: Generation) -> bool:
-    if generation.token_ids is None:
-        return bool(generation.logprobs)
-    return len(generation.logprobs) == len(generation.token_ids)
-
-
 def _logprobs(generation: Generation) -> list[float] | None:
     """One finite logprob per token, or none at all."""
     finite = [each.logprob for each in generation.logprobs if each.logprob is not None]
-    if len(finite) == len(generation.logprobs) and _has_a_logprob_per_token(generation):
+    if len(finite) == len(generation.logprobs) and generation.has_a_logprob_per_token:
         return finite
     return None
 

@@ -19,6 +19,16 @@ from rollfit.telemetry.log import Warnings, logger
 
 MOST_PLACEHOLDERS = 3
 _MOST_PROMPTS = 16
+# An agent that compacts is refused now and then. One that loops is refused in most of its calls,
+# though not in all, since it may ask for a summary in between.
+_LATEST_CALLS = (1 << 16) - 1
+_REFUSALS_IN_A_LOOP = 6
+_LOOP_REMEDIES = {
+    "prompt_too_long": "Tell the agent the model's context length, so that it compacts in time "
+    "(`model_info` in Terminus-2), or let rollfit cut with --truncate all",
+    "bad_request": "Fix the request that upstream refuses",
+    "misconfigured": "Start vLLM with the flag that its error names",
+}
 _LOOPING = (
     f"This rollout has had its {MOST_PLACEHOLDERS} placeholders. End it when a reply's id "
     "contains 'drop-'."
@@ -51,7 +61,9 @@ class Refusals:
         assert isinstance(fit, Fitted)
         if asked.arrival.identity.mode == "judge":
             return []
-        self._attempts.memory(asked.arrival).has_turn = True
+        memory = self._attempts.memory(asked.arrival)
+        memory.has_turn = True
+        memory.latest_refused = memory.latest_refused << 1 & _LATEST_CALLS
         if fit.task_cut:
             self._lose(asked.arrival, "task_cut", prepared)
         if asked.arrival.profile.loses_repeated_prompts and self._repeats_a_prompt(asked, fit):
@@ -67,6 +79,9 @@ class Refusals:
         if arrival.identity.rollout_id and not memory.has_turn and not memory.refusals:
             notes.append("first_call_dropped")
         memory.refusals += 1
+        memory.latest_refused = (memory.latest_refused << 1 | 1) & _LATEST_CALLS
+        if memory.latest_refused.bit_count() == _REFUSALS_IN_A_LOOP:
+            self._warn_of_loop(arrival, drop, memory.refusals)
         if self._asks_for_errors(drop):
             return Decision(_real_error(drop, tokens, budget, ""), notes)
         self._lose(arrival, cast(Loss, drop.reason), prepared)
@@ -90,8 +105,16 @@ class Refusals:
 
     def _asks_for_errors(self, drop: Drop) -> bool:
         if drop.reason == "prompt_too_long":
-            return self._settings.on_overflow == "error"
+            return self._settings.on_overflow != "placeholder"
         return self._settings.on_bad_request == "error"
+
+    def _warn_of_loop(self, arrival: Arrival, drop: Drop, refusals: int) -> None:
+        self._warnings.warn(
+            "refusal_loop",
+            f"The agent of rollout {arrival.identity.rollout_id!r} is looping on refusals: "
+            f"{refusals} so far, the latest {drop.reason}. {_LOOP_REMEDIES[drop.reason]}, and give "
+            "it a limit on turns.",
+        )
 
     def _repeats_a_prompt(self, asked: Asked, fit: Fitted) -> bool:
         """Whether a cut made this prompt equal to that of another request of its attempt."""

@@ -35,6 +35,10 @@ def _overflowed(send: Send) -> bool:
     return send.drop is not None and send.drop.reason == "prompt_too_long"
 
 
+def _calls_for_an_adaptation(send: Send) -> bool:
+    return send.adaptation is not None
+
+
 def _was_stopped_by_a_pause(send: Send) -> bool:
     if send.drop is None or not send.met_pause:
         return False
@@ -49,6 +53,8 @@ RULES = (
     Rule(_sampled_nothing, times=1, note="rerun"),
     # The window may have shrunk, or the count was wrong. It goes again only if its fit changes.
     Rule(_overflowed, times=1, note="refitted"),
+    # A body can be adapted in each way only once, and each way has its own note.
+    Rule(_calls_for_an_adaptation, times=None, note=None),
     # Each time needs a pause of its own.
     Rule(_was_stopped_by_a_pause, times=None, note="rerun"),
 )
@@ -75,6 +81,11 @@ def notes(sends: Sequence[Send]) -> list[Note]:
 def overflowed(sends: Sequence[Send]) -> Send | None:
     """The send whose fit proved wrong, so that later ones must not trust the same count."""
     return next(filter(_overflowed, sends), None)
+
+
+def adaptations(sends: Sequence[Send]) -> list[Note]:
+    """What upstream's refusals have called for."""
+    return [send.adaptation for send in sends if send.adaptation]
 
 
 def needs_fresh_connection(sends: Sequence[Send]) -> bool:

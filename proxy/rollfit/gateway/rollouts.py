@@ -85,19 +85,19 @@ class Rollouts:
         Even a call that is not served is recorded as its rollout's. Raises NotOpenError.
         """
         opened = await self.find(arrival.identity.rollout_id)
-        pin = None
-        objection = None
+        pin = model = objection = None
         if opened:
             objection = _objection(arrival, opened)
             mode = "judge" if arrival.identity.mode == "judge" else opened.opening.mode
             identity = Identity(opened.opening.rollout_id, None, mode, opened.era)
             arrival = replace(arrival, identity=identity)
             pin = opened.opening.sampling
+            model = opened.opening.model
         if arrival.identity.mode == "judge":
             return arrival, objection
         if pin is None and arrival.identity.mode == "train":
             pin = self._settings.sampling
-        return replace(arrival, pin=pin), objection
+        return replace(arrival, pin=pin, opened_model=model), objection
 
     async def find(self, rollout_id: str | None) -> Opened | None:
         """Raises NotOpenError if it was not opened and has to be."""

@@ -6,9 +6,10 @@ import time
 from rollfit.core import sse
 from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.gather import Gatherer
+from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Reply
 from rollfit.fitting.fit import Fitted
-from rollfit.gateway import flaws, resends
+from rollfit.gateway import adapting, endings, flaws, resends
 from rollfit.gateway.gate import Gate
 from rollfit.gateway.headers import outcome_headers
 from rollfit.gateway.outbox import Outbox
@@ -96,6 +97,7 @@ class Sending:
             was_relayed=self._outbox.has_begun,
             drop=drop,
             setback=setback,
+            adaptation=self._adaptation(drop),
         )
 
     def _judge(self, reply: Reply) -> tuple[Drop | None, Setback | None]:
@@ -103,7 +105,16 @@ class Sending:
             return flaws.aborted(), None
         if flaws.sampled_nothing(self._request, reply):
             return flaws.empty(), "empty_reply"
-        return flaws.find(reply, self._engine), None
+        if flaw := flaws.find(reply, self._engine):
+            return flaw, None
+        if endings.hides_an_abort(self._request, self._prepared, reply):
+            return flaws.aborted_in_a_tool_call(), None
+        return None, None
+
+    def _adaptation(self, drop: Drop | None) -> Note | None:
+        if drop is None or drop.reason != "bad_request":
+            return None
+        return adapting.called_for(drop.cause, self._request.body)
 
     async def _read(self, response: Response) -> None:
         self._replica.replied(response.status)

@@ -23,6 +23,7 @@ from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import Rollouts
 from rollfit.gateway.stages import Arrival
+from rollfit.gateway.tasks import Tasks
 from rollfit.settings import Settings
 from rollfit.store.lifecycle import Discarded
 from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
@@ -50,13 +51,15 @@ class Gateway:
         self.recorder = Recorder(settings, self.metrics, self._warnings)
         self.gate = Gate()
         self.rollouts = Rollouts(settings, self.recorder)
-        self.refusals = Refusals(settings, Attempts(), self._warnings)
+        attempts = Attempts()
+        self.refusals = Refusals(settings, attempts, self._warnings)
         self._services = Services(
             upstream=self.upstream,
             models=self.models,
             fitter=Fitter(self.upstream, settings.truncate, self._warnings),
             gate=self.gate,
             rollouts=self.rollouts,
+            tasks=Tasks(attempts, self.recorder),
             refusals=self.refusals,
             retries=Retries(self.recorder.writer),
             recorder=self.recorder,
@@ -118,9 +121,11 @@ class Gateway:
 
     async def count(self, arrival: Arrival, data: bytes) -> int:
         """The exact size of a prompt as asked. It is no call, so it has no record."""
+        arrival, _ = await self.rollouts.admit(arrival)
         received = await asking.receive(data)
         asked = await asking.translate(arrival, received, self.models.engine)
-        model = await self.models.get(received.model_name, arrival.headers)
+        asked = asking.for_its_model(asked, self.models)
+        model = await self.models.get(asked.model_name, arrival.headers)
         count = await self._services.fitter.count(asked, model)
         if count is None:
             raise HttpError(

@@ -14,7 +14,7 @@ from msgspec import Struct
 from rollfit.apis.base import Api
 from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
-from rollfit.core.record import Mode, Note
+from rollfit.core.record import CountedBy, Mode, Note, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
@@ -65,6 +65,7 @@ class Arrival(Struct, frozen=True, kw_only=True):
     declared_size: int = 0
     retry_count: int = 0  # as the agent's SDK numbers its own retries
     pin: Json | None = None  # the sampling that the trainer has decided on
+    opened_model: str | None = None  # the model that the trainer has decided on
 
     @property
     def attempt(self) -> Hashable:
@@ -94,7 +95,10 @@ class Asked(Struct, frozen=True):
     arrival: Arrival
     received: Received
     request: ModelRequest
-    notes: tuple[Note, ...] = ()  # how that differs from what the agent wrote
+    model_name: str | None  # the request's, bounded
+    notes: tuple[Note, ...] = ()  # how the request differs from what the agent wrote
+    adaptations: tuple[Note, ...] = ()  # and how it was then changed for the chat template
+    task: Task | None = None
 
 
 class Prepared(Struct, frozen=True):
@@ -103,7 +107,8 @@ class Prepared(Struct, frozen=True):
     model: Model
     budget: Budget
     fit: Fit
-    counted_by: Literal["local", "server"] | None
+    counted_by: CountedBy | None
+    adaptations: tuple[Note, ...]  # of the request that was fitted
 
     @property
     def asked_tokens(self) -> int | None:
@@ -143,6 +148,11 @@ class Send(Struct, frozen=True, kw_only=True):
     was_relayed: bool  # the agent has had some of it
     drop: Drop | None
     setback: Setback | None  # what a drop's reason alone does not tell
+    adaptation: Note | None  # the one that its refusal calls for
+
+    @property
+    def spans_update(self) -> bool:
+        return self.weights_at_end != self.weights
 
 
 class Progress(Struct, frozen=True):

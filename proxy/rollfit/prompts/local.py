@@ -46,6 +46,10 @@ class LocalCounter:
         self._special_tokens_added = len(tokenizer.encode("a")) - len(ordinary)
         self.filler_id: int = ordinary[-1]
         self.eos_id: int | None = tokenizer.eos_token_id
+        self.end_ids = _end_ids(tokenizer)
+        self.vocabulary_size = max(
+            len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1
+        )
 
     def count_chat(self, body: Json) -> int:
         """The prompt tokens of a chat completion. Raises only UncountableError."""
@@ -81,6 +85,14 @@ class LocalCounter:
                 messages = [{"role": "user", "content": "Start."}, *exchange * 4]
                 prompts.append(self.render({"messages": messages}))
         return prompts
+
+
+def _end_ids(tokenizer: Any) -> frozenset[int]:
+    """A model's files may name more end tokens than its tokenizer does, but all are special."""
+    if tokenizer.eos_token_id is None:
+        return frozenset()
+    special = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
+    return frozenset([tokenizer.eos_token_id, *special])
 
 
 def _uncountable(error: Exception) -> UncountableError:

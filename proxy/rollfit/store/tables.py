@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import zstandard
 
-from rollfit.core.record import Call
+from rollfit.core.record import Call, Task
 from rollfit.store.codec import Codec
 from rollfit.store.delta import Delta, Prefixes
 
@@ -109,6 +109,12 @@ class Tables:
             (*episode, *digests),
         )
         return [EarlierCall(*row) for row in rows]
+
+    def tasks(self, episode: Episode) -> list[Task]:
+        """Of the episode's calls, oldest first."""
+        rows = self.db.execute(f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq", episode)
+        calls = (self._codec.decode(record) for (record,) in rows)
+        return [call.task for call in calls if call.task]
 
     def remove(self, episode: Episode) -> int:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""

@@ -38,7 +38,12 @@ def cards(data: bytes) -> dict[str, Card] | None:
         base = listed
         if listed.parent:
             base = by_id.get(listed.parent, listing.data[0])
-        found[listed.id] = Card(base.root, base.max_model_len or None)
+        found[listed.id] = Card(
+            tokenizer=base.root,
+            window=base.max_model_len or None,
+            base_model=base.root or base.id,
+            is_adapter=bool(listed.parent),
+        )
     return found
 
 

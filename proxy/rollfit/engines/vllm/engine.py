@@ -9,7 +9,16 @@ from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, dumps
 from rollfit.engines.base import Card, Engine, Get, Post
-from rollfit.engines.vllm import discovery, errors, mismatch, rendering, replies, requests, tokenize
+from rollfit.engines.vllm import (
+    discovery,
+    errors,
+    grammars,
+    mismatch,
+    rendering,
+    replies,
+    requests,
+    tokenize,
+)
 from rollfit.fitting.counts import Count
 from rollfit.prompts.local import LocalCounter
 from rollfit.prompts.options import PromptOptions
@@ -85,10 +94,16 @@ class Vllm(Engine):
     def flaw(self, reply: Reply) -> Drop | None:
         return replies.flaw(reply)
 
+    def may_hide_abort(self, request: ModelRequest) -> bool:
+        return replies.may_hide_abort(request, self.version)
+
+    def forces_tokens(self, body: Json, reply: Reply) -> bool:
+        return grammars.forces_tokens(body, reply, self.version)
+
     def classify(
         self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
     ) -> Drop:
-        return errors.classify(request.body, status, data, retry_after)
+        return errors.classify(request, status, data, retry_after)
 
     def without_limit(self, request: ModelRequest) -> Json | None:
         return requests.without_limit(request)

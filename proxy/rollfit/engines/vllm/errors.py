@@ -7,9 +7,10 @@ state the window less `max_tokens` as the window.
 import re
 from typing import Any
 
-from rollfit.core.drop import LONGEST_CAUSE, Drop
+from rollfit.core.drop import LONGEST_CAUSE, Drop, failure
 from rollfit.core.errors import HttpError
 from rollfit.core.record import DropReason
+from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, loads, valid_text, whole_number
 
 # Matched at the start only: a validation error echoes the request, whose text may say anything.
@@ -29,6 +30,7 @@ _OVERFLOW = re.compile(
     )
 )
 _WRAPPER = re.compile(r"litellm\.BadRequestError: \w+ - (\{.{0,40}?\"message\": ?\")?")
+_NAN = re.compile("Out of range float values are not JSON compliant")
 _NO_ROOM = re.compile(r"max_tokens must be at least 1, got (0|-\d+)")
 _NO_ROOM_FOR_MINIMUM = re.compile(r"min_tokens must be less than or equal to max_tokens=(\d{1,9})")
 _VALIDATION = re.compile(r"\d+ validation errors?\b|\[\{'type':")
@@ -37,10 +39,14 @@ _NO_STREAMS = "Streaming responses are not supported"  # Agent Lightning 1.0's g
 _ECHO = re.compile(r"(, )?'input': .*|, input_value=.*", re.S)
 
 
-def classify(body: Json, status: int, data: bytes, retry_after: str | None) -> Drop:
+def classify(request: ModelRequest, status: int, data: bytes, retry_after: str | None) -> Drop:
     error = parse(status, data, retry_after)
+    # vLLM calls it a bad request when it cannot write a NaN. Unless the request has one, the
+    # NaN is a logprob.
+    if _NAN.match(_unwrapped(error.message)) and request.is_strict_json:
+        return failure("bad_output", "Upstream computed a logprob that is NaN: check the weights.")
     cause = _ECHO.sub(" ...", error.message[:LONGEST_CAUSE])
-    return Drop(reason(error, body), error, cause, is_refusal=error.status == 400)
+    return Drop(reason(error, request.body), error, cause, is_refusal=error.status == 400)
 
 
 def parse(status: int, data: bytes, retry_after: str | None = None) -> HttpError:
@@ -70,9 +76,7 @@ def reason(error: HttpError, body: Json) -> DropReason:
         return "timeout"
     if error.status != 400:
         return "upstream_error"
-    message = error.message
-    if wrapper := _WRAPPER.match(message):
-        message = message[wrapper.end() :]
+    message = _unwrapped(error.message)
     if _OVERFLOW.match(message) or _refuses_its_own_limit(message, body):
         return "prompt_too_long"
     if message.startswith(_NO_STREAMS):
@@ -80,6 +84,12 @@ def reason(error: HttpError, body: Json) -> DropReason:
     if _NAMES_FLAG.match(message) and not _VALIDATION.match(message):
         return "misconfigured"
     return "bad_request"
+
+
+def _unwrapped(message: str) -> str:
+    if wrapper := _WRAPPER.match(message):
+        return message[wrapper.end() :]
+    return message
 
 
 def _refuses_its_own_limit(message: str, body: Json) -> bool:

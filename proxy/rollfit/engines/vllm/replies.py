@@ -11,6 +11,7 @@ from rollfit.core.reply import NULL, Chunk, Generation, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import is_true
 from rollfit.engines import openai
+from rollfit.engines.vllm.rules import release_of
 
 _PROMPT_IDS = b'"prompt_token_ids":['
 _LONG = 4096  # bytes, from which it pays to cut the prompt ids out before parsing
@@ -150,3 +151,10 @@ def flaw(reply: Reply) -> Drop | None:
             " vLLM before 0.13 loses streamed ids that a tool parser holds back: upgrade it.",
         )
     return None
+
+
+def may_hide_abort(request: ModelRequest, version: str | None) -> bool:
+    if version is not None:
+        return release_of(version) < (0, 35)
+    # A gateway is in between, and may not pass on the `stop_reason` that would explain the end.
+    return not (request.body.get("stop") or request.body.get("stop_token_ids"))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 NEWEST = (0, 35)
 
@@ -41,7 +42,7 @@ class Rules:
 
 
 def rules_for(server_version: str | None) -> Rules:
-    v = _release(server_version)
+    v = release_of(server_version)
     return Rules(
         # Older versions install transformers 4, which takes tokenizer.json as it is. Version 5
         # rebuilds parts of it from the tokenizer's class, and then splits some texts otherwise.
@@ -84,7 +85,8 @@ def rules_for(server_version: str | None) -> Rules:
     )
 
 
-def _release(version: str | None) -> tuple[int, int]:
+@lru_cache(maxsize=8)
+def release_of(version: str | None) -> tuple[int, int]:
     """Builds from source say "dev" or "0.1.dev1+g..." when they lack tags, and are taken as new."""
     match = re.match(r"v?(\d{1,4})\.(\d{1,4})", version or "")
     release = (int(match[1]), int(match[2])) if match else NEWEST
