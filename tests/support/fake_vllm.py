@@ -84,8 +84,8 @@ class Fake:
             messages,
             tools=body.get("tools"),
             chat_template=self.config["chat_template"],
-            **{name: body[name] for name in ["reasoning_effort"] if name in body},
-            **body.get("chat_template_kwargs", {}),
+            **(body.get("chat_template_kwargs") or {})
+            | {name: body[name] for name in ["reasoning_effort"] if name in body},
             tokenize=False,
             add_generation_prompt=body.get("add_generation_prompt", True),
             continue_final_message=body.get("continue_final_message", False),
@@ -111,10 +111,10 @@ class Fake:
         calls = script.get("tool_calls")
         text = script.get("text", "" if calls else " word" * (script.get("tokens", 4) - 1))
         ids = [*self.encode(text + (json.dumps(calls) if calls else "")), 2]
+        ids = script.get("token_ids", ids)
         finish = "tool_calls" if calls else "stop"
         if len(ids) > room:
             ids, finish, calls = ids[:room], "length", None
-        ids = script.get("token_ids", ids)
         pieces = ["" if calls or i == 2 else self.decode(i) for i in ids]
         if calls and text:
             pieces[0] = text

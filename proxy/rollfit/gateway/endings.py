@@ -29,6 +29,8 @@ def hides_an_abort(request: ModelRequest, prepared: Prepared, reply: Reply) -> b
     model = prepared.model
     if not (model.end_ids and prepared.budget.window and model.engine.may_hide_abort(request)):
         return False
+    if forwarded_tokens(request, prepared, reply) != prepared.forwarded_tokens:
+        return False  # the count was wrong, so the tokenizer here may not be the server's
     return any(
         generation.token_ids and not _limit_reached(request, prepared, reply, generation)
         for generation in unexplained
