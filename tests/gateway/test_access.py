@@ -203,3 +203,29 @@ def test_finishing_is_repeatable_and_attempts_never_merge(serve):
     first = agent.get("/rollfit/calls", params={"rollout_id": "a/b", "limit": 2}).json()
     rest = agent.get("/rollfit/calls", params={"rollout_id": "a/b", "after": first["next"]}).json()
     assert [len(each["calls"]) for each in (first, rest)] == [2, 1]
+
+
+def test_an_upstream_key_keeps_the_agents_key_from_upstream_in_either_header(serve, fake):
+    agent = serve(upstream_key="vllm-key")
+    agent.chat(headers={"x-api-key": "agent-key", "proxy-authorization": "Basic agent-key"})
+    assert "agent-key" not in str(fake.state["requests"])
+
+
+def test_a_key_in_anthropics_header_reaches_upstream_as_a_bearer_token(serve, fake):
+    serve().chat(headers={"x-api-key": "vllm-key"})
+    assert fake.state["requests"][0]["headers"]["authorization"] == "Bearer vllm-key"
+
+
+def test_only_the_whole_key_opens_a_route(serve):
+    agent = serve(api_key="agent-key")
+    for key in ("agent", "agent-key-2", "AGENT-KEY"):
+        assert agent.chat(headers=bearer(key)).status_code == 401
+    assert agent.chat(path="/v1/messages/count_tokens").status_code == 401
+
+
+def test_a_key_that_an_error_event_quotes_is_hidden(serve):
+    agent = serve()
+    script = {"events": [{"error": {"message": "No such key: CANARY-client", "code": 401}}]}
+    response = agent.chat(headers=bearer("CANARY-client"), stream=True, fake=script)
+    assert "No such key: [key]" in response.text
+    assert agent.call()["message"] == "No such key: [key]"

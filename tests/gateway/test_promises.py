@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -191,3 +192,14 @@ def test_a_call_that_leaves_while_it_is_held_is_recorded_and_never_sent(serve, f
     agent.post("/rollfit/resume")
     assert (call["drop_reason"], call["timing"]["paused"] > 0) == ("disconnected", True)
     assert (agent.chat().status_code, fake.state["calls"]) == (200, 1)
+
+
+@both
+def test_a_call_that_cannot_be_committed_is_not_answered_or_counted(serve, stream):
+    agent = serve()
+    with mock.patch.object(Tables, "insert", side_effect=sqlite3.OperationalError("disk is full")):
+        response = agent.chat(stream=stream)
+    assert (b"store_error" in response.content, b'"stop"' in response.content) == (True, False)
+    assert response.status_code == (200 if stream else 503)
+    assert agent.metric("rollfit_store_errors_total") == 1
+    assert (agent.calls(), agent.metric("rollfit_requests_total")) == ([], 0)

@@ -180,3 +180,34 @@ def test_cut_tasks_open_the_breaker_which_may_only_warn(serve):
     for _ in range(128):
         agent.chat(padded(300))
     assert (agent.metric("rollfit_breaker_open"), agent.chat(TOO_LONG).status_code) == (1, 200)
+
+
+def test_a_placeholder_counts_no_sampled_token(serve):
+    agent = serve()
+    agent.chat(TOO_LONG)
+    call = agent.call()
+    assert (call["placeholder"], call["reply_tokens"]) == (True, 0)
+    assert call["choices"][0]["cut_by"] is None
+
+
+def test_each_kind_of_refusal_follows_its_own_flag(serve):
+    agent = serve(on_bad_request="error")
+    assert agent.chat(TOO_LONG).status_code == 200
+    assert agent.chat(fake={"status": 400, "body": "No."}).status_code == 400
+
+
+def test_a_refusal_after_a_served_turn_is_not_a_dropped_first_call(serve):
+    agent = serve()
+    agent.chat(rollout="r")
+    agent.chat(TOO_LONG, rollout="r")
+    assert "first_call_dropped" not in agent.calls()[-1]["notes"]
+
+
+def test_metrics_count_a_placeholder_as_one_and_never_as_a_sample(serve):
+    agent = serve()
+    agent.chat()
+    agent.chat(TOO_LONG)
+    assert agent.metric("rollfit_placeholders_total") == 1
+    assert agent.metric("rollfit_notes_total", note="first_turn_too_long") == 1
+    assert [agent.metric(f"rollfit_reply_tokens_{part}") for part in ("count", "sum")] == [1, 4]
+    assert agent.metric("rollfit_prompt_tokens_count") == 1

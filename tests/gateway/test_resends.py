@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import httpx
 import pytest
 
 from tests.support.servers import MODEL, fetch, free_port, wait_for
@@ -80,6 +81,8 @@ def test_a_stream_that_has_begun_is_not_sent_again_after_a_pause(serve, fake):
     with agent.stream("POST", "/v1/completions", json=body) as response:
         agent.post("/rollfit/pause", json={"timeout": 0})
         fetch(f"{fake.url}/pause", {})
+        assert agent.post("/rollfit/pause").json()["drained"]
+        agent.post("/rollfit/resume")  # or a resend would be held, and the test would hang
         assert b"aborted" in response.read()
     assert (agent.call()["drop_reason"], fake.state["calls"]) == ("aborted", 1)
 
@@ -169,3 +172,50 @@ def test_a_call_still_being_fitted_when_a_pause_begins_waits_for_the_resume(serv
     agent.post("/rollfit/resume", json={"weight_version": 2})
     assert running.result().status_code == 200
     assert (agent.call()["weight_version"], agent.call()["notes"]) == (2, [])
+
+
+def test_a_503_is_sent_again_once_for_each_pause(serve, fake):
+    agent = serve()
+    fake.script(*[{"gather": 2, "status": 503}, {"gather": 2}] * 2)
+    running = ThreadPoolExecutor(1).submit(agent.chat)
+    for version in (1, 2):
+        wait_for(lambda: fake.state["running"] or running.done())
+        assert not running.done()
+        agent.post("/rollfit/pause", json={"timeout": 0})
+        fetch(f"{fake.url}/v1/completions", {"prompt": "a"})  # a second call lets the 503 go
+        assert agent.post("/rollfit/pause").json()["drained"]
+        agent.post("/rollfit/resume", json={"weight_version": version})
+    assert running.result().status_code == 200
+    assert (agent.call()["notes"], agent.call()["weight_version"]) == (["rerun"], 2)
+
+
+def test_a_call_that_outlasts_a_resume_keeps_the_version_that_it_began_under(serve, fake):
+    agent = serve()
+    agent.post("/rollfit/resume", json={"weight_version": 1})
+    running = ThreadPoolExecutor(1).submit(agent.chat, fake={"gather": 2})
+    wait_for(lambda: fake.state["running"])
+    agent.post("/rollfit/resume", json={"weight_version": 2})
+    second = agent.chat(fake={"gather": 2})
+    versions = {call["id"]: call["weight_version"] for call in agent.calls(2)}
+    assert [versions[r.headers["x-request-id"]] for r in (running.result(), second)] == [1, 2]
+
+
+def test_an_overflow_whose_fit_stays_the_same_is_not_sent_again(serve, fake):
+    agent = serve()
+    overflow = {"status": 400, "body": "This model's maximum context length is 9 tokens."}
+    assert agent.chat(fake=overflow).headers["x-rollfit-drop-reason"] == "prompt_too_long"
+    assert (fake.state["calls"], agent.call()["notes"]) == (1, [])
+
+
+def test_with_no_replica_in_reach_each_is_tried_once_and_none_is_recorded(serve):
+    tried = []
+
+    def refuse(request):
+        if request.url.path.endswith("completions"):
+            tried.append(request.url.port)
+        raise httpx.ConnectError("refused")
+
+    urls = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
+    agent = serve(urls, transport=httpx.MockTransport(refuse), ready=False)
+    assert (agent.chat(rollout="r").status_code, sorted(tried)) == (502, [1, 2, 3])
+    assert (agent.call()["upstream"], agent.call()["notes"]) == (None, ["uncounted"])

@@ -272,3 +272,36 @@ def test_a_retry_after_our_own_429_does_not_supersede_an_equal_sample(serve, fak
     assert (refused.status_code, held.result().status_code) == (429, 200)
     agent.chat(rollout="r", headers={"x-stainless-retry-count": "1"})
     assert agent.calls()[-1]["retry_of"] == refused.headers["x-request-id"]
+
+
+def test_a_stream_that_breaks_is_recorded_with_the_status_that_its_agent_saw(serve):
+    agent = serve()
+    response = agent.chat(stream=True, fake={"events": [chunk({"content": "a"}, [5]), REFUSAL]})
+    assert response.status_code == agent.call()["status"] == 200
+
+
+def test_a_client_that_leaves_a_stream_leaves_its_fragment_in_the_record(serve):
+    agent = serve()
+    body = {"prompt": "a", "stream": True, "fake": {"tokens": 200, "chunk_delay": 0.1}}
+    with agent.stream("POST", "/v1/completions", json={**body, "max_tokens": 200}):
+        pass
+    assert agent.call()["drop_reason"] == "disconnected"
+    assert agent.call()["choices"][0]["token_ids"]
+
+
+@both
+def test_a_reply_that_the_engine_failed_on_is_no_sample(serve, stream):
+    agent = serve()
+    response = agent.chat(stream=stream, fake={"finish_reason": "error"})
+    assert b"engine failed" in response.content
+    assert agent.call()["drop_reason"] == "upstream_error"
+
+
+@both
+def test_the_headers_say_what_the_record_says(serve, fake, stream):
+    agent = serve()
+    headers, call = agent.chat(stream=stream, max_tokens=250).headers, agent.call()
+    assert headers["x-rollfit-outcome"] == call["outcome"] == "clamped"
+    assert int(headers["x-rollfit-prompt-tokens"]) == len(call["prompt_token_ids"])
+    assert headers["x-request-id"] == call["id"]
+    assert fake.state["requests"][0]["headers"]["x-request-id"] == call["id"]
