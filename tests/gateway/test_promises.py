@@ -203,3 +203,10 @@ def test_a_call_that_cannot_be_committed_is_not_answered_or_counted(serve, strea
     assert response.status_code == (200 if stream else 503)
     assert agent.metric("rollfit_store_errors_total") == 1
     assert (agent.calls(), agent.metric("rollfit_requests_total")) == ([], 0)
+
+
+def test_a_request_that_cannot_be_stored_leaves_a_record_without_it(serve):
+    agent = serve(store_text=True)
+    with mock.patch("rollfit.gateway.recorder._request_text", side_effect=ZeroDivisionError):
+        assert agent.chat().status_code == 500
+    assert (agent.call()["drop_reason"], agent.call()["request"]) == ("gateway_fault", None)

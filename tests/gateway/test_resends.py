@@ -219,3 +219,30 @@ def test_with_no_replica_in_reach_each_is_tried_once_and_none_is_recorded(serve)
     agent = serve(urls, transport=httpx.MockTransport(refuse), ready=False)
     assert (agent.chat(rollout="r").status_code, sorted(tried)) == (502, [1, 2, 3])
     assert (agent.call()["upstream"], agent.call()["notes"]) == (None, ["uncounted"])
+
+
+def test_with_no_rollout_too_a_lost_call_stays_on_its_replica(serve, three_fakes):
+    agent = all_up(serve, three_fakes)
+    three_fakes[0].script(CRASH | {"delay": 0.5})
+    running = ThreadPoolExecutor(1).submit(agent.chat)
+    wait_for(lambda: three_fakes[0].state["calls"])
+    agent.gateway.upstream.replicas.all[0].in_flight += 5  # it is now the busiest
+    assert running.result().status_code == 200
+    assert [fake.state["calls"] for fake in three_fakes] == [2, 0, 0]
+
+
+def test_an_overflow_before_an_update_is_forgotten_after_it(serve, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.service._UPKEEP_SECONDS", 600)
+    agent = serve()
+    fake.configure(max_model_len=128)
+    fake.script({}, {"delay": 60})
+    running = ThreadPoolExecutor(1).submit(agent.chat, tool_loop(4), max_tokens=8)
+    wait_for(lambda: fake.state["calls"] == 2)
+    agent.post("/rollfit/pause", json={"timeout": 0})
+    fetch(f"{fake.url}/pause", {})
+    assert agent.post("/rollfit/pause").json()["drained"]
+    fetch(f"{fake.url}/resume", {})
+    fake.configure(max_model_len=256)
+    agent.put("/rollfit/upstreams", json={"upstreams": [fake.url]})
+    agent.post("/rollfit/resume")
+    assert running.result().headers["x-rollfit-outcome"] == "passed"

@@ -3,11 +3,15 @@
 import json
 import math
 import socket
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from rollfit.core.gather import Gatherer
+from rollfit.core.wire import dumps
+from rollfit.engines.vllm import replies
 from tests.support.clients import CHAT, events
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import user
@@ -84,9 +88,35 @@ def test_whole_streamed_calls_with_one_index_stay_apart(serve, fake, index, ids,
     assert list(map(json.loads, inputs)) == list(map(json.loads, arguments))
 
 
-def test_a_name_repeated_in_every_fragment_is_one_call(serve):
-    pieces = ['{"a": ', '{"b": 1}', ', "c": ', "{}", "}"]
-    parts = [{"index": 0, "function": {"name": "read", "arguments": piece}} for piece in pieces]
+def test_a_long_stream_keeps_none_of_its_chunks_bytes():
+    gatherer, data = Gatherer(1), dumps(chunk({"content": "a"}, [5]) | {"padding": "x" * 5000})
+    data = data.replace(b'"logprob":', b'"bytes":[97],"top_logprobs":[],"logprob":')
+    tracemalloc.start()
+    for _ in range(1000):
+        gatherer.add(replies.decode(data + b" "))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (len(gatherer.reply().generations[0].logprobs), held < 200_000) == (1000, True)
+
+
+def test_content_in_parts_is_text_on_every_api(serve, fake):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    choice = {"message": {"content": parts}, "token_ids": [5], "finish_reason": "stop"}
+    fake.script({"status": 200, "body": {"choices": [choice]}})
+    agent = serve()
+    assert agent.chat(path="/v1/messages").json()["content"] == [{"type": "text", "text": "ab"}]
+    assert agent.call()["choices"][0]["text"] == "ab"
+
+
+@pytest.mark.parametrize(
+    ("pieces", "new_ids"),
+    [(['{"a": ', '{"b": 1}', ', "c": ', "{}", "}"], False), (["", '{"a"', ":1}"], True)],
+)
+def test_a_name_repeated_in_every_fragment_is_one_call(serve, pieces, new_ids):
+    parts = [
+        {"index": 0, "id": f"c{at * new_ids}", "function": {"name": "read", "arguments": piece}}
+        for at, piece in enumerate(pieces)
+    ]
     sent = [*(chunk({"tool_calls": [part]}, [5]) for part in parts), chunk({}, [2], "stop")]
     agent = serve()
     agent.chat(stream=True, fake={"events": [*sent, "[DONE]"]})

@@ -86,15 +86,18 @@ class _ToolCallSoFar:
         """Whether a fragment with this call's index begins another call.
 
         Some gateways stream whole calls, all with the index 0 or with none. Some servers repeat
-        the name in every fragment of one call, so a name alone is no sign.
+        the name in every fragment of one call, even with a new id, so neither alone is a sign.
         """
         if not (fragment.name and self.name):
             return False
-        if fragment.id and self.id and fragment.id != self.id:
-            return True
         if fragment.name != self.name:
             return True
-        return fragment.arguments.lstrip().startswith("{") and _is_whole(self.arguments)
+        has_new_id = bool(fragment.id and self.id and fragment.id != self.id)
+        if has_new_id and (not fragment.arguments or _is_whole(fragment.arguments)):
+            return True
+        if has_new_id or fragment.arguments.lstrip().startswith("{"):
+            return _is_whole(self.arguments)
+        return False
 
 
 def _is_whole(arguments: str) -> bool:
@@ -124,7 +127,7 @@ class _ChoiceSoFar:
             if self.token_ids is None:
                 self.token_ids = []
             self.token_ids += added.token_ids
-        self.logprobs += added.logprobs
+        self._add_logprobs(added)
         for passage in added.passages:
             if not self.passages or self.passages[-1][0] != passage.kind:
                 self.passages.append((passage.kind, []))
@@ -135,6 +138,15 @@ class _ChoiceSoFar:
         if added.stop is not None:
             self.stop = added.stop
         self.prompt_ids = self.prompt_ids or added.prompt_ids
+
+    def _add_logprobs(self, added: Generation) -> None:
+        """A whole logprob keeps its chunk's bytes alive, which a long stream cannot afford."""
+        if added.finish_reason:  # as in a plain reply
+            self.logprobs += added.logprobs
+        elif added.token_ids is None:  # the tokens may have to stand in for the ids
+            self.logprobs += [Logprob(each.token, each.logprob) for each in added.logprobs]
+        else:
+            self.logprobs += [Logprob(None, each.logprob) for each in added.logprobs]
 
     def _add_fragment(self, fragment: ToolCall) -> None:
         call = self.latest_by_index.get(fragment.index)

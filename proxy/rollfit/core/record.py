@@ -69,7 +69,7 @@ class Cut(Struct, frozen=True, kw_only=True):
     """What truncation did. Numbers are positions in the request's `messages` (or prompt list)."""
 
     removed: list[tuple[int, int]] = []  # half-open ranges of messages left out
-    replaced: list[int] = []  # tool results replaced by the marker
+    replaced: list[int] = []  # tool results and replies replaced by the marker
     shortened: list[int] = []  # messages that lost the middle of a text
 
 

@@ -15,7 +15,10 @@ MAX_ID_LENGTH = 256
 
 
 class ModelRequest(Struct, frozen=True):
-    """A request in OpenAI's words, whichever API the agent spoke and whichever engine serves it."""
+    """A request in OpenAI's words, whichever API the agent spoke and whichever engine serves it.
+
+    It may use what open engines have all added, such as `chat_template_kwargs` and `min_tokens`.
+    """
 
     form: Form
     body: Json

@@ -31,8 +31,12 @@ class WireToolCall(Struct, gc=False):
     function: WireFunction | None = None
 
 
+class WirePart(Struct, gc=False):
+    text: str | None = None
+
+
 class WireMessage(Struct, gc=False):
-    content: Any = None
+    content: str | list[WirePart] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[WireToolCall] | None = None
@@ -86,8 +90,11 @@ def passages(choice: WireChoice) -> list[Passage]:
     found = []
     if reasoning := message.reasoning or message.reasoning_content:
         found.append(Passage("reasoning", reasoning))
-    if message.content and isinstance(message.content, str):
-        found.append(Passage("text", message.content))
+    text = message.content
+    if isinstance(text, list):  # of parts, as some gateways give it
+        text = "".join([part.text for part in text if part.text])
+    if text:
+        found.append(Passage("text", text))
     return found
 
 

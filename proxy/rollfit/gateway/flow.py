@@ -151,7 +151,8 @@ class Flow:
             prepared = await self._services.fitter.fit(asked, await self._model(asked))
         self._advance(prepared=prepared)
         if isinstance(prepared.fit, Unfit):
-            raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget))
+            mode = asked.arrival.identity.mode
+            raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget, mode))
 
     async def _refit(self, asked: Asked, overflowed: Send) -> Prepared:
         """Read the window again and count again. If that changes nothing, the overflow stands."""
@@ -249,7 +250,8 @@ class Flow:
             await self._outbox.fail(drop.error, id_headers(self._arrival))
             return
         # The request or the reply may be what it failed on, so the record does without both.
-        self._advance(asked=None)
+        if received := self._progress.received:
+            self._advance(received=replace(received, document={}), asked=None)
         try:
             await self._fail(drop, drop.error, None)
         except StoreError as error:

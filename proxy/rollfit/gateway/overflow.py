@@ -2,25 +2,31 @@
 
 from rollfit.core.drop import Drop, own_drop
 from rollfit.core.errors import HttpError
+from rollfit.core.record import Mode
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.counts import TOO_MANY
 from rollfit.fitting.fit import Unfit
 
 
-def no_cut_fits(unfit: Unfit, budget: Budget) -> Drop:
+def no_cut_fits(unfit: Unfit, budget: Budget, mode: Mode) -> Drop:
     size = "too many"
     if TOO_MANY not in unfit.asked:
         size = str(max(count for count in unfit.asked if isinstance(count, int)))
+    message = f"The prompt has {size} tokens{_why_not_served(budget, mode)}"
+    return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
+
+
+def _why_not_served(budget: Budget, mode: Mode) -> str:
     limit = budget.prompt_limit(1)
     if limit is None:
-        message = f"The prompt has {size} tokens. Set --max-model-len, so that it can be cut."
-    else:
-        flag = "--max-prompt-tokens" if limit == budget.prompt_cap else "--max-model-len"
-        message = (
-            f"The prompt has {size} tokens, at most {limit} can be served, and no cut that "
-            f"--truncate allows makes it fit. Raise {flag}, or shorten the prompt."
-        )
-    return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
+        return ". Set --max-model-len, so that it can be cut."
+    if budget.compact:
+        return f", and under --on-overflow compact the agent shortens any over {budget.high_mark}."
+    flag = "--max-prompt-tokens" if limit == budget.prompt_cap else "--max-model-len"
+    obstacle = "no cut that --truncate allows makes it fit"
+    if mode == "judge":
+        obstacle = "a judge's prompt is never cut"
+    return f", at most {limit} can be served, and {obstacle}. Raise {flag}, or shorten the prompt."
 
 
 def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str) -> HttpError:

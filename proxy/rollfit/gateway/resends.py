@@ -79,8 +79,16 @@ def notes(sends: Sequence[Send]) -> list[Note]:
 
 
 def overflowed(sends: Sequence[Send]) -> Send | None:
-    """The send whose fit proved wrong, so that later ones must not trust the same count."""
-    return next(filter(_overflowed, sends), None)
+    """The send whose fit proved wrong, so that later ones must not trust the same count.
+
+    What was learnt before an update that stopped the call says nothing of the servers after it.
+    """
+    for send in reversed(sends):
+        if _overflowed(send):
+            return send
+        if _was_stopped_by_a_pause(send):
+            break
+    return None
 
 
 def adaptations(sends: Sequence[Send]) -> list[Note]:
@@ -91,6 +99,13 @@ def adaptations(sends: Sequence[Send]) -> list[Note]:
 def needs_fresh_connection(sends: Sequence[Send]) -> bool:
     """After a burst, every connection in the pool may be as old as the one that was lost."""
     return any(map(_lost_its_connection, sends))
+
+
+def replica_to_keep(sends: Sequence[Send]) -> Replica | None:
+    """A call that may have broken one server must not go on to a second, while the first is up."""
+    if sends and _lost_its_connection(sends[-1]) and sends[-1].replica.up:
+        return sends[-1].replica
+    return None
 
 
 def unreachable_replicas(sends: Sequence[Send], pauses: int) -> list[Replica]:

@@ -43,7 +43,10 @@ class Sending:
         self._request = asked.request.with_body(body)
 
         avoided = resends.unreachable_replicas(progress.sends, gate.pauses)
-        self._replica = upstream.replicas.choose(self._arrival.identity.rollout_id, avoided)
+        replica = resends.replica_to_keep(progress.sends)
+        if replica is None or replica not in upstream.replicas.all:  # the list may be a new one
+            replica = upstream.replicas.choose(self._arrival.identity.rollout_id, avoided)
+        self._replica = replica
         self._had_alternative = upstream.replicas.has_others([*avoided, self._replica])
         self._fresh = resends.needs_fresh_connection(progress.sends)
         self._pauses = gate.pauses
