@@ -30,10 +30,37 @@ def tool(call_id, text):
 
 
 def tool_loop(turns, size=30):
-    messages = [system("Be brief."), user("Find the bug.")]
-    for turn in range(turns):
+    return [system("Be brief."), user("Find the bug."), *called(turns, size)]
+
+
+def demonstrated(task="Sort the parcels.", shots=1, size=6):
+    """A first call that shows examples before it sets the task."""
+    messages = [system("Be brief.")]
+    for shot in range(shots):
+        messages += [user(f"Example {shot} {w(size)}"), assistant(f"Answer {shot}")]
+    return [*messages, user(task)]
+
+
+def observed(turns, size=30, start=0):
+    """Exchanges whose observations are user messages."""
+    messages = []
+    for turn in range(start, start + turns):
+        messages += [assistant(f"Step {turn}"), user(f"Seen {turn} {w(size)}")]
+    return messages
+
+
+def called(turns, size=30, start=0):
+    """Exchanges whose observations are tool results."""
+    messages = []
+    for turn in range(start, start + turns):
         messages += [assistant(f"Step {turn}", f"c{turn}"), tool(f"c{turn}", w(size))]
     return messages
+
+
+def requests(messages, start):
+    """What an agent sends on each turn of this conversation, if its first call ends at `start`."""
+    ends = [at for at in range(start, len(messages)) if messages[at]["role"] == "assistant"]
+    return [messages[:end] for end in [*ends, len(messages)]]
 
 
 def measure(text):

@@ -26,6 +26,11 @@ _WHITESPACE = b" \t\r\n"
 # With fewer, conversations with no, one and two demonstrations would pass for one that grows.
 _CALLS_THAT_SHOW_GROWTH = 3
 
+# More replies than this, with tool results among them, are a history and not demonstrations. A
+# mistake costs little there, since user messages go last. Without tool results it would lose the
+# task, so any number of replies may be demonstrations.
+_MOST_DEMONSTRATED_REPLIES = 12
+
 
 class _Prompt(NamedTuple):
     """A user message."""
@@ -63,7 +68,8 @@ def _new(messages: list[Json], known: Sequence[Task]) -> Task | None:
     count = len(prompts)
     if earlier := _earlier_calls(replies, known):
         count = _inherited_count(prompts, earlier)
-    elif messages[-1].get("role") in RESULT_ROLES:
+    elif replies > _MOST_DEMONSTRATED_REPLIES or messages[-1].get("role") in RESULT_ROLES:
+        # This conversation began elsewhere, so its first call is unknown.
         count = _count_before_tools(messages)
     count = max(1, count)
 
@@ -94,10 +100,7 @@ def _inherited_count(prompts: list[_Prompt], earlier: list[Task]) -> int:
 
 
 def _count_before_tools(messages: list[Json]) -> int:
-    """A call that ends in a tool result is not a first call, which is then unknown.
-
-    What lies between tool results is far more often history than a demonstration.
-    """
+    """The user messages before the first tool result, which is all of them if there is none."""
     count = 0
     for message in messages:
         if message.get("role") in RESULT_ROLES:
