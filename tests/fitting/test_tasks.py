@@ -206,6 +206,12 @@ def test_a_demonstration_takes_its_tool_calls_with_it():
     assert (result.body["messages"], result.task_cut) == ([user(TASK)], True)
 
 
+def test_an_instruction_between_the_demonstrations_and_the_task_stays():
+    *shown, task = demonstrated(TASK, shots=3, size=300)
+    ending = [system("Now for the real one."), task]
+    assert Attempt().fit([*shown, *ending]).body["messages"] == [shown[0], *ending]
+
+
 @pytest.mark.parametrize("messages", [None, "Hi.", [], [1], [user("Hi."), None], [system("Hi.")]])
 def test_malformed_messages_have_no_task(messages):
     assert find_task(messages, [find_task(FIRST, [])]) is None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_texts, cap_to_shed, text_sizes
 from rollfit.fitting.estimates import USUAL_OVERHEAD, Estimates
-from rollfit.fitting.exchanges import Conversation
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, Conversation
 from rollfit.fitting.plan import low_mark
 from rollfit.fitting.texts import FLOOR, Measure
 
@@ -29,11 +29,17 @@ class Opening(NamedTuple):
 
 
 def bare_opening(conversation: Conversation) -> dict[int, Json]:
-    """The opening with none of its demonstrations."""
+    """The opening with none of its demonstrations.
+
+    Instructions in the first and the last stay, since those frame the task. Others are reminders.
+    """
+    demonstrations = conversation.demonstrations
     kept = {position: conversation.messages[position] for position in conversation.opening}
-    for demonstration in conversation.demonstrations:
+    for demonstration in demonstrations:
+        frames_task = demonstration in (demonstrations[0], demonstrations[-1])
         for position in demonstration:
-            del kept[position]
+            if not (frames_task and kept[position].get("role") in INSTRUCTION_ROLES):
+                del kept[position]
     return kept
 
 
