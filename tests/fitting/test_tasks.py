@@ -97,6 +97,15 @@ def test_no_habit_of_an_agent_makes_a_cut_of_history_a_cut_task(agent):
     assert result.outcome == "truncated"
 
 
+@pytest.mark.parametrize(
+    "habit",
+    ["appends to replies", "changes its system prompt", "adds a greeting", "moves to parts"],
+)
+def test_only_the_text_of_user_messages_tells_tasks_apart(habit):
+    task = find_task(FIRST, [])
+    assert find_task(AGENTS[habit](CALLS[5], 5), [task]) is task
+
+
 def test_a_note_that_ends_every_request_does_not_stretch_the_task_over_a_tool_loop():
     attempt = Attempt()
     for messages in requests(tool_loop(20), 2):

@@ -43,6 +43,12 @@ def test_a_persons_words_outlast_tool_results_and_old_replies():
     assert 2 in result.cut.replaced
 
 
+def test_the_latest_user_message_still_stays_once_another_follows_it():
+    messages = [*dialogue(0), *called(20), assistant("Anything else?"), user("Yes.")]
+    result = fit([*messages, *called(20, start=20)])
+    assert (ID in result.body["messages"], result.user_text_cut) == (True, False)
+
+
 def test_when_a_persons_words_must_go_their_introduction_goes_last():
     result = fit(dialogue(80), 512)
     kept = result.body["messages"]
