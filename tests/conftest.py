@@ -3,6 +3,7 @@ import importlib.util
 import pytest
 
 from tests.support.servers import real_vllm
+from tests.support.tiny_model import tiny_model
 
 if importlib.util.find_spec("hypothesis"):  # the peers' environments do without it
     from hypothesis import settings
@@ -17,7 +18,14 @@ def vllm_url():
         yield url
 
 
+@pytest.fixture(scope="session")
+def tiny():
+    """A tiny model on a real vLLM of its own. Each test loads the weights that it needs."""
+    with tiny_model() as model:
+        yield model
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "vllm_url" in item.fixturenames:
+        if {"vllm_url", "tiny"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

@@ -32,7 +32,7 @@ VLLM_ENV = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": str(min(os.cpu_count() or 1, 8)),
-    "VLLM_SERVER_DEV_MODE": "1",  # for /pause and /resume
+    "VLLM_SERVER_DEV_MODE": "1",  # for /pause, /resume and /collective_rpc
 }
 
 
@@ -146,17 +146,17 @@ def fake_vllm(*flags, port=None):
     return _own("tests.support.fake_vllm", flags, port)
 
 
-def start_vllm(window=WINDOW, *flags, executable=None):
+def start_vllm(window=WINDOW, *flags, executable=None, model=MODEL, env=None):
     """Real vLLM generating on the CPU, or whichever `vllm` is named."""
     port = free_port()
     if executable:
-        command = [executable, "serve", MODEL]
+        command = [executable, "serve", model]
     else:
         command = [environment("vllm-cpu") / "bin/python", "-m"]
-        command += ["vllm.entrypoints.openai.api_server", "--model", MODEL, "--dtype", "float32"]
+        command += ["vllm.entrypoints.openai.api_server", "--model", model, "--dtype", "float32"]
     command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", window, "--enforce-eager"]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", *flags]
-    return Server(command, port, env=VLLM_ENV, timeout=900)
+    return Server(command, port, env=VLLM_ENV | (env or {}), timeout=900)
 
 
 @contextlib.contextmanager
