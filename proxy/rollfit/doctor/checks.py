@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from rollfit.doctor import setup
+from rollfit.doctor import sampling, setup
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.probes import Probes
+from rollfit.doctor.sampler import Sampler
 from rollfit.doctor.session import Session
 
 
@@ -29,11 +30,14 @@ def examine(
     for finding in setup.profile(status, window, trainer):
         yield "profile", finding
     probes = Probes(session, model.name, window)
+    sampler = Sampler(session, model.name)
     checks: dict[str, Callable[[], Finding]] = {
         "counts": lambda: probes.counts(tools),
         "ids, plain": lambda: probes.ids(stream=False),
         "ids, streamed": lambda: probes.ids(stream=True),
         "overflow": probes.overflow,
+        "logprobs": lambda: sampling.logprobs(sampler, status),
+        "defaults": lambda: sampling.defaults(sampler, status),
     }
     for name, check in checks.items():
         try:

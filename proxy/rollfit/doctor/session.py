@@ -1,6 +1,8 @@
 """The doctor's requests to rollfit. Whatever goes wrong in one becomes a failed check."""
 
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import httpx
@@ -11,6 +13,7 @@ from rollfit.core.wire import Json
 from rollfit.doctor.finding import FailedCheckError
 
 T = TypeVar("T")
+_RUN = "rollfit-doctor"
 
 
 class UpstreamStatus(msgspec.Struct):
@@ -34,10 +37,26 @@ class Status(msgspec.Struct):
     on_overflow: str
     upstreams: list[UpstreamStatus]
     models: list[ModelStatus]
+    require_open: bool = False
+    sampling: Json | msgspec.UnsetType | None = msgspec.UNSET  # unset: too old to have a pin
 
 
 class _CallsPage(msgspec.Struct):
     calls: list[Call]
+
+
+class _Listed(msgspec.Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None  # of an adapter
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Listed]
+
+
+class _Receipt(msgspec.Struct):
+    rollout_id: str
 
 
 class Session:
@@ -45,15 +64,18 @@ class Session:
         self._http = http
         self._admin = _bearer(admin_key)
         self._agent = _bearer(api_key)
+        self._must_open = False
 
     def status(self) -> Status:
-        return self._read(Status, "/rollfit/status")
+        status = self._ask(Status, "GET", "/rollfit/status")
+        self._must_open = status.require_open
+        return status
 
     def chat(self, body: Json) -> Call:
         """Make a call and give its record. It is marked `val`, so nothing trains on it."""
-        rollout_id = f"rollfit-doctor-{uuid.uuid4().hex[:12]}"
-        headers = {**self._agent, "X-Rollout-Mode": "val", "X-Rollout-Id": rollout_id}
-        reply = self._send("POST", "/v1/chat/completions", json=body, headers=headers)
+        with self._rollout() as rollout_id:
+            headers = self._as_agent(rollout_id)
+            reply = self._send("POST", "/v1/chat/completions", json=body, headers=headers)
         if reply.status_code in (401, 403):
             raise FailedCheckError(
                 f"The call was refused with status {reply.status_code}.",
@@ -61,7 +83,8 @@ class Session:
                 "give it to `rollfit serve --upstream-key`.",
             )
         # Without `values=all`, an older reason would stand in for one that has its own remedy.
-        page = self._read(_CallsPage, "/rollfit/calls", rollout_id=rollout_id, values="all")
+        query = {"rollout_id": rollout_id, "values": "all"}
+        page = self._ask(_CallsPage, "GET", "/rollfit/calls", params=query)
         if not page.calls:
             raise FailedCheckError(
                 f"The call got status {reply.status_code} and left no record.",
@@ -70,8 +93,38 @@ class Session:
             )
         return page.calls[-1]
 
-    def _read(self, shape: type[T], path: str, **query: str) -> T:
-        reply = self._send("GET", path, params=query, headers=self._admin)
+    def base_model(self, name: str) -> str:
+        """The folder or the Hub's name that upstream loaded. If it does not say, `name` itself."""
+        try:
+            with self._rollout() as rollout_id:
+                reply = self._send("GET", "/v1/models", headers=self._as_agent(rollout_id))
+            listing = msgspec.json.decode(reply.content, type=_Listing)
+        except (FailedCheckError, msgspec.DecodeError):
+            return name
+        parents = {model.id: model.parent for model in listing.data}
+        roots = {model.id: model.root for model in listing.data}
+        return roots.get(parents.get(name) or name) or name
+
+    def _as_agent(self, rollout_id: str) -> dict[str, str]:
+        return {**self._agent, "X-Rollout-Mode": "val", "X-Rollout-Id": rollout_id}
+
+    @contextmanager
+    def _rollout(self) -> Iterator[str]:
+        """One that is opened has a run of its own, so it is in no trainer's validation numbers."""
+        rollout_id = f"{_RUN}-{uuid.uuid4().hex[:12]}"
+        if not self._must_open:
+            yield rollout_id
+            return
+        opening = {"rollout_id": rollout_id, "run": _RUN, "mode": "val"}
+        self._ask(_Receipt, "POST", "/rollfit/rollouts", json=opening)
+        try:
+            yield rollout_id
+        finally:
+            with suppress(FailedCheckError):  # it would hide what became of the call
+                self._ask(_Receipt, "POST", f"/rollfit/rollouts/{rollout_id}/finish", json={})
+
+    def _ask(self, shape: type[T], method: str, path: str, **options: Any) -> T:
+        reply = self._send(method, path, headers=self._admin, **options)
         if reply.status_code in (401, 403):
             raise FailedCheckError(
                 f"{path} was refused with status {reply.status_code}.",

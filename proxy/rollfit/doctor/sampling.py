@@ -1,0 +1,113 @@
+"""What upstream's logprobs and sampling defaults mean for the trainer. These checks never fail.
+
+A trainer computes each token's logprob again, at its own temperature and over the whole vocabulary,
+and weighs the token by the ratio to the recorded one. So the recorded one has to be that of the
+distribution that was sampled, and that distribution has to be the trainer's.
+"""
+
+from msgspec import UNSET
+
+from rollfit.core.sampling import NEUTRAL
+from rollfit.core.wire import Json
+from rollfit.doctor.finding import Finding
+from rollfit.doctor.model_file import stated_defaults
+from rollfit.doctor.sampler import CannotMeasureError, Sampler
+from rollfit.doctor.session import Status
+
+_PROCESSED = "Start vLLM with --logprobs-mode processed_logprobs"
+_NO_DEFAULTS = "Start vLLM with --generation-config vllm"
+_PIN = """`rollfit serve --sampling '{"temperature": 1}'`"""
+_HARM = "The trainer's importance ratios would be wrong, and its gradient can vanish with no error."
+
+
+def logprobs(sampler: Sampler, status: Status) -> Finding:
+    try:
+        kind = sampler.logprobs()
+    except CannotMeasureError as error:
+        message = f"Whether they are raw or processed is not known. {error}"
+        return Finding("warn", message, f"{_PROCESSED}, unless it has that already.")
+    if kind == "logits":
+        return Finding("warn", f"Some are above 0, so they are logits. {_HARM}", f"{_PROCESSED}.")
+    if kind == "raw":
+        return _raw(status)
+    return _processed(status)
+
+
+def _raw(status: Status) -> Finding:
+    raw = "Raw: they ignore a call's sampling"
+    pin = _pin(status)
+    if pin is None:
+        message = f"{raw}, so they are wrong whenever it is not neutral."
+        return Finding("warn", message, f"{_PROCESSED}, or {_how_to_pin(status)}.")
+    if bent := _not_neutral(pin):
+        message = f"{raw}, and the gateway pins {_listed(bent)}. {_HARM}"
+        return Finding("warn", message, f"{_PROCESSED}, or {_how_to_pin(status)}.")
+    return Finding("ok", f"{raw}, which is right for the gateway's neutral pin.")
+
+
+def _processed(status: Status) -> Finding:
+    processed = "Processed: they follow a call's sampling"
+    pin = _pin(status)
+    if pin is None:
+        return Finding("ok", f"{processed}, which must be the trainer's.")
+    bent = _not_neutral(pin)
+    temperature = bent.get("temperature", 1)
+    if temperature > 0:  # which a trainer can divide its logits by
+        bent.pop("temperature", None)
+    if bent:
+        message = f"{processed}, and the gateway pins {_listed(bent)}, which few trainers apply."
+        return Finding("warn", f"{message} {_HARM}", "Pin only a temperature, above 0.")
+    advice = f"The trainer must use the pinned temperature, {temperature:g}."
+    return Finding("ok", f"{processed}. {advice}")
+
+
+def defaults(sampler: Sampler, status: Status) -> Finding:
+    try:
+        measured = sampler.defaults()
+    except CannotMeasureError as error:
+        found = f"Not known. {error}"
+        harm = "Unless they are neutral, the trainer's importance ratios would be wrong."
+    else:
+        evidence = f"they changed {measured.changed} of {measured.replies} seeded replies"
+        if measured.are_neutral:
+            return Finding("ok", f"Neutral: {evidence}.")
+        found = f"Not neutral: {evidence}."
+        harm = _HARM
+    found += f" {_as_stated(sampler.base_model())}"
+    if _pin(status) is not None:
+        return Finding("ok", f"{found} The gateway's pin keeps defaults from training calls.")
+    message = f"{found} Defaults fill the fields that an agent leaves out. {harm}"
+    return Finding("warn", message, f"{_NO_DEFAULTS}, or {_how_to_pin(status)}.")
+
+
+def _as_stated(model: str) -> str:
+    """The file names the values and proves nothing, since vLLM's flags override it."""
+    stated = stated_defaults(model)
+    if stated is None:
+        return "The model's generation_config.json cannot be read on this machine."
+    if bent := _not_neutral(stated):
+        return f"The model's generation_config.json has {_listed(bent)}."
+    return "The model's generation_config.json is neutral, but vLLM's flags can override it."
+
+
+def _pin(status: Status) -> Json | None:
+    if status.sampling is UNSET:
+        return None
+    return status.sampling
+
+
+def _how_to_pin(status: Status) -> str:
+    if status.sampling is UNSET:
+        return f"upgrade the gateway and run {_PIN}"
+    return f"pin neutral sampling on each rollout or with {_PIN}"
+
+
+def _not_neutral(fields: Json) -> Json:
+    bent = {name: fields[name] for name in NEUTRAL if fields.get(name) not in (None, NEUTRAL[name])}
+    if bent.get("top_k") == 0:  # like -1, it keeps every token
+        del bent["top_k"]
+    return bent
+
+
+def _listed(fields: Json) -> str:
+    return ", ".join(f"{name} {value}" for name, value in fields.items())
