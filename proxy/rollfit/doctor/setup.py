@@ -73,7 +73,7 @@ def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
                 f"Run `rollfit serve --trainer {trainer.profile}`.",
             )
         )
-    if not in_force.survives_errors and status.on_overflow == "error":
+    if not in_force.survives_errors and status.on_overflow != "placeholder":
         remedy = "Run `rollfit serve --on-overflow placeholder`."
         findings.append(Finding("FAIL", f"A 400 crashes {in_force.title}.", remedy))
     total = (status.max_prompt_tokens or 0) + (status.max_response_tokens or 0)
