@@ -276,6 +276,8 @@ BAD_FINISHES = [
     ({"scores": {"a" * 65: 1}}, "scores"),
     ({"scores": dict.fromkeys(map(str, range(65)), 1)}, "scores"),
     ({"turn_rewards": [1, 1e39]}, "turn_rewards"),
+    ({"reward": 3e38, "turn_rewards": [3e38]}, "turn_rewards"),
+    ({"run": "a\nb"}, "run"),
     ({"turn_rewards": [0] * 16_385}, "turn_rewards"),
 ]
 BAD_METADATA = [
@@ -302,3 +304,58 @@ def test_bad_input_is_a_400_that_names_the_field_and_can_be_corrected(serve):
             problem = response.json()["error"]["message"].partition("Send a JSON object")[0]
             assert field in problem.partition("Its fields are")[0]
     assert agent.finish("r", reward=3.4e38).status_code == 200
+
+
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize("later_turns", [0, 1])
+def test_what_is_left_of_a_discarded_rollout_cannot_be_finished(serve, opened, later_turns):
+    agent = serve()
+    if opened:
+        agent.open("r")
+    for turns in range(3):
+        agent.chat(tool_loop(turns), rollout="r")
+    agent.discard(run="another", from_step=100)
+    for turns in range(later_turns):
+        agent.chat(tool_loop(3 + turns), rollout="r")
+    refused = agent.finish("r", reward=1, step=7)
+    assert (refused.status_code, "discarded while it ran" in refused.text) == (409, True)
+    assert agent.rollouts() == []
+
+
+def test_a_finish_that_expects_an_opening_needs_one(serve):
+    agent = serve()
+    agent.open("r", mode="val")
+    agent.discard(from_step=0)
+    agent.chat(rollout="r")
+    assert agent.finish("r", reward=1, opened=True).status_code == 409
+    assert serve(require_open=True).finish("never-opened", reward=1).status_code == 409
+
+
+def test_a_discarded_call_says_so_and_a_late_one_is_counted_in_any_era(serve):
+    agent = serve()
+    agent.open("other-run", run="b")
+    for name, step in {"kept": 6, "replayed": 7, "unfinished": None, "other-run": None}.items():
+        agent.chat(rollout=name)
+        if step:
+            agent.finish(name, reward=1, step=step)
+    agent.chat()
+    agent.discard(from_step=7)
+    for name in ("kept", "replayed"):
+        agent.chat(rollout=name)
+    agent.finish("replayed", reward=1, step=7)
+    assert [call["discarded"] for call in agent.calls()] == [False, True, True] + [False] * 4
+    assert [rollout["late_calls"] for rollout in agent.rollouts()] == [1, 0]
+
+
+def test_the_released_client_is_not_misled_by_judges_or_by_stated_modes(serve):
+    agent = serve()
+    agent.open("died-in-validation", mode="val")
+    agent.open("died-and-judged")
+    agent.chat(rollout="died-and-judged/judge")
+    agent.chat(rollout="finished-as-val")
+    for name in ("died-in-validation", "died-and-judged"):
+        agent.finish(name, reward=0)
+    agent.finish("finished-as-val", reward=0, mode="val")
+    shown = agent.get("/rollfit/rollouts").json()["rollouts"]
+    modes = {each["rollout_id"]: [call["mode"] for call in each["calls"]] for each in shown}
+    assert modes == {"died-and-judged": [], "finished-as-val": ["val"]}

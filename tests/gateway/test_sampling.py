@@ -140,3 +140,13 @@ def test_a_call_that_outlives_an_update_records_both_versions(serve, fake, updat
     fields = ("weight_version", "weight_version_at_end", "notes")
     assert [long[name] for name in fields] == [1, at_end, ["spans_update"]]
     assert [short[name] for name in fields] == [at_end, None, []]
+
+
+@pytest.mark.parametrize(("timeout", "notes"), [(0, ["spans_update"]), (60, [])])
+def test_a_call_that_a_pause_did_not_wait_for_is_noted(serve, fake, timeout, notes):
+    agent = serve()
+    running = ThreadPoolExecutor(1).submit(agent.chat, fake={"delay": 1})
+    wait_for(lambda: fake.state["running"])
+    agent.post("/rollfit/pause", json={"timeout": timeout})
+    running.result()
+    assert (agent.call()["notes"], agent.call()["weight_version_at_end"]) == (notes, None)

@@ -157,11 +157,14 @@ def test_retention_takes_a_discarded_episode_and_spares_the_one_that_has_its_id(
 def test_retention_takes_rollouts_that_never_had_a_call(tmp_path):
     with opened(tmp_path / "s.db") as tables:
         for name, age in {"abandoned": 10**6, "finished": 60, "waiting": 60}.items():
-            lifecycle.open_rollout(tables, Opening(rollout_id=name, at=NOW - age), **NOT_RUNNING)
+            opening = Opening(rollout_id=name, at=NOW - age, metadata={"task": "x" * 9000})
+            lifecycle.open_rollout(tables, opening, **NOT_RUNNING)
         lifecycle.finish(tables, Rollout(rollout_id="finished"))
-        retention.prune(tables, 1, NOW, 0)
+        tables.insert(entry("played", noise(100)))
+        lifecycle.finish(tables, Rollout(rollout_id="played"))
+        assert not retention.prune(tables, tables.used_bytes() - 5000, NOW, 0).removed
         assert tables.db.execute("SELECT rollout_id FROM openings").fetchall() == [("waiting",)]
-        assert tables.db.execute("SELECT count(*) FROM rollouts").fetchone() == (0,)
+        assert tables.db.execute("SELECT rollout_id FROM rollouts").fetchall() == [("played",)]
 
 
 def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):

@@ -47,7 +47,7 @@ def _write(file: BinaryIO, stores: list[Path], step: int | None) -> int:
 def _lines(reader: Reader, step: int | None) -> Iterator[wire.Json]:
     # Rollouts first, each after its own calls, so that on a live store none names a missing call.
     written: set[str] = set()
-    for _, rollout in reader.rollouts(step, discarded=True):
+    for _, rollout in reader.rollouts(step, discarded=step is None):
         for call in rollout.calls:
             yield {"type": "call", **asdict(call)}
         ids = [call.id for call in rollout.calls]

@@ -34,7 +34,7 @@ Note = Literal[
     "prompt_ids_missing",
     "reply_ids_missing",
     "logprobs_missing",
-    "spans_update",  # the weights were updated while it was generating
+    "spans_update",  # the weights were updated while it was generating, or may have been
     "saw_media",  # its forwarded prompt had an image, audio or video, which no row holds
     "forced_tokens",  # a grammar or a budget chose some of the reply's tokens
     "unknown_token",  # its reply has an id that the tokenizer's vocabulary lacks
@@ -143,6 +143,7 @@ class Call(Struct, frozen=True, kw_only=True):
     choices: list[Choice] = []
     timing: Timing = field(default_factory=Timing)
     request: dict[str, Any] | None = None  # as asked, with --store-text only
+    discarded: bool = False  # with its rollout, by the time that it was read
 
 
 class Opening(Struct, frozen=True, kw_only=True):

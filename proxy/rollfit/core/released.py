@@ -38,5 +38,14 @@ def call_in_released_values(call: Call) -> Call:
     )
 
 
-def rollout_in_released_values(rollout: Rollout) -> Rollout:
-    return replace(rollout, calls=[call_in_released_values(call) for call in rollout.calls])
+def rollout_in_released_values(rollout: Rollout) -> Rollout | None:
+    """That client knows a validation rollout only by its calls, all of which are `val`.
+
+    None is a rollout that it cannot be shown without taking it for a training one.
+    """
+    calls = [call_in_released_values(call) for call in rollout.calls if call.mode != "judge"]
+    if rollout.mode == "val":
+        calls = [replace(call, mode="val") for call in calls]
+        if not calls:
+            return None
+    return replace(rollout, calls=calls)

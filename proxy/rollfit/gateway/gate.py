@@ -17,6 +17,7 @@ class Gate:
         self.weights = Weights()
         self.paused = False
         self.pauses = 0  # lets a call tell whether a pause began while it ran
+        self.left_calls_running = False  # this pause has returned before they had drained
         self.in_flight = 0
         self._closing = False
         self._changed = asyncio.Event()
@@ -50,9 +51,11 @@ class Gate:
         if self.in_flight:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), timeout)
+        self.left_calls_running = self.paused and self.in_flight > 0
 
     def resume(self) -> None:
         self.paused = False
+        self.left_calls_running = False
         self._wake()
 
     def close(self) -> None:

@@ -84,10 +84,13 @@ def _as_sent(progress: Progress) -> Json:
         return {}
     fit = send.prepared.fit
     assert isinstance(fit, Fitted)
+    version_at_end = None
+    if send.spans_update and send.weights_at_end:
+        version_at_end = send.weights_at_end.version
     return {
         "upstream": None if send.setback == "unreachable" else send.replica.url,
         "weight_version": send.weights.version,
-        "weight_version_at_end": send.weights_at_end.version if send.spans_update else None,
+        "weight_version_at_end": version_at_end,
         "cache_salt": send.weights.cache_salt,
         "sampling": as_recorded(fit.body, send.prepared.model.engine.sampling_fields),
         "sampling_pinned": progress.arrival.pin is not None,

@@ -57,8 +57,9 @@ class Rollouts:
         self._known.pop(rollout_id, None)  # so that a call that arrives now queues behind this
         await self._in_store(job, partial(self._remember, rollout_id))
 
-    async def finish(self, rollout: Rollout) -> Finished:
-        job = partial(lifecycle.finish, rollout=rollout)
+    async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
+        must_be_open = was_opened or self._settings.require_open
+        job = partial(lifecycle.finish, rollout=rollout, must_be_open=must_be_open)
         return await self._in_store(job, lambda _: self._known.pop(rollout.rollout_id, None))
 
     async def discard(self, run: str | None, from_step: int) -> Discarded:

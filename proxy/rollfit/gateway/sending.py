@@ -92,7 +92,7 @@ class Sending:
             replica=self._replica,
             had_alternative=self._had_alternative,
             weights=self._weights,
-            weights_at_end=self._gate.weights,
+            weights_at_end=None if self._gate.left_calls_running else self._gate.weights,
             pauses=self._pauses,
             met_pause=self._gate.pauses != self._pauses,
             seconds=self._seconds,

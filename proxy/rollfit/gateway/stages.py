@@ -140,7 +140,7 @@ class Send(Struct, frozen=True, kw_only=True):
     replica: Replica
     had_alternative: bool  # there was another replica, not yet found unreachable
     weights: Weights  # in force when it began
-    weights_at_end: Weights
+    weights_at_end: Weights | None  # None if the trainer may have been loading others just then
     pauses: int  # that the gateway had seen when it began
     met_pause: bool  # another began before it ended
     seconds: float

@@ -45,6 +45,7 @@ class FinishBody(Struct, forbid_unknown_fields=True):
     scores: Scores | None = None
     turn_rewards: TurnRewards | None = None
     metadata: Json | None = None
+    opened: bool = False  # the caller opened it, so one that is not open must have been discarded
 
 
 class DiscardBody(Struct, forbid_unknown_fields=True):
@@ -61,7 +62,7 @@ async def open_rollout(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, OpenBody)
     opening = Opening(
         rollout_id=_printable("rollout_id", body.rollout_id or secrets.token_hex(16)),
-        run=body.run,
+        run=body.run and _printable("run", body.run),
         step=body.step,
         group_id=_as_text(body.group_id),
         mode=body.mode or "train",
@@ -79,6 +80,9 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
     body = await read_body(request, FinishBody)
     if not checked_id("rollout id", rollout_id):
         raise HttpError(400, "The rollout id is empty. Put it in the path.")
+    if abs(sum(filter(None, [body.reward, *(body.turn_rewards or ())]))) > _LARGEST_FLOAT32:
+        message = "`reward` and `turn_rewards` add up to more than float32 holds. Scale them down."
+        raise HttpError(400, message, param="turn_rewards")
     scores = body.scores or {}
     rollout = Rollout(
         rollout_id=rollout_id,
@@ -86,13 +90,13 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
         group_id=_as_text(body.group_id),
         step=body.step,
         reward=body.reward,
-        run=body.run,
+        run=body.run and _printable("run", body.run),
         mode=body.mode,
         scores={_printable("scores", name): score for name, score in scores.items()},
         turn_rewards=body.turn_rewards or [],
         metadata=_metadata(body.metadata),
     )
-    attempt_id, calls = await gateway.rollouts.finish(rollout)
+    attempt_id, calls = await gateway.rollouts.finish(rollout, was_opened=body.opened)
     return json_reply({"rollout_id": rollout_id, "attempt_id": attempt_id, "calls": calls})
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
-from rollfit.core.record import Opening, Rollout
+from rollfit.core.record import Call, Opening, Rollout
 from rollfit.store import rollout_rows
 from rollfit.store.rollout_rows import ERA, RolloutRow
 from rollfit.store.tables import OF_EPISODE, Episode, Tables
@@ -82,12 +82,17 @@ def _is_used(tables: Tables, rollout_id: str, era: int) -> bool:
     return bool(tables.db.execute(query, (rollout_id, era)).fetchone()[0])
 
 
-def finish(tables: Tables, rollout: Rollout) -> Finished:
+def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> Finished:
     """An equal repeat is fine. Raises ConflictError."""
     rollout_id = rollout.rollout_id
     if opened := find_opened(tables, rollout_id):
         rollout = _as_opened(rollout, opened.opening)
         era = opened.era
+    elif must_be_open:
+        raise ConflictError(
+            f"Rollout {rollout_id!r} is not open: it was discarded, or never opened on this "
+            "gateway's store. It is in no batch. Open a new one, and play it again."
+        )
     else:
         era = present_era(tables)
         if rollout.attempt_id is None:
@@ -96,6 +101,8 @@ def finish(tables: Tables, rollout: Rollout) -> Finished:
     if row := _finished_row(tables, rollout_id, attempt_id):
         _check_repeat(rollout, row.rollout)
     else:
+        if not opened:
+            _check_not_discarded(tables, Episode(rollout_id, attempt_id, era))
         rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era)
         row = _finished_row(tables, rollout_id, attempt_id)
         assert row is not None
@@ -143,6 +150,32 @@ def _check_repeat(rollout: Rollout, stored: Rollout) -> None:
             f"in {', '.join(differing)}. Give each episode its own rollout id, or each try its own "
             "attempt id. After a restart from a checkpoint, discard the steps that are replayed."
         )
+
+
+def _check_not_discarded(tables: Tables, episode: Episode) -> None:
+    """An agent can outlive the discard of its rollout. What is left of that must reach no batch.
+
+    It has the ids that a new episode would have, so only its calls can tell the two apart.
+    """
+    own = "rollout_id = ? AND mode != 'judge'"
+    latest_discarded = tables.call(
+        f"{own} AND ? IN ('', attempt_id) AND era < ? ORDER BY seq DESC", *episode
+    )
+    if latest_discarded is None:
+        return
+    first = tables.call(f"{own} AND attempt_id = ? AND era = ? ORDER BY seq", *episode)
+    if first is None or _goes_on_from(first, latest_discarded):
+        raise ConflictError(
+            f"Rollout {episode.rollout_id!r} was discarded while it ran, and is in no batch. Any "
+            "run's discard takes all unfinished rollouts that have no run: open each with its run."
+        )
+
+
+def _goes_on_from(call: Call, earlier: Call) -> bool:
+    if call.lineage is None or earlier.lineage is None:
+        return False
+    has_same_start = call.lineage.opening == earlier.lineage.opening
+    return has_same_start and call.lineage.messages > earlier.lineage.messages
 
 
 def _only_attempt(tables: Tables, rollout_id: str, era: int) -> str:

@@ -24,6 +24,8 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
     """Look at the calls that follow the `seq` in `after`, and remove those that may go."""
     db = tables.db
     removed: Counter[State] = Counter()
+    if after == 0 and tables.used_bytes() > limit:
+        _remove_rollouts_with_no_call(tables, now)
     query = "SELECT seq, rollout_id, attempt_id, era FROM calls WHERE seq > ? ORDER BY seq LIMIT ?"
     rows = db.execute(query, (after, _ROWS_PER_PASS)).fetchall()
     seen = set()
@@ -41,8 +43,7 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
         return Pass(removed, resume_after=None, over_limit=False)
     if rows:
         return Pass(removed, resume_after=rows[-1][0], over_limit=True)
-    _remove_rollouts_with_no_call(tables, now)
-    return Pass(removed, resume_after=None, over_limit=tables.used_bytes() > limit)
+    return Pass(removed, resume_after=None, over_limit=True)
 
 
 def _removable_as(tables: Tables, episode: Episode, now: float) -> State | None:

@@ -110,6 +110,14 @@ class Tables:
         )
         return [EarlierCall(*row) for row in rows]
 
+    def call(self, condition: str, *arguments: object) -> Call | None:
+        """The first that this SQL selects, without its prompt ids and its request."""
+        query = f"SELECT record FROM calls WHERE {condition} LIMIT 1"
+        row = self.db.execute(query, arguments).fetchone()
+        if row is None:
+            return None
+        return self._codec.decode(row[0])
+
     def tasks(self, episode: Episode) -> list[Task]:
         """Of the episode's calls, oldest first."""
         rows = self.db.execute(f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq", episode)
