@@ -1,8 +1,11 @@
 """What harnesses send by default, on templates and servers that refuse it as it is written."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.support.servers import MODEL
+from rollfit.gateway import adapting
+from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w
 
 STRICT = """
@@ -86,6 +89,10 @@ def test_the_messages_api_and_its_count_are_adapted_alike(strict):
             [user("U"), assistant("A"), user("S\n\nV")],
         ),
         (
+            [user("U"), assistant("A"), system("S"), user("V"), assistant("A"), user("W")],
+            [user("U"), assistant("A"), user("S\n\nV"), assistant("A"), user("W")],
+        ),
+        (
             [user("U"), assistant("A", "c"), tool("c", "T"), system("S")],
             [user("U"), assistant("A", "c"), tool("c", "T\n\nS")],
         ),
@@ -162,7 +169,7 @@ def test_a_404_for_a_name_says_which_are_served(serve):
     [
         ("lora-2", {None: "lora-2", "gpt-5": "lora-2", MODEL: "lora-2", "alias": "lora-2"}),
         ("lora-2", {"lora-2": "lora-2", "lora-1": "lora-1", "judge": "judge"}),
-        (MODEL, {"gpt-5": MODEL, "alias": "alias", "lora-1": "lora-1"}),
+        (MODEL, {"gpt-5": MODEL, "alias": MODEL, "lora-1": "lora-1"}),
     ],
 )
 def test_an_opened_rollouts_model_replaces_the_agents(serve, fake, opened, forwarded):
@@ -177,3 +184,23 @@ def test_an_opened_rollouts_model_replaces_the_agents(serve, fake, opened, forwa
         assert fake.bodies[-1]["model"] == agent.calls()[-1]["model"] == expected
         assert notes(agent) == ["model_replaced"] * (asked != expected)
     assert agent.chat(rollout="r/judge", model="gpt-5").status_code == 404
+
+
+def test_folding_never_joins_two_of_the_users_own_messages():
+    messages = [user("U"), assistant("A"), system("S"), user("V"), user("W")]
+    folded = adapting._with_system_folded({"messages": messages})["messages"]
+    assert folded == [user("U"), assistant("A"), user("S\n\nV"), user("W")]
+
+
+def test_an_adapter_loaded_during_the_pause_serves_the_very_first_call(serve, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.service._UPKEEP_SECONDS", 600)
+    monkeypatch.setattr("rollfit.gateway.models._FRESH", 0)
+    agent = serve()
+    agent.post("/rollfit/pause")
+    agent.open("r", model="step-2")
+    held = ThreadPoolExecutor(1).submit(agent.chat, rollout="r")
+    wait_for(lambda: agent.metric("rollfit_requests_in_flight"))
+    base = {"id": MODEL, "root": MODEL, "max_model_len": 256}
+    fake.configure(models=[base, {"id": "step-2", "root": "/2", "parent": MODEL}])
+    agent.post("/rollfit/resume")
+    assert held.result().json()["model"] == agent.call()["model"] == "step-2"

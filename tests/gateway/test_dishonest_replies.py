@@ -166,3 +166,13 @@ def test_the_record_tells_aliases_and_adapters_from_other_models(serve, fake):
         agent.chat(model=name)
     found = [(call["base_model"], call["is_adapter"]) for call in agent.calls()]
     assert found == [(MODEL, False), (MODEL, False), (MODEL, True), ("/j", False), (None, False)]
+
+
+@both
+def test_the_translated_apis_tell_their_agents_of_a_hidden_cut(serve, fake, stream):
+    agent = serve()
+    fake.script(*[calling(*[50] * 8)] * 2)
+    message = agent.chat(path="/v1/messages", max_tokens=8, stream=stream)
+    body = {"input": "Hi.", "max_output_tokens": 8, "stream": stream}
+    assert '"stop_reason":"max_tokens"' in message.text
+    assert '"reason":"max_output_tokens"' in agent.post("/v1/responses", json=body).text

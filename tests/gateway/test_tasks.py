@@ -161,3 +161,24 @@ def test_an_agent_that_compacts_gets_the_error_that_makes_it(serve, fake, flags,
 
     compacted = agent.chat([user("So far, nothing.")], rollout="r", max_tokens=64)
     assert compacted.headers["x-rollfit-outcome"] == "passed"
+
+
+@pytest.mark.parametrize("edits_at", [[6], [3, 6, 9, 12], range(1, 14)])
+def test_an_agent_that_edits_its_task_keeps_it_and_has_only_its_history_cut(serve, fake, edits_at):
+    agent, task, history = serve(), TASK, []
+    for turn in range(14):
+        if turn in edits_at:
+            task = user(f"{TASK['content']} Done so far: {turn}")
+        agent.chat([task, *history], rollout="r", max_tokens=64, fake={"text": f"Step {turn}."})
+        assert forwarded(fake)[-1][0] == task
+        history += [assistant(f"Step {turn}."), user(w(600 if turn == 0 else 50))]
+    calls = agent.calls(14)
+    assert (calls[-1]["outcome"], any(call["task_cut"] for call in calls)) == ("truncated", False)
+
+
+def test_the_main_task_outlasts_any_number_of_one_call_sub_agents(serve, fake):
+    agent = serve()
+    play(agent, [[user("Give it a title.")], *CALLS[:2]])
+    play(agent, [[user(f"Look up {number}.")] for number in range(70)])
+    assert not play(agent, CALLS[-1:])[-1]["task_cut"]
+    assert forwarded(fake)[-1][:4] == FIRST

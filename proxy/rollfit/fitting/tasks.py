@@ -39,18 +39,21 @@ class _Prompt(NamedTuple):
     replies_before: int
 
 
-def find_task(messages: object, known: Sequence[Task]) -> Task | None:
+def find_task(messages: object, known: Sequence[Task], parent: Task | None = None) -> Task | None:
     """The known task that these messages continue, or else a new one.
 
-    `known` has the tasks of the attempt's earlier calls. None: the messages have no task.
+    `known` has the tasks of the attempt's earlier calls, and `parent` that of the call which
+    sampled their last reply, if one did. None: the messages have no task.
     """
     if not is_message_list(messages):
         return None
-    return _continued(messages, known) or _new(messages, known)
+    return continued_task(messages, known) or _new(messages, known, parent)
 
 
-def _continued(messages: list[Json], known: Sequence[Task]) -> Task | None:
+def continued_task(messages: object, known: Sequence[Task]) -> Task | None:
     """The longest that matches, since a side call may have sent only a demonstration's question."""
+    if not is_message_list(messages):
+        return None
     by_hash = {(task.user_messages, task.digest >> _REPLY_BITS): task for task in known}
     longest = max((task.user_messages for task in known), default=0)
     found = None
@@ -59,14 +62,16 @@ def _continued(messages: list[Json], known: Sequence[Task]) -> Task | None:
     return found
 
 
-def _new(messages: list[Json], known: Sequence[Task]) -> Task | None:
+def _new(messages: list[Json], known: Sequence[Task], parent: Task | None) -> Task | None:
     prompts = list(_prompts(messages))
     if not prompts:
         return None
     replies = sum(message.get("role") == "assistant" for message in messages)
 
     count = len(prompts)
-    if earlier := _earlier_calls(replies, known):
+    if parent:  # its agent has edited the task, which is still where it was
+        count = min(count, parent.user_messages)
+    elif earlier := _earlier_calls(replies, known):
         count = _inherited_count(prompts, earlier)
     elif replies > _MOST_DEMONSTRATED_REPLIES or messages[-1].get("role") in RESULT_ROLES:
         # This conversation began elsewhere, so its first call is unknown.

@@ -52,6 +52,7 @@ def _with_system_folded(body: Json) -> Json | None:
         elif role in INSTRUCTION_ROLES or (role == "user" and is_stand_in):
             content = _joined(folded[-1].get("content"), message.get("content"))
             folded[-1] = folded[-1] | {"content": content}
+            is_stand_in = is_stand_in and role != "user"
         elif role in RESULT_ROLES and is_stand_in:  # nothing may part a call from its results
             content = _joined(folded[-1].get("content"), message.get("content"))
             folded[-1] = message | {"content": content}

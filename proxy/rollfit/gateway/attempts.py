@@ -14,7 +14,7 @@ _MOST_ATTEMPTS = 32_768
 
 @dataclass(slots=True)
 class AttemptMemory:
-    tasks: tuple[Task, ...] | None = None  # until the store has been asked
+    tasks: dict[Task, bool] | None = None  # see tasks.py; None until the store has been asked
     has_turn: bool = False
     placeholders: int = 0
     refusals: int = 0

@@ -4,6 +4,8 @@ Once a tool call has been parsed, some servers report `tool_calls` whatever ende
 half a command passes for a whole one. The sign is that the model never wrote an end token.
 """
 
+from msgspec.structs import replace
+
 from rollfit.core.record import CutBy
 from rollfit.core.reply import Generation, Reply
 from rollfit.core.request import ModelRequest
@@ -19,6 +21,16 @@ def cut_by(
     if _is_unexplained(prepared, generation):
         return _limit_reached(request, prepared, reply, generation)
     return None
+
+
+def with_cuts_shown(request: ModelRequest, prepared: Prepared, reply: Reply) -> Reply:
+    """For the APIs whose replies rollfit writes itself, so that their agents run no half call."""
+    generations = []
+    for generation in reply.generations:
+        if cut_by(request, prepared, reply, generation):
+            generation = replace(generation, finish_reason="length")
+        generations.append(generation)
+    return replace(reply, generations=generations)
 
 
 def hides_an_abort(request: ModelRequest, prepared: Prepared, reply: Reply) -> bool:

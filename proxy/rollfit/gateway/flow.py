@@ -14,7 +14,7 @@ from rollfit.core.gather import gather
 from rollfit.core.record import Call, DropReason, Note
 from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
-from rollfit.gateway import adapting, asking, overflow, resends
+from rollfit.gateway import adapting, asking, endings, overflow, resends
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import Gate, shutting_down
 from rollfit.gateway.headers import id_headers, outcome_headers
@@ -109,9 +109,8 @@ class Flow:
         except HttpError as error:
             reason = _REASON_BY_STATUS.get(error.status, "bad_request")
             raise DropError(own_drop(reason, error)) from None
-        asked = asking.for_its_model(asked, self._services.models)
         asked = await self._services.tasks.with_task(asked)
-        self._advance(asked=asked)
+        self._advance(asked=asking.for_its_model(asked, self._services.models))
         return asked
 
     async def _serve(self, asked: Asked) -> None:
@@ -144,6 +143,11 @@ class Flow:
             self._advance(paused_seconds=self._progress.paused_seconds + waited)
 
     async def _prepare(self, asked: Asked) -> None:
+        if opened_model := asked.arrival.opened_model:
+            # It may be an adapter that was loaded only now, during the pause.
+            await self._services.models.get(opened_model, asked.arrival.headers)
+            asked = asking.for_its_model(asked, self._services.models)
+            self._advance(asked=asked)
         asked = adapting.adapted(asked, resends.adaptations(self._progress.sends))
         if overflowed := resends.overflowed(self._progress.sends):
             prepared = await self._refit(asked, overflowed)
@@ -217,7 +221,7 @@ class Flow:
         self, reply: Reply, drop: Drop | None = None, *, is_placeholder: bool = False
     ) -> None:
         """Commit the record, and only then send what was held back."""
-        rest = self._outbox.rest(reply)
+        rest = self._outbox.rest(self._with_true_endings(reply))
         await self._commit(200, reply, drop, is_placeholder=is_placeholder)
         self._is_committed = True
         await self._outbox.finish(rest, self._headers(drop))
@@ -270,6 +274,12 @@ class Flow:
         )
         self.record = make_record(self._progress, ending)
         return self._services.recorder.commit(self.record, self._progress, reply)
+
+    def _with_true_endings(self, reply: Reply) -> Reply:
+        asked, send = self._progress.asked, self._progress.send
+        if asked is None or send is None:
+            return reply
+        return endings.with_cuts_shown(asked.request, send.prepared, reply)
 
     @property
     def _arrival(self) -> Arrival:

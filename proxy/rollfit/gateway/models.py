@@ -142,7 +142,8 @@ class Models:
     def stands_in_for(self, opened: str, name: str | None) -> bool:
         """Whether an opened rollout's model is called in place of the one that the agent named.
 
-        Another listed model is a judge or a helper, unless it is the adapter's own frozen base.
+        Another listed model is a judge or a helper, unless it is only another name for this one,
+        or this adapter's own frozen base.
         """
         if name == opened:
             return False
@@ -150,7 +151,7 @@ class Models:
         if named is None:
             return True
         own = self._listed.get(opened)
-        if own is None or not own.card.is_adapter or named.card.is_adapter:
+        if own is None or named.card.is_adapter:
             return False
         return named.card.base_model == own.card.base_model
 

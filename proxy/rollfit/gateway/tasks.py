@@ -4,15 +4,21 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from rollfit.core.lineage import Lineage, lineage_of, reply_marks
 from rollfit.core.record import Task
-from rollfit.fitting.tasks import find_task
+from rollfit.core.wire import Json
+from rollfit.fitting.tasks import continued_task, find_task
 from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.stages import Asked
-from rollfit.store.tables import Tables
+from rollfit.store.tables import Episode, Tables
 
 _MOST_TASKS = 64  # of one attempt
+_MOST_CALLS_SEARCHED = 128  # for a reply; other calls wait behind the search
+
+# By their latest use, oldest first. A task is true once a second call has had it.
+KnownTasks = dict[Task, bool]
 
 
 class Tasks:
@@ -23,24 +29,55 @@ class Tasks:
     async def with_task(self, asked: Asked) -> Asked:
         """With no rollout id there are no earlier calls, and a judge's prompt is never cut."""
         identity = asked.arrival.identity
-        if identity.episode is None or identity.mode == "judge" or asked.request.form != "chat":
+        episode = identity.episode
+        if episode is None or identity.mode == "judge" or asked.request.form != "chat":
             return asked
         memory = self._attempts.memory(asked.arrival)
         if memory.tasks is None:  # it is new, or memory was lost, as in a restart
-            recorded = await self._recorder.write(partial(Tables.tasks, episode=identity.episode))
-            memory.tasks = _latest([*recorded, *(memory.tasks or ())])
-        messages = asked.request.body.get("messages")
-        task = await in_thread_if_heavy(asked.received.size, find_task, messages, memory.tasks)
+            recorded = await self._recorder.write(partial(_recorded_tasks, episode=episode))
+            memory.tasks = memory.tasks or recorded
+
+        size, body = asked.received.size, asked.request.body
+        messages = body.get("messages")
+        known = list(memory.tasks)
+        task = await in_thread_if_heavy(size, continued_task, messages, known)
         if task is None:
-            return asked
-        if task not in memory.tasks[-1:]:
-            memory.tasks = _latest([*memory.tasks, task])
+            parent = await self._task_of_parent(episode, body) if known else None
+            task = await in_thread_if_heavy(size, find_task, messages, known, parent)
+        if task is not None:
+            _remember(memory.tasks, task)
         return replace(asked, task=task)
 
+    async def _task_of_parent(self, episode: Episode, body: Json) -> Task | None:
+        """A request whose last reply was sampled here is no first call, however it begins."""
+        lineage = lineage_of(body)
+        if lineage is None or not lineage.reply:
+            return None
+        return await self._recorder.write(partial(_task_of_reply, episode=episode, lineage=lineage))
 
-def _latest(tasks: list[Task]) -> tuple[Task, ...]:
-    """Each once, by its latest use. The oldest stays: its agent may be waiting for all the rest."""
-    newest_first = list(dict.fromkeys(reversed(tasks)))
-    if len(newest_first) > _MOST_TASKS:
-        newest_first = [*newest_first[: _MOST_TASKS - 1], newest_first[-1]]
-    return tuple(reversed(newest_first))
+
+def _remember(known: KnownTasks, task: Task) -> None:
+    was_known = known.pop(task, None) is not None
+    if len(known) >= _MOST_TASKS:
+        # The main agent may be waiting for any number of sub-agents that make one call each.
+        del known[min(known, key=known.__getitem__)]
+    known[task] = was_known
+
+
+def _recorded_tasks(tables: Tables, episode: Episode) -> KnownTasks:
+    known: KnownTasks = {}
+    for call in tables.calls(episode):
+        if call.task:
+            _remember(known, call.task)
+    return known
+
+
+def _task_of_reply(tables: Tables, episode: Episode, lineage: Lineage) -> Task | None:
+    for call in tables.latest_calls(episode, _MOST_CALLS_SEARCHED):
+        for choice in call.choices:
+            marks = reply_marks(choice.text, choice.tool_calls)
+            # A text's start may be that of a demonstration too. A tool call's is its own id.
+            has_its_call = choice.tool_calls and marks.start == lineage.reply_start
+            if marks.whole == lineage.reply or has_its_call:
+                return call.task
+    return None

@@ -1,12 +1,13 @@
 """Write calls and the gateway's state. Runs on the writer's thread, inside its transaction."""
 
 import sqlite3
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import zstandard
 
-from rollfit.core.record import Call, Task
+from rollfit.core.record import Call
 from rollfit.store.codec import Codec
 from rollfit.store.delta import Delta, Prefixes
 
@@ -118,11 +119,16 @@ class Tables:
             return None
         return self._codec.decode(row[0])
 
-    def tasks(self, episode: Episode) -> list[Task]:
-        """Of the episode's calls, oldest first."""
+    def calls(self, episode: Episode) -> Iterator[Call]:
+        """Oldest first, and likewise without those two."""
         rows = self.db.execute(f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq", episode)
-        calls = (self._codec.decode(record) for (record,) in rows)
-        return [call.task for call in calls if call.task]
+        return (self._codec.decode(record) for (record,) in rows.fetchall())
+
+    def latest_calls(self, episode: Episode, most: int) -> Iterator[Call]:
+        """The same, newest first."""
+        query = f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq DESC LIMIT {most}"
+        rows = self.db.execute(query, episode)
+        return (self._codec.decode(record) for (record,) in rows.fetchall())
 
     def remove(self, episode: Episode) -> int:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""
