@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.layouts.shares import deal
 from rollfit.training.options import BatchOptions
@@ -31,7 +32,7 @@ class Batch:
 
 
 def build_batch(
-    rollouts: Iterable[Rollout], options: BatchOptions, *, step: int | None = None
+    rollouts: Iterable[Rollout | PackedRollout], options: BatchOptions, *, step: int | None = None
 ) -> Batch:
     """The batch of `step`, or of all the rollouts given.
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rollfit.core.errors import ConflictError
+from rollfit.core.packed import PackedRollout
 from rollfit.core.record import AGENT_FAULTS, Call, Rollout
 from rollfit.training.errors import UntrainableError, check_drop_rate
 from rollfit.training.options import BatchOptions, finite
@@ -40,14 +41,23 @@ def select_members(
     """The training rollouts of `step`, or of all steps. Raises if they are not worth a step."""
     if step is not None:
         rollouts = (rollout for rollout in rollouts if rollout.step == step)
-    training = (rollout for rollout in rollouts if not is_validation(rollout.calls))
+    training = (rollout for rollout in rollouts if not is_validation(rollout))
     members = [_member(rollout, options) for rollout in _once_each(training)]
     _check_worth_a_step(members, options, step)
     return members
 
 
-def is_validation(calls: Sequence[Call]) -> bool:
-    return {call.mode for call in calls} == {"val"}
+def is_validation(rollout: Rollout | PackedRollout) -> bool:
+    """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
+    if isinstance(rollout, PackedRollout):
+        stated = rollout.rollout.mode
+        modes = {packed.call.mode for packed in rollout.calls}
+    else:
+        stated = rollout.mode
+        modes = {call.mode for call in rollout.calls}
+    if stated is not None:
+        return stated == "val"
+    return modes - {"judge"} == {"val"}
 
 
 def without_superseded(calls: Sequence[Call]) -> list[Call]:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rollfit.training.errors import REMEDIES
 from rollfit.training.samples.members import Member, drop_counts
@@ -48,11 +48,11 @@ def batch_metrics(samples: Samples, rows: Sequence[Row], layout: Counter[str]) -
         "rows_minimal": sum(row.minimal for row in rows) - counts["rows_padding"],
         "loss_tokens": sum(sum(row.mask) for row in rows),
         **{name: counts[name] for name in _COUNTS},
-        **_spread("reward", rewards),
+        **spread("reward", rewards),
     }
     for phase in ("total", "upstream", "paused", "overhead"):
         seconds = [getattr(call.timing, phase) for call in calls]
-        metrics |= _spread(f"timing/{phase}", seconds)
+        metrics |= spread(f"timing/{phase}", seconds)
     return {f"rollfit/{name}": value for name, value in metrics.items()}
 
 
@@ -60,7 +60,16 @@ def _is_thin(group: Sequence[Member]) -> bool:
     return sum(member.trainable for member in group) < 2
 
 
-def _spread(name: str, values: Sequence[float]) -> dict[str, float]:
+def score_means(scores: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each score's mean over the rollouts that have it."""
+    by_name: dict[str, list[float]] = {}
+    for named in scores:
+        for name, value in named.items():
+            by_name.setdefault(name, []).append(value)
+    return {f"scores/{name}": statistics.fmean(values) for name, values in by_name.items()}
+
+
+def spread(name: str, values: Sequence[float]) -> dict[str, float]:
     return {
         f"{name}/mean": statistics.fmean(values),
         f"{name}/min": min(values),

@@ -4,6 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+from msgspec.structs import replace
+
+from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.options import BatchOptions
 from rollfit.training.samples.groups import advantages, group_members
@@ -48,10 +52,34 @@ class Samples:
 
 
 def samples(
-    rollouts: Iterable[Rollout], options: BatchOptions, *, step: int | None = None
+    rollouts: Iterable[Rollout | PackedRollout], options: BatchOptions, *, step: int | None = None
 ) -> Samples:
     """The samples of `step`, or of all the rollouts given.
 
     Raises UntrainableError if too many were dropped, or none has a token to train on.
     """
-    return Samples(select_members(rollouts, options, step), options)
+    return Samples(select_members(map(_unpacked, rollouts), options, step), options)
+
+
+def _unpacked(rollout: Rollout | PackedRollout) -> Rollout:
+    if isinstance(rollout, Rollout):
+        return rollout
+    calls = list(rollout.rollout.calls)
+    for packed in rollout.calls:
+        prompt = None
+        if packed.prompt is not None:
+            prompt = np.frombuffer(packed.prompt.added, "<i4").tolist()
+            if packed.prompt.base is not None:
+                base = calls[packed.prompt.base].prompt_token_ids or []
+                prompt = base[: packed.prompt.kept] + prompt
+        choices = []
+        for choice, arrays in zip(packed.call.choices, packed.choices, strict=True):
+            kinds = {"token_ids": "<i4", "logprobs": "<f4", "prompt_token_ids": "<i4"}
+            fields = {
+                name: np.frombuffer(getattr(arrays, name), kind).tolist()
+                for name, kind in kinds.items()
+                if getattr(arrays, name) is not None
+            }
+            choices.append(replace(choice, **fields))
+        calls.append(replace(packed.call, prompt_token_ids=prompt, choices=choices))
+    return replace(rollout.rollout, calls=calls)

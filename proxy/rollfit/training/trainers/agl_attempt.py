@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.record import Call
+from rollfit.core.record import Call, Rollout
 from rollfit.training.client import Client
 from rollfit.training.samples.members import is_validation, refusal_of, without_superseded
 
@@ -23,7 +23,7 @@ def check_client(client: object) -> None:
 
 def read_attempt(client: Client, rollout_id: str, attempt_id: str) -> Attempt:
     recorded = [call for call in client.calls(rollout_id) if call.attempt_id in (attempt_id, None)]
-    validation = is_validation(recorded)
+    validation = is_validation(Rollout(rollout_id=rollout_id, calls=recorded))
     calls = without_superseded(recorded)
     if not validation:
         calls = [call for call in calls if call.mode == "train"]
