@@ -1,14 +1,146 @@
-"""Digests of a request, by which a trainer tells which calls build on each other."""
+"""Digests of a request, by which a trainer tells which calls build on each other.
+
+Ids cannot tell that, since the gateway cuts prompts and templates render history in their own way.
+Nor can one digest of the whole history: agents append to replies, drop reasoning, change their
+system prompt and mask old observations. So several parts are digested apart, and any that survive
+can link two calls. Only the two ends of a history are read, which keeps the cost of a call flat.
+
+The digests are stored, so their recipe must never change. They are compared within one rollout
+only, where 32 bits are plenty.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from rollfit.core.wire import Json
+from rollfit.core.wire import Json, dumps, loads
+
+_SYSTEM_ROLES = ("system", "developer")
+_END_OF_REASONING = "</think>"
+_LONGEST_REPLY = 8192  # characters of a reply's text, or of a tool call's arguments, that are read
+_MOST_TOOL_CALLS = 8
+_START = 24  # characters; enough to tell two replies apart, and few enough for a short one
 
 
-class Lineage(Struct, frozen=True, kw_only=True):
-    setup: int = 0
+class Lineage(Struct, frozen=True, array_like=True):
+    """Each digest is 0 where the request has no such part."""
+
+    system: int = 0  # the leading system messages
+    tools: int = 0
+    opening: int = 0  # the first user message
+    messages: int = 0  # how many follow the system prompt
+    last: int = 0  # the last exchange; before there is one, all that follows the system prompt
+    before_last: int = 0  # what `last` was one exchange earlier
+    reply: int = 0  # the last assistant message, as `ReplyMarks.whole`
+    reply_start: int = 0  # and as `ReplyMarks.start`
+
+
+class ReplyMarks(NamedTuple):
+    """Blind to reasoning, to white space and to how arguments are serialised."""
+
+    whole: int
+    start: int  # survives an agent's additions: the first tool call's id, else the first words
 
 
 def lineage_of(body: Json) -> Lineage | None:
-    """Of a request as it was asked. Never raises."""
-    return None
+    """Of a request as it was asked. Never raises: what is no well-formed chat has none."""
+    messages = body.get("messages")
+    if not isinstance(messages, list) or not messages:
+        return None
+    try:
+        return _lineage(messages, body.get("tools"))
+    except (AttributeError, TypeError, ValueError, LookupError, OverflowError, RecursionError):
+        return None
+
+
+def reply_marks(text: str | None, tool_calls: Sequence[Any] | None) -> ReplyMarks:
+    """The same for a reply as it was sampled, and as an agent sends it back."""
+    answer = (text or "").rpartition(_END_OF_REASONING)[2]
+    words = "".join(answer[:_LONGEST_REPLY].split())
+    calls = [call for call in (tool_calls or ())[:_MOST_TOOL_CALLS] if isinstance(call, dict)]
+    whole = _digest([words, *map(_tool_call, calls)])
+    if calls:
+        return ReplyMarks(whole, _digest([str(calls[0].get("id"))]))
+    return ReplyMarks(whole, _digest([words[:_START]]))
+
+
+def _lineage(messages: list[Any], tools: object) -> Lineage:
+    system = list(takewhile(lambda message: message.get("role") in _SYSTEM_ROLES, messages))
+    users = (message for message in messages if message.get("role") == "user")
+    backwards = range(len(messages) - 1, -1, -1)
+    replies = list(islice((at for at in backwards if messages[at].get("role") == "assistant"), 2))
+    last, before_last, *_ = [*replies, len(system), len(system)]
+    marks = ReplyMarks(0, 0)
+    if replies:
+        marks = _marks_of(messages[last])
+    return Lineage(
+        system=_digest(map(_text, system)),
+        tools=_digest([dumps(tools)] if tools else []),
+        opening=_digest(map(_text, islice(users, 1))),
+        messages=len(messages) - len(system),
+        last=_digest(map(_message, messages[last:])),
+        before_last=_digest(map(_message, messages[before_last:last])),
+        reply=marks.whole,
+        reply_start=marks.start,
+    )
+
+
+def _message(message: Json) -> str:
+    if message.get("role") == "assistant":
+        return str(_marks_of(message).whole)
+    return _text(message)
+
+
+def _marks_of(message: Json) -> ReplyMarks:
+    return reply_marks(_text(message), message.get("tool_calls"))
+
+
+def _text(message: Json) -> str:
+    """Without what agents move from call to call, such as a part's `cache_control`."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(map(_part, content))
+    return str(content or "")
+
+
+def _part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type")
+    if kind in ("thinking", "reasoning"):
+        return ""
+    return str(part.get("text") or part.get(kind) or "")
+
+
+def _tool_call(call: Json) -> str:
+    function = call.get("function")
+    if not isinstance(function, dict):
+        return str(call.get("id"))
+    return f"{call.get('id')} {function.get('name')} {_arguments(function.get('arguments'))}"
+
+
+def _arguments(arguments: object) -> str:
+    if isinstance(arguments, str):
+        if len(arguments) > _LONGEST_REPLY:
+            return ""
+        try:
+            arguments = loads(arguments)
+        except ValueError:
+            return str(arguments)
+    try:
+        return json.dumps(arguments, sort_keys=True)
+    except RecursionError:
+        return ""
+
+
+def _digest(parts: Iterable[str | bytes]) -> int:
+    digest = 0
+    for part in parts:
+        if isinstance(part, str):
+            part = part.encode(errors="surrogatepass")
+        digest = zlib.crc32(b"\0", zlib.crc32(part, digest))
+    return digest

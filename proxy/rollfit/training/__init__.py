@@ -15,9 +15,10 @@ from rollfit.core.errors import ConflictError, RollfitError
 from rollfit.core.record import Call, Rollout
 from rollfit.training import async_client, batch  # noqa: F401  (reachable as attributes)
 from rollfit.training.client import AsyncClient, Client
-from rollfit.training.errors import GatewayError, UntrainableError
+from rollfit.training.errors import GatewayError, LogprobError, UntrainableError
 from rollfit.training.layouts.padded import Batch, build_batch
-from rollfit.training.options import BatchOptions
+from rollfit.training.options import BatchOptions, Conversation
+from rollfit.training.samples import Sample, Samples, samples
 
 __all__ = [
     "AsyncClient",
@@ -26,9 +27,14 @@ __all__ = [
     "Call",
     "Client",
     "ConflictError",
+    "Conversation",
     "GatewayError",
+    "LogprobError",
     "RollfitError",
     "Rollout",
+    "Sample",
+    "Samples",
     "UntrainableError",
     "build_batch",
+    "samples",
 ]

@@ -26,8 +26,20 @@ REMEDIES = {
     "disconnected": "raise the agent's own timeout, or lower the load",
     "ids_missing": "use vLLM 0.10.2 or later, with nothing in between that strips token ids",
     "logprobs_missing": "let logprobs through from vLLM, or build the batch without logprobs",
-    "no_reward": "finish each rollout with a reward",
+    "no_reward": "finish each rollout with a reward, or set failure_reward",
     "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
+    "other_model": 'name the policy with model=, or train on every model with other_models="keep"',
+    "saw_media": 'if the trainer supplies the media itself, set media="keep"',
+    "unknown_token": "check that the server, the gateway and the trainer have one vocabulary, or "
+    'set unknown_tokens="keep"',
+    "impossible_logprobs": 'check the weights, or set impossible_logprobs="keep"',
+    "side_conversation": 'set conversations="all"',
+    "abandoned": 'set conversations="all"',
+    "not_selected": "let the predicate in conversations= keep main conversations",
+    "forced_tokens": 'let the agent sample freely, or set forced_tokens="keep"',
+    "other_sampling": 'pin the trainer\'s sampling, or set other_sampling="keep"',
+    "stale_weights": "raise max_staleness, or let fewer rollouts span a weight update",
+    "equal_rewards": 'use tasks that the policy solves only at times, or set equal_rewards="keep"',
 }
 
 
@@ -53,6 +65,17 @@ class UntrainableError(RollfitError):
             remedy = REMEDIES.get(reason, "see `rollfit report`")
             lines.append(f"  {reason}: {count} ({remedy})")
         return "\n".join(lines)
+
+
+class LogprobError(RollfitError):
+    """The trainer's logprobs are not the server's. `cause` names the likely reason."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message, cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 def check_drop_rate(counts: Mapping[str, int], total: int, max_drop_rate: float = 0.5) -> None:

@@ -1,18 +1,47 @@
 """How rollouts become a batch."""
 
 import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.record import Call, Rollout
+from rollfit.core.sampling import checked_pin
+from rollfit.core.wire import Json, loads
 
 CutReplies = Literal["keep", "mask", "penalize"]
-CutTasks = Literal["mask", "keep"]
+CutTasks = Literal["mask", "mask_rollout", "keep"]
+KeepOrMask = Literal["keep", "mask"]
+KeepOrLeaveOut = Literal["keep", "leave_out"]
+Conversations = Literal["all", "main"]
+ConversationKind = Literal["main", "side", "abandoned"]
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
+_CHOICES = {
+    "cut_tasks": CutTasks,
+    "cut_replies": CutReplies,
+    "server_faults": KeepOrLeaveOut,
+    "equal_rewards": KeepOrLeaveOut,
+    "other_models": KeepOrMask,
+    "media": KeepOrMask,
+    "impossible_logprobs": KeepOrMask,
+    "unknown_tokens": KeepOrMask,
+    "forced_tokens": KeepOrMask,
+    "other_sampling": KeepOrMask,
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Calls that build on each other, as a predicate in `BatchOptions.conversations` sees them."""
+
+    kind: ConversationKind
+    calls: list[Call]  # oldest first, without ids and logprobs
+    rollout: Rollout  # without its calls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +67,25 @@ class BatchOptions:
     ranks: int = 1
     micro_batch_size: int | None = None
 
+    # For any other rollout that ended with no reward and no server fault. None leaves it out.
+    failure_reward: float | None = None
+    server_faults: KeepOrLeaveOut = "leave_out"
+    equal_rewards: KeepOrLeaveOut = "keep"
+    conversations: Conversations | Callable[[Conversation], bool] = "all"
+    # The policy, for rollouts that were not opened with one. None is the model that most called.
+    model: str | None = None
+    other_models: KeepOrMask = "mask"
+    media: KeepOrMask = "mask"
+    impossible_logprobs: KeepOrMask = "mask"
+    unknown_tokens: KeepOrMask = "mask"
+    vocab_size: int | None = None  # ids from this one on are unknown, whatever the gateway noted
+    forced_tokens: KeepOrMask = "keep"
+    # The trainer's, as a pin or its JSON. None is whatever was pinned, else neutral sampling.
+    sampling: str | Mapping[str, Any] | None = None
+    other_sampling: KeepOrMask = "keep"
+    # How many weight versions a turn may be behind the newest of its run in the batch.
+    max_staleness: int | None = None
+
     def __post_init__(self) -> None:
         _check_whole(self.max_prompt_tokens, "max_prompt_tokens")
         _check_whole(self.max_response_tokens, "max_response_tokens")
@@ -47,14 +95,40 @@ class BatchOptions:
             _check_whole(self.penalty_tokens, "penalty_tokens")
         if self.micro_batch_size is not None:
             _check_whole(self.micro_batch_size, "micro_batch_size")
-        check_one_of(self.cut_tasks, "cut_tasks", get_args(CutTasks))
-        check_one_of(self.cut_replies, "cut_replies", get_args(CutReplies))
+        if self.vocab_size is not None:
+            _check_whole(self.vocab_size, "vocab_size")
+        if self.max_staleness is not None:
+            _check_whole(self.max_staleness, "max_staleness", least=0)
+        for name, choices in _CHOICES.items():
+            check_one_of(getattr(self, name), name, get_args(choices))
+        if not callable(self.conversations):
+            check_one_of(self.conversations, "conversations", get_args(Conversations))
+        if self.model is not None and not (isinstance(self.model, str) and self.model):
+            raise ConfigError(f"model must be the name that agents call, not {self.model!r}.")
+        trainers_sampling(self)
         if not isinstance(self.max_drop_rate, Real) or not 0 <= self.max_drop_rate <= 1:
             raise ConfigError(f"max_drop_rate must be from 0 to 1, not {self.max_drop_rate!r}.")
         if finite(self.penalty_factor, "penalty_factor") < 0:
             raise ConfigError("penalty_factor is subtracted from the reward: make it positive.")
         if self.overflow_reward is not None:
             finite(self.overflow_reward, "overflow_reward")
+        if self.failure_reward is not None:
+            finite(self.failure_reward, "failure_reward")
+
+
+def trainers_sampling(options: BatchOptions) -> Json | None:
+    """The fields that `options.sampling` names."""
+    fields: object = options.sampling
+    if fields is None:
+        return None
+    try:
+        if isinstance(fields, str):
+            fields = loads(fields)
+        elif isinstance(fields, Mapping):
+            fields = dict(fields)
+        return checked_pin(fields)
+    except ValueError as error:
+        raise ConfigError(f'sampling must be such as {{"temperature": 1.0}}: {error}.') from None
 
 
 def _check_whole(value: object, name: str, least: int = 1) -> None:

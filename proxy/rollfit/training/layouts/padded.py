@@ -1,7 +1,8 @@
 """Samples as padded arrays, under verl's names."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
+from rollfit.training.layouts.logprobs import Temperatures, check_logprobs
 from rollfit.training.layouts.shares import deal
-from rollfit.training.options import BatchOptions
-from rollfit.training.samples import Sample, batch_metrics, samples
+from rollfit.training.options import BatchOptions, trainers_sampling
+from rollfit.training.samples import Row, Sample, samples
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -23,12 +25,20 @@ class Batch:
 
     arrays: Arrays
     metrics: dict[str, float]
+    _temperatures: Temperatures = field(default=Temperatures(), repr=False)
 
     def __getitem__(self, key: str) -> NDArray[Any]:
         return self.arrays[key]
 
     def __len__(self) -> int:
         return len(self.arrays["uid"])
+
+    def check_logprobs(self, logprobs: Any, *, tolerance: float = 0.05) -> float:
+        """The mean gap between the trainer's logprobs of `responses` and the server's.
+
+        Only tokens with loss count. Above `tolerance`, it raises LogprobError with the likely cause.
+        """
+        return check_logprobs(self.arrays, logprobs, tolerance, self._temperatures)
 
 
 def build_batch(
@@ -49,7 +59,7 @@ def build_batch(
             "build one step at a time."
         ) from None
     rows = [sample.row for sample in dealt]
-    return Batch(arrays, batch_metrics(found, rows, layout_counts))
+    return Batch(arrays, found.metrics_of(rows, layout_counts), _temperatures(rows, options))
 
 
 def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
@@ -60,32 +70,36 @@ def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
     scores = np.zeros(mask.shape, np.float32)
     logprobs = np.zeros(mask.shape, np.float32)
     advantages = np.zeros(mask.shape, np.float32)
+    turn_index = np.full_like(mask, -1)
     for index, sample in enumerate(dealt):
         row = sample.row
-        length = len(row.response)
-        attended = slice(split - len(row.prompt), split + length)
-        ids[index, attended] = row.prompt + row.response
-        attention[index, attended] = 1
+        prompt, response = row.prompt, row.response
+        length = len(response)
+        ids[index, split - len(prompt) : split] = prompt
+        ids[index, split : split + length] = response
+        attention[index, split - len(prompt) : split + length] = 1
         mask[index, :length] = row.mask
         logprobs[index, :length] = row.logprobs
-        trained = np.flatnonzero(mask[index])
-        advantages[index, trained] = sample.advantage
-        if trained.size:
-            # GAE skips masked positions, and with them any reward that sits there.
-            scores[index, trained[-1]] = sample.reward
-        else:
-            scores[index, length - 1] = sample.reward
+        turn_index[index, :length] = row.turn_index
+        scores[index, :length] = sample.token_rewards
+        advantages[index, np.flatnonzero(mask[index, :length])] = sample.advantage
+    positions = attention.cumsum(axis=1)
+    positions -= 1
+    versions = np.array([sample.row.weight_versions for sample in dealt], np.int64)
     tensors: Arrays = {
         "prompts": ids[:, :split].copy(),
         "responses": ids[:, split:].copy(),
         "input_ids": ids,
         "attention_mask": attention,
-        "position_ids": np.maximum(attention.cumsum(axis=1) - 1, 0),
+        "position_ids": np.maximum(positions, 0, out=positions),
         "response_mask": mask,
         "token_level_scores": scores,
         "rollout_log_probs": logprobs,
         "advantages": advantages,
         "is_drop_mask": np.array([sample.row.minimal for sample in dealt]),
+        "turn_index": turn_index,
+        "weight_version_min": versions[:, 0].copy(),
+        "weight_version_max": versions[:, 1].copy(),
     }
     if not options.logprobs:
         del tensors["rollout_log_probs"]
@@ -99,5 +113,21 @@ def _labels(dealt: Sequence[Sample]) -> Arrays:
         "rollout_id": [sample.rollout.rollout_id for sample in dealt],
         "attempt_id": [sample.rollout.attempt_id or "" for sample in dealt],
         "drop_reason": [sample.reason or "" for sample in dealt],
+        "model": [sample.row.model for sample in dealt],
     }
     return {key: np.array(values, dtype=np.str_) for key, values in labels.items()}
+
+
+def _temperatures(rows: Sequence[Row], options: BatchOptions) -> Temperatures:
+    trainers = None
+    if (sampling := trainers_sampling(options)) is not None:
+        trainers = sampling.get("temperature", 1.0)
+    return Temperatures(tuple(map(_temperature, rows)), trainers)
+
+
+def _temperature(row: Row) -> float:
+    for entry in row.entries:
+        temperature = (entry.turn.call.sampling or {}).get("temperature")
+        if entry.carries_loss and isinstance(temperature, int | float):
+            return temperature
+    return math.nan

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import Rollout
 from rollfit.training.options import BatchOptions
@@ -64,22 +66,19 @@ def _padding(samples: Sequence[Sample], options: BatchOptions) -> Sample:
 
 def _split_largest(trainable: list[Sample], shares: int) -> None:
     """Replace a sample by two with the same ids, which take half of its loss each."""
-    loss_tokens = [sum(sample.row.mask) for sample in trainable]
+    loss_tokens = [sample.row.loss_tokens for sample in trainable]
     index = loss_tokens.index(max(loss_tokens))
     sample = trainable[index]
-    mask = sample.row.mask
-    trained = [position for position, flag in enumerate(mask) if flag]
+    trained = np.flatnonzero(sample.row.mask).tolist()
     if len(trained) < 2:
         raise ConfigError(
             f"The batch has {len(trainable)} tokens to train on, too few for {shares} "
             "micro-batches or ranks. Collect more rollouts for each step."
         )
     middle = trained[len(trained) // 2]
-    first_half = mask[:middle] + [0] * (len(mask) - middle)
-    second_half = [0] * middle + mask[middle:]
-    trainable[index] = _with_mask(sample, first_half)
-    trainable.insert(index + 1, _with_mask(sample, second_half))
+    trainable[index] = _with_loss_within(sample, slice(trained[0], middle))
+    trainable.insert(index + 1, _with_loss_within(sample, slice(middle, trained[-1] + 1)))
 
 
-def _with_mask(sample: Sample, mask: list[int]) -> Sample:
-    return replace(sample, row=replace(sample.row, mask=mask))
+def _with_loss_within(sample: Sample, within: slice) -> Sample:
+    return replace(sample, row=replace(sample.row, loss_within=within))

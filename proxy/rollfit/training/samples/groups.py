@@ -11,6 +11,7 @@ _EPSILON = 1e-6  # verl's
 
 
 class _GroupKey(NamedTuple):
+    run: str | None
     name: str
     step: int | None
     alone: bool  # a rollout without a group must not join a group that has its name
@@ -23,7 +24,7 @@ class _GroupKey(NamedTuple):
 
 
 def group_members(members: Sequence[Member]) -> dict[str, list[Member]]:
-    """The rewarded members by `uid`: one group_id in one step, or one rollout without a group."""
+    """The rewarded members by `uid`: one group_id in one step of a run, or a lone rollout."""
     by_key: dict[_GroupKey, list[Member]] = {}
     for member in members:
         if member.reward is not None:
@@ -33,6 +34,11 @@ def group_members(members: Sequence[Member]) -> dict[str, list[Member]]:
         uid = unused_uid(key.uid, groups)
         groups[uid] = group
     return groups
+
+
+def has_equal_rewards(group: Sequence[Member]) -> bool:
+    """Such a group has no advantage, so it teaches nothing."""
+    return len(group) > 1 and len({member.reward for member in group}) == 1
 
 
 def unused_uid(uid: str, taken: Container[str]) -> str:
@@ -55,5 +61,5 @@ def advantages(rewards: Sequence[float], normalize_std: bool) -> list[float]:
 
 def _key(rollout: Rollout) -> _GroupKey:
     if rollout.group_id is None:
-        return _GroupKey(rollout.rollout_id, rollout.step, alone=True)
-    return _GroupKey(rollout.group_id, rollout.step, alone=False)
+        return _GroupKey(rollout.run, rollout.rollout_id, rollout.step, alone=True)
+    return _GroupKey(rollout.run, rollout.group_id, rollout.step, alone=False)

@@ -1,29 +1,34 @@
 """Decide what each finished rollout brings to its group: a reward, rows, and a reason if not."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from rollfit.core.errors import ConflictError
 from rollfit.core.packed import PackedRollout
-from rollfit.core.record import AGENT_FAULTS, Call, Rollout
-from rollfit.training.errors import UntrainableError, check_drop_rate
-from rollfit.training.options import BatchOptions, finite
-from rollfit.training.samples.rows import Row, merge_turns, minimal_row
-from rollfit.training.samples.turns import Turn, is_cut, length_penalty, real_replies, turns_of
+from rollfit.core.record import Call, Rollout
+from rollfit.training.options import finite
+from rollfit.training.samples.episodes import mode_of
+from rollfit.training.samples.rows import Entry, Row, merge_turns, minimal_row
+from rollfit.training.samples.standing import Standing
+from rollfit.training.samples.turns import Turn, is_cut, length_penalty
+from rollfit.training.samples.verdicts import BY_REASON, rule_on, staleness
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
     """One finished attempt. Without a reward it has no rows, and is not in its group."""
 
-    rollout: Rollout
+    rollout: Rollout  # without its calls
     calls: list[Call]  # for training, and not superseded
-    reward: float | None
-    rows: list[Row]
-    reason: str | None  # why it was dropped, or carries no loss
+    sampled: int  # reply ids, of any call
+    untrained: Counter[str]  # those that carry no loss, by reason
     counts: Counter[str]
+    server_fault: bool
+    staleness: int  # of its oldest turn
+    reason: str | None  # why it was dropped, or carries no loss
+    reward: float | None = None  # with the turns' rewards, and less any penalty
+    rows: Sequence[Row] = ()
+    turn_rewards: Sequence[tuple[int, float]] = ()  # of the turns that are in rows, by their place
 
     @property
     def trainable(self) -> bool:
@@ -31,133 +36,130 @@ class Member:
 
     @property
     def dropped(self) -> bool:
-        # A cut reply is real, and the user chose to mask it.
-        return self.reason not in (None, "reply_cut")
+        return is_drop(self.reason)
 
-
-def select_members(
-    rollouts: Iterable[Rollout], options: BatchOptions, step: int | None = None
-) -> list[Member]:
-    """The training rollouts of `step`, or of all steps. Raises if they are not worth a step."""
-    if step is not None:
-        rollouts = (rollout for rollout in rollouts if rollout.step == step)
-    training = (rollout for rollout in rollouts if not is_validation(rollout))
-    members = [_member(rollout, options) for rollout in _once_each(training)]
-    _check_worth_a_step(members, options, step)
-    return members
+    def without_rows(self, reason: str) -> "Member":
+        lost = Counter({reason: sum(row.loss_tokens for row in self.rows)})
+        return replace(self, rows=(), untrained=self.untrained + lost, reason=self.reason or reason)
 
 
 def is_validation(rollout: Rollout | PackedRollout) -> bool:
     """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
-    if isinstance(rollout, PackedRollout):
-        stated = rollout.rollout.mode
-        modes = {packed.call.mode for packed in rollout.calls}
-    else:
-        stated = rollout.mode
-        modes = {call.mode for call in rollout.calls}
-    if stated is not None:
-        return stated == "val"
-    return modes - {"judge"} == {"val"}
+    return mode_of(rollout) == "val"
 
 
-def without_superseded(calls: Sequence[Call]) -> list[Call]:
-    superseded = {call.retry_of for call in calls}
-    return [call for call in calls if call.id not in superseded]
+def is_drop(reason: str | None) -> bool:
+    """Whether a rollout's reason counts toward the drop rate. What the user chose does not."""
+    if reason in BY_REASON:
+        return BY_REASON[reason].is_drop
+    return reason is not None
 
 
 def drop_counts(members: Sequence[Member]) -> Counter[str]:
     return Counter(member.reason for member in members if member.reason and member.dropped)
 
 
-def refusal_of(calls: Sequence[Call]) -> str | None:
-    """The drop that shaped the rollout. An error that the agent recovered from is none."""
-    last_start = -math.inf  # of the calls recorded later
-    for call in reversed(calls):
-        if call.drop_reason in AGENT_FAULTS:
-            # A call that ran in parallel is no recovery.
-            recovered = last_start >= call.timing.started_at + call.timing.total
-        else:
-            recovered = call is not calls[-1]
-        if call.is_drop and (call.placeholder or not recovered):
-            return call.drop_reason
-        last_start = max(last_start, call.timing.started_at)
-    return None
+def leaves_its_group(standing: Standing) -> bool:
+    is_left_out = standing.server_fault and standing.options.server_faults == "leave_out"
+    return is_left_out or standing.reward is None
 
 
-def why_no_turns(calls: Sequence[Call]) -> str:
-    """The reason of a rollout that was not refused, and still has no turn."""
-    if calls:
+def why_no_turns(standing: Standing) -> str:
+    """The reason of a rollout that was not refused, and still has no turn of the policy's."""
+    if standing.strands:
         return "ids_missing"
+    if standing.other_models:
+        return "other_model"
     return "no_calls"
 
 
-def _once_each(rollouts: Iterable[Rollout]) -> list[Rollout]:
-    """A rollout that was read twice counts once. Two that only share their name are an error."""
-    found: dict[object, Rollout] = {}
-    for rollout in rollouts:
-        name = (rollout.rollout_id, rollout.attempt_id, rollout.group_id, rollout.step)
-        first = found.setdefault(name, rollout)
-        if first.finished_at != rollout.finished_at:
-            raise ConflictError(
-                f"Rollout {rollout.rollout_id!r} was finished in two stores, so its group would "
-                "count it twice. Give each episode its own id, and each run new stores."
-            )
-    return list(found.values())
+def why_no_loss(reasons: Sequence[str], standing: Standing) -> str:
+    """From its turns' reasons. What went wrong says more than what the user chose to leave out."""
+    with_ids = [reason for reason in reasons if reason != "ids_missing"]
+    if with_ids:
+        return max(with_ids, key=is_drop)
+    return why_no_turns(standing)
 
 
-def _check_worth_a_step(members: Sequence[Member], options: BatchOptions, step: int | None) -> None:
-    if not members:
-        problem = "No training rollout has finished"
-        if step is not None:
-            problem += f" in step {step}"
-        remedy = "Finish each one with its reward, group_id and step before building the batch."
-        raise UntrainableError(f"{problem}. {remedy}", {}, 0)
-    if not any(member.trainable for member in members):
-        reasons = Counter(member.reason for member in members if member.reason)
-        problem = f"None of the {len(members)} rollouts has a token to train on."
-        raise UntrainableError(problem, reasons, len(members))
-    check_drop_rate(drop_counts(members), len(members), options.max_drop_rate)
+def make_member(standing: Standing) -> Member:
+    episode = standing.episode
+    counts = _call_counts(standing)
+    untrained: Counter[str] = Counter()
+    own: list[Turn] = []  # the policy's replies to its agent, in the order of their places
+    reasons: list[str] = []
+    entries = []
+    for turn in episode.turns:
+        verdict, found = rule_on(turn, standing)
+        if verdict is not None:
+            untrained[verdict.reason] += turn.tokens
+        strand = standing.strand_at.get(turn.position)
+        if strand is None or turn.call.is_drop:
+            counts["turns/other_model"] += verdict is BY_REASON["other_model"]
+            continue
+        counts.update(f"turns/{each.reason}" for each in found if each.is_optional)
+        if verdict is not None:
+            reasons.append(verdict.reason)
+        if verdict is None or verdict.in_row:
+            assert turn.prompt is not None and turn.end is not None
+            entry = Entry(turn, len(own), turn.prompt, turn.end, verdict is None, strand.kind)
+            entries.append(entry)
+        own.append(turn)
 
+    member = Member(
+        rollout=episode.rollout,
+        calls=[episode.calls[position] for position in episode.live()],
+        sampled=sum(turn.tokens for turn in episode.turns),
+        untrained=untrained,
+        counts=counts,
+        server_fault=standing.server_fault,
+        staleness=max((staleness(turn, standing) for turn in own), default=0),
+        reason=standing.refusal,
+    )
+    if leaves_its_group(standing):
+        return replace(member, reason=standing.refusal or "no_reward")
 
-def _member(rollout: Rollout, options: BatchOptions) -> Member:
-    calls = [call for call in without_superseded(rollout.calls) if call.mode == "train"]
-    training_calls = sum(call.mode == "train" for call in rollout.calls)
-    counts = Counter(calls_superseded=training_calls - len(calls))
-    refusal = refusal_of(calls)
-
-    reward = rollout.reward
-    if reward is None and refusal == "prompt_too_long" and options.overflow_reward is not None:
-        reward = options.overflow_reward
-        counts["overflow_rewards"] += 1
-    if reward is None:
-        return Member(rollout, calls, None, [], refusal or "no_reward", counts)
-    reward = finite(reward, f"The reward of rollout {rollout.rollout_id!r}")
-
-    replies = real_replies(calls)
-    counts["replies_cut"] = sum(is_cut(choice) for _, choice in replies)
-    if options.cut_replies == "penalize":
-        penalties = [length_penalty(call, choice, options) for call, choice in replies]
-        reward -= max(penalties, default=0.0)
-
-    turns = turns_of(replies, options)
-    counts["turns_without_ids"] = len(replies) - len(turns)
-    counts["turns_masked"] = sum(turn.masked_by is not None for turn in turns)
-
-    rows, merge_counts = merge_turns(turns, options)
+    rows, too_wide, merge_counts = merge_turns(entries, standing)
     counts.update(merge_counts)
-    if not rows:
-        rows = [minimal_row(options.pad_token_id)]
+    counts["replies_cut"] = sum(is_cut(turn.choice) for turn in own)
+    counts["turns_without_ids"] = reasons.count("ids_missing")
+    counts["turns_masked"] = len(reasons) - counts["turns_without_ids"]
+    counts["turns_too_wide"] = len(too_wide)
+    untrained["too_wide"] = sum(entry.turn.tokens for entry in too_wide if entry.carries_loss)
 
-    reason = refusal
+    stated = episode.rollout.turn_rewards
+    places = {entry.place for row in rows for entry in row.entries}
+    placed = [(at, reward) for at, reward in enumerate(stated) if reward and at in places]
+    counts["turn_rewards_unplaced"] = sum(map(bool, stated)) - len(placed)
+
+    reason = standing.refusal
     if reason is None and not any(row.trainable for row in rows):
-        reason = _why_no_loss(calls, turns)
-    return Member(rollout, calls, reward, rows, reason, counts)
+        reason = "too_wide" if untrained["too_wide"] else why_no_loss(reasons, standing)
+    return replace(
+        member,
+        reason=reason,
+        reward=_whole_reward(standing, own),
+        rows=rows or [minimal_row(standing.options.pad_token_id)],
+        turn_rewards=placed,
+    )
 
 
-def _why_no_loss(calls: Sequence[Call], turns: Sequence[Turn]) -> str | None:
-    if not turns:
-        return why_no_turns(calls)
-    if any(turn.masked_by is None for turn in turns):
-        # A turn that should carry loss is missing from the rows only if it fits none.
-        return "too_wide"
-    return turns[0].masked_by
+def _call_counts(standing: Standing) -> Counter[str]:
+    counts = Counter(f"conversations/{strand.kind}" for strand in standing.strands)
+    counts["calls_superseded"] = len(standing.episode.superseded)
+    counts["calls_late"] = standing.episode.rollout.late_calls
+    if standing.given_reward:
+        counts[f"{standing.given_reward}s"] = 1
+    return counts
+
+
+def _whole_reward(standing: Standing, own: Sequence[Turn]) -> float:
+    rollout = standing.episode.rollout
+    assert standing.reward is not None
+    name = f"The reward of rollout {rollout.rollout_id!r}"
+    reward = finite(standing.reward, name)
+    for turn_reward in filter(None, rollout.turn_rewards):
+        reward += finite(turn_reward, f"A turn reward of rollout {rollout.rollout_id!r}")
+    if standing.options.cut_replies == "penalize":
+        selected = [turn for turn in own if standing.strand_at[turn.position].is_selected]
+        reward -= max((length_penalty(turn, standing.options) for turn in selected), default=0.0)
+    return finite(reward, name)

@@ -5,19 +5,28 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from rollfit.training.errors import REMEDIES
+from rollfit.training.samples.breaks import CAUSES
+from rollfit.training.samples.groups import has_equal_rewards
+from rollfit.training.samples.ledger import Ledger
 from rollfit.training.samples.members import Member, drop_counts
 from rollfit.training.samples.rows import Row
-from rollfit.training.samples.sample import Samples
+from rollfit.training.samples.verdicts import BY_REASON, VERDICTS
 
-_DROP_REASONS = [reason for reason in REMEDIES if reason != "reply_cut"]
+_DROP_REASONS = [name for name in REMEDIES if name not in BY_REASON or BY_REASON[name].is_drop]
 _COUNTS = (
     "calls_superseded",
+    "calls_late",
     "overflow_rewards",
+    "failure_rewards",
     "replies_cut",
     "turns_masked",
     "turns_too_wide",
     "turns_without_ids",
+    "turn_rewards_unplaced",
+    *(f"turns/{verdict.reason}" for verdict in VERDICTS if verdict.is_optional),
+    *(f"conversations/{kind}" for kind in ("main", "side", "abandoned")),
     "prefix_breaks",
+    *(f"prefix_breaks/{cause}" for cause in CAUSES),
     "width_breaks",
     "extra_choices",
     "rows_padding",
@@ -26,38 +35,34 @@ _COUNTS = (
 )
 
 
-def batch_metrics(samples: Samples, rows: Sequence[Row], layout: Counter[str]) -> dict[str, float]:
+def batch_metrics(
+    members: Sequence[Member],
+    groups: Sequence[Sequence[Member]],
+    ledger: Ledger,
+    rows: Sequence[Row],
+    layout: Counter[str],
+) -> dict[str, float]:
     """`rows` are those that the trainer gets, and `layout` counts what was done to place them."""
-    members = samples.members
-    counts = sum((member.counts for member in members), layout)
-    drops = drop_counts(members)
-    groups = samples.groups.values()
+    counts = layout.copy()
+    for member in members:
+        counts.update(member.counts)
     rewards = [member.reward for member in members if member.reward is not None]
-    calls = [call for member in members for call in member.calls]
     metrics: dict[str, float] = {
-        "rollouts": len(members),
-        "drop_rate": drops.total() / len(members),
-        **{f"dropped/{reason}": drops[reason] for reason in _DROP_REASONS},
-        "unrewarded_share": (len(members) - len(rewards)) / len(members),
+        **_of_rollouts(members),
         "groups": len(groups),
         "thin_groups": sum(_is_thin(group) for group in groups),
-        "calls": len(calls),
-        "calls_dropped": sum(call.is_drop for call in calls),
-        "calls_truncated": sum(call.outcome == "truncated" for call in calls),
+        "equal_reward_groups": sum(has_equal_rewards(group) for group in groups),
+        **_of_calls(members),
         "rows": len(rows),
         "rows_minimal": sum(row.minimal for row in rows) - counts["rows_padding"],
-        "loss_tokens": sum(sum(row.mask) for row in rows),
+        "loss_tokens": sum(row.loss_tokens for row in rows),
         **{name: counts[name] for name in _COUNTS},
+        **ledger.metrics(),
+        **_of_weights(members, rows),
         **spread("reward", rewards),
+        **score_means(member.rollout.scores for member in members),
     }
-    for phase in ("total", "upstream", "paused", "overhead"):
-        seconds = [getattr(call.timing, phase) for call in calls]
-        metrics |= spread(f"timing/{phase}", seconds)
     return {f"rollfit/{name}": value for name, value in metrics.items()}
-
-
-def _is_thin(group: Sequence[Member]) -> bool:
-    return sum(member.trainable for member in group) < 2
 
 
 def score_means(scores: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -75,3 +80,47 @@ def spread(name: str, values: Sequence[float]) -> dict[str, float]:
         f"{name}/min": min(values),
         f"{name}/max": max(values),
     }
+
+
+def _of_rollouts(members: Sequence[Member]) -> dict[str, float]:
+    drops = drop_counts(members)
+    known = {f"dropped/{reason}": drops[reason] for reason in _DROP_REASONS}
+    faulted = [member.sampled for member in members if member.server_fault]
+    unrewarded = [each for each in members if each.reward is None and each.rollout.reward is None]
+    return {
+        "rollouts": len(members),
+        "drop_rate": drops.total() / len(members),
+        **known,
+        "dropped/other": drops.total() - sum(known.values()),  # a newer gateway's reasons
+        "unrewarded_share": len(unrewarded) / len(members),
+        "server_faults": len(faulted),
+        # Aborts favour long rollouts, so leaving those out can teach a length of its own.
+        "server_fault_tokens/mean": statistics.fmean(faulted or [0]),
+        "rollout_tokens/mean": statistics.fmean(member.sampled for member in members),
+    }
+
+
+def _of_calls(members: Sequence[Member]) -> dict[str, float]:
+    calls = [call for member in members for call in member.calls]
+    metrics: dict[str, float] = {
+        "calls": len(calls),
+        "calls_dropped": sum(call.is_drop for call in calls),
+        "calls_truncated": sum(call.outcome == "truncated" for call in calls),
+    }
+    for phase in ("total", "upstream", "paused", "overhead"):
+        seconds = [getattr(call.timing, phase) for call in calls]
+        metrics |= spread(f"timing/{phase}", seconds)
+    return metrics
+
+
+def _of_weights(members: Sequence[Member], rows: Sequence[Row]) -> dict[str, float]:
+    versions = [version for row in rows for version in row.weight_versions if version >= 0]
+    return {
+        "weight_version/min": min(versions, default=-1),
+        "weight_version/max": max(versions, default=-1),
+        "staleness/max": max(member.staleness for member in members),
+    }
+
+
+def _is_thin(group: Sequence[Member]) -> bool:
+    return sum(member.trainable for member in group) < 2

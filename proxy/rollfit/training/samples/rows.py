@@ -3,90 +3,177 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from rollfit.training.options import BatchOptions
-from rollfit.training.samples.turns import Turn
+import numpy as np
+from numpy.typing import NDArray
+
+from rollfit.training.options import ConversationKind
+from rollfit.training.samples.breaks import cause_of_break
+from rollfit.training.samples.packing import ID, LOGPROB
+from rollfit.training.samples.standing import Standing
+from rollfit.training.samples.tree import ROOT, TokenTree
+from rollfit.training.samples.turns import Turn, versions_of
 
 
-@dataclass(eq=False)
+class Entry(NamedTuple):
+    """A turn that is to be in a row."""
+
+    turn: Turn
+    place: int  # among its rollout's turns
+    prompt: int  # nodes of the tree
+    end: int
+    carries_loss: bool
+    conversation: ConversationKind
+
+
+@dataclass(frozen=True, eq=False)
 class Row:
-    """A first prompt, then every later token of the turns that extend it."""
+    """A first prompt, then every later token of the turns that extend it.
 
-    prompt: list[int]
-    response: list[int]
-    mask: list[int]  # 1 on the response's tokens that carry loss
-    logprobs: list[float]
-    minimal: bool = False
+    The arrays are made on each access, so that rows with a common start hold it only once.
+    """
+
+    _tree: TokenTree
+    _prompt: int
+    _end: int
+    entries: Sequence[Entry] = ()
+    loss_within: slice | None = None  # of the response, where copies of a row share its loss
+
+    @property
+    def prompt(self) -> NDArray[np.int32]:
+        return np.frombuffer(self._tree.read(self._prompt), ID).copy()
+
+    @property
+    def response(self) -> NDArray[np.int32]:
+        ids = self._tree.read(self._end, self._tree.length(self._prompt))
+        return np.frombuffer(ids, ID).copy()
+
+    @property
+    def mask(self) -> NDArray[np.int8]:
+        """1 on the response's tokens that carry loss."""
+        mask = np.zeros(self._response_length, np.int8)
+        for entry in self.entries:
+            mask[self.span(entry)] = entry.carries_loss
+        if self.loss_within is None:
+            return mask
+        share = np.zeros_like(mask)
+        share[self.loss_within] = mask[self.loss_within]
+        return share
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        """The server's. 0 on observations, and on a masked turn that has no sound ones."""
+        logprobs = np.zeros(self._response_length, np.float32)
+        for entry in self.entries:
+            turn = entry.turn
+            if turn.logprobs and (entry.carries_loss or not turn.has_impossible_logprob):
+                logprobs[self.span(entry)] = np.frombuffer(turn.logprobs, LOGPROB)
+        return logprobs
+
+    @property
+    def turn_index(self) -> NDArray[np.int32]:
+        """Each sampled token's turn, by its place in the rollout. -1 elsewhere."""
+        places = np.full(self._response_length, -1, np.int32)
+        for entry in self.entries:
+            places[self.span(entry)] = entry.place
+        return places
+
+    @property
+    def loss_tokens(self) -> int:
+        if self.loss_within is not None:
+            return int(self.mask.sum())
+        return sum(entry.turn.tokens for entry in self.entries if entry.carries_loss)
 
     @property
     def trainable(self) -> bool:
-        return any(self.mask)
+        return any(entry.carries_loss for entry in self.entries)
 
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.response)
+    @property
+    def minimal(self) -> bool:
+        return not self.entries
+
+    @property
+    def conversation(self) -> ConversationKind:
+        if self.minimal:
+            return "main"
+        return self.entries[0].conversation
+
+    @property
+    def model(self) -> str:
+        """The name that its last turn called."""
+        if self.minimal:
+            return ""
+        return self.entries[-1].turn.call.model or ""
+
+    @property
+    def weight_versions(self) -> tuple[int, int]:
+        """The oldest and the newest among its turns. -1 if any is absent or is text."""
+        versions = [each for entry in self.entries for each in versions_of(entry.turn.call)]
+        known = [version for version in versions if version is not None]
+        if not known or len(known) < len(versions):
+            return -1, -1
+        return min(known), max(known)
+
+    def span(self, entry: Entry) -> slice:
+        """Where a turn's reply is in the response."""
+        start = self._tree.length(entry.prompt) - self._tree.length(self._prompt)
+        return slice(start, start + entry.turn.tokens)
+
+    @property
+    def _response_length(self) -> int:
+        return self._tree.length(self._end) - self._tree.length(self._prompt)
 
 
 def minimal_row(token: int) -> Row:
     """The least that holds a reward. An empty row crashes the model, or loses the reward."""
-    return Row([token], [token], [0], [0.0], minimal=True)
+    tree = TokenTree()
+    piece = np.array([token], ID).tobytes()
+    prompt, _ = tree.extend(ROOT, piece, 0)
+    end, _ = tree.extend(prompt, piece, 0)
+    return Row(tree, prompt, end)
 
 
-def merge_turns(turns: Sequence[Turn], options: BatchOptions) -> tuple[list[Row], Counter[str]]:
-    """Rows in the order of their latest turn, and counts of the breaks and the turns left out."""
-    rows: list[Row] = []
+class Merged(NamedTuple):
+    rows: list[Row]  # in the order of their latest turn
+    too_wide: list[Entry]
+    counts: Counter[str]  # why there are further rows
+
+
+def merge_turns(entries: Sequence[Entry], standing: Standing) -> Merged:
+    tree = standing.episode.tree
+    options = standing.options
+    last_reply_in = tree.longest_prefix_among({entry.end for entry in entries})
+    rows: list[list[Entry]] = []
+    # Any row may go on, not only the last: sub-agents interleave, and a call can have choices.
+    ending_at: dict[int, list[list[Entry]]] = {}
+    placed: dict[int, Turn] = {}  # by its call's position
+    too_wide = []
     counts: Counter[str] = Counter()
-    placed_calls: set[str] = set()
-    for turn in turns:
-        # Any row may go on, not only the last: sub-agents interleave, and a call can have choices.
-        extended = [row for row in rows if _extends(turn, row)]
-        longest = max(extended, key=len, default=None)
-        if longest is not None and _has_room(longest, turn, options):
-            row = longest
-            rows.remove(row)
-        elif _fits_alone(turn, options):
-            row = Row(turn.prompt, [], [], [])
-            if turn.call_id in placed_calls:
+    # The abandoned go last, so that it is the reply which the agent kept that goes on with a row.
+    for entry in sorted(entries, key=lambda each: each.conversation == "abandoned"):
+        extended = ending_at.get(last_reply_in(entry.prompt))
+        end = tree.length(entry.end)
+        if extended and end - tree.length(extended[-1][0].prompt) <= options.max_response_tokens:
+            row = extended.pop()
+        elif (
+            tree.length(entry.prompt) <= options.max_prompt_tokens
+            and entry.turn.tokens <= options.max_response_tokens
+        ):
+            if entry.turn.position in placed:
                 counts["extra_choices"] += 1
             elif extended:
                 counts["width_breaks"] += 1
             elif rows:
                 counts["prefix_breaks"] += 1
+                counts[f"prefix_breaks/{cause_of_break(entry.turn, standing, placed)}"] += 1
+            row = []
+            rows.append(row)
         else:
-            counts["turns_too_wide"] += 1
+            too_wide.append(entry)
             continue
-        _append(turn, row)
-        rows.append(row)
-        placed_calls.add(turn.call_id)
-    return rows, counts
-
-
-def _extends(turn: Turn, row: Row) -> bool:
-    split = len(row.prompt)
-    # The response first: rows that share a long prompt differ there.
-    if turn.prompt[split : len(row)] != row.response:
-        return False
-    return turn.prompt[:split] == row.prompt
-
-
-def _has_room(row: Row, turn: Turn, options: BatchOptions) -> bool:
-    response_length = len(turn.prompt) + len(turn.reply) - len(row.prompt)
-    return response_length <= options.max_response_tokens
-
-
-def _fits_alone(turn: Turn, options: BatchOptions) -> bool:
-    return (
-        len(turn.prompt) <= options.max_prompt_tokens
-        and len(turn.reply) <= options.max_response_tokens
-    )
-
-
-def _append(turn: Turn, row: Row) -> None:
-    observation = turn.prompt[len(row) :]
-    row.response += observation
-    row.mask += [0] * len(observation)
-    row.logprobs += [0.0] * len(observation)
-
-    carries_loss = turn.masked_by is None
-    row.response += turn.reply
-    row.mask += [int(carries_loss)] * len(turn.reply)
-    row.logprobs += turn.logprobs
+        row.append(entry)
+        ending_at.setdefault(entry.end, []).append(row)
+        placed[entry.turn.position] = entry.turn
+    rows.sort(key=lambda row: row[-1].place)
+    return Merged([Row(tree, row[0].prompt, row[-1].end, row) for row in rows], too_wide, counts)

@@ -1,81 +1,100 @@
-"""Each sampled reply with its prompt: whether it carries loss, and what its length costs."""
+"""A turn, which is one sampled reply with its prompt, and what its record says about it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+
+import numpy as np
+from msgspec import Struct
 
 from rollfit.core.record import Call, Choice
+from rollfit.core.sampling import NEUTRAL
+from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions
+from rollfit.training.samples.packing import ID, LOGPROB
 
-Replies = Sequence[tuple[Call, Choice]]
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One sampled reply and the prompt that the model saw for it."""
-
-    call_id: str
-    prompt: list[int]
-    reply: list[int]
-    logprobs: list[float]
-    masked_by: str | None  # why it carries no loss
+_STANDS_FOR_NONE = -9999.0  # what vLLM sends for a logprob that is missing or minus infinity
+_ROUNDING = 1e-3  # how far above 0 a certain token's logprob may come out
 
 
-def real_replies(calls: Sequence[Call]) -> Replies:
-    """A dropped call has none: its choices are a placeholder's or a fragment."""
-    served = [call for call in calls if not call.is_drop]
-    return [(call, choice) for call in served for choice in call.choices]
+class Turn(Struct, frozen=True, eq=False):
+    position: int  # its call's, in the rollout
+    call: Call
+    choice: Choice
+    prompt: int | None  # a node of the rollout's tree; None without the prompt's ids
+    end: int | None  # the node of the prompt and the reply; None without the ids of either
+    tokens: int  # the reply's ids
+    lowest_id: int
+    highest_id: int
+    logprobs: bytes | None  # only if there is a finite one for each id
+    has_impossible_logprob: bool
 
 
-def turns_of(replies: Replies, options: BatchOptions) -> list[Turn]:
-    """The turns of one rollout's replies. A reply that lacks ids gives none."""
-    task_cut = any(call.task_cut for call, _ in replies)
-    turns = []
-    for call, choice in replies:
-        prompt = choice.prompt_token_ids or call.prompt_token_ids
-        reply = choice.token_ids
-        if prompt and reply:
-            logprobs = _sound_logprobs(choice)
-            masked_by = _masked_by(choice, options, task_cut=task_cut, has_logprobs=bool(logprobs))
-            turns.append(Turn(call.id, prompt, reply, logprobs or [0.0] * len(reply), masked_by))
-    return turns
+def make_turn(
+    position: int,
+    call: Call,
+    choice: Choice,
+    nodes: tuple[int | None, int | None],
+    reply: bytes,
+    logprobs: bytes | None,
+) -> Turn:
+    ids = np.frombuffer(reply, ID)
+    values = np.frombuffer(logprobs or b"", LOGPROB)
+    lowest = float(values.min(initial=0))
+    highest = float(values.max(initial=0))
+    is_sound = len(values) == len(ids) and math.isfinite(lowest + highest)
+    return Turn(
+        position,
+        call,
+        choice,
+        *nodes,
+        tokens=len(ids),
+        lowest_id=int(ids.min(initial=0)),
+        highest_id=int(ids.max(initial=0)),
+        logprobs=logprobs if is_sound else None,
+        has_impossible_logprob=is_sound and (lowest <= _STANDS_FOR_NONE or highest > _ROUNDING),
+    )
 
 
 def is_cut(choice: Choice) -> bool:
     return choice.cut_by is not None or choice.finish_reason == "length"
 
 
-def length_penalty(call: Call, choice: Choice, options: BatchOptions) -> float:
+def length_penalty(turn: Turn, options: BatchOptions) -> float:
     """DAPO's soft overlong punishment, against the limit that this reply was sampled under."""
-    if is_cut(choice):
+    if is_cut(turn.choice):
         return options.penalty_factor
     limit = options.max_response_tokens
-    if call.max_tokens:
-        limit = min(limit, call.max_tokens)
+    if turn.call.max_tokens:
+        limit = min(limit, turn.call.max_tokens)
     ramp = min(options.penalty_tokens or limit / 5, limit)
-    excess = len(choice.token_ids or ()) - (limit - ramp)
+    excess = turn.tokens - (limit - ramp)
     share = min(max(excess / ramp, 0.0), 1.0)
     return options.penalty_factor * share
 
 
-def _masked_by(
-    choice: Choice, options: BatchOptions, *, task_cut: bool, has_logprobs: bool
-) -> str | None:
-    """Why a turn carries no loss. The first reason that applies names it."""
-    if task_cut and options.cut_tasks == "mask":
-        return "task_cut"
-    if is_cut(choice) and options.cut_replies == "mask":
-        return "reply_cut"
-    if not has_logprobs and options.logprobs:
-        # Made-up logprobs under the loss would become made-up importance weights.
-        return "logprobs_missing"
-    return None
+def versions_of(call: Call) -> list[int | None]:
+    """The weights at the call's start and, if they changed, at its end. None is no number."""
+    versions = [call.weight_version]
+    if call.weight_version_at_end is not None or "spans_update" in call.notes:
+        versions.append(call.weight_version_at_end)
+    return [each if isinstance(each, int) and 0 <= each < 2**63 else None for each in versions]
 
 
-def _sound_logprobs(choice: Choice) -> list[float] | None:
-    logprobs = choice.logprobs or []
-    if len(logprobs) != len(choice.token_ids or ()):
-        return None
-    if not all(map(math.isfinite, logprobs)):
-        return None
-    return logprobs
+def has_other_sampling(call: Call, trainers: Json | None) -> bool:
+    """Whether the call drew its tokens otherwise than the trainer assumes."""
+    if call.sampling is None or (trainers is None and call.sampling_pinned):
+        return False
+    if "temperature" not in call.sampling:
+        return True  # the model's own defaults applied, and nothing says what they are
+    return _shaping(call.sampling) != _shaping(trainers or {})
+
+
+def _shaping(sampling: Json) -> Json:
+    """The fields that change the distribution. A top_k of 0 or -1 is off."""
+    return {
+        name: value
+        for name, value in sampling.items()
+        if name != "seed"
+        and value != NEUTRAL.get(name, 0)
+        and (name, value) != ("top_k", 0)
+        and value not in ("{}", "[]")
+    }

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from rollfit.core.record import Rollout
-from rollfit.training.samples.members import is_validation, refusal_of, without_superseded
+from rollfit.training.samples.faults import refusal_of
+from rollfit.training.samples.members import is_validation
 from rollfit.training.samples.metrics import score_means, spread
 
 
@@ -13,7 +14,8 @@ def validation_metrics(rollouts: Iterable[Rollout]) -> dict[str, float]:
     rewards = []
     scores = []
     for rollout in filter(is_validation, rollouts):
-        calls = [call for call in without_superseded(rollout.calls) if call.mode != "judge"]
+        retried = {call.retry_of for call in rollout.calls}
+        calls = [call for call in rollout.calls if call.mode != "judge" and call.id not in retried]
         count += 1
         dropped += not calls or refusal_of(calls) is not None
         truncated += any(call.outcome == "truncated" for call in calls)

@@ -5,38 +5,47 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.options import BatchOptions
-from rollfit.training.samples import Member, Row, Sample, batch_metrics, minimal_row, samples
+from rollfit.training.samples import Member, Row, minimal_row, samples
 
 
 def rollout_rows(
-    rollouts: Iterable[Rollout], rollout_ids: Sequence[str], options: BatchOptions
+    rollouts: Iterable[Rollout | PackedRollout], rollout_ids: Sequence[str], options: BatchOptions
 ) -> dict[str, Any]:
     """One row for each of `rollout_ids`, in that order, since TRL groups rows by position.
 
-    A rollout with several rows gives the last that carries loss, and one with several attempts the
-    last that has a reward. With no reward it gives a minimal row and None, which TRL leaves out of
-    the group. The drop rate and the metrics are those of all `rollouts`.
+    A rollout with several rows gives its main conversation's last that carries loss, and one with
+    several attempts the last that has a reward. One that is in no group gives a minimal row and
+    None, which TRL leaves out. The drop rate and the metrics are those of all `rollouts`.
     """
     found = samples(rollouts, options)
-    members = _members_named(rollout_ids, found.members)
-    candidates = [found.of(member) for member in members]
-    rows = [_one_row(each, options) for each in candidates]
-    left_out = sum(len(each[1:]) for each in candidates)
+    rewarded_last = sorted(found.members, key=lambda member: member.reward is not None)
+    by_id = {member.rollout.rollout_id: member for member in rewarded_last}
+    _check_finished(rollout_ids, by_id)
+    # Of every rollout, since other processes give TRL the rest and must log the same ledger.
+    row_of = {name: _one_row(member, options) for name, member in by_id.items()}
+    tokens_left_out = found.ledger.trained - sum(row.loss_tokens for row in row_of.values())
+
+    members = [by_id[name] for name in rollout_ids]
+    rows = [row_of[name] for name in rollout_ids]
+    given = set(rows)
+    left_out = sum(row not in given for member in members for row in member.rows)
+    layout = Counter(rows_left_out=left_out)
     logprobs = None
     if options.logprobs:
-        logprobs = [row.logprobs for row in rows]
+        logprobs = [row.logprobs.tolist() for row in rows]
     return {
-        "prompt_ids": [row.prompt for row in rows],
-        "completion_ids": [row.response for row in rows],
+        "prompt_ids": [row.prompt.tolist() for row in rows],
+        "completion_ids": [row.response.tolist() for row in rows],
         "logprobs": logprobs,
-        "env_mask": [row.mask for row in rows],
+        "env_mask": [row.mask.tolist() for row in rows],
         # TRL hands these to the reward functions.
         "rollout_id": list(rollout_ids),
         "drop_reason": [member.reason for member in members],
         "rollfit_reward": [member.reward for member in members],
-        "rollfit_metrics": batch_metrics(found, rows, Counter(rows_left_out=left_out)),
+        "rollfit_metrics": found.metrics_of(rows, layout, tokens_left_out=tokens_left_out),
     }
 
 
@@ -53,21 +62,17 @@ def recorded_reward(
     return rollfit_reward
 
 
-def _members_named(rollout_ids: Sequence[str], members: Sequence[Member]) -> list[Member]:
-    rewarded_last = sorted(members, key=lambda member: member.reward is not None)
-    by_id = {member.rollout.rollout_id: member for member in rewarded_last}
-    if missing := [name for name in rollout_ids if name not in by_id]:
+def _check_finished(rollout_ids: Sequence[str], finished: Mapping[str, Member]) -> None:
+    if missing := [name for name in rollout_ids if name not in finished]:
         raise ConfigError(
             f"{len(missing)} of the ids, such as {missing[0]!r}, name no finished training "
             "rollout. Finish each one, with a reward of None if its agent died."
         )
-    return [by_id[name] for name in rollout_ids]
 
 
-def _one_row(candidates: Sequence[Sample], options: BatchOptions) -> Row:
-    if not candidates:
+def _one_row(member: Member, options: BatchOptions) -> Row:
+    main = [row for row in member.rows if row.conversation == "main"]
+    with_loss = [row for row in main if row.trainable]
+    if not main:
         return minimal_row(options.pad_token_id)
-    for sample in reversed(candidates):
-        if sample.row.trainable:
-            return sample.row
-    return candidates[-1].row
+    return (with_loss or main)[-1]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from agentlightning import Triplet, find_final_reward
 from agentlightning.adapter import TracerTraceToTriplet, TraceToTripletBase
@@ -11,20 +11,41 @@ from rollfit.core.errors import ConfigError
 from rollfit.core.placeholder import ID_PREFIXES
 from rollfit.training.client import Client
 from rollfit.training.errors import check_drop_rate
-from rollfit.training.options import CutTasks, check_one_of, finite
-from rollfit.training.samples.members import why_no_turns
+from rollfit.training.options import CutTasks, finite
+from rollfit.training.samples.members import is_drop, leaves_its_group, why_no_loss, why_no_turns
 from rollfit.training.trainers.agl0.step import StepCheck
 from rollfit.training.trainers.agl0.trajectory import TracedTurn, choose_rows
-from rollfit.training.trainers.agl_attempt import Attempt, check_client, read_attempt
+from rollfit.training.trainers.agl_attempt import (
+    Attempt,
+    check_client,
+    read_attempt,
+    verdict_options,
+)
 
 logger = logging.getLogger("rollfit.training.agl0")  # the public path, which users configure
+
+_OPTIONS = (
+    "failure_reward",
+    "server_faults",
+    "conversations",
+    "model",
+    "other_models",
+    "media",
+    "impossible_logprobs",
+    "unknown_tokens",
+    "vocab_size",
+    "forced_tokens",
+    "sampling",
+    "other_sampling",
+)
 
 
 class Adapter(TraceToTripletBase):  # type: ignore[misc]
     """For `Trainer(adapter=...)`: gives the trainer real turns only, and keeps every reward.
 
     `config` is the VERL algorithm's `.config`, and `client` lists every gateway that the agents
-    use. `inner` turns spans into triplets first; the default is the trainer's own.
+    use. `inner` turns spans into triplets first; the default is the trainer's own. `options` are
+    those of BatchOptions that need no more than one rollout's records.
     """
 
     def __init__(
@@ -37,14 +58,20 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
         cut_tasks: CutTasks = "mask",
         split_at_cuts: bool = False,
         inner: TraceToTripletBase | None = None,
+        **options: Any,
     ) -> None:
         check_client(client)
-        check_one_of(cut_tasks, "cut_tasks", get_args(CutTasks))
+        if unknown := sorted(options.keys() - set(_OPTIONS)):
+            raise ConfigError(
+                f"The adapter has no option {unknown[0]}. It takes: {', '.join(_OPTIONS)}."
+            )
         check_drop_rate({}, 0, max_drop_rate)
         self._client = client
         self._inner = inner or TracerTraceToTriplet()
-        self._overflow_reward = finite(overflow_reward, "overflow_reward")
-        self._cut_tasks = cut_tasks
+        overflow_reward = finite(overflow_reward, "overflow_reward")
+        self._options = verdict_options(
+            overflow_reward=overflow_reward, cut_tasks=cut_tasks, **options
+        )
         self._split_at_cuts = split_at_cuts
         try:
             aggregator = config.agentlightning.get("trace_aggregator", {})  # 0.2 has none
@@ -54,6 +81,7 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
             else:
                 self._max_prompt_tokens = config.data.max_prompt_length
             policy = config.actor_rollout_ref
+            self._model: str = policy.model.path  # the name under which the trainer serves it
             rollouts = config.data.train_batch_size * policy.rollout.n
             self._step = StepCheck(rollouts, policy.actor.ppo_mini_batch_size, max_drop_rate)
         except AttributeError as error:
@@ -67,45 +95,40 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
         if not source:
             return []
         rollout_id = source[0].rollout_id
-        attempt = read_attempt(self._client, rollout_id, source[0].attempt_id)
         triplets = self._inner.adapt(source)
+        own_reward = _own_reward(source, triplets)
+        attempt = read_attempt(
+            self._client,
+            rollout_id,
+            source[0].attempt_id,
+            self._options,
+            reward=own_reward,
+            likely_model=self._model,
+        )
         real = [triplet for triplet in triplets if _is_real(triplet, attempt)]
-        reason = attempt.refusal
+        reason = attempt.standing.refusal
         if reason is None and triplets and not real:
-            reason = why_no_turns(attempt.calls)
-        reward = self._reward(source, triplets, reason)
-
-        rows = 0
-        if reward is None and reason:
-            kept = []  # the trainer would make up a reward for somebody else's fault
-        elif attempt.is_validation:
+            reason = why_no_turns(attempt.standing)
+        reward = attempt.standing.reward
+        if not triplets and not reason and not attempt.standing.given_reward:
+            reward = None  # the inner adapter found nothing to train in it
+        if attempt.is_validation:
+            self._step.restart()  # validation runs between steps
             kept = real
         else:
-            kept, rows, why_no_loss = self._for_training(real, attempt)
-            reason = reason or why_no_loss
-        if reason:
-            logger.warning("Rollout %s: %s; %d rows to train on.", rollout_id, reason, rows)
-        if not attempt.is_validation:
-            self._step.add(reason, rows)
-        if reward is None and not kept:
-            return []
+            kept, rows, why = self._for_training(real, attempt)
+            reason = reason or why
+            if attempt.standing.server_fault and leaves_its_group(attempt.standing):
+                reward = None
+            if reward is None and is_drop(reason):
+                rows = 0
+            if reason:
+                logger.warning("Rollout %s: %s; %d rows to train on.", rollout_id, reason, rows)
+            self._step.add(reason if is_drop(reason) else None, rows)
+        if reward is None and (is_drop(reason) or not kept):
+            return []  # the trainer would make up a reward for somebody else's fault
         *earlier, last = kept or [self._flagged()]
         return [*earlier, last.model_copy(update={"reward": reward})]
-
-    def _reward(
-        self, source: Sequence[Any], triplets: Sequence[Triplet], reason: str | None
-    ) -> float | None:
-        # The trainer takes the last reward among the triplets, whichever call it came with.
-        rewards: list[float] = [each.reward for each in triplets if each.reward is not None]
-        if rewards:
-            return rewards[-1]
-        if not reason:
-            return None
-        # A dropped call may have left no triplet for the agent's reward to sit on.
-        reward: float | None = find_final_reward(source)
-        if reward is None and reason == "prompt_too_long":
-            return self._overflow_reward
-        return reward
 
     def _for_training(
         self, triplets: list[Triplet], attempt: Attempt
@@ -113,15 +136,18 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
         """The triplets to hand over, the rows that will carry loss, and the reason if none will."""
         if not triplets:
             return [], 0, None
-        by_response = {call.response_id: call for call in attempt.calls}
-        calls = [by_response.get(_response_id(triplet)) for triplet in triplets]
-        task_cut = any(call.task_cut for call in calls if call)
-        if task_cut and self._cut_tasks == "mask":
-            # The rollout keeps its votes: the trainer counts a reward once for each row.
-            if self._merges:
-                return [self._flagged()], 0, "task_cut"
-            return [self._flagged()] * len(triplets), 0, "task_cut"
+        verdicts = [attempt.verdicts.get(_response_id(triplet)) for triplet in triplets]
+        found = [verdict for verdict in verdicts if verdict]
+        triplets = [each for each, verdict in zip(triplets, verdicts, strict=True) if not verdict]
+        masked = []
+        if not self._merges:
+            # A masked turn keeps its vote: the trainer counts a reward once for each row.
+            masked = [self._flagged() for verdict in found if verdict.in_row]
+        if not triplets:
+            reason = why_no_loss([verdict.reason for verdict in found], attempt.standing)
+            return masked or [self._flagged()], 0, reason
 
+        calls = [attempt.calls.get(_response_id(triplet)) for triplet in triplets]
         turns = []
         for position, (triplet, call) in enumerate(zip(triplets, calls, strict=True)):
             prompt, reply = _ids(triplet)
@@ -134,8 +160,8 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
         else:
             count = sum(len(turn.prompt) <= self._max_prompt_tokens for turn in turns)
         if not count:
-            return triplets or [self._flagged()], 0, "too_wide"
-        return triplets, count, None
+            return (triplets + masked) or [self._flagged()], 0, "too_wide"
+        return triplets + masked, count, None
 
     def _flagged(self) -> Triplet:
         """The trainer drops an overlong prompt's row, but only after the advantages.
@@ -144,6 +170,16 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
         """
         prompt = {"token_ids": [0] * (self._max_prompt_tokens + 1)}
         return Triplet(prompt=prompt, response={"token_ids": [0]}, metadata={"is_drop": True})
+
+
+def _own_reward(source: Sequence[Any], triplets: Sequence[Triplet]) -> float | None:
+    # The trainer takes the last reward among the triplets, whichever call it came with.
+    rewards: list[float] = [each.reward for each in triplets if each.reward is not None]
+    if rewards:
+        return rewards[-1]
+    # A dropped call may have left no triplet for the agent's reward to sit on.
+    reward: float | None = find_final_reward(source)
+    return reward
 
 
 def _ids(triplet: Triplet) -> tuple[list[int], list[int]]:
