@@ -119,9 +119,10 @@ def run(upstream: str, store: str) -> bool:
     with servers.rollfit(upstream, store) as gateway, Client(gateway.url) as client:
         for agent in AGENTS:
             say(f"Through rollfit: {agent.name}")
-            through.append(play(agent, client.base_url(agent.name), *setup))
-            client.finish(agent.name, through[-1].reward, group_id="notes", step=0)
-        calls = [client.calls(agent.name) for agent in AGENTS]
+            with client.rollout(agent.name, group_id="notes", step=0) as rollout:
+                through.append(play(agent, rollout.base_url, *setup))
+                rollout.reward = through[-1].reward
+        calls = [client.calls(agent.name, ids=False) for agent in AGENTS]
         print(f"\n{'Rollout':<23}{'Straight at vLLM':<22}Through rollfit")
         for agent, before, after, records in zip(AGENTS, direct, through, calls, strict=True):
             outcomes = Counter(call.outcome for call in records)

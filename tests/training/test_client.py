@@ -18,7 +18,7 @@ import pytest
 from rollfit.core.errors import ConfigError
 from rollfit.training import AsyncClient, Client, GatewayError
 from tests.support.servers import ROOT, free_port
-from tests.training.records import failure, healthy, rollout
+from tests.training.records import call, choice, failure, healthy, rollout
 
 A, B, C = URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
 
@@ -57,7 +57,7 @@ def test_a_read_rides_out_a_restart_between_two_pages(respx_mock):
     route.side_effect = [page(4, first), *restart, page(9, second), page(9)]
     respx_mock.get(f"{B}/rollfit/rollouts").side_effect = [page(1, other), page(1)]
     assert Client([A, B]).read() == ([first, other, second], {A: 9, B: 1})
-    assert [call.request.url.params["after"] for call in route.calls] == list("044449")
+    assert [each.request.url.params["after"] for each in route.calls] == list("044449")
 
 
 def test_every_read_asks_for_all_values(respx_mock):
@@ -67,7 +67,21 @@ def test_every_read_asks_for_all_values(respx_mock):
     respx_mock.get(f"{A}/rollfit/calls").side_effect = [calls, page(2)]
     assert Client(A).rollouts(1) == [refused]
     assert Client(A).calls(refused.rollout_id) == refused.calls
-    assert [call.request.url.params.get("values") for call in respx_mock.calls] == ["all"] * 4
+    assert [each.request.url.params.get("values") for each in respx_mock.calls] == ["all"] * 4
+
+
+def test_a_newer_gateways_words_are_kept_and_its_fields_left_out(respx_mock):
+    strange = call([1], choice([2], cut_by="oracle"), mode="critic", notes=["rerun", "novel"])
+    newer = rollout(1.0, strange, failure("eclipse"), call([3], [4]), mode="warmup")
+    sent = msgspec.to_builtins(newer) | {"colour": "red"}
+    sent["calls"][0]["colour"] = "red"
+    route = respx_mock.get(f"{A}/rollfit/rollouts")
+    route.side_effect = [page(1, sent), page(1)]
+    assert Client(A).rollouts() == [newer]
+    for damage in ({"reward": "high"}, {"calls": [{"mode": "critic"}]}, {"calls": [["id"]]}):
+        route.side_effect = [page(1, sent | damage)]
+        with pytest.raises(GatewayError, match="does not answer like rollfit"):
+            Client(A).rollouts()
 
 
 def test_a_lost_gateway_is_an_error_and_never_a_partial_batch(respx_mock):
@@ -107,7 +121,7 @@ def test_lost_gateways_are_all_named_and_leave_no_other_paused(respx_mock):
     alive = respx_mock.post(f"{C}/rollfit/resume").respond(json={})
     with pytest.raises(GatewayError, match=f"(?s){A}.*{B}"):
         Client(URLS, retry_seconds=0).resume(np.int64(3))
-    assert json.loads(alive.calls.last.request.content) == {"weight_version": 3}
+    assert json.loads(alive.calls.last.request.content)["weight_version"] == 3
 
 
 def test_a_pause_is_drained_only_if_all_are_and_may_outlast_the_timeout(respx_mock):
@@ -131,7 +145,7 @@ def test_a_refusal_names_its_remedy_and_is_not_retried(respx_mock, monkeypatch, 
     route = respx_mock.get(f"{A}/rollfit/rollouts").mock(reply)
     with pytest.raises(GatewayError, match=message) as raised:
         Client(A).rollouts()
-    assert [call.request.headers["authorization"] for call in route.calls] == ["Bearer canary"]
+    assert [each.request.headers["authorization"] for each in route.calls] == ["Bearer canary"]
     assert "canary" not in str(raised.value)
 
 
@@ -149,6 +163,15 @@ def test_a_refusal_names_its_remedy_and_is_not_retried(respx_mock, monkeypatch, 
         lambda: Client(A).finish("r", math.nan),  # JSON would turn it into "no reward"
         lambda: Client(A).finish("r", 1, step=1.5),
         lambda: Client(A).read({B: 3}),
+        lambda: Client(A, run=""),  # a query would take it for no run
+        lambda: Client(A).base_url("r", mode="validation"),
+        lambda: Client(A).open(""),
+        lambda: Client(A).open(sampling={"temperature": math.nan}),  # null would pin it to 1
+        lambda: Client(A).open(metadata=["task"]),
+        lambda: Client(A).finish("r", 1, scores=[1.0]),
+        lambda: Client(A).finish("r", 1, turn_rewards=[0, math.nan]),
+        lambda: Client(A).finish("r", 1, turn_rewards=1.0),
+        lambda: Client(A).discard(from_step=1.5),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_sent(respx_mock, misuse):
@@ -161,7 +184,7 @@ def test_the_async_client_has_every_method():
     public = {name for name in vars(Client) if not name.startswith("_")}
     client = AsyncClient(A)
     awaited = {name for name in public if inspect.iscoroutinefunction(getattr(client, name, None))}
-    assert public - awaited == {"gateway", "base_url", "close"}
+    assert public - awaited == {"gateway", "base_url", "rollout", "close"}
 
 
 def test_the_async_client_leaves_the_loop_free_and_closing_ends_its_retries(respx_mock):

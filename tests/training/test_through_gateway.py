@@ -13,6 +13,7 @@ from openai import OpenAI
 
 from rollfit.cli import main
 from rollfit.training import AsyncClient, BatchOptions, Call, Client, ConflictError
+from tests.support import servers
 from tests.support.servers import MODEL, fetch
 from tests.training.pages import blocks, run_block
 from tests.training.records import advantages, metric, rows
@@ -62,17 +63,30 @@ def command(run, store, tmp_path, monkeypatch, capsys):
     return command
 
 
-def test_the_page_runs(gateway):
+def test_the_page_runs(upstream, tmp_path):
     def play(base_url, task):
         ask(base_url, task, **({"extra_body": {"fake": {"status": 500}}} if not task else {}))
         return 1.0
 
+    def grade(judge_url, answer):
+        return float(bool(ask(judge_url).choices))
+
+    async def play_async(base_url, task):
+        return await asyncio.to_thread(ask, base_url, task) and 1.0
+
     tasks = {"fine": "Be brief.", "broken": ""}
-    batch = run_block("training.md", gateway_url=gateway.url, tasks=tasks, play=play, step=1)[
-        "batch"
-    ]
-    assert batch["group_id"].tolist() == ["fine"] * 4
-    assert metric(batch, "dropped/upstream_error") == 4
+    names = {"play": play, "solve": play, "grade": grade, "play_async": play_async}
+    names |= {"tasks": tasks, "task": "Add.", "task_id": "sum", "held_out": ["a", "b"]}
+    names |= {"step": 1, "restored_step": 1, "send_weights_to_vllm": lambda: None}
+    with servers.rollfit(upstream, tmp_path / "page.db", "--max-response-tokens", 8) as gateway:
+        page = run_block("training.md", gateway_url=gateway.url, **names)
+        assert page["batch"]["group_id"].tolist() == ["fine"] * 4
+        assert metric(page["batch"], "dropped/upstream_error") == 4
+        for index in range(1, len(blocks("training.md"))):
+            page = run_block("training.md", index, **page | names)
+        assert page["numbers"]["rollfit/val/rollouts"] == 2
+        assert page["client"].status()[gateway.url]["weight_version"] == 1
+        assert page["client"].rollouts(1) == [], "the last block discards them"
 
 
 def test_an_overflow_leaves_its_group_whole(run, client):
@@ -141,6 +155,22 @@ def test_batch_takes_its_options_and_a_store_named_twice_counts_once(command):
         assert "rollout_log_probs" not in arrays
 
 
+def test_batch_takes_one_run_and_names_the_others(command, client):
+    for run, reward in [("a", 1.0), ("b", 2.0), (None, 3.0)]:
+        with Client(client.urls, run=run) as own, own.rollout(step=20) as rollout:
+            ask(rollout.base_url)
+            rollout.reward = reward
+    line = f"rollfit batch --store rollfit.db {WIDTHS} --step 20 --out b.npz"
+    for flag, reward in [("--run a", 1), ("", 3), ("--run typo", None)]:
+        code, output = command(f"{line} {flag}")
+        assert ("--run takes one of: 'a', 'b'" in output.err) == (flag != "--run a")
+        if reward:
+            metrics = json.loads(output.out)
+            assert (metrics["rollfit/rollouts"], metrics["rollfit/reward/mean"]) == (1, reward)
+        else:
+            assert "No training rollout" in code
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -168,7 +198,7 @@ def test_the_pages_export_command_loses_nothing(command, client, tmp_path):
     recorded = fetch(f"{client.urls[0]}/rollfit/calls?limit=1000")["calls"]
     assert sorted(calls, key=repr) == sorted(msgspec.convert(recorded, list[Call]), key=repr)
     assert {None, "unfinished", "validation"} < {call.rollout_id for call in calls}
-    assert [line for line in lines if line["type"] == "rollout"] == [
+    assert [line for line in lines if line["type"] == "rollout" and not line["run"]] == [
         {**msgspec.to_builtins(each), "type": "rollout", "calls": [call.id for call in each.calls]}
         for each in client.rollouts()
     ]

@@ -3,9 +3,10 @@
 import dataclasses
 import json
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, get_type_hints
 
 import click
@@ -13,9 +14,9 @@ import numpy as np
 
 from rollfit.cli import flags
 from rollfit.cli.files import output, step_flag, store_flag
-from rollfit.core.record import Rollout
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, build_batch
+from rollfit.training.client import arguments
 
 # Every field of BatchOptions is a flag. One that is on by default is turned off by --no-NAME.
 _HELP = {
@@ -57,22 +58,32 @@ def _option_flags() -> Iterator[click.Parameter]:
 @click.command(cls=flags.Command, params=list(_option_flags()))
 @store_flag
 @step_flag
+@click.option("--run", metavar="NAME", help="this run's rollouts (default: those with no run)")
 @click.option("--out", type=Path, required=True, metavar="FILE.npz")
-def batch(stores: list[Path], step: int | None, out: Path, **fields: Any) -> None:
+def batch(stores: list[Path], step: int | None, run: str | None, out: Path, **fields: Any) -> None:
     options = BatchOptions(**flags.given(fields))
-    rollouts: list[Rollout] = []
-    left_out: Counter[str] = Counter()
-    with output(out, stores) as file:
-        for store in stores:
-            with Reader(store) as reader:
-                rollouts += [rollout for _, rollout in reader.rollouts(step)]
-                left_out["rollfit/unfinished"] += reader.unfinished()
-                left_out["rollfit/stray_calls"] += reader.stray_calls()
-        _warn(left_out)  # first, since it may explain why there is no batch
+    run = arguments.run(run)
+    with output(out, stores) as file, ExitStack() as stack:
+        readers = [stack.enter_context(Reader(store)) for store in stores]
+        left_out = {
+            "rollfit/unfinished": sum(reader.unfinished(run) for reader in readers),
+            "rollfit/stray_calls": sum(reader.stray_calls() for reader in readers),
+        }
+        # First, since these may explain why there is no batch.
+        _warn(left_out)
+        _name_other_runs({name for reader in readers for name in reader.runs(step)}, run)
+        rollouts = (each for reader in readers for _, each in reader.rollouts(step, run=run))
         built = build_batch(rollouts, options, step=step)
         np.savez_compressed(file, **built.arrays)  # type: ignore[arg-type]
     _warn(built.metrics)
     print(json.dumps({**built.metrics, **left_out}, indent=2))
+
+
+def _name_other_runs(runs: set[str], chosen: str | None) -> None:
+    if runs and chosen not in runs:
+        names = shorten(", ".join(map(repr, sorted(runs))), 1000)
+        message = f"rollouts of other runs were left out; --run takes one of: {names}"
+        print(f"rollfit batch: {message}.", file=sys.stderr)
 
 
 def _warn(metrics: Mapping[str, float]) -> None:

@@ -93,6 +93,14 @@ class Reader:
             if rollout:
                 yield seq, rollout
 
+    def runs(self, step: int | None = None) -> list[str]:
+        """The names of the runs that have finished rollouts, in `step` or in any."""
+        query = """
+            SELECT DISTINCT run FROM rollouts
+            WHERE run NOTNULL AND discarded_at IS NULL AND (?1 ISNULL OR step = ?1) ORDER BY run"""
+        with self._reading():
+            return [run for (run,) in self._db.execute(query, (step,))]
+
     def unfinished(self, run: Run = ANY_RUN) -> int:
         """The training attempts that have begun, and are neither finished nor discarded.
 

@@ -2,16 +2,19 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
 from rollfit.training.client.sync import Client
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _THREADS = 64
+_GRACE_SECONDS = 10  # for finishes whose tasks were cancelled; a gateway that is up needs far less
 
 
 def _awaited(
@@ -36,22 +39,44 @@ class AsyncClient:
         self,
         urls: str | Sequence[str],
         *,
+        run: str | None = None,
         admin_key: str | None = None,
         timeout: float = 60.0,
         retry_seconds: float = 120.0,
     ) -> None:
-        client = Client(urls, admin_key=admin_key, timeout=timeout, retry_seconds=retry_seconds)
+        client = Client(
+            urls, run=run, admin_key=admin_key, timeout=timeout, retry_seconds=retry_seconds
+        )
         self.urls = client.urls
+        self.run = client.run
         self.gateway = client.gateway
         self.base_url = client.base_url
         self._client = client
         self._threads = ThreadPoolExecutor(_THREADS, "rollfit-client")
+        self._finishing: set[asyncio.Future[None]] = set()
 
+    @asynccontextmanager
+    async def rollout(
+        self, rollout_id: str | None = None, **opening: Unpack[OpenKeywords]
+    ) -> AsyncIterator[OpenedRollout]:
+        """Open a rollout. Leaving the block finishes it, even by an exception or a cancellation."""
+        opened = self._threads.submit(open_rollout, self._client, rollout_id, opening)
+        try:
+            # Shielded: a thread cannot be stopped, so the rollout opens whatever happens here.
+            yield await asyncio.shield(asyncio.wrap_future(opened))
+        except BaseException as raised:
+            await self._leave(opened, raised)
+            raise
+        await self._leave(opened, None)
+
+    open = _awaited(Client.open)
     finish = _awaited(Client.finish)
+    discard = _awaited(Client.discard)
     read = _awaited(Client.read)
     rollouts = _awaited(Client.rollouts)
     calls = _awaited(Client.calls)
     batch = _awaited(Client.batch)
+    validation = _awaited(Client.validation)
     pause = _awaited(Client.pause)
     resume = _awaited(Client.resume)
     set_upstreams = _awaited(Client.set_upstreams)
@@ -59,10 +84,31 @@ class AsyncClient:
 
     async def aclose(self) -> None:
         """Also ends the retries of calls that were cancelled."""
-        self._client.close()
+        try:
+            if self._finishing:
+                await asyncio.wait(self._finishing, timeout=_GRACE_SECONDS)
+        finally:
+            self._client.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    async def _leave(self, opened: Future[OpenedRollout], raised: BaseException | None) -> None:
+        """A cancellation shortens the wait for the finish, and never stops it."""
+
+        def finish_once_open() -> None:
+            if opened.exception() is None:
+                leave(self._client, opened.result(), raised)
+
+        finishing = asyncio.wrap_future(self._threads.submit(finish_once_open))
+        self._finishing.add(finishing)
+        finishing.add_done_callback(self._finishing.discard)
+        try:
+            await asyncio.shield(finishing)
+        except asyncio.CancelledError:
+            # Whoever cancels a step's stragglers reads the step next.
+            await asyncio.wait([finishing], timeout=_GRACE_SECONDS)
+            raise

@@ -9,7 +9,8 @@ import msgspec
 import tenacity
 
 from rollfit.core import wire
-from rollfit.core.errors import ConfigError, ConflictError
+from rollfit.core.errors import ConfigError, ConflictError, RollfitError
+from rollfit.training.client import tolerant
 from rollfit.training.errors import GatewayError
 
 T = TypeVar("T")
@@ -18,6 +19,20 @@ _RETRIED = {502, 503, 504}
 _BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=1.0)
 _KEY_REMEDY = "Pass the gateway's --admin-key as admin_key, or set ROLLFIT_ADMIN_KEY."
 _REMEDIES = {401: _KEY_REMEDY, 403: _KEY_REMEDY, 404: "Is this rollfit's address, and not vLLM's?"}
+# How every rollfit begins to say that it lacks a route, a method or a field.
+_NOT_KNOWN = {
+    400: "Object contains unknown field",
+    404: "rollfit has no such route",
+    405: "Method Not Allowed",
+}
+
+
+class OldGatewayError(GatewayError):
+    """The gateway is of a release that lacks what was asked for."""
+
+
+class BadRequestError(GatewayError):
+    """The gateway refused a value, and changed nothing."""
 
 
 class _UnansweredError(Exception):
@@ -74,16 +89,13 @@ class Connection:
         if body is not None:
             content = wire.dumps(body)
         response = self._try_until_answered(method, url, content, self._timeout + wait)
-        if response.status_code == 409:
-            raise ConflictError(_message(response))
         if not response.is_success:
-            remedy = _REMEDIES.get(response.status_code, "")
-            problem = f"{url} answered {response.status_code}: {_message(response)} {remedy}"
-            raise GatewayError(problem.strip())
+            raise _refusal(url, response)
         try:
-            return msgspec.convert(wire.loads(response.content), shape)
-        except (ValueError, msgspec.ValidationError) as error:
+            answer: T = tolerant.convert(wire.loads(response.content), shape)
+        except (ValueError, msgspec.MsgspecError) as error:
             raise GatewayError(f"{url} does not answer like rollfit: {error}.") from None
+        return answer
 
     def close(self) -> None:
         self._closed.set()
@@ -120,6 +132,23 @@ class Connection:
         if response.status_code in _RETRIED:
             raise _UnansweredError(f"{response.status_code}: {_message(response)}")
         return response
+
+
+def _refusal(url: str, response: httpx.Response) -> RollfitError:
+    status = response.status_code
+    message = _message(response)
+    if status == 409:
+        return ConflictError(message)
+    if status in _NOT_KNOWN and message.startswith(_NOT_KNOWN[status]):
+        cause = message.partition(".")[0]
+        return OldGatewayError(
+            f"{url} answered {status}: {cause}. Upgrade that rollfit, which is older than this "
+            "client, or check that the URL is its root."
+        )
+    problem = f"{url} answered {status}: {message} {_REMEDIES.get(status, '')}".strip()
+    if status == 400:
+        return BadRequestError(problem)
+    return GatewayError(problem)
 
 
 def _message(response: httpx.Response) -> str:

@@ -4,33 +4,38 @@ import hashlib
 import heapq
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self, TypeVar
-from urllib.parse import urlencode
+from itertools import chain
+from typing import Any, Self, TypeVar, Unpack, get_args
 
 from msgspec import Struct
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.record import Call, Rollout
+from rollfit.core.record import Call, Mode, Rollout, RolloutMode
+from rollfit.training.client import arguments, reading, weights
 from rollfit.training.client.addresses import roots, segment
 from rollfit.training.client.connection import Connection
-from rollfit.training.errors import GatewayError
+from rollfit.training.client.expected import counted
+from rollfit.training.client.fleet import on_all
+from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
 from rollfit.training.layouts.padded import Batch, build_batch
-from rollfit.training.options import BatchOptions, finite
+from rollfit.training.options import BatchOptions, check_one_of, finite
+from rollfit.training.samples.members import is_validation
+from rollfit.training.samples.validation import validation_metrics
 
 T = TypeVar("T")
 
 
-class _RecordPage(Struct):
-    next: int
-    rollouts: list[Rollout] = []
-    calls: list[Call] = []
-
-
 class _Finished(Struct):
     calls: int
+
+
+class _Discarded(Struct):
+    finished: int
+    unfinished: int
 
 
 class _Paused(Struct):
@@ -38,7 +43,7 @@ class _Paused(Struct):
 
 
 class Client:
-    """Places, finishes and reads rollouts. Safe to share among threads, and to pickle.
+    """Opens, finishes and reads one run's rollouts. Safe to share among threads, and to pickle.
 
     A gateway that does not answer is retried for `retry_seconds`. After that the call raises
     GatewayError: it never returns what only the others had.
@@ -48,11 +53,13 @@ class Client:
         self,
         urls: str | Sequence[str],
         *,
+        run: str | None = None,
         admin_key: str | None = None,
         timeout: float = 60.0,
         retry_seconds: float = 120.0,
     ) -> None:
         self.urls = tuple(roots(urls, "gateway"))
+        self.run = arguments.run(run)
         self.admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY")
         self._limits: dict[str, Any] = {"timeout": timeout, "retry_seconds": retry_seconds}
         self._connection = Connection(self.admin_key, timeout, retry_seconds)
@@ -67,12 +74,60 @@ class Client:
 
         return max(self.urls, key=weight)
 
-    def base_url(self, rollout_id: str, attempt_id: str | None = None) -> str:
-        """The `base_url` for the OpenAI client of the agent that plays this rollout."""
+    def base_url(
+        self, rollout_id: str, attempt_id: str | None = None, *, mode: Mode = "train"
+    ) -> str:
+        """The `base_url` for the OpenAI client of this rollout's agent, or of its judge."""
+        check_one_of(mode, "mode", get_args(Mode))
         url = f"{self.gateway(rollout_id)}/rollouts/{segment(rollout_id)}"
         if attempt_id is not None:
             url += f"/attempts/{segment(attempt_id)}"
+        if mode != "train":
+            url += f"/{mode}"
         return f"{url}/v1"
+
+    @contextmanager
+    def rollout(
+        self, rollout_id: str | None = None, **opening: Unpack[OpenKeywords]
+    ) -> Iterator[OpenedRollout]:
+        """Open a rollout, as `open` does. Leaving the block finishes it, even by an exception."""
+        rollout = open_rollout(self, rollout_id, opening)
+        try:
+            yield rollout
+        except BaseException as raised:
+            leave(self, rollout, raised)
+            raise
+        leave(self, rollout, None)
+
+    def open(
+        self,
+        rollout_id: str | None = None,
+        *,
+        group_id: str | None = None,
+        step: int | None = None,
+        mode: RolloutMode | None = None,
+        model: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Decide a rollout before its first call, and return its id, which is random by default.
+
+        An id that has been played raises ConflictError.
+        """
+        if rollout_id is None:
+            rollout_id = secrets.token_hex(16)  # drawn here, since the id chooses the gateway
+        body = arguments.given(
+            rollout_id=str(rollout_id),
+            run=self.run,
+            group_id=arguments.text(group_id),
+            step=arguments.whole(step),
+            mode=arguments.text(mode),
+            model=arguments.text(model),
+            sampling=arguments.json_object(sampling, "sampling"),
+            metadata=arguments.json_object(metadata, "metadata"),
+        )
+        self._connection.request("POST", f"{self.gateway(rollout_id)}/rollfit/rollouts", dict, body)
+        return str(rollout_id)
 
     def finish(
         self,
@@ -82,29 +137,45 @@ class Client:
         group_id: str | None = None,
         step: int | None = None,
         attempt_id: str | None = None,
+        mode: RolloutMode | None = None,
+        scores: Mapping[str, float] | None = None,
+        turn_rewards: Iterable[float | None] | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> int:
         """Close a rollout and return its number of calls. None is the reward of an agent that died.
 
-        A repeat is fine. Another reward, group or step raises ConflictError.
+        A repeat is fine. Other values, or ones that contradict the opening, raise ConflictError.
         """
-        if reward is not None:
-            reward = finite(reward, "A reward")
-        body = {
-            "reward": reward,
-            "group_id": _text(group_id),
-            "step": _whole(step),
-            "attempt_id": _text(attempt_id),
-        }
+        body = arguments.given(
+            reward=arguments.reward(reward),
+            group_id=arguments.text(group_id),
+            step=arguments.whole(step),
+            attempt_id=arguments.text(attempt_id),
+            run=self.run,
+            mode=arguments.text(mode),
+            scores=arguments.scores(scores),
+            turn_rewards=arguments.turn_rewards(turn_rewards),
+            metadata=arguments.json_object(metadata, "metadata") or None,
+        )
         url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{segment(rollout_id)}/finish"
         return self._connection.request("POST", url, _Finished, body).calls
+
+    def discard(self, *, from_step: int) -> int:
+        """After a restart from a checkpoint: leave out of all later batches what is played again.
+
+        That is this run's rollouts from that step on, and its unfinished ones. Returns how many.
+        """
+        body = arguments.given(
+            from_step=arguments.whole(from_step), run=self.run, cache_salt=weights.new_salt()
+        )
+        answers = self._ask_all("POST", "discard", _Discarded, body)
+        return sum(answer.finished + answer.unfinished for answer in answers)
 
     def read(
         self, after: Mapping[str, int] | None = None, *, step: int | None = None
     ) -> tuple[list[Rollout], dict[str, int]]:
         """The rollouts finished since the cursor `after`, oldest first, and the next cursor."""
-        query = {}
-        if step is not None:
-            query["step"] = _whole(step)
+        step = arguments.whole(step)
         cursor = dict(after or {})
         if unknown := cursor.keys() - set(self.urls):
             raise ConfigError(f"The cursor is of other gateways: {sorted(unknown)}. Start without.")
@@ -112,39 +183,46 @@ class Client:
         def read_one(url: str) -> list[Rollout]:
             found = []
             cursor.setdefault(url, 0)
-            for page in self._pages(url, "rollouts", cursor[url], query):
+            for page in reading.rollout_pages(self._connection, url, self.run, step, cursor[url]):
                 found += page.rollouts
                 cursor[url] = page.next
             return found
 
-        by_gateway = self._on_all(read_one)
+        by_gateway = on_all(self.urls, read_one)
         oldest_first = heapq.merge(*by_gateway, key=operator.attrgetter("finished_at"))
         return list(oldest_first), cursor
 
     def rollouts(self, step: int | None = None, *, expected: int = 0) -> list[Rollout]:
-        """The finished rollouts of `step`, or all of them. Fewer than `expected` is an error."""
+        """The finished rollouts of `step`, or all of them.
+
+        Fewer training rollouts than `expected` is an error, and more is a warning.
+        """
         found, _ = self.read(step=step)
-        if len(found) < expected:
-            raise GatewayError(
-                f"The gateways hold {len(found)} of the {expected} rollouts expected. Finish every "
-                "rollout under this step, and keep each gateway's store across restarts."
-            )
-        return found
+        return list(counted(found, step, expected))
 
-    def calls(self, rollout_id: str) -> list[Call]:
-        """Every call of a rollout, finished or not, from whichever gateways took them."""
+    def calls(self, rollout_id: str, *, ids: bool = True) -> list[Call]:
+        """Every call of a rollout, finished or not, from whichever gateways took them.
 
-        def read_one(url: str) -> list[Call]:
-            pages = self._pages(url, "calls", 0, {"rollout_id": rollout_id})
-            return [call for page in pages for call in page.calls]
-
-        by_gateway = self._on_all(read_one)
+        With `ids=False`, gateways need not send prompt ids and requests, which are most of it.
+        """
+        read_one = partial(reading.calls, self._connection, rollout_id=rollout_id, ids=ids)
+        by_gateway = on_all(self.urls, read_one)
         oldest_first = heapq.merge(*by_gateway, key=operator.attrgetter("timing.started_at"))
         return list(oldest_first)
 
     def batch(self, step: int | None, options: BatchOptions, *, expected: int = 0) -> Batch:
         """One batch from all gateways. The drop rate and the timings are those of their sum."""
         return build_batch(self.rollouts(step, expected=expected), options)
+
+    def validation(self, step: int | None) -> dict[str, float]:
+        """The numbers of a step's validation rollouts, flat, as in a batch's metrics."""
+        step = arguments.whole(step)
+
+        def read_one(url: str) -> list[Rollout]:
+            pages = reading.rollout_pages(self._connection, url, self.run, step, ids=False)
+            return [each for page in pages for each in page.rollouts if is_validation(each)]
+
+        return validation_metrics(chain.from_iterable(on_all(self.urls, read_one)))
 
     def pause(self, timeout: float = 60.0) -> bool:
         """Hold new calls everywhere. True if those in flight ended within `timeout` seconds."""
@@ -153,10 +231,13 @@ class Client:
         return all(answer.drained for answer in answers)
 
     def resume(self, weight_version: str | int | None = None) -> None:
-        """Let calls go on everywhere. Their records name `weight_version`."""
+        """Let calls go on everywhere. Their records name `weight_version`.
+
+        No later call uses a prefix cache of earlier weights.
+        """
         if not isinstance(weight_version, str):
-            weight_version = _whole(weight_version)
-        self._ask_all("POST", "resume", dict, {"weight_version": weight_version})
+            weight_version = arguments.whole(weight_version)
+        weights.resume(self._connection, self.urls, weight_version)
 
     def set_upstreams(self, upstreams: str | Sequence[str]) -> None:
         """Replace the vLLM servers behind every gateway."""
@@ -177,20 +258,8 @@ class Client:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rebuild = partial(Client, admin_key=self.admin_key, **self._limits)
+        rebuild = partial(Client, run=self.run, admin_key=self.admin_key, **self._limits)
         return rebuild, (self.urls,)
-
-    def _pages(
-        self, url: str, route: str, after: int, query: Mapping[str, Any]
-    ) -> Iterator[_RecordPage]:
-        while True:
-            # Unless asked for all values, a gateway gives only those that older clients accept.
-            search = urlencode({"after": after, "values": "all", **query}, errors="replace")
-            page = self._connection.request("GET", f"{url}/rollfit/{route}?{search}", _RecordPage)
-            if not page.rollouts and not page.calls:
-                return
-            yield page
-            after = page.next
 
     def _ask_all(
         self, method: str, route: str, shape: type[T], body: Any = None, *, wait: float = 0.0
@@ -199,32 +268,4 @@ class Client:
             target = f"{url}/rollfit/{route}"
             return self._connection.request(method, target, shape, body, wait=wait)
 
-        return self._on_all(ask_one)
-
-    def _on_all(self, job: Callable[[str], T]) -> list[T]:
-        """All at once, and to the end: one lost gateway must not leave the others paused."""
-        if len(self.urls) == 1:
-            return [job(self.urls[0])]
-        pool = ThreadPoolExecutor(len(self.urls))
-        futures = [pool.submit(job, url) for url in self.urls]
-        pool.shutdown(wait=False)
-        errors = [future.exception() for future in futures if future.exception()]
-        if len(errors) > 1 and all(isinstance(error, GatewayError) for error in errors):
-            raise GatewayError("\n".join(map(str, errors)))
-        return [future.result() for future in futures]
-
-
-def _text(name: object) -> str | None:
-    if name is None:
-        return None
-    return str(name)
-
-
-def _whole(number: int | None) -> int | None:
-    """numpy's and torch's integers become plain ones."""
-    if number is None:
-        return None
-    try:
-        return operator.index(number)
-    except TypeError:
-        raise ConfigError(f"A step or a version must be a whole number, not {number!r}.") from None
+        return on_all(self.urls, ask_one)

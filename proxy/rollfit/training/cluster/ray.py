@@ -1,10 +1,11 @@
 """Ray: a supervised gateway on each node."""
 
 import contextlib
+import json
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from rollfit.training.errors import GatewayError
 
 _STOP_SECONDS = 60
 
+Flag = str | float | bool | Mapping[str, Any] | None
+
 
 class Gateways(Client):
     """The client of the gateways that it owns: closing it, or losing it, stops them.
@@ -27,8 +30,9 @@ class Gateways(Client):
     Passed to a task or an actor, it arrives as a plain Client.
     """
 
-    def __init__(self, launches: dict[str, Launch], admin_key: str) -> None:
-        super().__init__([launch.url for launch in launches.values()], admin_key=admin_key)
+    def __init__(self, launches: dict[str, Launch], admin_key: str, run: str | None = None) -> None:
+        urls = [launch.url for launch in launches.values()]
+        super().__init__(urls, run=run, admin_key=admin_key)
         self.stores = {launch.url: launch.store for launch in launches.values()}
         actor = ray.remote(Supervisor)
         self._supervisors: list[Any] = [
@@ -51,17 +55,18 @@ def start_gateways(
     upstream: str | Sequence[str],
     store_dir: str | os.PathLike[str],
     *,
+    run: str | None = None,
     nodes: Sequence[str] | None = None,
     port: int = 0,
     admin_key: str | None = None,
     start_seconds: float = 300.0,
-    **flags: str | float | bool | None,
+    **flags: Flag,
 ) -> Gateways:
     """Start `rollfit serve` on every live node, or on the node ids `nodes`, and wait for them.
 
     Each listens on its node's address, on `port` or a free one, and keeps its store and log in
     `store_dir` there. `flags` are those of `rollfit serve`, as in `max_prompt_tokens=4096`. The
-    admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one.
+    admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one. `run` is the client's.
     """
     hosts = _hosts(nodes)
     admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY") or secrets.token_urlsafe(32)
@@ -80,7 +85,7 @@ def start_gateways(
             if len(urls) < len(prepared):
                 raise ConfigError("Two nodes share an address, so leave `port` out.")
             launches = dict(zip(hosts, prepared, strict=True))
-            gateways = undo.enter_context(Gateways(launches, admin_key))
+            gateways = undo.enter_context(Gateways(launches, admin_key, run))
             started = [supervisor.wait_until_up.remote() for supervisor in gateways._supervisors]
             ray.get(started, timeout=start_seconds + _STOP_SECONDS)
         except RayError as error:
@@ -101,7 +106,7 @@ def _hosts(nodes: Sequence[str] | None) -> dict[str, str]:
     return {node_id: hosts[node_id] for node_id in nodes}
 
 
-def _arguments(flags: dict[str, str | float | bool | None]) -> tuple[list[str], dict[str, str]]:
+def _arguments(flags: dict[str, Flag]) -> tuple[list[str], dict[str, str]]:
     """The command line, and the environment for keys, which any user could read from the former."""
     if taken := flags.keys() & {"host", "store"}:
         raise ConfigError(f"Leave out {min(taken)}: each node has its own address and store.")
@@ -116,6 +121,8 @@ def _arguments(flags: dict[str, str | float | bool | None]) -> tuple[list[str], 
         flag = "--" + name.replace("_", "-")
         if value is True:
             arguments.append(flag)
+        elif isinstance(value, Mapping):
+            arguments.append(f"{flag}={json.dumps(dict(value))}")
         else:
             arguments.append(f"{flag}={value}")
     return arguments, env

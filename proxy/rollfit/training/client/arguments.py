@@ -1,0 +1,87 @@
+"""The trainer's values as plain JSON. What JSON would change in silence is refused."""
+
+import json
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rollfit.core.errors import ConfigError
+from rollfit.core.request import MAX_ID_LENGTH
+from rollfit.core.wire import Json
+from rollfit.training.options import finite
+
+
+def given(**fields: object) -> Json:
+    """Those that are not None. An older gateway refuses a field that it does not know."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def run(name: str | None) -> str | None:
+    """A query cannot tell an empty name from none, so it would read another run's rollouts."""
+    if name is None:
+        return None
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_ID_LENGTH and name.isprintable()):
+        problem = f"A run's name needs 1 to {MAX_ID_LENGTH} printable characters"
+        raise ConfigError(f"{problem}, unlike {name!r:.40}.")
+    return name
+
+
+def text(name: object) -> str | None:
+    if name is None:
+        return None
+    return str(name)
+
+
+def whole(number: int | None) -> int | None:
+    """numpy's and torch's integers become plain ones."""
+    if number is None:
+        return None
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise ConfigError(f"A step or a version must be a whole number, not {number!r}.") from None
+
+
+def reward(value: float | None, name: str = "A reward") -> float | None:
+    if value is None:
+        return None
+    return finite(value, name)
+
+
+def scores(named: Mapping[str, float] | None) -> dict[str, float] | None:
+    if named is None:
+        return None
+    if not isinstance(named, Mapping):
+        raise ConfigError(f"scores must map names to numbers, unlike {named!r:.80}.")
+    checked = {str(name): finite(score, f"The score {name!r}") for name, score in named.items()}
+    return checked or None
+
+
+def turn_rewards(values: Iterable[float | None] | None) -> list[float | None] | None:
+    if values is None:
+        return None
+    # A mapping would give its keys.
+    if isinstance(values, Mapping) or not isinstance(values, Iterable):
+        raise ConfigError(f"turn_rewards must list each turn's reward, unlike {values!r:.80}.")
+    return [reward(value, "Each of turn_rewards") for value in values] or None
+
+
+def json_object(fields: Mapping[str, Any] | None, name: str) -> Json | None:
+    """A copy. NaN would arrive as null, which in a pin of the sampling means "not named"."""
+    if fields is None:
+        return None
+    if not isinstance(fields, Mapping):
+        raise ConfigError(f"{name} must be a dict, unlike {fields!r:.80}.")
+    try:
+        copy: Json = json.loads(json.dumps(fields, allow_nan=False, default=_builtin))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} must hold only JSON's values ({error}). Convert it.") from None
+    return copy
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # numpy's and torch's arrays and numbers
+        return value.tolist()
+    raise TypeError(f"it has a {type(value).__name__}")

@@ -1,0 +1,53 @@
+"""Read one gateway's records, a page at a time."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+from msgspec import Struct
+
+from rollfit.core.record import Call, Rollout
+from rollfit.training.client.arguments import given
+from rollfit.training.client.connection import Connection, OldGatewayError
+
+
+class Page(Struct):
+    next: int
+    rollouts: list[Rollout] = []
+    calls: list[Call] = []
+
+
+def calls(connection: Connection, url: str, rollout_id: str, *, ids: bool) -> list[Call]:
+    pages = _pages(connection, f"{url}/rollfit/calls", 0, {"rollout_id": rollout_id, "ids": ids})
+    return [call for page in pages for call in page.calls]
+
+
+def rollout_pages(
+    connection: Connection,
+    url: str,
+    run: str | None,
+    step: int | None,
+    after: int = 0,
+    *,
+    ids: bool = True,
+) -> Iterator[Page]:
+    query = given(run=run, step=step, ids=ids)
+    for page in _pages(connection, f"{url}/rollfit/rollouts", after, query):
+        if any(rollout.run != run for rollout in page.rollouts):
+            raise OldGatewayError(
+                f"The rollfit at {url} is too old to keep runs apart, and gave rollouts that are "
+                f"not of run {run!r}. Upgrade it, or leave out `run`."
+            )
+        yield page
+
+
+def _pages(
+    connection: Connection, route: str, after: int, query: Mapping[str, Any]
+) -> Iterator[Page]:
+    while True:
+        search = urlencode({"after": after, "values": "all", **query}, errors="replace")
+        page = connection.request("GET", f"{route}?{search}", Page)
+        if not page.rollouts and not page.calls:
+            return
+        yield page
+        after = page.next
