@@ -72,7 +72,7 @@ def batch(stores: list[Path], step: int | None, run: str | None, out: Path, **fi
         # First, since these may explain why there is no batch.
         _warn(left_out)
         _name_other_runs({name for reader in readers for name in reader.runs(step)}, run)
-        rollouts = (each for reader in readers for _, each in reader.rollouts(step, run=run))
+        rollouts = (part.packed for reader in readers for part in reader.packed(step, run=run))
         built = build_batch(rollouts, options, step=step)
         np.savez_compressed(file, **built.arrays)  # type: ignore[arg-type]
     _warn(built.metrics)

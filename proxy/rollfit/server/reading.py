@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
-from msgspec import Raw
+from msgspec import Raw, msgpack
 
 from rollfit.core.record import Call, Rollout
 from rollfit.core.released import call_in_released_values, rollout_in_released_values
@@ -15,6 +15,7 @@ from rollfit.server.admin import LARGEST, Admin, json_reply
 from rollfit.store.reader import Reader
 
 _PAGE_BYTES = 32 << 20
+_PACKED_PAGE_BYTES = 2 << 20  # a client holds two pages of each of its gateways
 
 After = Annotated[int, Query(ge=0, le=LARGEST)]
 Limit = Annotated[int, Query(ge=1)]
@@ -55,6 +56,42 @@ async def rollouts(
             yield cursor, rollout if values else rollout_in_released_values(rollout)
 
     return await _page(gateway, "rollouts", read, after, limit)
+
+
+@router.get("/packed")
+async def packed(
+    gateway: Admin,
+    run: str | None = None,
+    step: Step = None,
+    after: After = 0,
+    from_call: After = 0,
+) -> Response:
+    """Finished rollouts in MessagePack, as core/packed.py has them.
+
+    A page may end inside a rollout. The next is asked for with its `next` and `next_call`.
+    """
+
+    def read() -> Response:
+        page = []
+        size = 0
+        cursor = after
+        next_call = 0
+        with Reader(gateway.settings.store) as reader:
+            for part in reader.packed(
+                step, after, run=run or None, from_call=from_call, most_bytes=_PACKED_PAGE_BYTES
+            ):
+                encoded = msgpack.encode(part.packed)
+                page.append(Raw(encoded))
+                size += len(encoded)
+                next_call = part.next_call
+                if not next_call:
+                    cursor = part.cursor
+                if size >= _PACKED_PAGE_BYTES:
+                    break
+        body = msgpack.encode({"rollouts": page, "next": cursor, "next_call": next_call})
+        return Response(body, media_type="application/msgpack")
+
+    return await asyncio.to_thread(read)
 
 
 async def _page(

@@ -1,22 +1,26 @@
 """Read a store, whether or not a gateway is writing to it."""
 
+import math
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final, NamedTuple, Self
 
 import msgspec
 import zstandard
 from cachetools import LRUCache
 
 from rollfit.core.errors import StoreError
+from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import loads
 from rollfit.store import rollout_rows, schema
 from rollfit.store.codec import Codec
+from rollfit.store.packing import Prompts, StoredPrompt, pack_call
 from rollfit.store.rollout_rows import ERA, RolloutRow
 from rollfit.store.tables import OF_EPISODE, Episode
 
@@ -30,6 +34,14 @@ class _AnyRun(Enum):
 
 ANY_RUN: Final = _AnyRun.ANY_RUN
 Run = str | _AnyRun | None
+
+
+class Part(NamedTuple):
+    """A finished rollout, with all its calls or a stretch of them."""
+
+    cursor: int
+    packed: PackedRollout
+    next_call: int  # the position of the call that follows, or 0 if none does
 
 
 class Reader:
@@ -80,18 +92,34 @@ class Reader:
 
         `run=None` takes those that have no run. `discarded=True` takes the discarded too.
         """
-        wanted: dict[str, object] = {}
-        if step is not None:
-            wanted["step"] = step
-        if run is not ANY_RUN:
-            wanted["run"] = run
-        if not discarded:
-            wanted["discarded_at"] = None
-        for seq in self._cursors("rollouts", wanted, after):
+        for seq in self._cursors("rollouts", _wanted_rollouts(step, run, discarded), after):
             with self._snapshot():
                 rollout = self._rollout(seq, ids)
             if rollout:
                 yield seq, rollout
+
+    def packed(
+        self,
+        step: int | None = None,
+        after: int = 0,
+        *,
+        run: Run = ANY_RUN,
+        from_call: int = 0,
+        most_bytes: float = math.inf,
+    ) -> Iterator[Part]:
+        """As `rollouts`, in time and memory that grow with what each turn adds.
+
+        A rollout stops after the call with which it reaches `most_bytes`, and is then the last.
+        `from_call` is the position at which the first one goes on.
+        """
+        for seq in self._cursors("rollouts", _wanted_rollouts(step, run), after):
+            with self._snapshot():
+                part = self._part(seq, from_call, most_bytes)
+            if part:
+                yield part
+                if part.next_call:
+                    return
+                from_call = 0
 
     def runs(self, step: int | None = None) -> list[str]:
         """The names of the runs that have finished rollouts, in `step` or in any."""
@@ -148,6 +176,30 @@ class Reader:
         members, late_calls = self._members(row)
         calls = [call for member in members if (call := self._call(member, ids))]
         return msgspec.structs.replace(row.rollout, calls=calls, late_calls=late_calls)
+
+    def _part(self, seq: int, from_call: int, most_bytes: float) -> Part | None:
+        row = rollout_rows.select(self._db, "seq = ?", seq)
+        if row is None:
+            return None
+        members, late_calls = self._members(row)
+        prompts = Prompts(members, partial(self._whole, "ids"))
+        packed = PackedRollout(msgspec.structs.replace(row.rollout, late_calls=late_calls), [])
+        size = 0
+        for position in range(from_call, len(members)):
+            if size >= most_bytes:
+                return Part(seq, packed, next_call=position)
+            call = self._packed_call(members[position], prompts)
+            packed.calls.append(call)
+            size += len(msgspec.msgpack.encode(call))
+        return Part(seq, packed, next_call=0)
+
+    def _packed_call(self, seq: int, prompts: Prompts) -> PackedCall:
+        query = "SELECT record, ids_base, ids_keep, ids FROM calls WHERE seq = ?"
+        record, base, keep, tail = self._db.execute(query, (seq,)).fetchone()
+        prompt = None
+        if tail is not None:
+            prompt = prompts.pack(seq, StoredPrompt(base, keep, self._decompress(tail)))
+        return pack_call(self._codec.decode(record), prompt)
 
     def _members(self, row: RolloutRow) -> tuple[list[int], int]:
         """The `seq` of each call of a rollout, and the number of training calls that came late."""
@@ -214,6 +266,17 @@ class Reader:
                 f"cannot read the store {self._path}: {error}. Give --store the gateway's file; "
                 "copy a live one with `sqlite3 FILE .backup`."
             ) from None
+
+
+def _wanted_rollouts(step: int | None, run: Run, discarded: bool = False) -> dict[str, object]:
+    wanted: dict[str, object] = {}
+    if step is not None:
+        wanted["step"] = step
+    if run is not ANY_RUN:
+        wanted["run"] = run
+    if not discarded:
+        wanted["discarded_at"] = None
+    return wanted
 
 
 def _read_only_uri(path: Path) -> str:

@@ -76,6 +76,7 @@ class AsyncClient:
     rollouts = _awaited(Client.rollouts)
     calls = _awaited(Client.calls)
     batch = _awaited(Client.batch)
+    samples = _awaited(Client.samples)
     validation = _awaited(Client.validation)
     pause = _awaited(Client.pause)
     resume = _awaited(Client.resume)

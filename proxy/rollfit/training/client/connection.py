@@ -92,7 +92,7 @@ class Connection:
         if not response.is_success:
             raise _refusal(url, response)
         try:
-            answer: T = tolerant.convert(wire.loads(response.content), shape)
+            answer: T = tolerant.convert(_document(response), shape)
         except (ValueError, msgspec.MsgspecError) as error:
             raise GatewayError(f"{url} does not answer like rollfit: {error}.") from None
         return answer
@@ -132,6 +132,12 @@ class Connection:
         if response.status_code in _RETRIED:
             raise _UnansweredError(f"{response.status_code}: {_message(response)}")
         return response
+
+
+def _document(response: httpx.Response) -> Any:
+    if response.headers.get("content-type") == "application/msgpack":
+        return msgspec.msgpack.decode(response.content)
+    return wire.loads(response.content)
 
 
 def _refusal(url: str, response: httpx.Response) -> RollfitError:

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar, Unpack, get_args
 from msgspec import Struct
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Call, Mode, Rollout, RolloutMode
 from rollfit.training.client import arguments, reading, weights
 from rollfit.training.client.addresses import roots, segment
@@ -21,8 +22,10 @@ from rollfit.training.client.connection import Connection
 from rollfit.training.client.expected import counted
 from rollfit.training.client.fleet import on_all
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
+from rollfit.training.client.streaming import stream
 from rollfit.training.layouts.padded import Batch, build_batch
 from rollfit.training.options import BatchOptions, check_one_of, finite
+from rollfit.training.samples import Samples, samples
 from rollfit.training.samples.members import is_validation
 from rollfit.training.samples.validation import validation_metrics
 
@@ -212,7 +215,11 @@ class Client:
 
     def batch(self, step: int | None, options: BatchOptions, *, expected: int = 0) -> Batch:
         """One batch from all gateways. The drop rate and the timings are those of their sum."""
-        return build_batch(self.rollouts(step, expected=expected), options)
+        return build_batch(self._stream(step, expected), options, step=step)
+
+    def samples(self, step: int | None, options: BatchOptions, *, expected: int = 0) -> Samples:
+        """The rows of `batch`, unpadded."""
+        return samples(self._stream(step, expected), options, step=step)
 
     def validation(self, step: int | None) -> dict[str, float]:
         """The numbers of a step's validation rollouts, flat, as in a batch's metrics."""
@@ -260,6 +267,10 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild = partial(Client, run=self.run, admin_key=self.admin_key, **self._limits)
         return rebuild, (self.urls,)
+
+    def _stream(self, step: int | None, expected: int) -> Iterator[Rollout | PackedRollout]:
+        rollouts = stream(self._connection, self.urls, self.run, arguments.whole(step))
+        return counted(rollouts, step, expected)
 
     def _ask_all(
         self, method: str, route: str, shape: type[T], body: Any = None, *, wait: float = 0.0

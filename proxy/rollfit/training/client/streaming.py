@@ -1,0 +1,96 @@
+"""A step's rollouts from all gateways, in their packed form, one at a time and oldest first.
+
+Only a page or two of each gateway is held, however large the step is. A gateway that is lost
+raises, so whoever reaches the end has had every rollout.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from urllib.parse import urlencode
+
+from msgspec import Struct
+
+from rollfit.core.packed import PackedRollout
+from rollfit.core.record import Rollout
+from rollfit.training.client import reading
+from rollfit.training.client.arguments import given
+from rollfit.training.client.connection import Connection, OldGatewayError
+from rollfit.training.client.fleet import on_all
+from rollfit.training.errors import GatewayError
+
+_Rollouts = Sequence[Rollout | PackedRollout]
+
+
+class _PackedPage(Struct):
+    rollouts: list[PackedRollout]
+    next: int
+    next_call: int  # if not 0, the last rollout goes on at this call in the next page
+
+
+def stream(
+    connection: Connection, urls: Sequence[str], run: str | None, step: int | None
+) -> Iterator[Rollout | PackedRollout]:
+    pages = {url: _pages(connection, url, run, step) for url in urls}
+    # Together, so that one error names all the gateways that are down.
+    firsts = on_all(urls, lambda url: next(pages[url], None))
+    pool = ThreadPoolExecutor(len(urls), "rollfit-reader")
+    try:
+        by_gateway = [_read_ahead(pool, pages[url], firsts.pop(0)) for url in urls]
+        yield from heapq.merge(*by_gateway, key=_finished_at)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _read_ahead(
+    pool: Executor, pages: Iterator[_Rollouts], page: _Rollouts | None
+) -> Iterator[Rollout | PackedRollout]:
+    """Each gateway makes its next page while this one is used."""
+    while page is not None:
+        coming = pool.submit(next, pages, None)
+        yield from page
+        page = coming.result()
+
+
+def _pages(
+    connection: Connection, url: str, run: str | None, step: int | None
+) -> Iterator[_Rollouts]:
+    """Of whole rollouts."""
+    after = 0
+    begun = None
+    while True:
+        from_call = len(begun.calls) if begun else 0
+        query = urlencode(given(run=run, step=step, after=after, from_call=from_call))
+        try:
+            page = connection.request("GET", f"{url}/rollfit/packed?{query}", _PackedPage)
+        except OldGatewayError:
+            break
+        if begun:
+            page.rollouts[0] = _continued(begun, page, url)
+        if not page.rollouts:
+            return
+        begun = page.rollouts.pop() if page.next_call else None
+        after = page.next
+        yield page.rollouts
+    for unpacked in reading.rollout_pages(connection, url, run, step, after):
+        yield unpacked.rollouts
+
+
+def _continued(begun: PackedRollout, page: _PackedPage, url: str) -> PackedRollout:
+    if not page.rollouts or _identity(page.rollouts[0]) != _identity(begun):
+        raise GatewayError(
+            f"Rollout {begun.rollout.rollout_id!r} left the store of {url} while it was being "
+            "read. Read the step again."
+        )
+    begun.calls.extend(page.rollouts[0].calls)
+    return begun
+
+
+def _identity(packed: PackedRollout) -> tuple[str, str | None, float]:
+    return packed.rollout.rollout_id, packed.rollout.attempt_id, packed.rollout.finished_at
+
+
+def _finished_at(rollout: Rollout | PackedRollout) -> float:
+    if isinstance(rollout, PackedRollout):
+        return rollout.rollout.finished_at
+    return rollout.finished_at
