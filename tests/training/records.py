@@ -74,3 +74,10 @@ def advantages(batch):
 
 def metric(batch, name):
     return batch.metrics[f"rollfit/{name}"]
+
+
+def untrained(batch):
+    """The ledger's reasons that took a token."""
+    start = "rollfit/tokens/untrained/"
+    metrics = getattr(batch, "metrics", batch)
+    return {k.removeprefix(start): v for k, v in metrics.items() if k.startswith(start) and v}

@@ -47,7 +47,7 @@ def test_a_late_overflow_keeps_its_real_turns_and_placeholders_add_no_row():
     [
         ([placeholder()] * 3, "prompt_too_long"),
         ([placeholder("bad_request")], "bad_request"),
-        ([failure("upstream_error")], "upstream_error"),
+        ([failure("timeout")], "timeout"),
         ([], "no_calls"),
     ],
 )
@@ -76,9 +76,10 @@ def test_only_an_overflow_gets_the_overflow_reward_and_only_when_one_is_set(over
     assert (metric(batch, "unrewarded_share"), metric(batch, "overflow_rewards")) == (2 / 6, 1)
 
 
-def test_a_cut_task_keeps_its_reward_but_no_turn_of_it_carries_loss():
+def test_only_turns_that_saw_a_cut_task_lose_their_loss_unless_all_are_to():
     cut = rollout(0, call([1], [2]), call([5], [6], task_cut=True))
-    batch = build(healthy(), cut, normalize_std=False)
+    assert rows(build(cut, max_drop_rate=0)) == [([1], [2], [1]), ([5], [6], [0])]
+    batch = build(healthy(), cut, normalize_std=False, cut_tasks="mask_rollout")
     assert rows(batch)[1:] == [([1], [2], [0]), ([5], [6], [0])]
     assert advantages(batch) == [0.5, 0, 0]
     assert batch["drop_reason"].tolist() == ["", "task_cut", "task_cut"]
@@ -170,6 +171,15 @@ def test_a_reward_that_no_tensor_can_hold_is_refused_by_name(reward):
         ("overflow_reward", "1"),
         ("penalty_factor", -1),
         ("cut_replies", "drop"),
+        ("failure_reward", math.inf),
+        ("server_faults", "mask"),
+        ("conversations", "side"),
+        ("media", True),
+        ("model", ""),
+        ("vocab_size", 0),
+        ("max_staleness", -1),
+        ("sampling", {"temprature": 1}),
+        ("sampling", "{"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(name, value):

@@ -1,6 +1,6 @@
 """The unpadded samples, which the padded batch and the trainers' rows are made from."""
 
-from rollfit.training.samples import samples
+from rollfit.training import samples
 from tests.training.records import build, call, healthy, options, placeholder, rollout, rows
 
 ROLLOUTS = [
@@ -28,6 +28,7 @@ def test_a_rollout_without_a_reward_is_kept_with_its_reason_and_no_sample():
 
 
 def test_the_batch_only_pads_them():
-    unpadded = [(s.row.prompt, s.row.response, s.row.mask) for s in samples(ROLLOUTS, options())]
+    found = [sample.row for sample in samples(ROLLOUTS, options())]
+    unpadded = [(row.prompt.tolist(), row.response.tolist(), row.mask.tolist()) for row in found]
     assert unpadded[0] == ([1], [2, 3, 4], [1, 0, 1])
     assert rows(build(*ROLLOUTS)) == unpadded

@@ -23,7 +23,7 @@ EITHER_LEVEL = {
     "dies on turn 2": ONE_ROW,
     "task cut": ONCE_WITHOUT_LOSS,
     "raw 400": ONCE_WITHOUT_LOSS,
-    "raw 5xx": ONE_ROW,
+    "raw 5xx": (0, 0),
     "dies of a 5xx": (0, 0),
 }
 THREE_TURNS = ["three turns", "truncated", "truncated to a wide prompt"]
@@ -206,6 +206,27 @@ def test_a_cut_task_can_be_kept(trajectory, client):
     assert in_loss(rows) == samples_of(client, rollout_id) != []
 
 
+def test_a_rollout_that_a_server_fault_ended_can_be_kept(trajectory, client):
+    rollout_id = trajectory.victim("raw 5xx")
+    adapter = adapter_for(client, "transition", server_faults="keep")
+    rows, reward = replay(adapter, trajectory.spans[rollout_id], "transition")
+    assert (in_loss(rows), reward) == (samples_of(client, rollout_id), -1)
+
+
+def test_the_verdicts_apply_to_each_turn(trajectory, client):
+    rollout_id = trajectory.victim("same call twice")
+    adapter = adapter_for(client, "transition", conversations="main")
+    rows, _ = replay(adapter, trajectory.spans[rollout_id], "transition")
+    assert in_loss(rows) == samples_of(client, rollout_id)[1:]
+    adapter = adapter_for(client, "transition", other_sampling="mask")  # the agent is greedy
+    assert replay(adapter, trajectory.spans[rollout_id], "transition") == ([], -1)
+
+
+def test_the_failure_reward_is_not_for_a_server_fault(trajectory, client):
+    adapter = adapter_for(client, "transition", failure_reward=-2.0)
+    assert adapter.adapt(trajectory.spans[trajectory.victim("dies of a 5xx")]) == []
+
+
 @pytest.mark.parametrize(("fate", "rows"), [("overflow on turn 1", 0), ("overflow on turn 2", 1)])
 def test_the_llm_proxys_own_spans_can_be_the_source(fate, rows, trajectory, client):
     rollout_id = trajectory.victim(fate)
@@ -238,6 +259,7 @@ def test_a_gateway_that_is_down_is_an_error(trajectory):
         ({"overflow_reward": math.nan}, "finite"),
         ({"max_drop_rate": 50}, "from 0 to 1"),
         ({"cut_tasks": "drop"}, "mask"),
+        ({"ranks": 2}, "It takes: failure_reward"),
     ],
 )
 def test_a_wrong_argument_names_its_remedy(options, remedy, client):

@@ -6,6 +6,7 @@ import math
 import re
 import sys
 import urllib.error
+from types import SimpleNamespace
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,15 @@ def test_the_hook_rewards_only_an_overflow_with_no_reward(fate, state, reward, r
     rollout = rollouts[fate]
     assert (rollout.rollout_state, rollout.final_reward) == (state, reward)
     assert [triplet.reward for triplet in rollout.triplets] == [reward]
+
+
+@pytest.mark.parametrize(("fate", "reward"), [("dies of its own", -2), ("dies on turn 2", -1)])
+def test_a_failure_reward_is_for_any_other_death(fate, reward, rollouts, client):
+    rollout_id, events = rollouts[fate].rollout_id, []
+    died = SimpleNamespace(rollout_id=rollout_id, status=SimpleNamespace(last_attempt_id="0"))
+    store = SimpleNamespace(add_event=lambda *event: events.append(event))
+    agl1.Hooks(client, overflow_reward=-1, failure_reward=-2).on_failed(died, store)
+    assert [event[-1]["value"] for event in events] == [reward]
 
 
 def test_a_first_turn_overflow_has_no_row_and_is_counted(rollouts, rollfit, warnings):

@@ -36,7 +36,7 @@ class Batch:
     def check_logprobs(self, logprobs: Any, *, tolerance: float = 0.05) -> float:
         """The mean gap between the trainer's logprobs of `responses` and the server's.
 
-        Only tokens with loss count. Above `tolerance`, it raises LogprobError with the likely cause.
+        Only tokens with loss count. Above `tolerance`, LogprobError names the likely cause.
         """
         return check_logprobs(self.arrays, logprobs, tolerance, self._temperatures)
 

@@ -49,8 +49,12 @@ def cause_of_break(turn: Turn, standing: Standing, placed: Mapping[int, Turn]) -
         return "reasoning_dropped"
     if shared < tree.length(parent.prompt) - _CUE_TOKENS or not link.has_reply:
         return "history_changed"
+    if call.lineage is None or before.lineage is None:
+        return "reply_changed"
+    if call.lineage.before_last != before.lineage.last:
+        return "history_changed"
     sent = {reply_marks(choice.text, choice.tool_calls).whole for choice in before.choices}
-    if call.lineage is not None and call.lineage.reply in sent:
+    if call.lineage.reply in sent:
         return "reply_rendered"
     return "reply_changed"
 

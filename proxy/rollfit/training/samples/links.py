@@ -62,6 +62,7 @@ class _Linker:
             for position, prompt in prompts.items()
             if prompt.node != ROOT and not calls[position].placeholder
         }
+        self._calls = calls
         self._retried = {call.retry_of for call in calls}
         self._ends: dict[int, list[int]] = {}
         for turn in turns:
@@ -84,7 +85,9 @@ class _Linker:
 
         for key in self._keys(position, call):
             # Where a call and its retry fit equally, the agent got the retry's reply.
-            if call.id not in self._retried or key not in self._filed:
+            holder = self._filed.get(key)
+            is_held_by_a_retry = holder is not None and self._calls[holder].retry_of is not None
+            if not (call.id in self._retried and is_held_by_a_retry):
                 self._filed[key] = position
 
     def _link(self, position: int, call: Call, prompt: Prompt | None) -> Link:
