@@ -1,7 +1,17 @@
 """The unpadded samples, which the padded batch and the trainers' rows are made from."""
 
 from rollfit.training import samples
-from tests.training.records import build, call, healthy, options, placeholder, rollout, rows
+from tests.training.pages import run_block
+from tests.training.records import (
+    build,
+    call,
+    healthy,
+    options,
+    placeholder,
+    rollout,
+    rows,
+    untrained,
+)
 
 ROLLOUTS = [
     rollout(3, call([1], [2]), call([1, 2, 3], [4]), call([5], [6]), rollout_id="two rows"),
@@ -32,3 +42,13 @@ def test_the_batch_only_pads_them():
     unpadded = [(row.prompt.tolist(), row.response.tolist(), row.mask.tolist()) for row in found]
     assert unpadded[0] == ([1], [2, 3, 4], [1, 0, 1])
     assert rows(build(*ROLLOUTS)) == unpadded
+
+
+def test_the_page_on_batches_runs(capsys):
+    page = run_block("batches.md", rollouts=ROLLOUTS)
+    assert capsys.readouterr().out.startswith("(5, 256) 7\n")
+    page = run_block("batches.md", 1, **page)
+    for name in ("only_main", "with_sub_agents"):
+        assert untrained(samples(ROLLOUTS, page[name])) == {"side_conversation": 1}
+    old_log_probs = page["batch"]["rollout_log_probs"] + 0.01
+    assert run_block("batches.md", 2, **page, old_log_probs=old_log_probs)["gap"] > 0

@@ -25,7 +25,7 @@ _NOISE = 0.01  # a gap below this has no direction
 _ENOUGH_TOKENS = 12  # by chance, so many agree in one try of two thousand
 _AGREEMENT = 0.95
 _STRAIGHT = 0.99  # the correlation of a flat distribution's logprobs at two temperatures
-_SAME_MODEL = 0.9  # the correlation that a few updates leave; two models of one family have less
+_SAME_MODEL = 0.9  # a correlation; slightly moved weights leave 0.99, and a damaged model 0.5
 _CAUSES = {
     "shifted": "they are off by one position. The logits at a position are those of the next token",
     "raw_logprobs": "the server reports raw logprobs, from before the temperature was applied. "
