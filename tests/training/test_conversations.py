@@ -286,3 +286,38 @@ def test_a_lineage_is_the_same_in_another_process_and_for_text_in_parts():
     code = f"from rollfit.core.lineage import lineage_of; print(lineage_of({body}))"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "proxy", text=True)
     assert printed.strip() == str(lineage_of({"messages": history, "tools": TOOLS}))
+
+
+def test_two_turns_with_two_system_prompts_are_one_conversation():
+    chat = Chat()
+    chat.play(2, edit=_clock)
+    assert kinds(chat) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("sampled", "sent_back"),
+    [
+        ("Look at the lexer first, then at this.", "Look at the lexer first, then at this. Done."),
+        ("<think> Hm. </think> The lexer.", "The lexer."),
+    ],
+)
+def test_of_two_replies_to_one_history_an_edited_one_is_known_as_the_one_taken(sampled, sent_back):
+    chat = Chat()
+    chat.ask(START, sampled)
+    chat.ask(START, "Another idea.")
+    chat.ask([*START, say("assistant", sent_back), user("Go on.")], "Fixed.")
+    assert kinds(chat) == [1, 0, 0]
+
+
+def test_the_ids_tell_which_of_two_replies_with_the_same_answer_was_taken():
+    chat = Chat()
+    taken = chat.ask(START, "<think> One way. </think> The lexer.")
+    chat.ask(START, "<think> Another way. </think> The lexer.")
+    chat.ask([*START, taken, user("Go on.")], "Fixed.")
+    assert kinds(chat) == [1, 0, 0]
+
+
+def test_text_put_into_a_long_prompt_may_change_the_id_at_its_seam():
+    start, end = list(range(100, 170)), [7, 8, 9]
+    turns = call([*start, 1, *end], [2]), call([*start, 3, 4, 5, *end], [2])
+    assert metric(build(rollout(1, *turns), **WIDE), "conversations/side") == 0

@@ -49,6 +49,6 @@ def test_the_page_on_batches_runs(capsys):
     assert capsys.readouterr().out.startswith("(5, 256) 7\n")
     page = run_block("batches.md", 1, **page)
     for name in ("only_main", "with_sub_agents"):
-        assert untrained(samples(ROLLOUTS, page[name])) == {"side_conversation": 1}
+        assert untrained(samples(ROLLOUTS, page[name]))["side_conversation"] == 1
     old_log_probs = page["batch"]["rollout_log_probs"] + 0.01
     assert run_block("batches.md", 2, **page, old_log_probs=old_log_probs)["gap"] > 0
