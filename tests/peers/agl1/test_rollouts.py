@@ -6,8 +6,8 @@ import math
 import re
 import sys
 import urllib.error
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from agentlightning.hooks import load_hooks
