@@ -108,13 +108,17 @@ def test_an_id_is_free_again_only_after_a_discard(client, finished):
 
 @pytest.mark.parametrize("opened", [False, True])
 @pytest.mark.parametrize("dies", [False, True])
-def test_validation_counts_in_no_training_check(client, opened, dies):
-    names = [play(client, reward) for reward in (0, 1)]
+def test_validation_counts_in_no_training_check(agent, client, opened, dies):
+    names = [play(client, 0), "unopened"]
+    for mode in ("val", "train"):
+        ask(client.base_url("unopened", mode=mode))
+    client.finish("unopened", 1, group_id="task", step=7)
     for name, reward in {"a": 0.0, "b": 0.5, "c": 1.0}.items():
         if opened:
             client.open(name, group_id="task", step=7, mode="val")
         if not dies:
             ask(client.base_url(name, mode="train" if opened else "val")).raise_for_status()
+            ask(client.base_url(name, mode="judge")).raise_for_status()
         stated = "val" if dies and not opened else None
         client.finish(name, reward, group_id="task", step=7, mode=stated, scores={"f1": reward / 2})
     for read in (
@@ -128,6 +132,7 @@ def test_validation_counts_in_no_training_check(client, opened, dies):
     numbers = {name.removeprefix("rollfit/val/"): n for name, n in client.validation(7).items()}
     assert (numbers["rollouts"], numbers["dropped"], numbers["reward/mean"]) == (3, 3 * dies, 0.5)
     assert [value for name, value in numbers.items() if "f1" in name] == [0.25]
+    assert [each["rollout_id"] for each in agent.rollouts(run="exp", mode="val")] == list("abc")
     assert client.validation(8)["rollfit/val/rollouts"] == 0
 
 

@@ -46,13 +46,15 @@ async def rollouts(
     gateway: Admin,
     run: str | None = None,
     step: Step = None,
+    mode: Literal["val"] | None = None,
     after: After = 0,
     limit: Limit = 100,
     ids: bool = True,
     values: Values = None,
 ) -> Response:
     def read(reader: Reader) -> Iterator[tuple[int, Rollout]]:
-        for cursor, rollout in reader.rollouts(step, after, run=run or None, ids=ids):
+        found = reader.rollouts(step, after, run=run or None, ids=ids, only_validation=bool(mode))
+        for cursor, rollout in found:
             yield cursor, rollout if values else rollout_in_released_values(rollout)
 
     return await _page(gateway, "rollouts", read, after, limit)

@@ -87,6 +87,7 @@ class Reader:
         run: Run = ANY_RUN,
         ids: bool = True,
         discarded: bool = False,
+        only_validation: bool = False,
     ) -> Iterator[tuple[int, Rollout]]:
         """Each finished rollout with its cursor, in the order in which they finished.
 
@@ -94,7 +95,7 @@ class Reader:
         """
         for seq in self._cursors("rollouts", _wanted_rollouts(step, run, discarded), after):
             with self._snapshot():
-                rollout = self._rollout(seq, ids)
+                rollout = self._rollout(seq, ids, only_validation)
             if rollout:
                 yield seq, rollout
 
@@ -169,9 +170,9 @@ class Reader:
                 return
             after = page[-1]
 
-    def _rollout(self, seq: int, ids: bool) -> Rollout | None:
+    def _rollout(self, seq: int, ids: bool, only_validation: bool) -> Rollout | None:
         row = rollout_rows.select(self._db, "seq = ?", seq)
-        if row is None:
+        if row is None or (only_validation and not self._is_validation(row)):
             return None
         members, late_calls = self._members(row)
         calls = [call for member in members if (call := self._call(member, ids))]
@@ -203,11 +204,17 @@ class Reader:
 
     def _members(self, row: RolloutRow) -> tuple[list[int], int]:
         """The `seq` of each call of a rollout, and the number of training calls that came late."""
-        episode = Episode(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
         query = f"SELECT seq, mode FROM calls {OF_EPISODE} ORDER BY seq"
-        calls = self._db.execute(query, episode).fetchall()
+        calls = self._db.execute(query, _episode(row)).fetchall()
         members = [seq for seq, _ in calls if seq <= row.last_call]
         return members, sum(mode == "train" for _, mode in calls[len(members) :])
+
+    def _is_validation(self, row: RolloutRow) -> bool:
+        """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
+        if row.rollout.mode:
+            return row.rollout.mode == "val"
+        query = f"SELECT DISTINCT mode FROM calls {OF_EPISODE} AND seq <= ? AND mode != 'judge'"
+        return self._db.execute(query, (*_episode(row), row.last_call)).fetchall() == [("val",)]
 
     def _call(self, seq: int, ids: bool) -> Call | None:
         row = self._db.execute("SELECT record FROM calls WHERE seq = ?", (seq,)).fetchone()
@@ -266,6 +273,10 @@ class Reader:
                 f"cannot read the store {self._path}: {error}. Give --store the gateway's file; "
                 "copy a live one with `sqlite3 FILE .backup`."
             ) from None
+
+
+def _episode(row: RolloutRow) -> Episode:
+    return Episode(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
 
 
 def _wanted_rollouts(step: int | None, run: Run, discarded: bool = False) -> dict[str, object]:

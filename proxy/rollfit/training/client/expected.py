@@ -7,7 +7,7 @@ from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.client.alerts import alert
 from rollfit.training.errors import GatewayError
-from rollfit.training.samples.members import is_validation
+from rollfit.training.samples.episodes import mode_of
 
 R = TypeVar("R", bound=Rollout | PackedRollout)
 
@@ -16,7 +16,7 @@ def counted(rollouts: Iterable[R], step: int | None, expected: int) -> Iterator[
     """Passes them on. The check follows the last, and so precedes any use of them all."""
     found = 0
     for rollout in rollouts:
-        found += not is_validation(rollout)
+        found += mode_of(rollout) == "train"
         yield rollout
     if found < expected:
         raise GatewayError(

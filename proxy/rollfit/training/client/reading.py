@@ -9,6 +9,7 @@ from msgspec import Struct
 from rollfit.core.record import Call, Rollout
 from rollfit.training.client.arguments import given
 from rollfit.training.client.connection import Connection, OldGatewayError
+from rollfit.training.samples.members import is_validation
 
 
 class Page(Struct):
@@ -22,16 +23,23 @@ def calls(connection: Connection, url: str, rollout_id: str, *, ids: bool) -> li
     return [call for page in pages for call in page.calls]
 
 
+def validation(
+    connection: Connection, url: str, run: str | None, step: int | None
+) -> list[Rollout]:
+    pages = rollout_pages(connection, url, run, step, mode="val", ids=False)
+    return [rollout for page in pages for rollout in page.rollouts if is_validation(rollout)]
+
+
 def rollout_pages(
     connection: Connection,
     url: str,
     run: str | None,
     step: int | None,
     after: int = 0,
-    *,
-    ids: bool = True,
+    **hints: object,
 ) -> Iterator[Page]:
-    query = given(run=run, step=step, ids=ids)
+    """`hints` ask for less, and an older gateway ignores them."""
+    query = given(run=run, step=step, **hints)
     for page in _pages(connection, f"{url}/rollfit/rollouts", after, query):
         if any(rollout.run != run for rollout in page.rollouts):
             raise OldGatewayError(

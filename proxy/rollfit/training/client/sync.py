@@ -26,7 +26,6 @@ from rollfit.training.client.streaming import stream
 from rollfit.training.layouts.padded import Batch, build_batch
 from rollfit.training.options import BatchOptions, check_one_of, finite
 from rollfit.training.samples import Samples, samples
-from rollfit.training.samples.members import is_validation
 from rollfit.training.samples.validation import validation_metrics
 
 T = TypeVar("T")
@@ -224,11 +223,7 @@ class Client:
     def validation(self, step: int | None) -> dict[str, float]:
         """The numbers of a step's validation rollouts, flat, as in a batch's metrics."""
         step = arguments.whole(step)
-
-        def read_one(url: str) -> list[Rollout]:
-            pages = reading.rollout_pages(self._connection, url, self.run, step, ids=False)
-            return [each for page in pages for each in page.rollouts if is_validation(each)]
-
+        read_one = partial(reading.validation, self._connection, run=self.run, step=step)
         return validation_metrics(chain.from_iterable(on_all(self.urls, read_one)))
 
     def pause(self, timeout: float = 60.0) -> bool:
