@@ -103,7 +103,7 @@ def value(samples: Samples, figure: Figure, contender: str) -> float | None:
     return (sum if figure.key == "errors" else statistics.median)(values) if values else None
 
 
-def _number(amount: float) -> str:
+def number(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
@@ -113,8 +113,8 @@ def shown(samples: Samples, figure: Figure, contender: str) -> str:
     if amount is None:
         return "-"
     if any(_values(samples, figure.work, contender, "abandoned")):
-        return f"{'≤' if figure is RATE else '≥'} {_number(amount)}"
-    return _number(amount)
+        return f"{'≤' if figure is RATE else '≥'} {number(amount)}"
+    return number(amount)
 
 
 def _cell(samples: Samples, figure: Figure, contender: str) -> str:
@@ -123,7 +123,7 @@ def _cell(samples: Samples, figure: Figure, contender: str) -> str:
     return f"{text} ({errors:,} errors)" if errors else text
 
 
-def _markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -137,7 +137,7 @@ def _comparison(samples: Samples) -> Iterator[str]:
         for figure in figures
     ]
     if names:
-        yield _markdown(["Work", *(GATEWAYS[name].label for name in names)], rows)
+        yield markdown(["Work", *(GATEWAYS[name].label for name in names)], rows)
     if any(cell[0] in "≤≥" for row in rows for cell in row):
         yield "≤ and ≥: calls were still open at the deadline, and count as answered then."
 
@@ -148,11 +148,11 @@ def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
     bases = [amount for amount in measured if amount is not None]
     if ours is None or (goal.peers and not bases):
         return None
-    result, text, ratio = ours, _number(ours), ""
+    result, text, ratio = ours, number(ours), ""
     if bases:
         best = max(bases) if goal.relation == "≥" else min(bases)
         result = ours / best if best else float("inf")
-        text, ratio = f"{text} / {_number(best)}", f"{result:.3g}"
+        text, ratio = f"{text} / {number(best)}", f"{result:.3g}"
     failed = any(
         any(_values(samples, goal.figure.work, goal.ours, key)) for key in ("errors", "abandoned")
     )
@@ -166,5 +166,5 @@ def tables(samples: Samples) -> str:
     """All gateways side by side, then rollfit against each target that the samples can decide."""
     parts = list(_comparison(samples))
     if verdicts := [row for goal in GOALS if (row := _verdict(samples, goal))]:
-        parts.append(_markdown(["rollfit's", "Measured", "Ratio", "Target", "Result"], verdicts))
+        parts.append(markdown(["rollfit's", "Measured", "Ratio", "Target", "Result"], verdicts))
     return "\n\n".join(parts)

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import model, page, table, upstream
+from benchmarks import model, page, step, table, upstream
 from benchmarks.gateways import Released, Rollfit, UnfairRunError
 from benchmarks.load import Load, Target
 from benchmarks.rollouts import GROUP, rollouts
@@ -142,3 +142,16 @@ def test_abandoned_calls_make_a_figure_a_bound_and_rollfit_miss():
     assert "| 300 | ≤ 50 |" in result(0, 7)
     assert "| 6 | ≥ 3 | met |" in result(0, 7)
     assert "| 6 | ≥ 3 | **missed** |" in result(1, 0)
+
+
+def test_reading_a_step_is_measured_against_each_target_and_the_release(tmp_path):
+    sizes = step.Sizes(batch=10, samples=20, long=2, turns=8, growth=200)
+    costs, old = step.measure(tmp_path, sizes, repeats=1), step.measure_release(tmp_path, sizes)
+    assert costs["samples: samples"]["rows"] == 20
+    assert 0 < costs["batch: long"]["moved_mb"] < 12 * costs["batch: short"]["moved_mb"]
+    assert costs["one dense"]["moved_mb"] < old["one dense"]["moved_mb"] / 2
+    assert costs["batch: batch"]["arrays_mb"] == costs["command: batch"]["arrays_mb"]
+    costs["samples: samples"]["peak_mb"] = 3001
+    text = " ".join(step.tables(costs, old, sizes).split())
+    assert "20 rollouts: peak | 3,001 MB | < 3,000 | **missed** |" in text
+    assert "MB | < 0.5 | met |" in text
