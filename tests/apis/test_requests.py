@@ -191,7 +191,7 @@ REFUSED = [
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "whole history"),
     (RESPONSES, {"conversation": {"id": "c"}}, "conversation", "whole history"),
     (RESPONSES, {"background": True}, "background", "wait for the reply"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "`function` tool"),
+    (RESPONSES, {"tools": [{"type": "computer"}]}, "tools[0].type", "`function` tool"),
     (RESPONSES, {"tools": conversation.CHAT["tools"]}, "tools[0].function", "beside `type`"),
     (RESPONSES, {"tools": [], "tool_choice": "required"}, "tool_choice", "Add one"),
     (RESPONSES, {"tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "Add it"),

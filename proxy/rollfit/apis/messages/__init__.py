@@ -19,7 +19,7 @@ class Messages:
     id_headers: tuple[str, ...] = ("x-request-id", "request-id")
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
-        return Translation(to_chat(document, engine_fields))
+        return to_chat(document, engine_fields)
 
     def plain(self, document: Json) -> PlainWriter:
         return PlainWriter(message)

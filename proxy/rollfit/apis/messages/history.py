@@ -1,15 +1,14 @@
 """The `system` and `messages` of a Messages request, as chat messages."""
 
-import json
-
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
 
 _AS_TEXT = "Send other content as a `text` block, and run tools in your agent."
 _CONTENT = ("text", "image", "document")
+_RESULT = (*_CONTENT, "tool_reference")
 _BLOCKS = {
-    "system": ("text",),
+    "system": ("text", "tool_addition"),
     "user": (*_CONTENT, "tool_result"),
     "assistant": ("text", "thinking", "tool_use"),
 }
@@ -33,6 +32,8 @@ def chat_messages(request: Fields) -> list[Json]:
             _add_user(list(zip(kinds, blocks, strict=True)), history)
         else:
             _add_system(blocks, history)
+            if message.any("clear_at") not in (None, "never") or message.any("output_config"):
+                message.note("field_left_out")
     if history.messages[-1:] == [{"role": "assistant", "content": ""}]:
         history.messages.pop()  # an empty prefill asks for a fresh turn
     if len(history.messages) == before:
@@ -43,7 +44,9 @@ def chat_messages(request: Fields) -> list[Json]:
 def _add_system(blocks: list[Fields], history: prompt.History) -> None:
     parts = []
     for block in blocks:
-        block.one_of("type", _BLOCKS["system"])
+        if block.one_of("type", _BLOCKS["system"]) == "tool_addition":
+            parts.append(_reference(block.child("tool"), "name"))
+            continue
         text = block.need("text", str)
         if text := text.partition("\n")[2] if text.startswith(_BILLING) else text:
             parts.append(prompt.text_part(text))
@@ -60,10 +63,7 @@ def _add_assistant(blocks: list[tuple[str, Fields]], history: prompt.History) ->
     if texts or not calls:
         history.say("assistant", [prompt.text_part(text) for text in texts])
     for call in calls:
-        try:
-            arguments = json.dumps(call.need("input", dict), ensure_ascii=False)
-        except RecursionError:
-            raise call.invalid("input", "is nested too deeply. Flatten it.") from None
+        arguments = prompt.arguments(call, "input")
         history.call(call.need("id", str), call.need("name", str), arguments)
 
 
@@ -81,7 +81,7 @@ def _add_user(blocks: list[tuple[str, Fields]], history: prompt.History) -> None
 
 def _result(result: Fields) -> list[Json]:
     blocks = [] if result.any("content") is None else result.blocks("content", "text")
-    parts = [part for block in blocks for part in _parts(block, _CONTENT)]
+    parts = [part for block in blocks for part in _parts(block, _RESULT)]
     if result.get("is_error", bool):
         # Chat has no such flag, so the text has to say it.
         text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
@@ -96,8 +96,17 @@ def _parts(block: Fields, allowed: tuple[str, ...]) -> list[Json]:
             return [prompt.text_part(block.need("text", str))]
         case "image":
             return [prompt.image_part(_image_url(block.child("source")))]
+        case "tool_reference":
+            return [_reference(block, "tool_name")]
         case _:
             return _document(block)
+
+
+def _reference(reference: Fields, key: str) -> Json:
+    """It loads a deferred tool, which here is in the prompt already."""
+    reference.one_of("type", ("tool_reference",), "Declare the tool in `tools`, and refer to it.")
+    reference.note("tools_adapted")
+    return prompt.tools_found([reference.need(key, str)])
 
 
 def _image_url(source: Fields) -> str:

@@ -2,10 +2,16 @@
 
 import re
 
-from rollfit.apis.translation.reply import id_suffix, only_choice, tool_calls, training_fields
+from rollfit.apis.translation.reply import (
+    arguments_object,
+    id_suffix,
+    only_choice,
+    tool_calls,
+    training_fields,
+)
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Passage, Reply, ToolCall
-from rollfit.core.wire import Json, loads
+from rollfit.core.wire import Json
 
 SIGNATURE = "unsigned"  # clients discard a thinking block whose signature is empty
 
@@ -70,14 +76,10 @@ def passage_block(passage: Passage) -> Json:
 
 def call_block(call: ToolCall) -> Json:
     block: Json = {"type": "tool_use", "id": call.id, "name": call.name}
-    try:
-        arguments = loads(call.arguments or "{}")
-    except ValueError:
-        arguments = None
-    if isinstance(arguments, dict):
-        return {**block, "input": arguments}
-    # `input` must be an object, and a model in training does not always write one.
-    return {**block, "input": {}, "invalid_input": call.arguments}
+    arguments = arguments_object(call)
+    if arguments is None:
+        return {**block, "input": {}, "invalid_input": call.arguments}
+    return {**block, "input": arguments}
 
 
 def error_body(error: HttpError) -> Json:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from rollfit.apis.base import Translation
 from rollfit.apis.messages.history import chat_messages
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
@@ -28,9 +29,11 @@ WITHOUT_EFFECT = (
     "speed",
 )
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Each type ends in a variant or a date.
+_PROVIDER_RUN = ("advisor_", "code_execution_", "tool_search_tool_", "web_fetch_", "web_search_")
 
 
-def to_chat(document: Json, engine_fields: Collection[str]) -> Json:
+def to_chat(document: Json, engine_fields: Collection[str]) -> Translation:
     request = Fields(document)
     request.refuse(REFUSED)
     _check_edits(request.child("context_management"))
@@ -45,7 +48,7 @@ def to_chat(document: Json, engine_fields: Collection[str]) -> Json:
         request.refuse({"stop": "Put every stop string in `stop_sequences`."})
         chat["stop"] = stops
     request.close(*WITHOUT_EFFECT)
-    return prompt.present(chat)
+    return Translation(prompt.present(chat), tuple(sorted(request.notes)))
 
 
 def _check_edits(management: Fields) -> None:
@@ -67,10 +70,15 @@ def _conversation(request: Fields) -> Json:
 
 
 def _tools(request: Fields) -> Json:
-    tools = [_tool(tool) for tool in request.children("tools")]
+    tools = []
+    for tool in request.children("tools"):
+        if (tool.get("type", str) or "").startswith(_PROVIDER_RUN):
+            request.note("tools_left_out")
+        else:
+            tools.append(_tool(tool))
     spec = request.child("tool_choice")
     kind = spec.one_of("type", (*_CHOICES, "tool"), default="auto")
-    choice = prompt.named_choice(spec) if kind == "tool" else _CHOICES[kind]
+    choice = prompt.named_choice(spec.need("name", str)) if kind == "tool" else _CHOICES[kind]
     fields = prompt.tool_fields(request, tools, choice)
     if spec.get("disable_parallel_tool_use", bool):
         fields["parallel_tool_calls"] = False
@@ -80,15 +88,12 @@ def _tools(request: Fields) -> Json:
 
 def _tool(tool: Fields) -> Json:
     tool.one_of("type", ("custom",), _OWN_TOOLS, default="custom")
-    tool.refuse(
-        {
-            "defer_loading": "Leave it out: there is no tool search, so the model sees every tool.",
-            "input_examples": "Put the examples in the tool's `description`.",
-        }
-    )
-    function = prompt.function_tool(tool, tool.need("input_schema", dict))
+    tool.refuse({"input_examples": "Put the examples in the tool's `description`."})
+    if tool.get("defer_loading", bool):
+        tool.note("tools_adapted")  # a template cannot hold a tool back
+    function = prompt.function(tool.need("name", str), tool, tool.need("input_schema", dict))
     tool.close("allowed_callers", "cache_control", "eager_input_streaming")
-    return function
+    return {"type": "function", "function": function}
 
 
 def _output(request: Fields) -> Json:
@@ -109,7 +114,9 @@ def _thinking(request: Fields) -> Json:
     if not thinking.raw:
         return {}
     kind = thinking.one_of("type", ("enabled", "adaptive", "disabled"))
-    # vLLM keeps a budget by forcing tokens into the reply, which would then be trained on.
-    thinking.close("budget_tokens", "display")
+    if thinking.any("budget_tokens") is not None:
+        # vLLM keeps a budget by forcing tokens into the reply, which would then be trained on.
+        thinking.note("field_left_out")
+    thinking.close("display")
     variables = request.child("chat_template_kwargs").raw
     return {"chat_template_kwargs": {"enable_thinking": kind != "disabled", **variables}}

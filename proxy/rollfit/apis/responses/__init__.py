@@ -20,7 +20,7 @@ class Responses:
     id_headers: tuple[str, ...] = ("x-request-id",)
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
-        return Translation(to_chat(document, engine_fields))
+        return to_chat(document, engine_fields)
 
     def plain(self, document: Json) -> PlainWriter:
         return PlainWriter(lambda reply: response(reply, document))

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.json import decode
 
+from rollfit.apis.responses.calls import to_item
+from rollfit.apis.responses.tools import Toolbox, input_items
+from rollfit.apis.translation.fields import Fields
 from rollfit.apis.translation.prompt import present
 from rollfit.apis.translation.reply import id_suffix, only_choice, tool_calls, training_fields
 from rollfit.core.errors import HttpError
@@ -13,7 +16,13 @@ from rollfit.core.wire import Json
 UNENCRYPTED = "rollfit-plain:"
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_ID_PREFIXES = {"text": "msg", "reasoning": "rs"}
+_ID_PREFIXES = {
+    "text": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens"}
 # A Response repeats these fields of its request. The values are the API's defaults.
 _ECHOED: Json = {
@@ -60,8 +69,10 @@ def response(reply: Reply, document: Json) -> Json:
     output: list[Json] = []
     for passage in choice.passages:
         output.append(passage_item(reply, len(output), passage, logprobs))
-    for call in tool_calls(reply):
-        output.append(call_item(reply, len(output), call))
+    if calls := tool_calls(reply):
+        toolbox = toolbox_of(document)
+        for call in calls:
+            output.append(call_item(reply, len(output), call, toolbox))
     whole = shell(reply, document)
     whole |= {"status": "completed", "output": output, "usage": _usage(reply)}
     if reason := _why_incomplete(reply):
@@ -113,15 +124,16 @@ def passage_item(reply: Reply, index: int, passage: Passage, logprobs: list[Json
     return {**item, "type": "message", "role": "assistant", "content": [part]}
 
 
-def call_item(reply: Reply, index: int, call: ToolCall) -> Json:
-    return {
-        "id": f"fc_{id_suffix(reply)}_{index}",
-        "type": "function_call",
-        "status": _item_status(reply, index),
-        "call_id": call.id,
-        "name": call.name,
-        "arguments": call.arguments,
-    }
+def toolbox_of(document: Json) -> Toolbox:
+    request = Fields(document)
+    return Toolbox(request, input_items(request))
+
+
+def call_item(reply: Reply, index: int, call: ToolCall, toolbox: Toolbox) -> Json:
+    item = to_item(call, toolbox)
+    prefix = _ID_PREFIXES[item["type"]]
+    status = _item_status(reply, index)
+    return {"id": f"{prefix}_{id_suffix(reply)}_{index}", "status": status, **item}
 
 
 def logprobs_on_request(logprobs: Sequence[Logprob], document: Json) -> list[Json]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Collection
 
+from rollfit.apis.base import Translation
+from rollfit.apis.responses import calls
+from rollfit.apis.responses.choice import tool_fields
 from rollfit.apis.responses.reply import UNENCRYPTED
+from rollfit.apis.responses.tools import OWN_TOOLS, Toolbox, declared, input_items
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
 
 _STATELESS = "It keeps no conversation state: send the whole history in `input`."
 _FOREGROUND = "Leave it out and wait for the reply, or set `stream`."
-_OWN_TOOLS = "Run the tool in your agent, and declare it as a `function` tool."
 _NO_FILES = "Send a file's text as `input_text`, and an image as a URL or data URL in `image_url`."
 
 REFUSED = {
@@ -38,20 +41,23 @@ WITHOUT_EFFECT = (
     "truncation",
     "user",
 )
-_ITEMS = ("message", "reasoning", "function_call", "function_call_output")
+_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+_ITEMS = ("message", "reasoning", "additional_tools", *calls.CALLS, *_RESULTS)
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _PARTS = (*_TEXT_KEYS, "input_image")
 
 
-def to_chat(document: Json, engine_fields: Collection[str]) -> Json:
+def to_chat(document: Json, engine_fields: Collection[str]) -> Translation:
     request = Fields(document)
     request.refuse(REFUSED)
     request.strings("include")
     top_logprobs = request.get("top_logprobs", int)
+    items = input_items(request)
+    toolbox = Toolbox(request, items)
     chat = {
-        "messages": _messages(request),
+        "messages": _messages(request, items, toolbox),
         **prompt.sampling(request, "max_output_tokens", engine_fields),
-        **_tools(request),
+        **tool_fields(request, toolbox),
         "parallel_tool_calls": request.get("parallel_tool_calls", bool),
         "reasoning_effort": _effort(request.child("reasoning")),
         "response_format": _format(request.child("text")),
@@ -59,39 +65,42 @@ def to_chat(document: Json, engine_fields: Collection[str]) -> Json:
     if top_logprobs:
         chat |= {"logprobs": True, "top_logprobs": top_logprobs}
     request.close(*WITHOUT_EFFECT)
-    return prompt.present(chat)
+    return Translation(prompt.present(chat), tuple(sorted(request.notes)))
 
 
-def _messages(request: Fields) -> list[Json]:
+def _messages(request: Fields, items: list[Fields], toolbox: Toolbox) -> list[Json]:
     history = prompt.History()
     if instructions := request.get("instructions", str):
         history.say("system", [prompt.text_part(instructions)])
-    items = request.any("input")
-    if isinstance(items, str):
-        history.say("user", [prompt.text_part(items)])
-    elif items is not None:
-        for item in request.blocks("input", "message"):
-            _add(item, history)
+    if isinstance(text := request.any("input"), str):
+        history.say("user", [prompt.text_part(text)])
+    for item in items:
+        _add(item, history, toolbox)
     if not history.messages:
         raise request.invalid("input", "is empty. Send a string, or at least one item.")
     return history.messages
 
 
-def _add(item: Fields, history: prompt.History) -> None:
+def _add(item: Fields, history: prompt.History, toolbox: Toolbox) -> None:
     if item.raw.get("type") == "item_reference" or item.raw.keys() == {"id"}:
         raise item.unsupported("id", "It keeps no items to refer to: send the item itself.")
-    match item.one_of("type", _ITEMS, _OWN_TOOLS, default="message"):
+    match item.one_of("type", _ITEMS, OWN_TOOLS, default="message"):
         case "message":
             role = item.one_of("role", ("system", "developer", "user", "assistant"))
             history.say(role, _parts(item, "content"))
         case "reasoning":
             if text := _reasoning(item):
                 history.reason(text)
-        case "function_call":
-            name, arguments = item.need("name", str), item.need("arguments", str)
-            history.call(item.need("call_id", str), name, arguments)
-        case "function_call_output":
+        case "additional_tools":
+            item.note("tools_adapted")  # they are offered from the start, with the others
+        case "function_call_output" | "custom_tool_call_output":
             history.result(item.need("call_id", str), _parts(item, "output"))
+        case "tool_search_output":
+            item.note("tools_adapted")
+            found = [toolbox.name(tool) for tool, _ in declared(item)]
+            history.result(item.need("call_id", str), [prompt.tools_found(found)])
+        case _:
+            history.call(item.need("call_id", str), *calls.to_chat(item, toolbox))
 
 
 def _parts(item: Fields, name: str) -> list[Json]:
@@ -115,40 +124,6 @@ def _reasoning(item: Fields) -> str:
     if not parts:
         item.refuse({"encrypted_content": "Send the reasoning's text, or leave the item out."})
     return "\n".join(part.need("text", str) for part in parts)
-
-
-def _tools(request: Fields) -> Json:
-    tools = [_tool(tool) for tool in request.children("tools")]
-    if not isinstance(request.any("tool_choice"), dict):
-        mode = request.one_of("tool_choice", ("auto", "none", "required"), default="auto")
-        return prompt.tool_fields(request, tools, mode)
-    spec = request.child("tool_choice")
-    choice: Json | str
-    if spec.one_of("type", ("function", "allowed_tools"), _OWN_TOOLS) == "function":
-        choice = prompt.named_choice(spec)
-    else:
-        # vLLM cannot hold a model to some of the tools in its prompt, so the rest are left out.
-        allowed = {tool.need("name", str) for tool in spec.children("tools")}
-        if allowed - {tool["function"]["name"] for tool in tools}:
-            raise spec.invalid("tools", "names a tool that is not in `tools`. Add it there.")
-        tools = [tool for tool in tools if tool["function"]["name"] in allowed]
-        choice = spec.one_of("mode", ("auto", "required"))
-    spec.close()
-    return prompt.tool_fields(request, tools, choice)
-
-
-def _tool(tool: Fields) -> Json:
-    tool.one_of("type", ("function",), _OWN_TOOLS)
-    tool.refuse(
-        {
-            "function": "Put `name` and `parameters` beside `type`: only chat nests them.",
-            "defer_loading": "Leave it out: there is no tool search, so the model sees every tool.",
-            "async": "Leave it out, and send each result before the next request.",
-        }
-    )
-    function = prompt.function_tool(tool, tool.get("parameters", dict))
-    tool.close("allowed_callers", "output_schema")
-    return function
 
 
 def _effort(reasoning: Fields) -> str | None:

@@ -1,6 +1,7 @@
 """A reply, as the Responses API's events."""
 
 import itertools
+from functools import cached_property
 from typing import Any
 
 from rollfit.apis.responses.reply import (
@@ -11,7 +12,9 @@ from rollfit.apis.responses.reply import (
     passage_item,
     response,
     shell,
+    toolbox_of,
 )
+from rollfit.apis.responses.tools import Toolbox
 from rollfit.apis.translation.blocks import BlockStream
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
@@ -19,6 +22,11 @@ from rollfit.core.reply import Passage, ToolCall
 from rollfit.core.wire import Json, dumps
 
 _EVENTS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
+# For each call that streams: the field that grows, and its events.
+_GROWING = {
+    "function_call": ("arguments", "response.function_call_arguments"),
+    "custom_tool_call": ("input", "response.custom_tool_call_input"),
+}
 
 
 class ResponseStream(BlockStream):
@@ -29,6 +37,10 @@ class ResponseStream(BlockStream):
         self._document = document
         self._numbers = itertools.count()
         self._logprobs_sent = 0
+
+    @cached_property
+    def _toolbox(self) -> Toolbox:
+        return toolbox_of(self._document)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         body = {"type": kind, "sequence_number": next(self._numbers), **fields}
@@ -76,16 +88,24 @@ class ResponseStream(BlockStream):
         )
 
     def call(self, index: int, call: ToolCall) -> bytes:
-        item = call_item(self.reply, index, call)
-        empty = {**item, "status": "in_progress", "arguments": ""}
-        place = {"item_id": item["id"], "output_index": index}
-        whole = {"name": call.name, "arguments": call.arguments}
+        item = call_item(self.reply, index, call, self._toolbox)
+        begun = {**item, "status": "in_progress"}
+        if item["type"] in _GROWING:
+            begun[_GROWING[item["type"]][0]] = ""
         return (
-            self._event("response.output_item.added", output_index=index, item=empty)
-            + self._event("response.function_call_arguments.delta", **place, delta=call.arguments)
-            + self._event("response.function_call_arguments.done", **place, **whole)
+            self._event("response.output_item.added", output_index=index, item=begun)
+            + self._grow_call(index, item)
             + self._event("response.output_item.done", output_index=index, item=item)
         )
+
+    def _grow_call(self, index: int, item: Json) -> bytes:
+        if item["type"] not in _GROWING:
+            return b""
+        field, events = _GROWING[item["type"]]
+        place = {"item_id": item["id"], "output_index": index}
+        delta = self._event(f"{events}.delta", **place, delta=item[field])
+        whole = {"name": item["name"], field: item[field]}
+        return delta + self._event(f"{events}.done", **place, **whole)
 
     def finish(self) -> bytes:
         whole = response(self.reply, self._document)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from rollfit.core.errors import HttpError
+from rollfit.core.record import Note
 from rollfit.core.wire import Json
 
 T = TypeVar("T")
@@ -26,18 +27,23 @@ def _shown(text: str) -> str:
 class Fields:
     """One object of a request. It remembers what was read, so that close() can refuse the rest.
 
-    A null field is an absent one, since SDKs send either.
+    A null field is an absent one, since SDKs send either. All the objects of one request share
+    their `notes`.
     """
 
-    __slots__ = ("_path", "_read", "raw")
+    __slots__ = ("_path", "_read", "notes", "raw")
 
-    def __init__(self, value: Any, path: str = "") -> None:
+    def __init__(self, value: Any, path: str = "", notes: set[Note] | None = None) -> None:
         if not isinstance(value, dict):
             message = f"`{path or 'body'}` must be an object."
             raise HttpError(400, message, code="invalid_value", param=path or None)
         self.raw: Json = value
         self._path = path
         self._read: set[str] = set()
+        self.notes: set[Note] = set() if notes is None else notes
+
+    def note(self, note: Note) -> None:
+        self.notes.add(note)
 
     def _at(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name
@@ -83,17 +89,17 @@ class Fields:
 
     def child(self, name: str) -> "Fields":
         """The object under `name`, or an empty one."""
-        return Fields(self.get(name, dict) or {}, self._at(name))
+        return Fields(self.get(name, dict) or {}, self._at(name), self.notes)
 
     def children(self, name: str) -> list["Fields"]:
         path, values = self._at(name), self.get(name, list) or []
-        return [Fields(value, f"{path}[{index}]") for index, value in enumerate(values)]
+        return [Fields(value, f"{path}[{at}]", self.notes) for at, value in enumerate(values)]
 
     def blocks(self, name: str, text_type: str) -> list["Fields"]:
         """Required content, where a string is short for one block of type `text_type`."""
         value = self.any(name)
         if isinstance(value, str):
-            return [Fields({"type": text_type, "text": value}, self._at(name))]
+            return [Fields({"type": text_type, "text": value}, self._at(name), self.notes)]
         if not isinstance(value, list):
             raise self.invalid(name, "must be a string or an array.")
         return self.children(name)

@@ -1,11 +1,13 @@
 """The pieces of a chat request, in the form that a chat client would send them."""
 
+import json
 from collections.abc import Collection
 
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
 
 _COMMON: dict[str, type] = {"model": str, "stream": bool, "temperature": float, "top_p": float}
+_LEFT_OUT = " A tool that only a provider can run does not count: run it in your agent."
 
 
 def present(fields: Json) -> Json:
@@ -30,30 +32,51 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def function_tool(tool: Fields, parameters: Json | None) -> Json:
-    function: Json = {
-        "name": tool.need("name", str),
+def function(name: str, tool: Fields, parameters: Json | None) -> Json:
+    fields: Json = {
+        "name": name,
         "description": tool.get("description", str),
         "parameters": parameters,
         # Templates print `strict` when it is there, and false is what its absence means.
         "strict": tool.get("strict", bool) or None,
     }
-    return {"type": "function", "function": present(function)}
+    return present(fields)
+
+
+def as_json(value: Json) -> str:
+    """Spaced as templates print arguments, and so as models write them."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def arguments(call: Fields, name: str) -> str:
+    """Chat's text for arguments that an API holds as an object."""
+    try:
+        return as_json(call.need(name, dict))
+    except RecursionError:
+        raise call.invalid(name, "is nested too deeply. Flatten it.") from None
+
+
+def tools_found(names: list[str]) -> Json:
+    """What a tool search says to the model, whose prompt has the tools themselves."""
+    if not names:
+        return text_part("No tool was found.")
+    return text_part(f"Now available: {', '.join(names)}.")
 
 
 def tool_fields(request: Fields, tools: list[Json], choice: Json | str | None) -> Json:
     """`choice` is as in chat. vLLM refuses an empty list of tools, and any choice among none."""
-    if isinstance(choice, dict) and all(
-        tool["function"]["name"] != choice["function"]["name"] for tool in tools
-    ):
-        raise request.invalid("tool_choice", "names a tool that is not in `tools`. Add it there.")
+    names = [tool["function"]["name"] for tool in tools]
+    why = _LEFT_OUT if "tools_left_out" in request.notes else ""
+    if isinstance(choice, dict) and choice["function"]["name"] not in names:
+        problem = f"names a tool that is not in `tools`. Add it there.{why}"
+        raise request.invalid("tool_choice", problem)
     if choice == "required" and not tools:
-        raise request.invalid("tool_choice", "requires a call, but offers no tool. Add one.")
+        raise request.invalid("tool_choice", f"requires a call, but offers no tool. Add one.{why}")
     return present({"tools": tools, "tool_choice": choice}) if tools else {}
 
 
-def named_choice(choice: Fields) -> Json:
-    return {"type": "function", "function": {"name": choice.need("name", str)}}
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
 
 
 def schema_format(spec: Fields) -> Json:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rollfit.apis.translation.prompt import present
 from rollfit.core.reply import Chunk, Generation, Reply, ToolCall
-from rollfit.core.wire import Json, dumps
+from rollfit.core.wire import Json, dumps, loads
 
 
 class PlainWriter:
@@ -40,6 +40,15 @@ def tool_calls(reply: Reply) -> list[ToolCall]:
         replace(call, id=call.id or f"call_{id_suffix(reply)}_{position}")
         for position, call in enumerate(only_choice(reply).tool_calls)
     ]
+
+
+def arguments_object(call: ToolCall) -> Json | None:
+    """None if they are no JSON object, which a model in training does not always write."""
+    try:
+        arguments = loads(call.arguments or "{}")
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def training_fields(reply: Reply) -> Json:
