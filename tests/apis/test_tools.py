@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
 from rollfit.core.errors import HttpError
-from tests.apis.conversation import SCHEMA, tool_result, tool_use
+from tests.apis.conversation import SCHEMA, texts, tool_result, tool_use
 from tests.apis.test_replies import events, plain, sdk_stream, streamed
 from tests.apis.test_requests import HI, places, translates_or_refuses, user
 
@@ -41,6 +41,7 @@ FOUND = [
     {"type": "tool_search_call", "call_id": "a", "execution": "client", "arguments": {"q": "é"}},
     {"type": "tool_search_output", "call_id": "a", "tools": [namespace("sky", function("look"))]},
 ]
+UNASKED = {"type": "function_call_output", "namespace": "sky", "name": "look", "output": "Rain."}
 WEATHER = {"name": "weather", "input_schema": SCHEMA}
 ANTHROPIC_WEB = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
 ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
@@ -126,6 +127,7 @@ SERVED = [
         ["doors__move", "files__open", "files__close", "move", "tool_search"],
         (ADAPTED, LEFT_OUT),
     ),
+    (RESPONSES, {"input": [UNASKED]}, [], (ADAPTED,)),
     (MESSAGES, {"tools": [WEATHER]}, ["weather"], ()),
     (MESSAGES, {"tools": [{**WEATHER, "defer_loading": True}]}, ["weather"], (ADAPTED,)),
     (MESSAGES, {"tools": [ANTHROPIC_WEB, WEATHER]}, ["weather"], (LEFT_OUT,)),
@@ -160,6 +162,7 @@ REFUSED = [
         "tool_choice",
         "Add `namespace`",
     ),
+    (RESPONSES, {"input": [{**UNASKED, "name": None}]}, "input[0].call_id", "is required"),
     (RESPONSES, {"tools": [namespace("a", namespace("b"))]}, "tools[0].tools[0].type", "function"),
     (
         MESSAGES,
@@ -278,6 +281,11 @@ def test_results_of_adapted_tools_are_tool_messages():
     assert read(MESSAGES, messages=messages).body["messages"][-1]["content"] == (
         "Now available: weather."
     )
+
+
+def test_an_output_that_answers_no_call_is_a_user_message():
+    parts = texts("text", "Output of sky__look:\n", "Rain.")
+    assert read(RESPONSES, input=[UNASKED]).body["messages"] == user(*parts)
 
 
 NAMES = st.sampled_from(["a", "b", "a__b", "b__a", "a__b_2", "a__b__a", "tool_search"])

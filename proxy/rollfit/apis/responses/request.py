@@ -6,7 +6,7 @@ from rollfit.apis.base import Translation
 from rollfit.apis.responses import calls
 from rollfit.apis.responses.choice import tool_fields
 from rollfit.apis.responses.reply import UNENCRYPTED
-from rollfit.apis.responses.tools import OWN_TOOLS, Toolbox, declared, input_items
+from rollfit.apis.responses.tools import OWN_TOOLS, Tool, Toolbox, declared, input_items
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
@@ -93,6 +93,8 @@ def _add(item: Fields, history: prompt.History, toolbox: Toolbox) -> None:
                 history.reason(text)
         case "additional_tools":
             item.note("tools_adapted")  # they are offered from the start, with the others
+        case "function_call_output" if item.any("call_id") is None and item.any("name"):
+            history.say("user", _unasked_output(item))
         case "function_call_output" | "custom_tool_call_output":
             history.result(item.need("call_id", str), _parts(item, "output"))
         case "tool_search_output":
@@ -101,6 +103,13 @@ def _add(item: Fields, history: prompt.History, toolbox: Toolbox) -> None:
             history.result(item.need("call_id", str), [prompt.tools_found(found)])
         case _:
             history.call(item.need("call_id", str), *calls.to_chat(item, toolbox))
+
+
+def _unasked_output(item: Fields) -> list[Json]:
+    """It answers no call, and in chat a tool message must."""
+    item.note("tools_adapted")
+    tool = Tool("function", item.need("name", str), item.get("namespace", str))
+    return [prompt.text_part(f"Output of {tool.flat_name}:\n"), *_parts(item, "output")]
 
 
 def _parts(item: Fields, name: str) -> list[Json]:
