@@ -42,6 +42,13 @@ FOUND = [
     {"type": "tool_search_output", "call_id": "a", "tools": [namespace("sky", function("look"))]},
 ]
 UNASKED = {"type": "function_call_output", "namespace": "sky", "name": "look", "output": "Rain."}
+RELAYED = {
+    "type": "agent_message",
+    "content": [
+        *texts("input_text", "To do:"),
+        {"type": "encrypted_content", "encrypted_content": "Row."},
+    ],
+}
 WEATHER = {"name": "weather", "input_schema": SCHEMA}
 ANTHROPIC_WEB = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
 ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
@@ -128,6 +135,7 @@ SERVED = [
         (ADAPTED, LEFT_OUT),
     ),
     (RESPONSES, {"input": [UNASKED]}, [], (ADAPTED,)),
+    (RESPONSES, {"input": [RELAYED]}, [], (ADAPTED,)),
     (MESSAGES, {"tools": [WEATHER]}, ["weather"], ()),
     (MESSAGES, {"tools": [{**WEATHER, "defer_loading": True}]}, ["weather"], (ADAPTED,)),
     (MESSAGES, {"tools": [ANTHROPIC_WEB, WEATHER]}, ["weather"], (LEFT_OUT,)),
@@ -286,6 +294,12 @@ def test_results_of_adapted_tools_are_tool_messages():
 def test_an_output_that_answers_no_call_is_a_user_message():
     parts = texts("text", "Output of sky__look:\n", "Rain.")
     assert read(RESPONSES, input=[UNASKED]).body["messages"] == user(*parts)
+
+
+def test_a_message_between_agents_is_a_user_message():
+    assert read(RESPONSES, input=[RELAYED]).body["messages"] == user(
+        *texts("text", "To do:", "Row.")
+    )
 
 
 NAMES = st.sampled_from(["a", "b", "a__b", "b__a", "a__b_2", "a__b__a", "tool_search"])

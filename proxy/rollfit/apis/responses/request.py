@@ -42,7 +42,7 @@ WITHOUT_EFFECT = (
     "user",
 )
 _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
-_ITEMS = ("message", "reasoning", "additional_tools", *calls.CALLS, *_RESULTS)
+_ITEMS = ("message", "reasoning", "additional_tools", "agent_message", *calls.CALLS, *_RESULTS)
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _PARTS = (*_TEXT_KEYS, "input_image")
 
@@ -93,6 +93,8 @@ def _add(item: Fields, history: prompt.History, toolbox: Toolbox) -> None:
                 history.reason(text)
         case "additional_tools":
             item.note("tools_adapted")  # they are offered from the start, with the others
+        case "agent_message":
+            history.say("user", _agent_message(item))
         case "function_call_output" if item.any("call_id") is None and item.any("name"):
             history.say("user", _unasked_output(item))
         case "function_call_output" | "custom_tool_call_output":
@@ -103,6 +105,17 @@ def _add(item: Fields, history: prompt.History, toolbox: Toolbox) -> None:
             history.result(item.need("call_id", str), [prompt.tools_found(found)])
         case _:
             history.call(item.need("call_id", str), *calls.to_chat(item, toolbox))
+
+
+def _agent_message(item: Fields) -> list[Json]:
+    """From one of Codex's agents to another.
+
+    Its `encrypted_content` is an argument of the sender's call, and rollfit encrypts none.
+    """
+    item.note("tools_adapted")
+    keys = {"input_text": "text", "encrypted_content": "encrypted_content"}
+    parts = item.blocks("content", "input_text")
+    return [prompt.text_part(part.need(keys[part.one_of("type", keys)], str)) for part in parts]
 
 
 def _unasked_output(item: Fields) -> list[Json]:
