@@ -1,0 +1,95 @@
+"""Run a harness once, as one rollout, and collect what each side saw."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+from typing import NamedTuple
+
+from rollfit.training import BatchOptions, Client
+from tests.peers.harnesses import qwen
+from tests.support.servers import NO_TELEMETRY, fetch, wait_for
+
+WIDE = 32768
+OPTIONS = BatchOptions(max_prompt_tokens=WIDE, max_response_tokens=WIDE)
+MAIN_ONLY = dataclasses.replace(OPTIONS, conversations="main")
+PROGRAMS = ("bash", "cat", "env", "sh")  # all that is on a harness's PATH
+
+
+class Run(NamedTuple):
+    output: str
+    served: list  # by upstream: each prompt's text and ids, and the reply's ids
+    calls: list  # the gateway's records
+    batch: object
+    main_batch: object  # without side conversations
+
+
+def file_names(count):
+    return [f"page-{number}.txt" for number in range(count)]
+
+
+def last_line(file):
+    return f"Here ends {file}, signed by the mate."
+
+
+class Bench:
+    def __init__(self, upstream, gateway, folder):
+        self.upstream, self.gateway, self.folder = upstream, gateway, folder
+        self.steps = itertools.count()
+        (folder / "bin").mkdir()
+        for program in PROGRAMS:
+            (folder / "bin" / program).symlink_to(shutil.which(program))
+
+    def run(self, harness, script, files=(), window=WIDE, agents_model=None, asides=None):
+        step = next(self.steps)
+        model = f"policy-{step:02}"
+        self._serve(model, harness.template, window, script, asides or {})
+        home = self.folder / f"home-{step:02}"
+        (home / "work").mkdir(parents=True)
+        for file in files:
+            hours = [
+                f"At hour {hour} the sea was calm and the crew was well." for hour in range(40)
+            ]
+            (home / "work" / file).write_text("\n".join([*hours, last_line(file), ""]))
+
+        with Client(self.gateway) as client:
+            with client.rollout(f"r{step}", step=step, group_id="log", model=model) as rollout:
+                command, env = harness.launch(rollout.base_url, agents_model or model, home)
+                output = self._execute(command, env, home)
+                rollout.reward = 1.0
+            served = fetch(f"{self.upstream}/served")
+            batches = [client.batch(step, options) for options in (OPTIONS, MAIN_ONLY)]
+            return Run(output, served, client.calls(f"r{step}"), *batches)
+
+    def _serve(self, model, template, window, script, asides):
+        root = qwen.model_folder(self.folder, template)
+        card = {"id": model, "root": str(root), "max_model_len": window}
+        fetch(f"{self.upstream}/fake/reset", {})
+        config = {"models": [card], "max_model_len": window, "asides": asides}
+        fetch(f"{self.upstream}/fake/config", config)
+        fetch(f"{self.upstream}/fake/script", script)
+        wait_for(lambda: model in str(fetch(f"{self.gateway}/rollfit/status")))
+
+    def _execute(self, command, env, home):
+        (home / "tmp").mkdir()
+        places = {"HOME": home, "TMPDIR": home / "tmp", "PATH": self.folder / "bin"}
+        with open(home / "output.txt", "w") as output:
+            process = subprocess.Popen(
+                command,
+                env={**places, **NO_TELEMETRY, **env},
+                cwd=home / "work",
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(300)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        text = (home / "output.txt").read_text()
+        assert process.wait() == 0, text[-4000:]
+        return text

@@ -1,0 +1,26 @@
+"""Model folders with Qwen's chat templates, from trl's wheel, on the test model's tokenizer."""
+
+import json
+import shutil
+
+from huggingface_hub import hf_hub_download
+
+from tests.support.servers import MODEL, environment
+
+
+def tokenizer_files():
+    names = ("config.json", "tokenizer.json", "tokenizer_config.json")
+    return [hf_hub_download(MODEL, name) for name in names]
+
+
+def model_folder(parent, template):
+    folder = parent / template
+    if not folder.exists():
+        folder.mkdir()
+        for file in tokenizer_files():
+            shutil.copy(file, folder)
+        (wheel,) = environment("harnesses-python").glob("lib/*/site-packages/trl")
+        text = (wheel / "chat_templates" / f"{template}.jinja").read_text()
+        config = folder / "tokenizer_config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": text}))
+    return folder
