@@ -181,8 +181,8 @@ def test_what_cannot_be_honoured_is_a_400_and_no_placeholder(rollout, stream):
         rollout.response(stream, input=HI, previous_response_id="resp_1")
     assert caught.value.param == "previous_response_id"
     hosted = [{"type": "web_search_20250305", "name": "web_search"}]
-    with pytest.raises(anthropic.BadRequestError, match="Run the tool in your agent") as caught:
-        rollout.message(stream, messages=HI, tools=hosted)
+    with pytest.raises(anthropic.BadRequestError, match="run it in your agent") as caught:
+        rollout.message(stream, messages=HI, tools=hosted, tool_choice={"type": "any"})
     assert caught.value.body["type"] == "error"
 
 
