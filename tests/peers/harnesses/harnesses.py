@@ -22,6 +22,7 @@ def installed(pattern):
 class Harness:
     template = "qwen2_5"
     tasks = (TASK,)
+    opening = 1  # the user messages of its first call
     notes = frozenset()  # of every call
     extends = True  # whether it sends its last prompt and the reply back unchanged
 
@@ -80,6 +81,7 @@ class Smolagents(PythonHarness):
 
 class Dspy(PythonHarness):
     program = "dspy_react.py"
+    opening = 2  # a demonstration comes first
     extends = False
 
     def read(self, file):
@@ -95,6 +97,7 @@ class Dspy(PythonHarness):
 
 
 class Codex(Harness):
+    opening = 2  # it describes its environment first
     notes = frozenset({"tools_adapted", "tools_left_out"})
 
     def __init__(self, settings=""):

@@ -74,6 +74,8 @@ def check_loop(harness, run, files):
     check_served_and_trained(run, len(script))
     for each in run.calls:
         assert set(each.notes) - {"user_text_cut"} == harness.notes
+    first, *_, last = [each.task.user_messages for each in run.calls]
+    assert first == last == harness.opening
     reads = [at for at, reply in enumerate(script) if "page-" in str(reply)]
     for at, file in zip(reads, files, strict=True):
         assert last_line(file) in run.served[at + 1]["text"]
