@@ -55,7 +55,10 @@ async def rollouts(
     def read(reader: Reader) -> Iterator[tuple[int, Rollout]]:
         found = reader.rollouts(step, after, run=run or None, ids=ids, only_validation=bool(mode))
         for cursor, rollout in found:
-            yield cursor, rollout if values else rollout_in_released_values(rollout)
+            if values:
+                yield cursor, rollout
+            elif released := rollout_in_released_values(rollout):
+                yield cursor, released
 
     return await _page(gateway, "rollouts", read, after, limit)
 
