@@ -136,6 +136,22 @@ def test_validation_counts_in_no_training_check(agent, client, opened, dies):
     assert client.validation(8)["rollfit/val/rollouts"] == 0
 
 
+def test_a_block_that_outlives_its_discard_reaches_no_batch(client):
+    with pytest.raises(ConflictError, match="discarded"), client.rollout(step=7) as rollout:
+        client.discard(from_step=7)
+        rollout.reward = 1
+    assert client.rollouts() == []
+
+
+def test_the_released_route_passes_over_what_its_client_would_train_on(agent, client):
+    client.finish("no calls", 1, mode="val")
+    client.finish("training", 1)
+    for after in (0, 1):
+        query = {"run": "exp", "limit": 1, "after": after}
+        (found,) = agent.get("/rollfit/rollouts", params=query).json()["rollouts"]
+        assert found["rollout_id"] == "training"
+
+
 def test_a_judge_is_neither_cut_nor_trained_on(serve):
     client = Client(serve(max_prompt_tokens=144, max_model_len=224).url)
     with client.rollout(step=7) as rollout:

@@ -68,6 +68,7 @@ def _finish_with_what_is_sound(client: "Client", rollout: OpenedRollout) -> None
             scores=rollout.scores,
             turn_rewards=rollout.turn_rewards,
             metadata=rollout.metadata,
+            opened=True,
         )
     except (ConfigError, BadRequestError) as refusal:
         raise type(refusal)(f"{refusal} {_finish_with_less(client, rollout)}") from None
@@ -77,9 +78,9 @@ def _finish_with_less(client: "Client", rollout: OpenedRollout) -> str:
     """Says what became of the rollout."""
     try:
         try:
-            client.finish(rollout.id, rollout.reward)
+            client.finish(rollout.id, rollout.reward, opened=True)
         except ConfigError:
-            client.finish(rollout.id, None)
+            client.finish(rollout.id, None, opened=True)
             return "The rollout was finished with no reward."
     except RollfitError as error:
         return f"The rollout could not be finished: {error}"

@@ -143,12 +143,15 @@ class Client:
         scores: Mapping[str, float] | None = None,
         turn_rewards: Iterable[float | None] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        opened: bool = False,
     ) -> int:
         """Close a rollout and return its number of calls. None is the reward of an agent that died.
 
         A repeat is fine. Other values, or ones that contradict the opening, raise ConflictError.
+        With `opened`, so does a rollout that is no longer open, as after a discard.
         """
         body = arguments.given(
+            opened=bool(opened) or None,
             reward=arguments.reward(reward),
             group_id=arguments.text(group_id),
             step=arguments.whole(step),
