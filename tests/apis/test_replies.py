@@ -293,3 +293,10 @@ def test_overflow_in_each_apis_own_words():
     assert (body["code"], body["param"], body["message"]) == (error.code, "input", text)
     message = loads(MESSAGES.error(error))["error"]["message"]
     assert message == f"prompt is too long: 90 tokens > 64 maximum. {text}"
+
+
+def test_a_streamed_response_ends_with_the_tokens_of_all_its_chunks():
+    first = {"choices": [{"delta": {"content": "ab"}, **SAMPLED}]}
+    data = streamed(RESPONSES, [], head=first, include=["message.output_text.logprobs"])
+    (part,) = events(RESPONSES, data)[-1].response.output[0].content
+    assert [entry.token for entry in part.logprobs] == ["a", "b", "a", "b"]

@@ -34,4 +34,5 @@ def _calls(stores: Iterable[Path]) -> Iterator[Call]:
     for store in stores:
         with Reader(store) as reader:
             for _, call in reader.calls(ids=False):
-                yield call
+                if not call.discarded:  # its ids may be those of a later episode
+                    yield call

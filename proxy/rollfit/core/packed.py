@@ -3,9 +3,13 @@
 Arrays are little-endian bytes, for `numpy.frombuffer`: int32 for ids, and float32 for logprobs.
 """
 
-from msgspec import Struct
+import sys
+from array import array
 
-from rollfit.core.record import Call, Rollout
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rollfit.core.record import Call, Choice, Rollout
 
 
 class PackedPrompt(Struct, frozen=True, array_like=True):
@@ -36,3 +40,37 @@ class PackedCall(Struct, frozen=True, array_like=True):
 class PackedRollout(Struct, frozen=True, array_like=True):
     rollout: Rollout  # with no calls
     calls: list[PackedCall]
+
+
+def pack_call(call: Call, prompt: PackedPrompt | None) -> PackedCall:
+    choices = [
+        replace(choice, token_ids=None, logprobs=None, prompt_token_ids=None)
+        for choice in call.choices
+    ]
+    bare = replace(call, prompt_token_ids=None, request=None, choices=choices)
+    return PackedCall(bare, prompt, list(map(_arrays, call.choices)))
+
+
+def _arrays(choice: Choice) -> PackedChoice:
+    reply = logprobs = prompt = None
+    if choice.token_ids is not None:
+        reply = pack_ids(choice.token_ids)
+    if choice.logprobs is not None:
+        logprobs = _little_endian(array("f", choice.logprobs))
+    if choice.prompt_token_ids is not None:
+        prompt = pack_ids(choice.prompt_token_ids)
+    return PackedChoice(reply, logprobs, prompt)
+
+
+def pack_ids(ids: list[int]) -> bytes:
+    """An id that int32 cannot hold becomes -1, which is as impossible."""
+    try:
+        return _little_endian(array("i", ids))
+    except OverflowError:
+        return pack_ids([token if 0 <= token < 2**31 else -1 for token in ids])
+
+
+def _little_endian(values: "array[int] | array[float]") -> bytes:
+    if sys.byteorder == "big":
+        values.byteswap()
+    return values.tobytes()

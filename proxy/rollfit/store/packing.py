@@ -10,16 +10,12 @@ Each comma in the kept bytes ends a kept id, and the bytes after the last one be
 id. So a call needs only the piece of earlier text in which its cut falls.
 """
 
-import sys
-from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
-from rollfit.core.packed import PackedCall, PackedChoice, PackedPrompt
-from rollfit.core.record import Call, Choice
+from rollfit.core.packed import PackedPrompt, pack_ids
 
 _decode_ids = msgspec.json.Decoder(list[int]).decode
 
@@ -63,21 +59,13 @@ class Prompts:
             self._pieces[seq] = None
             return None
         self._pieces[seq] = piece
-        return PackedPrompt(base, piece.ids_before, _int32(added))
+        return PackedPrompt(base, piece.ids_before, pack_ids(added))
 
     def _end_of(self, seq: int) -> _Piece | None:
         if seq not in self._pieces:  # it came before the first that was packed here
             piece = _whole(self._whole_text(seq))
             self._pieces[seq] = None if _ids_in(piece) is None else piece
         return self._pieces[seq]
-
-
-def pack_call(call: Call, prompt: PackedPrompt | None) -> PackedCall:
-    bare = [
-        replace(choice, token_ids=None, logprobs=None, prompt_token_ids=None)
-        for choice in call.choices
-    ]
-    return PackedCall(replace(call, choices=bare), prompt, list(map(_arrays, call.choices)))
 
 
 def _whole(text: bytes) -> _Piece:
@@ -105,28 +93,3 @@ def _ids_in(piece: _Piece) -> list[int] | None:
         return _decode_ids(text)
     except msgspec.MsgspecError:
         return None
-
-
-def _arrays(choice: Choice) -> PackedChoice:
-    reply = logprobs = prompt = None
-    if choice.token_ids is not None:
-        reply = _int32(choice.token_ids)
-    if choice.logprobs is not None:
-        logprobs = _little_endian(array("f", choice.logprobs))
-    if choice.prompt_token_ids is not None:
-        prompt = _int32(choice.prompt_token_ids)
-    return PackedChoice(reply, logprobs, prompt)
-
-
-def _int32(ids: list[int]) -> bytes:
-    """An id that int32 cannot hold becomes -1, which is as impossible."""
-    try:
-        return _little_endian(array("i", ids))
-    except OverflowError:
-        return _int32([token if 0 <= token < 2**31 else -1 for token in ids])
-
-
-def _little_endian(values: "array[int] | array[float]") -> bytes:
-    if sys.byteorder == "big":
-        values.byteswap()
-    return values.tobytes()

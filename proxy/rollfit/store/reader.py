@@ -15,17 +15,23 @@ import zstandard
 from cachetools import LRUCache
 
 from rollfit.core.errors import StoreError
-from rollfit.core.packed import PackedCall, PackedRollout
+from rollfit.core.packed import PackedCall, PackedRollout, pack_call
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import loads
 from rollfit.store import rollout_rows, schema
 from rollfit.store.codec import Codec
-from rollfit.store.packing import Prompts, StoredPrompt, pack_call
+from rollfit.store.packing import Prompts, StoredPrompt
 from rollfit.store.rollout_rows import ERA, RolloutRow
 from rollfit.store.tables import OF_EPISODE, Episode
 
 _CACHE_BYTES = 64 << 20
 _PAGE = 200
+# A call from before a discard stays only with a rollout that the discard spared.
+_IS_DISCARDED = f"""CASE WHEN rollout_id ISNULL OR era = {ERA} THEN 0 ELSE
+    NOT EXISTS (SELECT 1 FROM openings WHERE rollout_id = calls.rollout_id AND era = calls.era)
+    AND NOT EXISTS (
+        SELECT 1 FROM rollouts WHERE rollout_id = calls.rollout_id AND discarded_at ISNULL
+            AND calls.attempt_id IN ('', attempt_id) AND era <= calls.era) END"""
 
 
 class _AnyRun(Enum):
@@ -204,10 +210,15 @@ class Reader:
 
     def _members(self, row: RolloutRow) -> tuple[list[int], int]:
         """The `seq` of each call of a rollout, and the number of training calls that came late."""
-        query = f"SELECT seq, mode FROM calls {OF_EPISODE} ORDER BY seq"
-        calls = self._db.execute(query, _episode(row)).fetchall()
-        members = [seq for seq, _ in calls if seq <= row.last_call]
-        return members, sum(mode == "train" for _, mode in calls[len(members) :])
+        episode = (*_episode(row), row.last_call)
+        query = f"SELECT seq FROM calls {OF_EPISODE} AND seq <= ? ORDER BY seq"
+        members = [seq for (seq,) in self._db.execute(query, episode)]
+        if row.rollout.discarded_at is not None:  # later calls may be another episode's
+            return members, 0
+        query = """SELECT count(*) FROM calls
+            WHERE rollout_id = ? AND attempt_id = ? AND era >= ? AND seq > ? AND mode = 'train'"""
+        (late_calls,) = self._db.execute(query, episode).fetchone()
+        return members, late_calls
 
     def _is_validation(self, row: RolloutRow) -> bool:
         """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
@@ -217,10 +228,14 @@ class Reader:
         return self._db.execute(query, (*_episode(row), row.last_call)).fetchall() == [("val",)]
 
     def _call(self, seq: int, ids: bool) -> Call | None:
-        row = self._db.execute("SELECT record FROM calls WHERE seq = ?", (seq,)).fetchone()
+        query = f"SELECT record, {_IS_DISCARDED} FROM calls WHERE seq = ?"
+        row = self._db.execute(query, (seq,)).fetchone()
         if row is None:  # retention took it since the page was listed
             return None
-        call = self._codec.decode(row[0])
+        record, is_discarded = row
+        call = self._codec.decode(record)
+        if is_discarded:
+            call = msgspec.structs.replace(call, discarded=True)
         if not ids:
             return call
         return msgspec.structs.replace(

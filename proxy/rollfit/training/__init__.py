@@ -14,7 +14,7 @@ this level only give public paths to what lives in those folders.
 from rollfit.core.errors import ConflictError, RollfitError
 from rollfit.core.record import Call, Rollout
 from rollfit.training import async_client, batch  # noqa: F401  (reachable as attributes)
-from rollfit.training.client import AsyncClient, Client
+from rollfit.training.client import AsyncClient, Client, OpenedRollout
 from rollfit.training.errors import GatewayError, LogprobError, UntrainableError
 from rollfit.training.layouts.padded import Batch, build_batch
 from rollfit.training.options import BatchOptions, Conversation
@@ -30,6 +30,7 @@ __all__ = [
     "Conversation",
     "GatewayError",
     "LogprobError",
+    "OpenedRollout",
     "RollfitError",
     "Rollout",
     "Sample",

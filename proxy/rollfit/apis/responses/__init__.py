@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from rollfit.apis.base import Translation
 from rollfit.apis.chat import openai_error
-from rollfit.apis.responses.reply import in_own_terms, response
+from rollfit.apis.responses.reply import in_own_terms, plain_response
 from rollfit.apis.responses.request import to_chat
 from rollfit.apis.responses.stream import ResponseStream
 from rollfit.apis.translation.reply import PlainWriter
@@ -23,7 +23,7 @@ class Responses:
         return to_chat(document, engine_fields)
 
     def plain(self, document: Json) -> PlainWriter:
-        return PlainWriter(lambda reply: response(reply, document))
+        return PlainWriter(lambda reply: plain_response(reply, document))
 
     def stream(self, document: Json) -> ResponseStream:
         return ResponseStream(document)

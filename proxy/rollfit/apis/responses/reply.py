@@ -63,9 +63,12 @@ def shell(reply: Reply, document: Json) -> Json:
     }
 
 
-def response(reply: Reply, document: Json) -> Json:
+def plain_response(reply: Reply, document: Json) -> Json:
+    return response(reply, document, logprobs_on_request(only_choice(reply).logprobs, document))
+
+
+def response(reply: Reply, document: Json, logprobs: list[Json]) -> Json:
     choice = only_choice(reply)
-    logprobs = logprobs_on_request(choice.logprobs, document)
     output: list[Json] = []
     for passage in choice.passages:
         output.append(passage_item(reply, len(output), passage, logprobs))

@@ -1,6 +1,7 @@
 """A reply, as the Responses API's events."""
 
 import itertools
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from rollfit.apis.responses.tools import Toolbox
 from rollfit.apis.translation.blocks import BlockStream
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
-from rollfit.core.reply import Passage, ToolCall
+from rollfit.core.reply import Logprob, Passage, ToolCall
 from rollfit.core.wire import Json, dumps
 
 _EVENTS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
@@ -36,6 +37,7 @@ class ResponseStream(BlockStream):
         super().__init__()
         self._document = document
         self._numbers = itertools.count()
+        self._logprobs: list[Json] = []  # empty, unless they were asked for
         self._logprobs_sent = 0
 
     @cached_property
@@ -52,6 +54,9 @@ class ResponseStream(BlockStream):
             "output_index": index,
             "content_index": 0,
         }
+
+    def sampled(self, logprobs: Sequence[Logprob]) -> None:
+        self._logprobs += logprobs_on_request(logprobs, self._document)
 
     def begin(self) -> bytes:
         empty = shell(self.reply, self._document)
@@ -70,14 +75,13 @@ class ResponseStream(BlockStream):
     def grow(self, index: int, addition: Passage) -> bytes:
         fields = {**self._place(index, addition), "delta": addition.text}
         if addition.kind == "text":
-            unsent = self.logprobs[self._logprobs_sent :]
+            unsent = self._logprobs[self._logprobs_sent :]
             self._logprobs_sent += len(unsent)
-            fields["logprobs"] = logprobs_on_request(unsent, self._document)
+            fields["logprobs"] = unsent
         return self._event(f"{_EVENTS[addition.kind]}.delta", **fields)
 
     def close(self, index: int, passage: Passage) -> bytes:
-        logprobs = logprobs_on_request(self.logprobs, self._document)
-        item = passage_item(self.reply, index, passage, logprobs)
+        item = passage_item(self.reply, index, passage, self._logprobs)
         (part,) = item["content"]
         place = self._place(index, passage)
         whole = {key: part[key] for key in ("text", "logprobs") if key in part}
@@ -108,7 +112,7 @@ class ResponseStream(BlockStream):
         return delta + self._event(f"{events}.done", **place, **whole)
 
     def finish(self) -> bytes:
-        whole = response(self.reply, self._document)
+        whole = response(self.reply, self._document, self._logprobs)
         return self._event(f"response.{whole['status']}", response=whole)
 
     def error(self, error: HttpError) -> bytes:

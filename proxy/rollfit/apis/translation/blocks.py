@@ -1,6 +1,7 @@
 """The order of events that both APIs expect: each block opens, grows and closes in turn."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from rollfit.apis.translation.reply import tool_calls
 from rollfit.core.gather import gather
@@ -19,7 +20,6 @@ class BlockStream(ABC):
     def __init__(self) -> None:
         # The first chunk, which names the reply and the model. At the end, the whole reply.
         self.reply = Reply()
-        self.logprobs: list[Logprob] = []
         self._has_begun = False
         self._closed = 0  # blocks so far, and so the index of the open one
         self._open_kind: PassageKind | None = None
@@ -32,7 +32,7 @@ class BlockStream(ABC):
             self.reply = gather([chunk])
         events = [self.begin_once()]
         for added in chunk.generations[:1]:
-            self.logprobs += added.logprobs
+            self.sampled(added.logprobs)
             events += map(self._add, added.passages)
         return b"".join(events) or self.keep_alive
 
@@ -43,6 +43,9 @@ class BlockStream(ABC):
             events.append(self.call(index, call))
         events.append(self.finish())
         return b"".join(events)
+
+    def sampled(self, logprobs: Sequence[Logprob]) -> None:  # noqa: B027
+        """For an API that shows them. Whoever keeps one keeps its whole chunk alive."""
 
     def begin_once(self) -> bytes:
         if self._has_begun:

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from rollfit.core.packed import PackedCall, PackedChoice, PackedPrompt, PackedRollout
-from rollfit.core.record import Call, Choice, Rollout
+from rollfit.core.packed import (
+    PackedPrompt,
+    PackedRollout,
+    pack_call,
+    pack_ids,
+)
+from rollfit.core.record import Rollout
 
 ID = np.dtype("<i4")
 LOGPROB = np.dtype("<f4")
@@ -21,11 +26,11 @@ def pack(rollout: Rollout) -> PackedRollout:
     calls = []
     for position, call in enumerate(rollout.calls):
         prompt = None
-        if (ids := _ids(call.prompt_token_ids)) is not None:
+        if call.prompt_token_ids is not None:
+            ids = pack_ids(call.prompt_token_ids)
             prompt = _as_addition(ids, recent)
             recent.append((position, ids))
-        choices = [_packed_choice(choice) for choice in call.choices]
-        calls.append(PackedCall(_without_arrays(call), prompt, choices))
+        calls.append(pack_call(call, prompt))
     return PackedRollout(replace(rollout, calls=[]), calls)
 
 
@@ -50,28 +55,3 @@ def _as_addition(ids: bytes, recent: Sequence[tuple[int, bytes]]) -> PackedPromp
             base = position
             kept = shared
     return PackedPrompt(base, kept, ids[kept * ID.itemsize :])
-
-
-def _packed_choice(choice: Choice) -> PackedChoice:
-    logprobs = None
-    if choice.logprobs is not None:
-        with np.errstate(over="ignore"):
-            logprobs = np.array(choice.logprobs, LOGPROB).tobytes()
-    return PackedChoice(_ids(choice.token_ids), logprobs, _ids(choice.prompt_token_ids))
-
-
-def _ids(ids: Sequence[int] | None) -> bytes | None:
-    """An id that int32 cannot hold becomes -1, which is as impossible."""
-    if ids is None:
-        return None
-    if ids and not 0 <= min(ids) <= max(ids) < 2**31:
-        ids = [token if 0 <= token < 2**31 else -1 for token in ids]
-    return np.array(ids, ID).tobytes()
-
-
-def _without_arrays(call: Call) -> Call:
-    choices = [
-        replace(choice, token_ids=None, logprobs=None, prompt_token_ids=None)
-        for choice in call.choices
-    ]
-    return replace(call, prompt_token_ids=None, request=None, choices=choices)

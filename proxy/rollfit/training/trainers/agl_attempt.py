@@ -57,6 +57,7 @@ def read_attempt(
     """Unless the options name the policy, it is `likely_model` if the attempt called that."""
     recorded = client.calls(rollout_id, ids=False)
     recorded = [call for call in recorded if call.attempt_id in (attempt_id, None)]
+    recorded = [call for call in recorded if not call.discarded]
     validation = is_validation(Rollout(rollout_id=rollout_id, calls=recorded))
     if validation:  # it ends, and is rewarded, by the same rules
         recorded = [_as_training(call) for call in recorded]
