@@ -1,19 +1,67 @@
 """The drop that shaped a rollout, and whether the policy could have caused it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from rollfit.core.record import AGENT_FAULTS, Call
+from rollfit.training.samples.episodes import Episode
 
 _SERVERS = frozenset({"aborted", "bad_output", "gateway_full", "gateway_fault"})
 # A policy that rambles runs into the timeout, or outlasts its agent's patience.
 _POLICYS = AGENT_FAULTS | {"timeout", "disconnected"}
+_NOT_SERVED = frozenset({401, 403, 404})
 
 
-def is_server_fault(call: Call) -> bool:
-    """A 5xx other than a timeout, a 429, no connection, an abort or bad output."""
-    if not call.is_drop or call.placeholder or call.drop_reason in _POLICYS:
+def server_fault_of(episode: Episode, own: Sequence[int], main: Sequence[int]) -> Call | None:
+    """The call on which the server ended the rollout. `own` and `main` are positions, in order."""
+    if not main:
+        return None
+    if _is_the_servers(episode, main[-1]) and not _went_on(episode, own, main[-1]):
+        return episode.calls[main[-1]]
+    if _is_the_servers(episode, own[-1]) and _was_needed(episode, own[-1], main):
+        return episode.calls[own[-1]]
+    return None
+
+
+def _went_on(episode: Episode, own: Sequence[int], failed: int) -> bool:
+    """Whether the agent outlived the fault. A title for a conversation that broke off is no sign."""
+    calls, links = episode.calls, episode.links
+    ended = calls[failed].timing.started_at + calls[failed].timing.total
+    served = [at for at in own if not calls[at].is_drop]
+    later = [at for at in served if at > failed and calls[at].timing.started_at >= ended]
+    if links[failed].parent is None:
+        return bool(later)
+    threads = Counter(links[at].thread for at in own)
+    setups = Counter(links[at].setup for at in own)
+    return any(threads[links[at].thread] > 1 or setups[links[at].setup] > 1 for at in later)
+
+
+def _was_needed(episode: Episode, last: int, main: Sequence[int]) -> bool:
+    """Whether the agent could not do without its last call, as it can without a title."""
+    if episode.rollout.reward is None:
+        return True
+    link = episode.links[last]
+    # An orchestrator begins before the sub-agent that outgrows it.
+    if link.parent is not None and link.thread is not None and link.thread < main[0]:
+        return True
+    served = [episode.calls[at] for at in main if not episode.calls[at].is_drop]
+    return bool(served) and any(choice.tool_calls for choice in served[-1].choices)
+
+
+def _is_the_servers(episode: Episode, position: int) -> bool:
+    call = episode.calls[position]
+    if not call.is_drop or call.placeholder:
         return False
+    if call.drop_reason == "disconnected" and call.timing.paused and not call.timing.upstream:
+        return True
+    if call.drop_reason in _POLICYS:
+        return False
+    if call.status in _NOT_SERVED and call.model is not None:
+        # An adapter was unloaded, or a key was changed, under the running agent.
+        return any(
+            not each.is_drop and each.model == call.model for each in episode.calls[:position]
+        )
     if call.drop_reason in _SERVERS:
         return True
     # A stream that broke has sent its 200 already.

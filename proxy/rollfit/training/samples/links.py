@@ -21,6 +21,8 @@ _SETUP_TOKENS = 128
 # prompts that are too long to match by chance.
 _SEAM = 2
 _LONG_PROMPT = 64
+# A prompt below this share of the one before it is a new request, and no longer version of it.
+_SHORT = 0.5
 
 
 class Prompt(NamedTuple):
@@ -72,6 +74,7 @@ class _Linker:
         self._last_reply_in = tree.longest_prefix_among(all_ends)
         self._filed: dict[Hashable, int] = {}
         self._histories: dict[Hashable, int] = {}
+        self._last_served: dict[str | None, int] = {}  # by model
 
     def add(self, position: int, call: Call) -> None:
         prompt = self._prompts.get(position)
@@ -82,6 +85,8 @@ class _Linker:
             self.links[position] = self._link(position, call, prompt)
         else:
             self.links[position] = self.links[first]._replace(repeats=first)
+        if not call.is_drop:
+            self._last_served[call.model] = position
 
         for key in self._keys(position, call):
             # Where a call and its retry fit equally, the agent got the retry's reply.
@@ -93,13 +98,15 @@ class _Linker:
     def _link(self, position: int, call: Call, prompt: Prompt | None) -> Link:
         setup = self._setup(position, call, prompt)
         if call.lineage is None and prompt is None:
-            return Link(None, False, None, None, setup)
+            return Link(None, False, None, position if self._is_short(call) else None, setup)
         parent = self._by_reply(call, prompt)
         has_reply = parent is not None
         if parent is None:
             parent = self._by_opening(call)
         if parent is None and prompt is not None:
             parent = self._by_prompt(call, prompt)
+        if parent is None and prompt is None and call.is_drop:
+            parent = self._by_order(call)
         thread = position
         if parent is not None and (inherited := self.links[parent].thread) is not None:
             thread = inherited
@@ -137,6 +144,28 @@ class _Linker:
         if neighbour is not None and self._grew_from(self._prompts[neighbour].node, prompt):
             return neighbour
         return None
+
+    def _by_order(self, call: Call) -> int | None:
+        """An agent with one growing message is linked by ids alone, and a failed call has none."""
+        previous = self._last_served.get(call.model)
+        if previous is None or self._is_short(call):
+            return None
+        if _has_no_setup(call) and _has_no_setup(self._calls[previous]):
+            return previous
+        return None
+
+    def _is_short(self, call: Call) -> bool:
+        """Whether a failed call is known to be much shorter than the last that was served."""
+        previous = self._last_served.get(call.model)
+        if previous is None or not call.is_drop:
+            return False
+        before = self._calls[previous]
+        if call.prompt_chars and before.prompt_chars:
+            return sum(call.prompt_chars.values()) < _SHORT * sum(before.prompt_chars.values())
+        if call.prompt_tokens_original and previous in self._prompts:
+            tokens_before = self._tree.length(self._prompts[previous].node)
+            return call.prompt_tokens_original < _SHORT * tokens_before
+        return False
 
     def _grew_from(self, earlier: int, prompt: Prompt) -> bool:
         """Whether the prompt is the earlier one with more put in, as in a rewritten history."""
@@ -182,6 +211,10 @@ class _Linker:
     def _first_like(self, position: int) -> int:
         first = self.links[position].repeats
         return position if first is None else first
+
+
+def _has_no_setup(call: Call) -> bool:
+    return call.lineage is not None and not (call.lineage.system or call.lineage.tools)
 
 
 def _history(call: Call, prompt: Prompt | None) -> Hashable:

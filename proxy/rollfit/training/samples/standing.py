@@ -7,7 +7,7 @@ from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions, trainers_sampling
 from rollfit.training.samples.conversations import Strand, strands_of
 from rollfit.training.samples.episodes import Episode
-from rollfit.training.samples.faults import is_server_fault, refusal_of
+from rollfit.training.samples.faults import refusal_of, server_fault_of
 from rollfit.training.samples.policy import Policy
 from rollfit.training.samples.turns import versions_of
 
@@ -64,11 +64,12 @@ def _standing(
     strands = strands_of(episode, own, options)
     strand_at = {position: strand for strand in strands for position in strand.positions}
 
-    main = [episode.calls[at] for at in own if strand_at[at].kind == "main"]
-    server_fault = bool(main) and is_server_fault(main[-1])
+    main = [at for at in own if strand_at[at].kind == "main"]
+    fault = server_fault_of(episode, own, main)
+    server_fault = fault is not None
     refusal: str | None
-    if server_fault:
-        refusal = main[-1].drop_reason
+    if fault is not None:
+        refusal = fault.drop_reason
     else:
         refusal = _refusal(episode, own, strand_at)
 

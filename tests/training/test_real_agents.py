@@ -1,0 +1,98 @@
+"""Agents with sub-agents, titles and judges, whose rollouts must be judged as a person would."""
+
+import pytest
+
+from rollfit.core.record import Timing
+from tests.training.chats import WIDE, Chat, system, tool_call, user
+from tests.training.records import build, healthy, metric, untrained
+
+START = [system(), user("Fix the parser.")]
+SUB_AGENT = [system("You search."), user("Find the lexer.")]
+TITLE = [system("Write a title."), user("Fix the parser.")]
+
+
+def is_left_out(chat, reward=0.0):
+    batch = build(healthy(), chat.rollout(reward), **WIDE, failure_reward=-1)
+    assert metric(batch, "server_faults") == ("server_fault" in untrained(batch))
+    return bool(metric(batch, "server_faults"))
+
+
+def test_an_orchestrator_that_goes_on_after_its_sub_agents_fault_keeps_its_low_reward():
+    chat = Chat()
+    history = chat.play(1)
+    chat.fail(chat.play(4, SUB_AGENT), "upstream_error", 500)
+    assert is_left_out(chat)
+    chat.play(2, history)
+    assert not is_left_out(chat)
+
+
+def test_a_fault_on_a_long_title_before_the_only_turn_is_none():
+    chat = Chat()
+    chat.fail(TITLE, "upstream_error", 500, prompt_tokens=200)
+    chat.ask(START, "Fixed.")
+    assert not is_left_out(chat)
+
+
+def test_a_call_that_was_running_already_is_no_recovery():
+    chat = Chat()
+    history = chat.play(1)
+    chat.fail(chat.play(4, SUB_AGENT), "upstream_error", 500)
+    chat.ask(history, "Waiting.", timing=Timing(started_at=3.0, total=20.0))
+    assert is_left_out(chat)
+
+
+@pytest.mark.parametrize(("size", "is_the_servers"), [(30, True), (4, False)])
+def test_a_failed_call_belongs_to_a_scratchpad_unless_it_is_short(size, is_the_servers):
+    chat = Chat()
+    chat.ask([user("Give this a title.")], "Words")
+    text = "Question: what is it?"
+    for turn in range(3):
+        text += f" {chat.ask([user(text)], f'Thought {turn}')['content']} Observation: {turn}"
+    chat.fail([user(text)], "upstream_error", 500, prompt_tokens_original=size)
+    assert is_left_out(chat) == is_the_servers
+
+
+def test_a_short_completion_that_fails_is_not_the_main_conversations():
+    chat = Chat(lineage=False)
+    chat.play(3)
+    chat.fail(TITLE, "upstream_error", 500, prompt_tokens_original=4)
+    assert not is_left_out(chat)
+
+
+def test_a_fault_on_an_orchestrators_last_call_after_a_longer_sub_agent_is_the_servers():
+    chat = Chat()
+    history = chat.play(1)
+    chat.play(4, SUB_AGENT)
+    chat.fail(history, "upstream_error", 500)
+    assert is_left_out(chat)
+
+
+@pytest.mark.parametrize(
+    ("reward", "tool_calls", "is_the_servers"),
+    [(None, None, True), (0.0, [tool_call("search")], True), (0.0, None, False)],
+)
+def test_a_fault_on_a_last_side_call_counts_if_it_ended_the_agent(
+    reward, tool_calls, is_the_servers
+):
+    chat = Chat()
+    chat.ask(chat.play(2), "Next.", tool_calls=tool_calls)
+    chat.fail(SUB_AGENT, "upstream_error", 500)
+    assert is_left_out(chat, reward) == is_the_servers
+
+
+@pytest.mark.parametrize(
+    ("paused", "upstream", "is_the_servers"), [(1, 0, True), (1, 0.5, False), (0, 0, False)]
+)
+def test_an_agent_that_a_pause_outlasted_is_not_to_blame(paused, upstream, is_the_servers):
+    chat = Chat()
+    timing = Timing(started_at=9.0, total=2.0, paused=paused, upstream=upstream)
+    chat.fail(chat.play(2), "disconnected", 499, timing=timing)
+    assert is_left_out(chat) == is_the_servers
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_model_that_stops_being_served_is_the_servers_fault(status):
+    served, never = Chat(), Chat()
+    served.fail(served.play(2), "upstream_error", status)
+    never.fail(START, "upstream_error", status)
+    assert (is_left_out(served), is_left_out(never)) == (True, False)
