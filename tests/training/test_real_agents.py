@@ -96,3 +96,47 @@ def test_a_model_that_stops_being_served_is_the_servers_fault(status):
     served.fail(served.play(2), "upstream_error", status)
     never.fail(START, "upstream_error", status)
     assert (is_left_out(served), is_left_out(never)) == (True, False)
+
+
+GRADING = [system("You grade."), user("Is this right?")]
+
+
+def adapter(name):
+    return {"model": name, "base_model": "qwen", "is_adapter": name != "base"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "opened", "option"),
+    [("v7", "v7", None), ("v7", None, "v7"), ("base", "base", None), ("v7", None, None)],
+)
+def test_a_judge_that_is_an_adapter_on_the_policys_base_is_another_model(policy, opened, option):
+    chat = Chat()
+    chat.play(2, **adapter(policy))
+    for answer in range(3):
+        chat.ask([GRADING[0], user(f"Is {answer} right?")], "Yes.", **adapter("judge"))
+    batch = build(chat.rollout(model=opened), **WIDE, model=option)
+    assert untrained(batch) == {"other_model": 3 * 2}
+
+
+@pytest.mark.parametrize("opened", ["v7", None])
+def test_a_newer_adapter_that_takes_a_conversation_over_is_the_policy(opened):
+    chat = Chat()
+    chat.play(1, chat.play(2, **adapter("v7")), **adapter("v8"))
+    chat.play(1, chat.play(1, SUB_AGENT, **adapter("v8")), **adapter("v9"))
+    assert untrained(build(chat.rollout(model=opened), **WIDE)) == {}
+
+
+def test_an_adapter_that_another_rollout_was_opened_with_is_the_policy():
+    old, new = Chat(), Chat()
+    old.play(2, **adapter("v7"))
+    old.play(1, SUB_AGENT, **adapter("v8"))
+    new.play(1, **adapter("v8"))
+    assert untrained(build(old.rollout(model="v7"), new.rollout(model="v8"), **WIDE)) == {}
+
+
+def test_the_most_called_adapter_stands_in_for_a_policy_that_a_rollout_never_called():
+    old, new = Chat(), Chat()
+    old.play(1, **adapter("v7"))
+    new.ask(GRADING, "Yes.", **adapter("judge"))
+    new.play(2, **adapter("v8"))
+    assert untrained(build(old.rollout(), new.rollout(), **WIDE, model="v7")) == {"other_model": 2}

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from rollfit.training import UntrainableError
 from rollfit.training.samples.members import is_validation
@@ -138,11 +139,12 @@ def test_where_every_rollout_calls_both_the_policy_holds_a_conversation_or_comes
 def test_aliases_and_newer_adapters_are_the_policy_and_a_frozen_base_is_not():
     base, alias = asks("base", "qwen"), asks("alias", "qwen")
     old, new = asks("lora-9", "qwen", adapter=True), asks("lora-10", "qwen", adapter=True)
+    new = replace(new, prompt_token_ids=[6, 6, 7])  # it goes on with the conversation of `old`
     foreign = asks("x", "llama", adapter=True)
     everything = rollout(1, base, alias, old, new, foreign)
-    assert trained_models(everything, model="base") == ["alias", "base", "lora-10", "lora-9"]
-    assert trained_models(everything, model="lora-9") == ["lora-10", "lora-9"]
-    assert trained_models(everything) == ["lora-10", "lora-9"]
+    assert trained_models(everything, model="base") == ["alias", "base"]
+    for named in ("lora-9", None):
+        assert rows(build(everything, model=named)) == [([6], [6, 7, 7], [1, 0, 1])]
 
 
 def test_a_policy_that_nobody_called_is_an_error_that_names_the_option():

@@ -26,20 +26,55 @@ class Policy:
             for call in episode.calls
             if call.base_model is not None
         }
+        self._named = named
+        self._opened = {episode.rollout.model for episode in episodes} - {None}
         if named is None:
             self._default = self._most_called(episodes)
         else:
             self._default = self._by_name(named)
 
-    def took(self, call: Call, episode: Episode) -> bool:
-        policy = self._default
+    def others_in(self, episode: Episode) -> frozenset[int]:
+        """The positions of the calls that went to another model."""
+        name, policy = self._named, self._default
         if episode.rollout.model is not None:
-            policy = self._by_name(episode.rollout.model)
-        called = self._of(call)
-        if policy is None or called is None:
-            return True
-        # An adapter is a newer state of its base, but a base is no state of its adapter.
-        return called.base == policy.base and called.is_adapter >= policy.is_adapter
+            name = episode.rollout.model
+            policy = self._by_name(name)
+        if policy is None:
+            return frozenset()
+        others = set()
+        kin = []
+        for position in episode.live():
+            called = self._of(episode.calls[position])
+            if called is None:
+                continue
+            # An adapter may be a newer state of its base, but a base is no state of its adapter.
+            if called.base == policy.base and called.is_adapter >= policy.is_adapter:
+                kin.append(position)
+            else:
+                others.add(position)
+        states = self._states(episode, kin, name)
+        return frozenset(others | {at for at in kin if episode.calls[at].model not in states})
+
+    def _states(self, episode: Episode, kin: Sequence[int], name: str | None) -> set[str | None]:
+        """Of the names called at `kin`, those that are the policy and no judge on the same base."""
+        models = {at: episode.calls[at].model for at in kin}
+        bases = {at for at in kin if not self._is_adapter(episode.calls[at])}
+        states = {models[at] for at in kin if at in bases or models[at] == name}
+        if kin and not states:
+            states = {_leading_model(episode, kin, is_named=name is not None)}
+        states |= self._opened
+
+        threads = {episode.links[at].thread for at in kin if models[at] in states}
+        for position in kin:
+            thread = episode.links[position].thread
+            if models[position] in states or (thread is not None and thread in threads):
+                states.add(models[position])
+                threads.add(thread)
+        return states
+
+    def _is_adapter(self, call: Call) -> bool:
+        weights = self._of(call)
+        return weights is not None and weights.is_adapter
 
     def _by_name(self, name: str) -> _Weights:
         return self._listed.get(name) or _Weights(name, is_adapter=False)
@@ -76,3 +111,12 @@ class Policy:
             return weights in served, rollouts[weights], has_its_base_as_rival, depth[weights]
 
         return max(rollouts, key=rank, default=None)
+
+
+def _leading_model(episode: Episode, positions: Sequence[int], *, is_named: bool) -> str | None:
+    """The most called. With no name to go by, the one that holds the longest conversation."""
+    if is_named:
+        return Counter(episode.calls[at].model for at in positions).most_common(1)[0][0]
+    depths = Counter((episode.calls[at].model, episode.links[at].thread) for at in positions)
+    model, _ = max(depths, key=depths.__getitem__)
+    return model

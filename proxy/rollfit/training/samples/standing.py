@@ -31,12 +31,7 @@ class Standing:
 def standings_of(episodes: Sequence[Episode], options: BatchOptions) -> list[Standing]:
     """Of all rollouts at once, since the policy and the newest weights are the whole batch's."""
     policy = Policy(episodes, options.model)
-    others = {
-        episode: frozenset(
-            at for at in episode.live() if not policy.took(episode.calls[at], episode)
-        )
-        for episode in episodes
-    }
+    others = {episode: policy.others_in(episode) for episode in episodes}
     newest: dict[str | None, int] = {}
     for episode in episodes:
         run = episode.rollout.run
