@@ -3,8 +3,9 @@
 import pytest
 
 from rollfit.core.record import Timing
-from tests.training.chats import WIDE, Chat, system, tool_call, user
-from tests.training.records import build, healthy, metric, untrained
+from rollfit.training.trl import rollout_rows
+from tests.training.chats import WIDE, Chat, ids, system, tool_call, user
+from tests.training.records import build, healthy, metric, options, untrained
 
 START = [system(), user("Fix the parser.")]
 SUB_AGENT = [system("You search."), user("Find the lexer.")]
@@ -140,3 +141,59 @@ def test_the_most_called_adapter_stands_in_for_a_policy_that_a_rollout_never_cal
     new.ask(GRADING, "Yes.", **adapter("judge"))
     new.play(2, **adapter("v8"))
     assert untrained(build(old.rollout(), new.rollout(), **WIDE, model="v7")) == {"other_model": 2}
+
+
+POEM = "A line of verse. " * 20
+
+
+def trls_row(chat):
+    given = rollout_rows([chat.rollout(rollout_id="r")], ["r"], options(**WIDE))
+    return given["completion_ids"][0]
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.parametrize("title_first", [False, True])
+def test_a_title_on_the_same_history_leaves_the_final_answer_in_place(turns, title_first):
+    chat = Chat()
+    history = chat.play(turns)
+    asked = [(history, "The final answer."), ([TITLE[0], *history[1:]], "Parser fix")]
+    for messages, text in reversed(asked) if title_first else asked:
+        chat.ask(messages, text)
+    assert trls_row(chat)[-4:] == ids("The final answer. <end>")
+    batch = build(chat.rollout(), **WIDE, conversations="main")
+    assert untrained(batch) == {"side_conversation": 3}
+
+
+@pytest.mark.parametrize("quotes", [True, False])
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_title_after_a_single_turn_never_stands_for_it(quotes, fails):
+    chat = Chat()
+    reply = chat.ask(START, POEM)
+    messages = [*TITLE, reply, user("Title?")]
+    if quotes:
+        messages = [TITLE[0], user(f"Fix the parser. {POEM}")]
+    if fails:
+        chat.fail(messages, "upstream_error", 500, prompt_tokens=100)
+    else:
+        chat.ask(messages, "Parser fix")
+    assert not is_left_out(chat)
+    assert trls_row(chat) == ids(f"{POEM} <end>")
+
+
+@pytest.mark.parametrize("sign", ["tool call", "size"])
+def test_a_short_second_turn_with_a_changed_system_prompt_is_no_title(sign):
+    chat = Chat()
+    first, second = {"tool_calls": [tool_call("read")]}, {}
+    if sign == "size":
+        first, second = {"prompt_chars": {"system": 100}}, {"prompt_chars": {"system": 103}}
+    reply = chat.ask(START, POEM, **first)
+    chat.ask([system("You fix bugs. Hurry."), START[1], reply, user("Go on.")], "Done.", **second)
+    assert trls_row(chat) == ids("Done. <end>")
+
+
+def test_an_agent_that_changes_its_system_prompt_on_every_call_can_still_abandon_a_reply():
+    chat = Chat()
+    history = chat.play(2, edit=lambda history, turn: [system(f"Time {turn}."), *history[1:]])
+    chat.ask([system("Time 2."), *history[1:]], "No valid JSON.")
+    chat.ask([system("Time 3."), *history[1:]], "Fixed.")
+    assert untrained(build(chat.rollout(), **WIDE, conversations="main")) == {"abandoned": 4}

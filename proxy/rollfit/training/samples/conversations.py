@@ -1,11 +1,13 @@
 """Sort the policy's calls in one rollout into its main, side and abandoned conversations."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollfit.training.options import BatchOptions, Conversation, ConversationKind
 from rollfit.training.samples.episodes import Episode
+from rollfit.training.samples.links import sampled_tokens
 
 
 class Strand(NamedTuple):
@@ -40,7 +42,8 @@ def strands_of(episode: Episode, positions: Sequence[int], options: BatchOptions
 def _main_threads(episode: Episode, threads: dict[int | None, list[int]]) -> set[int | None]:
     """The one with the most calls, then the longest prompt, and those that share its setup.
 
-    Threads that tie on both are all main, and so are calls of which nothing is known.
+    Threads that tie on both are all main, and so are calls of which nothing is known. A title
+    that quotes the answer has the longer prompt, so an afterthought wins no tie.
     """
     lengths = {turn.position: episode.tree.length(turn.prompt or 0) for turn in episode.turns}
 
@@ -53,8 +56,18 @@ def _main_threads(episode: Episode, threads: dict[int | None, list[int]]) -> set
         for thread, calls in threads.items()
         if thread is not None
     }
-    largest = max(sizes.values(), default=None)
-    leading = [thread for thread, size in sizes.items() if size == largest]
+    most = max((calls for calls, _ in sizes.values()), default=0)
+    tokens = sampled_tokens(episode.turns)
+    leading: list[int] = []
+    for thread, size in sizes.items():
+        if size[0] < most:
+            continue
+        if leading and _is_afterthought(episode, threads[thread], threads[leading[0]], tokens):
+            continue
+        if not leading or size > sizes[leading[0]]:
+            leading = [thread]
+        elif size == sizes[leading[0]]:
+            leading.append(thread)
     setups = {episode.links[at].setup for thread in leading for at in threads[thread]}
     sharing = [
         thread
@@ -62,6 +75,20 @@ def _main_threads(episode: Episode, threads: dict[int | None, list[int]]) -> set
         if any(episode.links[at].setup in setups for at in calls)
     ]
     return {None, *sharing}
+
+
+def _is_afterthought(
+    episode: Episode, later: Sequence[int], earlier: Sequence[int], tokens: Counter[int]
+) -> bool:
+    """Whether it began after the other had ended, has another setup, and sampled less."""
+    began = min(episode.calls[at].timing.started_at for at in later)
+    timings = [episode.calls[at].timing for at in earlier]
+    setups = {episode.links[at].setup for at in earlier}
+    return (
+        all(began > timing.started_at + timing.total for timing in timings)
+        and not any(episode.links[at].setup in setups for at in later)
+        and sum(tokens[at] for at in later) < sum(tokens[at] for at in earlier)
+    )
 
 
 def _abandoned(episode: Episode, positions: Sequence[int]) -> set[int]:

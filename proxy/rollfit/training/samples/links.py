@@ -6,6 +6,8 @@ evidence, since neither is always there. Digests of the messages survive a cut a
 completions and older records have none. Ids are exact, but match only while nothing is changed.
 """
 
+import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,6 +25,8 @@ _SEAM = 2
 _LONG_PROMPT = 64
 # A prompt below this share of the one before it is a new request, and no longer version of it.
 _SHORT = 0.5
+# A clock or a count of steps changes the size of a system prompt by less than this share.
+_EDIT = 0.1
 
 
 class Prompt(NamedTuple):
@@ -46,7 +50,15 @@ def link_calls(
     for position, call in enumerate(calls):
         if call.mode == "train":
             linker.add(position, call)
-    return _with_asides_apart(linker.links, calls)
+    return _with_asides_apart(linker.links, calls, sampled_tokens(turns))
+
+
+def sampled_tokens(turns: Sequence[Turn]) -> Counter[int]:
+    """Of each call's longest reply, by its position."""
+    tokens: Counter[int] = Counter()
+    for turn in turns:
+        tokens[turn.position] = max(tokens[turn.position], turn.tokens)
+    return tokens
 
 
 class _Linker:
@@ -81,6 +93,8 @@ class _Linker:
         first = position
         if (history := _history(call, prompt)) is not None:
             first = self._histories.setdefault(history, position)
+            if first != position and self._asks_otherwise(call, first):
+                first = self._histories.setdefault((history, call.lineage), position)
         if first == position:
             self.links[position] = self._link(position, call, prompt)
         else:
@@ -94,6 +108,20 @@ class _Linker:
             is_held_by_a_retry = holder is not None and self._calls[holder].retry_of is not None
             if not (call.id in self._retried and is_held_by_a_retry):
                 self._filed[key] = position
+
+    def _asks_otherwise(self, call: Call, first: int) -> bool:
+        """Whether the setup makes another request, such as for a title, of the same history.
+
+        It does not if neither call has the system prompt of the one before, as with a clock in it.
+        """
+        now, was = call.lineage, self._calls[first].lineage
+        if now is None or was is None or (now.system, now.tools) == (was.system, was.tools):
+            return False
+        parent = self.links[first].parent
+        before = was
+        if parent is not None:
+            before = self._calls[parent].lineage or was
+        return before.system in (was.system, now.system)
 
     def _link(self, position: int, call: Call, prompt: Prompt | None) -> Link:
         setup = self._setup(position, call, prompt)
@@ -256,14 +284,18 @@ def _sought(lineage: Lineage) -> list[Hashable]:
     return keys
 
 
-def _with_asides_apart(links: dict[int, Link], calls: Sequence[Call]) -> dict[int, Link]:
+def _with_asides_apart(
+    links: dict[int, Link], calls: Sequence[Call], tokens: Counter[int]
+) -> dict[int, Link]:
     """Give its own thread to a title or a summary that was asked of the whole history.
 
     Such a call has a system prompt of its own, and nothing builds on it. So has the last turn of an
     agent that keeps changing its system prompt, which is why that must have been steady before.
+    After a single turn, where nothing can have been steady, it must look like an afterthought.
     """
     parents = {link.parent for link in links.values()}
     systems: dict[int | None, set[int]] = {}
+    turns: Counter[int | None] = Counter()
     apart = dict(links)
     for position, link in links.items():
         lineage = calls[position].lineage
@@ -271,11 +303,23 @@ def _with_asides_apart(links: dict[int, Link], calls: Sequence[Call]) -> dict[in
             continue
         seen = systems.setdefault(link.thread, set())
         if link.parent is not None and position not in parents and len(seen) == 1:
-            before = calls[link.parent].lineage or lineage
-            was_steady = links[link.parent].parent is not None
+            parent = calls[link.parent]
+            before = parent.lineage or lineage
+            was_steady = turns[link.thread] > 1
             lost_its_tools = bool(before.tools) and not lineage.tools
-            if lineage.system not in seen and (was_steady or lost_its_tools):
+            is_shorter = tokens[position] < tokens[link.parent]
+            is_afterthought = is_shorter and not _may_go_on(parent, calls[position])
+            if lineage.system not in seen and (was_steady or lost_its_tools or is_afterthought):
                 apart[position] = link._replace(thread=position)
                 continue
         seen.add(lineage.system)
+        turns[link.thread] += link.repeats is None
     return apart
+
+
+def _may_go_on(parent: Call, call: Call) -> bool:
+    """Whether the call answers a tool call, or has what looks like an edit of the system prompt."""
+    if any(choice.tool_calls for choice in parent.choices):
+        return True
+    was, now = (each.prompt_chars.get("system", 0) for each in (parent, call))
+    return was > 0 and math.isclose(was, now, rel_tol=_EDIT)
