@@ -3,9 +3,20 @@
 import pytest
 
 from rollfit.core.record import Timing
+from rollfit.training import samples
+from rollfit.training.samples import ledger
 from rollfit.training.trl import rollout_rows
 from tests.training.chats import WIDE, Chat, ids, system, tool_call, user
-from tests.training.records import build, healthy, metric, options, untrained
+from tests.training.records import (
+    build,
+    call,
+    healthy,
+    metric,
+    options,
+    placeholder,
+    rollout,
+    untrained,
+)
 
 START = [system(), user("Fix the parser.")]
 SUB_AGENT = [system("You search."), user("Find the lexer.")]
@@ -197,3 +208,47 @@ def test_an_agent_that_changes_its_system_prompt_on_every_call_can_still_abandon
     chat.ask([system("Time 2."), *history[1:]], "No valid JSON.")
     chat.ask([system("Time 3."), *history[1:]], "Fixed.")
     assert untrained(build(chat.rollout(), **WIDE, conversations="main")) == {"abandoned": 4}
+
+
+def paid(played):
+    """For each row, the places of its turns and the rewards on its tokens."""
+    return [
+        (
+            sorted(set(sample.row.turn_index.tolist()) - {-1}),
+            sample.token_rewards[sample.token_rewards != 0].tolist(),
+        )
+        for sample in samples([played], options(**WIDE, max_drop_rate=1))
+    ]
+
+
+def test_the_choices_of_one_call_share_its_place_and_its_reward():
+    calls = call([1], [2], [3]), call([1, 2, 4], [5], [6])
+    assert paid(rollout(0, *calls, turn_rewards=[1, 2])) == [
+        ([0], [1]),
+        ([0, 1], [1, 2]),
+        ([1], [2]),
+    ]
+
+
+def test_a_placeholder_takes_a_place_and_its_reward_joins_the_rollouts():
+    calls = call([1], [2]), placeholder(), call([1, 2, 3], [4]), call([1, 2, 3, 4], [5])
+    assert paid(rollout(0, *calls, turn_rewards=[1, 2, 4, 8])) == [([0, 2, 3], [1, 4, 8 + 2])]
+
+
+@pytest.mark.parametrize("stated", [[1, 2, 4], [None, 1, 2, 4]])
+def test_turn_rewards_are_for_the_main_conversation_if_they_are_as_many(stated):
+    chat = Chat()
+    chat.ask(TITLE, "Parser fix")
+    chat.play(3)
+    assert paid(chat.rollout(0, turn_rewards=stated)) == [([0], []), ([1, 2, 3], [1, 2, 4])]
+
+
+def test_turn_rewards_that_fit_no_count_are_counted_and_warned_of_once(monkeypatch, caplog):
+    monkeypatch.setattr(ledger, "_warned", set())
+    fitting = healthy(), healthy(turn_rewards=[1])
+    assert (metric(build(*fitting), "turn_rewards_mismatched"), caplog.messages) == (0, [])
+    for _ in range(2):
+        batch = build(*fitting, healthy(turn_rewards=[1, None]))
+        assert metric(batch, "turn_rewards_mismatched") == 1
+    (warning,) = caplog.messages
+    assert "1 of 3 rollouts" in warning

@@ -85,7 +85,8 @@ def make_member(standing: Standing) -> Member:
     episode = standing.episode
     counts = _call_counts(standing)
     untrained: Counter[str] = Counter()
-    own: list[Turn] = []  # the policy's replies to its agent, in the order of their places
+    places = _places(standing)
+    own: list[Turn] = []  # the policy's replies to its agent
     reasons: list[str] = []
     entries = []
     for turn in episode.turns:
@@ -101,8 +102,8 @@ def make_member(standing: Standing) -> Member:
             reasons.append(verdict.reason)
         if verdict is None or verdict.in_row:
             assert turn.prompt is not None and turn.end is not None
-            entry = Entry(turn, len(own), turn.prompt, turn.end, verdict is None, strand.kind)
-            entries.append(entry)
+            place = places[turn.position]
+            entries.append(Entry(turn, place, turn.prompt, turn.end, verdict is None, strand.kind))
         own.append(turn)
 
     member = Member(
@@ -127,8 +128,13 @@ def make_member(standing: Standing) -> Member:
     untrained["too_wide"] = sum(entry.turn.tokens for entry in too_wide if entry.carries_loss)
 
     stated = episode.rollout.turn_rewards
-    places = {entry.place for row in rows for entry in row.entries}
-    placed = [(at, reward) for at, reward in enumerate(stated) if reward and at in places]
+    paid = [place for at, place in places.items() if standing.strand_at[at].kind == "main"]
+    if len(paid) != len(stated):
+        paid = list(places.values())
+    in_rows = {entry.place for row in rows for entry in row.entries}
+    by_place = zip(paid, stated, strict=False)
+    placed = [(place, reward) for place, reward in by_place if reward and place in in_rows]
+    counts["turn_rewards_mismatched"] = int(len(stated) not in (0, len(paid)))
     counts["turn_rewards_unplaced"] = sum(map(bool, stated)) - len(placed)
 
     reason = standing.refusal
@@ -141,6 +147,14 @@ def make_member(standing: Standing) -> Member:
         rows=rows or [minimal_row(standing.options.pad_token_id)],
         turn_rewards=placed,
     )
+
+
+def _places(standing: Standing) -> dict[int, int]:
+    """By position, the places of the calls for which the agent got a reply, as it would count."""
+    calls = standing.episode.calls
+    own = sorted(standing.strand_at)
+    answered = [at for at in own if calls[at].placeholder or not calls[at].is_drop]
+    return {position: place for place, position in enumerate(answered)}
 
 
 def _call_counts(standing: Standing) -> Counter[str]:
