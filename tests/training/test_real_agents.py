@@ -252,3 +252,10 @@ def test_turn_rewards_that_fit_no_count_are_counted_and_warned_of_once(monkeypat
         assert metric(batch, "turn_rewards_mismatched") == 1
     (warning,) = caplog.messages
     assert "1 of 3 rollouts" in warning
+
+
+def test_turns_whose_user_text_was_cut_are_counted_and_trained():
+    cut = call([1], [2], [3], notes=["user_text_cut"])
+    batch = build(rollout(1, cut, call([1, 2], [4])))
+    assert (metric(batch, "turns/user_text_cut"), untrained(batch)) == (2, {})
+    assert metric(build(healthy()), "turns/user_text_cut") == 0

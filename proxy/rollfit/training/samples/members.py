@@ -98,6 +98,7 @@ def make_member(standing: Standing) -> Member:
             counts["turns/other_model"] += verdict is BY_REASON["other_model"]
             continue
         counts.update(f"turns/{each.reason}" for each in found if each.is_optional)
+        counts["turns/user_text_cut"] += "user_text_cut" in turn.call.notes
         if verdict is not None:
             reasons.append(verdict.reason)
         if verdict is None or verdict.in_row:

@@ -25,6 +25,7 @@ _COUNTS = (
     "turn_rewards_unplaced",
     "turn_rewards_mismatched",
     *(f"turns/{verdict.reason}" for verdict in VERDICTS if verdict.is_optional),
+    "turns/user_text_cut",
     *(f"conversations/{kind}" for kind in ("main", "side", "abandoned")),
     "prefix_breaks",
     *(f"prefix_breaks/{cause}" for cause in CAUSES),
