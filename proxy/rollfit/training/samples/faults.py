@@ -25,7 +25,7 @@ def server_fault_of(episode: Episode, own: Sequence[int], main: Sequence[int]) -
 
 
 def _went_on(episode: Episode, own: Sequence[int], failed: int) -> bool:
-    """Whether the agent outlived the fault. A title for a conversation that broke off is no sign."""
+    """Whether the agent outlived the fault. A title after a broken conversation is no sign."""
     calls, links = episode.calls, episode.links
     ended = calls[failed].timing.started_at + calls[failed].timing.total
     served = [at for at in own if not calls[at].is_drop]
