@@ -12,6 +12,7 @@ from tests.support.words import (
     observed,
     requests,
     system,
+    tool,
     tool_loop,
     user,
     w,
@@ -182,3 +183,16 @@ def test_the_main_task_outlasts_any_number_of_one_call_sub_agents(serve, fake):
     play(agent, [[user(f"Look up {number}.")] for number in range(70)])
     assert not play(agent, CALLS[-1:])[-1]["task_cut"]
     assert forwarded(fake)[-1][:4] == FIRST
+
+
+def test_a_tool_loop_that_rewrites_its_task_and_its_replies_keeps_the_task(serve, fake):
+    """It moves its instructions to the end of each call, and writes the replies anew."""
+    instructions, history = "Answer in JSON.", []
+    calls = [[*FIRST[:-1], user(f"{TASK['content']} {instructions}")]]
+    for turn in range(3):
+        history += [assistant("Rewritten.", f"c{turn}"), tool(f"c{turn}", w(250))]
+        calls.append([*FIRST, *history, user(instructions)])
+    records = play(serve(), calls)
+    assert all(messages[:4] == FIRST for messages in forwarded(fake)[1:])
+    assert [(call["task"][0], call["task_cut"]) for call in records] == [(2, False)] * 4
+    assert records[2]["outcome"] == "truncated"

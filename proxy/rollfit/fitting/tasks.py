@@ -71,7 +71,7 @@ def _new(messages: list[Json], known: Sequence[Task], parent: Task | None) -> Ta
     count = len(prompts)
     if parent:  # its agent has edited the task, which is still where it was
         count = min(count, parent.user_messages)
-    elif earlier := _earlier_calls(replies, known):
+    elif earlier := _earlier_calls(messages, replies, known):
         count = _inherited_count(prompts, earlier)
     elif replies > _MOST_DEMONSTRATED_REPLIES or messages[-1].get("role") in RESULT_ROLES:
         # This conversation began elsewhere, so its first call is unknown.
@@ -82,7 +82,7 @@ def _new(messages: list[Json], known: Sequence[Task], parent: Task | None) -> Ta
     return Task(count, hashed << _REPLY_BITS | min(replies, _MOST_REPLIES))
 
 
-def _earlier_calls(replies: int, known: Sequence[Task]) -> list[Task]:
+def _earlier_calls(messages: list[Json], replies: int, known: Sequence[Task]) -> list[Task]:
     """The tasks of calls that had one reply fewer than this, two fewer, and so on.
 
     Some agents change a user message on every turn, say to count the steps. No call of theirs
@@ -92,9 +92,19 @@ def _earlier_calls(replies: int, known: Sequence[Task]) -> list[Task]:
     earlier: list[Task] = []
     while task := by_replies.get(replies - len(earlier) - 1):
         earlier.append(task)
-    if len(earlier) < _CALLS_THAT_SHOW_GROWTH:
-        return []
-    return earlier
+    if len(earlier) >= _CALLS_THAT_SHOW_GROWTH or _last_reply_has_a_result(messages):
+        return earlier
+    return []
+
+
+def _last_reply_has_a_result(messages: list[Json]) -> bool:
+    """As in a tool loop. A demonstration more often ends in its answer."""
+    for message in reversed(messages):
+        if message.get("role") == "assistant":
+            break
+        if message.get("role") in RESULT_ROLES:
+            return True
+    return False
 
 
 def _inherited_count(prompts: list[_Prompt], earlier: list[Task]) -> int:
