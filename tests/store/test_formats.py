@@ -54,7 +54,7 @@ def version_of(path):
         return db.execute("PRAGMA user_version").fetchone()[0]
 
 
-@pytest.mark.parametrize("format_version", [1])
+@pytest.mark.parametrize("format_version", [1, 2])
 def test_a_store_opens_whole_as_it_is_and_after_serving(tmp_path, format_version):
     path = fixture(tmp_path, format_version)
     before = path.read_bytes()

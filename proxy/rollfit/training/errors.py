@@ -23,7 +23,7 @@ REMEDIES = {
     "a sidecar",
     "gateway_fault": "rollfit itself failed; see the cause in the gateway's log",
     "timeout": "raise --timeout, or lower the load",
-    "disconnected": "raise the agent's own timeout, or lower the load",
+    "disconnected": "raise the agent's own timeout, lower the load, or pause for less time",
     "ids_missing": "use vLLM 0.10.2 or later, with nothing in between that strips token ids",
     "logprobs_missing": "let logprobs through from vLLM, or build the batch without logprobs",
     "no_reward": "finish each rollout with a reward, or set failure_reward",

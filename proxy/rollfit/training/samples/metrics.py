@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rollfit.training.errors import REMEDIES
 from rollfit.training.samples.breaks import CAUSES
 from rollfit.training.samples.groups import has_equal_rewards
-from rollfit.training.samples.ledger import Ledger, warn_once
+from rollfit.training.samples.ledger import Ledger
 from rollfit.training.samples.members import Member, drop_counts
 from rollfit.training.samples.rows import Row
 from rollfit.training.samples.verdicts import BY_REASON, VERDICTS
@@ -48,14 +48,6 @@ def batch_metrics(
     counts = layout.copy()
     for member in members:
         counts.update(member.counts)
-    if mismatched := counts["turn_rewards_mismatched"]:
-        warn_once(
-            "turn_rewards_mismatched",
-            f"In {mismatched} of {len(members)} rollouts, turn_rewards may be on the wrong turns: "
-            "give one entry, or None, for each call of the policy that got a reply, or for each "
-            "such call of the main conversation. Later batches show this only in "
-            "rollfit/turn_rewards_mismatched.",
-        )
     rewards = [member.reward for member in members if member.reward is not None]
     metrics: dict[str, float] = {
         **_of_rollouts(members),

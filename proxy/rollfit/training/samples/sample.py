@@ -112,7 +112,19 @@ def samples(
     found = Samples([make_member(each) for each in standings_of(episodes, options)], options)
     _check_worth_a_step(found.members, options, step)
     found.ledger.warn()
+    _warn_of_turn_rewards(found.members)
     return found
+
+
+def _warn_of_turn_rewards(members: Sequence[Member]) -> None:
+    if mismatched := sum(member.counts["turn_rewards_mismatched"] for member in members):
+        warn_once(
+            "turn_rewards_mismatched",
+            f"In {mismatched} of {len(members)} rollouts, turn_rewards may be on the wrong turns: "
+            "give one entry, or None, for each call of the policy that got a reply, or for each "
+            "such call of the main conversation. Later batches show this only in "
+            "rollfit/turn_rewards_mismatched.",
+        )
 
 
 def _training_episodes(
