@@ -1,14 +1,13 @@
 """The gateways: how each starts on loopback, where its agents call, and how to see its records."""
 
 import json
-import subprocess
 from collections import Counter
 from pathlib import Path
 
 from benchmarks.load import Target
 from benchmarks.model import NAME
-from tests.support import servers
-from tests.support.servers import ROOT, Server, environment, fetch, free_port
+from tests.support import released, servers
+from tests.support.servers import Server, environment, fetch, free_port
 
 
 class UnfairRunError(Exception):
@@ -77,16 +76,9 @@ class Released(Rollfit):
     """rollfit as it was released: the baseline for a change, and no peer."""
 
     label = "rollfit, released"
-    commit = "bded0ef"
 
     def _server(self) -> Server:
-        archive = self.folder / "released.tar"
-        command = ["git", "archive", "--output", archive, self.commit, "proxy"]
-        if subprocess.run(command, cwd=ROOT).returncode:
-            raise SystemExit(f"This clone lacks commit {self.commit}. Run `git fetch --unshallow`.")
-        subprocess.run(["tar", "-xf", archive, "-C", self.folder], check=True)
-        env = {"PYTHONPATH": str(self.folder / "proxy")}
-        return servers.rollfit(self.upstream, self.store, port=self.port, env=env)
+        return released.rollfit(self.upstream, self.store, port=self.port)
 
 
 class Rllm(Gateway):

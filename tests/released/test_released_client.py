@@ -44,12 +44,6 @@ def test_the_helper_runs_the_released_source():
     assert found.decode().strip() == str(released.source() / "rollfit/__init__.py")
 
 
-def test_a_missing_commit_is_a_failure_with_its_remedy(monkeypatch):
-    monkeypatch.setattr(released, "COMMIT", "0" * 40)
-    with pytest.raises(RuntimeError, match="whole history"):
-        released._unpacked.__wrapped__()
-
-
 def test_what_the_release_pickled_loads():
     client, placed, options, rollout, batch, error = pickle.loads(released.python("-c", PICKLE))
     assert type(client) is Client

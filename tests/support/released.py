@@ -1,4 +1,4 @@
-"""The released rollfit, taken from this repository's history, to run beside this checkout."""
+"""The released rollfit, to run beside this checkout."""
 
 import functools
 import os
@@ -8,23 +8,15 @@ from pathlib import Path
 
 from tests.support import servers
 
-COMMIT = "bded0ef"
+# Written by `git archive --format=tar.gz bded0ef proxy`, so that a shallow clone has it too.
+ARCHIVE = servers.ROOT / "tests/data/release-bded0ef.tar.gz"
 
 
 @functools.cache
 def _unpacked():
     """The folder is removed when the process ends."""
-    archive = subprocess.run(
-        ["git", "archive", COMMIT, "proxy"], cwd=servers.ROOT, capture_output=True
-    )
-    if archive.returncode:
-        raise RuntimeError(
-            f"The released commit {COMMIT} cannot be read from {servers.ROOT}, so nothing can be "
-            "checked against it. Use a clone with its whole history (`git fetch --unshallow`). "
-            f"git said: {archive.stderr.decode().strip()}"
-        )
     folder = tempfile.TemporaryDirectory(prefix="rollfit-released-")
-    subprocess.run(["tar", "-x", "-C", folder.name], input=archive.stdout, check=True)
+    subprocess.run(["tar", "-xzf", ARCHIVE, "-C", folder.name], check=True)
     return folder
 
 
