@@ -14,7 +14,7 @@ from rollfit.core.record import Call, Choice, Opening, Rollout, Timing
 from rollfit.store import delta, lifecycle, retention, schema
 from rollfit.store.codec import Codec
 from rollfit.store.reader import Reader
-from rollfit.store.tables import EarlierCall, Episode, NewCall, Tables
+from rollfit.store.tables import EarlierCall, EpisodeKey, NewCall, Tables
 from rollfit.store.writer import Writer
 
 NOT_RUNNING = {"has_running_call": False}
@@ -98,10 +98,10 @@ def test_earlier_calls_are_found_by_digest_within_their_attempt(tmp_path):
     with opened(tmp_path / "s.db") as tables:
         for name, attempt, digest in [("a", None, 1), ("b", "2", 1), ("c", None, 2)]:
             tables.insert(NewCall(Call(id=name, rollout_id="r", attempt_id=attempt), digest=digest))
-        assert tables.calls_with_digest(Episode("r", "", 0), 1) == [
+        assert tables.calls_with_digest(EpisodeKey("r", "", 0), 1) == [
             EarlierCall("a", 0, None, False)
         ]
-        assert [call.id for call in tables.calls_with_digest(Episode("r", "", 0), 2, 1)] == [
+        assert [call.id for call in tables.calls_with_digest(EpisodeKey("r", "", 0), 2, 1)] == [
             "a",
             "c",
         ]

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from rollfit.core.wire import Json
 from rollfit.fitting import texts
-from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Conversation
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Outline
 from rollfit.fitting.texts import FLOOR, Measure
 
 
@@ -41,16 +41,16 @@ def cap_texts(message: Json, cap: int, measure: Measure) -> Json:
 
 
 def cap_observations(
-    conversation: Conversation, cap: int, measure: Measure, *, from_user: bool
+    outline: Outline, cap: int, measure: Measure, *, from_user: bool
 ) -> list[Json]:
     """The messages with each observation cut to `cap` tokens, over all of its texts.
 
     Those are the tool results. If there are none, `from_user` makes them the later user messages.
     """
-    messages = list(conversation.messages)
+    messages = list(outline.messages)
     positions = [at for at, message in enumerate(messages) if message.get("role") in RESULT_ROLES]
     if from_user and not positions:
-        positions = conversation.later_user_messages()
+        positions = outline.later_user_messages()
     for position in positions:
         messages[position] = _cap_observation(messages[position], cap, measure)
     return messages

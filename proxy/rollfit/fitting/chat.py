@@ -8,7 +8,7 @@ from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_observations
 from rollfit.fitting.counts import Count, exact
 from rollfit.fitting.estimates import Calibration, measure_by_characters
-from rollfit.fitting.exchanges import Conversation, chars_by_source, is_message_list
+from rollfit.fitting.exchanges import Outline, chars_by_source, is_message_list
 from rollfit.fitting.opening import bare_opening
 from rollfit.fitting.result import Counts, Fitting, Unfit, clamp_reply
 from rollfit.fitting.terms import Terms
@@ -36,22 +36,22 @@ def fit_chat(body: Json, terms: Terms, measure: Measure | None, task: Task | Non
     if measure is None:
         characters = sum(chars_by_source(body).values())
         measure = measure_by_characters(asked, characters)
-    conversation = Conversation.of(body["messages"], task)
-    return (yield from _fit_by_cutting(body, conversation, asked, terms, measure))
+    outline = Outline.of(body["messages"], task)
+    return (yield from _fit_by_cutting(body, outline, asked, terms, measure))
 
 
 def _fit_by_cutting(
-    body: Json, conversation: Conversation, asked: Count, terms: Terms, measure: Measure
+    body: Json, outline: Outline, asked: Count, terms: Terms, measure: Measure
 ) -> Fitting:
-    messages = conversation.messages
+    messages = outline.messages
     count: Count | None = asked
 
     # The observation cap applies whether or not the prompt fits. All other cuts start from here.
     if cap := terms.budget.observation_cap:
         from_user = terms.budget.user_observations
-        messages = cap_observations(conversation, cap, measure, from_user=from_user)
+        messages = cap_observations(outline, cap, measure, from_user=from_user)
         if messages != body["messages"]:
-            conversation = conversation._replace(messages=messages)
+            outline = outline._replace(messages=messages)
             count = terms.after_server_cut((yield body | {"messages": messages}))
     if count is None and terms.budget.high_mark is None:
         return clamp_reply(body, terms, counts=None)  # nothing says that it is too long
@@ -62,14 +62,14 @@ def _fit_by_cutting(
 
     first_turn_too_long = False
     if not terms.leaves_reply(count):
-        first_turn_too_long = not conversation.exchanges
-        servable += yield from _try_cuts(body, conversation, count, terms, measure)
+        first_turn_too_long = not outline.exchanges
+        servable += yield from _try_cuts(body, outline, count, terms, measure)
 
     if not servable:
         return Unfit(terms.limit, (asked,), first_turn_too_long)
 
     best, tokens = _choose(servable, terms)
-    user_text_cut = best.changes_any(conversation.later_user_messages(), body["messages"])
+    user_text_cut = best.changes_any(outline.later_user_messages(), body["messages"])
     cut = None
     if best.messages != body["messages"]:
         cut = best.describe(body["messages"])
@@ -86,7 +86,7 @@ def _fit_by_cutting(
 
 
 def _try_cuts(
-    body: Json, conversation: Conversation, count: Count | None, terms: Terms, measure: Measure
+    body: Json, outline: Outline, count: Count | None, terms: Terms, measure: Measure
 ) -> Generator[Json, Count | None, list[_Servable]]:
     """Count ever deeper cuts until one leaves room for the reply. Returns all the servable ones."""
     servable: list[_Servable] = []
@@ -94,14 +94,14 @@ def _try_cuts(
     if terms.truncate == "off" or high_mark is None:
         return servable
 
-    opening, with_first_exchange = yield from _count_start(body, conversation, count)
+    opening, with_first_exchange = yield from _count_start(body, outline, count)
     calibration = Calibration(exact(opening), exact(with_first_exchange), exact(count))
-    trimmer = Trimmer(conversation, measure, calibration)
+    trimmer = Trimmer(outline, measure, calibration)
 
     def search(candidates: Iterable[Candidate]) -> Generator[Json, Count | None, bool]:
         """Whether one of these leaves room for the reply."""
         for candidate in candidates:
-            if candidate.messages == conversation.messages:
+            if candidate.messages == outline.messages:
                 continue  # already counted
             tokens = terms.after_server_cut((yield body | {"messages": candidate.messages}))
             if terms.can_serve(tokens):
@@ -117,8 +117,8 @@ def _try_cuts(
         return servable
 
     bare = opening
-    if conversation.demonstrations:
-        bare = yield body | {"messages": list(bare_opening(conversation).values())}
+    if outline.demonstrations:
+        bare = yield body | {"messages": list(bare_opening(outline).values())}
         cuts = trimmer.demonstration_cuts(high_mark, exact(bare))
         if _may_fit(bare, terms) and (yield from search(cuts)):
             return servable
@@ -131,16 +131,16 @@ def _may_fit(opening: Count | None, terms: Terms) -> bool:
 
 
 def _count_start(
-    body: Json, conversation: Conversation, whole: Count | None
+    body: Json, outline: Outline, whole: Count | None
 ) -> Generator[Json, Count | None, tuple[Count | None, Count | None]]:
     """Count the opening, and the opening with the first exchange.
 
     These measure the template and are never sent to generate, so the server's cut is not applied.
     """
-    messages, exchanges = conversation.messages, conversation.exchanges
+    messages, exchanges = outline.messages, outline.exchanges
     if not exchanges:
         return whole, None
-    alone = yield body | {"messages": messages[: conversation.opening.stop]}
+    alone = yield body | {"messages": messages[: outline.opening.stop]}
     with_first_exchange = yield body | {"messages": messages[: exchanges[0].stop]}
     return alone, with_first_exchange
 

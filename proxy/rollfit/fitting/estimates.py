@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rollfit.fitting import texts
 from rollfit.fitting.caps import text_sizes
 from rollfit.fitting.counts import TOO_MANY, Count
-from rollfit.fitting.exchanges import RESULT_ROLES, Conversation
+from rollfit.fitting.exchanges import RESULT_ROLES, Outline
 from rollfit.fitting.plan import ExchangeSize
 from rollfit.fitting.texts import FLOOR, OMITTED, Measure
 
@@ -71,26 +71,24 @@ class Calibration(NamedTuple):
 class Estimates:
     """The sizes of the parts of one conversation, as its template would render them."""
 
-    def __init__(
-        self, conversation: Conversation, measure: Measure, calibration: Calibration
-    ) -> None:
-        self._conversation = conversation
+    def __init__(self, outline: Outline, measure: Measure, calibration: Calibration) -> None:
+        self._outline = outline
         self._measure = measure
         self._marker_size = measure(OMITTED)
         # Cached: the exchange with the latest user message may be asked about at every cut.
         self._over_floor = cache(self._measure_over_floor)
 
         # The measured size of each message's own text.
-        self.message_sizes = [texts.size(message, measure) for message in conversation.messages]
+        self.message_sizes = [texts.size(message, measure) for message in outline.messages]
         self._overhead = self._learn_overhead(calibration)
-        self.opening_size = calibration.opening or self._with_overhead(conversation.opening)
+        self.opening_size = calibration.opening or self._with_overhead(outline.opening)
         # Prompt tokens for each measured token of the history.
         self.scale = self._learn_scale(calibration)
 
     def exchange_size(self, exchange: range) -> ExchangeSize:
         result_saving = 0
         for position in exchange:
-            if self._conversation.messages[position].get("role") in RESULT_ROLES:
+            if self._outline.messages[position].get("role") in RESULT_ROLES:
                 result_saving += self.saving_if_omitted(position)
         return ExchangeSize(
             total=self._with_overhead(exchange) * self.scale,
@@ -109,8 +107,8 @@ class Estimates:
 
     def exchange_text_sizes(self, index: int, with_users: bool) -> list[int]:
         """The measured size of each text of this exchange that may be shortened."""
-        exchange = self._conversation.exchanges[index]
-        messages = self._conversation.messages[exchange.start : exchange.stop]
+        exchange = self._outline.exchanges[index]
+        messages = self._outline.messages[exchange.start : exchange.stop]
         if not with_users:
             messages = [message for message in messages if message.get("role") != "user"]
         return text_sizes(messages, self._measure)
@@ -124,8 +122,8 @@ class Estimates:
 
     def _user_turns_size(self, exchange: range) -> int:
         size = 0
-        for position in self._conversation.user_turns(exchange):
-            message = self._conversation.messages[position]
+        for position in self._outline.user_turns(exchange):
+            message = self._outline.messages[position]
             size += self._overhead
             if message.get("role") == "user":
                 size += self.message_sizes[position] + _MEDIA_SIZE * texts.media_parts(message)
@@ -143,7 +141,7 @@ class Estimates:
         """What the first exchange adds to the prompt beyond its text, per message."""
         if not calibration.opening or not calibration.with_first_exchange:
             return USUAL_OVERHEAD
-        first = self._conversation.exchanges[0]
+        first = self._outline.exchanges[0]
         rendered = calibration.with_first_exchange - calibration.opening
         per_message = math.ceil((rendered - self._text_size(first)) / len(first))
         return min(max(per_message, 1), _MOST_OVERHEAD)
@@ -152,10 +150,10 @@ class Estimates:
         """Some templates leave out old reasoning or tool calls, and media has no text."""
         if not calibration.opening or not calibration.whole:
             return 1.0
-        conversation = self._conversation
-        if not conversation.exchanges:
+        outline = self._outline
+        if not outline.exchanges:
             return 1.0
-        history = range(conversation.opening.stop, len(conversation.messages))
+        history = range(outline.opening.stop, len(outline.messages))
         estimated = self._with_overhead(history)
         rendered = calibration.whole - calibration.opening
         return steady_ratio(rendered / estimated)

@@ -16,7 +16,7 @@ _MOST_SOURCES = 64
 _LONGEST_SOURCE = 80
 
 
-class Conversation(NamedTuple):
+class Outline(NamedTuple):
     """Messages, divided into ranges of positions.
 
     Each exchange begins with an assistant message, so removing whole ones keeps roles alternating.
@@ -29,7 +29,7 @@ class Conversation(NamedTuple):
     has_results: bool  # so that user messages are a person's words, not observations
 
     @classmethod
-    def of(cls, messages: list[Json], task: Task | None) -> "Conversation":
+    def of(cls, messages: list[Json], task: Task | None) -> "Outline":
         users = [at for at, message in enumerate(messages) if message.get("role") == "user"]
         task_users = users[: task.user_messages if task else 1]
         # A greeting before the first user message belongs to the opening.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_texts, cap_to_shed, text_sizes
 from rollfit.fitting.estimates import USUAL_OVERHEAD, Estimates
-from rollfit.fitting.exchanges import INSTRUCTION_ROLES, Conversation
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, Outline
 from rollfit.fitting.plan import low_mark
 from rollfit.fitting.texts import FLOOR, Measure
 
@@ -18,23 +18,23 @@ from rollfit.fitting.texts import FLOOR, Measure
 _MOST_OVERHEAD_SAVED = 2 * USUAL_OVERHEAD
 
 
-class Opening(NamedTuple):
+class KeptOpening(NamedTuple):
     kept: dict[int, Json]  # by position in the request
     size: float  # estimated
 
     @classmethod
-    def whole(cls, conversation: Conversation, estimates: Estimates) -> "Opening":
-        kept = {position: conversation.messages[position] for position in conversation.opening}
+    def whole(cls, outline: Outline, estimates: Estimates) -> "KeptOpening":
+        kept = {position: outline.messages[position] for position in outline.opening}
         return cls(kept, estimates.opening_size)
 
 
-def bare_opening(conversation: Conversation) -> dict[int, Json]:
+def bare_opening(outline: Outline) -> dict[int, Json]:
     """The opening with none of its demonstrations.
 
     Instructions in the first and the last stay, since those frame the task. Others are reminders.
     """
-    demonstrations = conversation.demonstrations
-    kept = {position: conversation.messages[position] for position in conversation.opening}
+    demonstrations = outline.demonstrations
+    kept = {position: outline.messages[position] for position in outline.opening}
     for demonstration in demonstrations:
         frames_task = demonstration in (demonstrations[0], demonstrations[-1])
         for position in demonstration:
@@ -44,28 +44,28 @@ def bare_opening(conversation: Conversation) -> dict[int, Json]:
 
 
 def add_demonstrations(
-    bare: Opening, conversation: Conversation, high_mark: float, estimates: Estimates
-) -> Opening:
+    bare: KeptOpening, outline: Outline, high_mark: float, estimates: Estimates
+) -> KeptOpening:
     """The bare opening with those demonstrations that fit under the low mark, though never all.
 
     The first is preferred, since it often carries instructions too, and then the latest.
     """
-    first, *others = conversation.demonstrations
+    first, *others = outline.demonstrations
     kept, size = dict(bare.kept), bare.size
     target = low_mark(high_mark, bare.size)
     room_for = len(others)
     for demonstration in [first, *reversed(others)]:
         added = estimates.demonstration_size(demonstration)
         if room_for and size + added <= target:
-            kept |= {position: conversation.messages[position] for position in demonstration}
+            kept |= {position: outline.messages[position] for position in demonstration}
             size += added
             room_for -= 1
-    return Opening(dict(sorted(kept.items())), size)
+    return KeptOpening(dict(sorted(kept.items())), size)
 
 
 def cut_opening(
-    opening: Opening, high_mark: float, estimates: Estimates, measure: Measure
-) -> Opening:
+    opening: KeptOpening, high_mark: float, estimates: Estimates, measure: Measure
+) -> KeptOpening:
     """The opening cut to the low mark."""
     kept = dict(opening.kept)
     sizes = text_sizes(kept.values(), measure)
@@ -91,7 +91,7 @@ def cut_opening(
     sizes = text_sizes(kept.values(), measure)
     cap = cap_to_shed(sizes, excess=fixed + sum(sizes) - target)
     kept = {position: cap_texts(message, cap, measure) for position, message in kept.items()}
-    return Opening(kept, fixed + _size_under_cap(sizes, cap))
+    return KeptOpening(kept, fixed + _size_under_cap(sizes, cap))
 
 
 def _size_under_cap(sizes: list[int], cap: int) -> int:

@@ -7,8 +7,8 @@ from rollfit.core.record import Cut
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_texts, cap_to_shed
 from rollfit.fitting.estimates import Calibration, Estimates
-from rollfit.fitting.exchanges import RESULT_ROLES, Conversation
-from rollfit.fitting.opening import Opening, add_demonstrations, bare_opening, cut_opening
+from rollfit.fitting.exchanges import RESULT_ROLES, Outline
+from rollfit.fitting.opening import KeptOpening, add_demonstrations, bare_opening, cut_opening
 from rollfit.fitting.plan import Plan, Planner
 from rollfit.fitting.texts import OMITTED, Measure
 
@@ -80,17 +80,13 @@ class Candidate(NamedTuple):
 
 
 class Trimmer:
-    def __init__(
-        self, conversation: Conversation, measure: Measure, calibration: Calibration
-    ) -> None:
-        self._conversation = conversation
+    def __init__(self, outline: Outline, measure: Measure, calibration: Calibration) -> None:
+        self._outline = outline
         self._measure = measure
-        self._estimates = Estimates(conversation, measure, calibration)
-        self._opening = Opening.whole(conversation, self._estimates)
-        sizes = [self._estimates.exchange_size(exchange) for exchange in conversation.exchanges]
-        self._planner = Planner(
-            sizes, self._estimates.cuttable, from_person=conversation.has_results
-        )
+        self._estimates = Estimates(outline, measure, calibration)
+        self._opening = KeptOpening.whole(outline, self._estimates)
+        sizes = [self._estimates.exchange_size(exchange) for exchange in outline.exchanges]
+        self._planner = Planner(sizes, self._estimates.cuttable, from_person=outline.has_results)
 
     def history_cuts(self, high_mark: int) -> Iterator[Candidate]:
         """Versions with the whole task: the stable cut first, then ever deeper ones."""
@@ -101,7 +97,7 @@ class Trimmer:
         bare = self._bare_opening(bare_size)
         return self._candidates(
             high_mark,
-            lambda mark: add_demonstrations(bare, self._conversation, mark, self._estimates),
+            lambda mark: add_demonstrations(bare, self._outline, mark, self._estimates),
         )
 
     def task_cuts(self, high_mark: int, bare_size: int | None) -> Iterator[Candidate]:
@@ -111,13 +107,13 @@ class Trimmer:
             high_mark, lambda mark: cut_opening(bare, mark, self._estimates, self._measure)
         )
 
-    def _bare_opening(self, size: int | None) -> Opening:
-        removed = sum(map(self._estimates.demonstration_size, self._conversation.demonstrations))
+    def _bare_opening(self, size: int | None) -> KeptOpening:
+        removed = sum(map(self._estimates.demonstration_size, self._outline.demonstrations))
         estimate = max(0, self._opening.size - removed)
-        return Opening(bare_opening(self._conversation), size or estimate)
+        return KeptOpening(bare_opening(self._outline), size or estimate)
 
     def _candidates(
-        self, high_mark: int, opening_for: Callable[[float], Opening]
+        self, high_mark: int, opening_for: Callable[[float], KeptOpening]
     ) -> Iterator[Candidate]:
         previous = None
         for squeeze, force in _TRIES:
@@ -133,14 +129,14 @@ class Trimmer:
 
     def _history(self, plan: Plan | None) -> dict[int, Json]:
         """The messages after the opening, as the plan leaves them, by position."""
-        messages = self._conversation.messages
+        messages = self._outline.messages
         if plan is None:
-            start = self._conversation.opening.stop
+            start = self._outline.opening.stop
             return dict(enumerate(messages[start:], start))
 
         kept: dict[int, Json] = {}
         cap = self._text_cap(plan)
-        for index, exchange in enumerate(self._conversation.exchanges):
+        for index, exchange in enumerate(self._outline.exchanges):
             if index in plan.spared:
                 kept.update(self._user_turns(exchange))
             if plan.removes(index):
@@ -159,8 +155,8 @@ class Trimmer:
 
     def _user_turns(self, exchange: range) -> Iterator[tuple[int, Json]]:
         """What stays of a removed exchange: its user messages, with the marker for a reply."""
-        for position in self._conversation.user_turns(exchange):
-            message = self._conversation.messages[position]
+        for position in self._outline.user_turns(exchange):
+            message = self._outline.messages[position]
             if message.get("role") == "assistant":
                 plain = {key: value for key, value in message.items() if key not in _REPLY_FIELDS}
                 if plain != message or self._estimates.saving_if_omitted(position) > 0:

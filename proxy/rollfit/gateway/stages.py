@@ -22,7 +22,7 @@ from rollfit.fitting.budget import Budget
 from rollfit.fitting.fit import Fit, Fitted
 from rollfit.gateway.models import Model
 from rollfit.gateway.weights import Weights
-from rollfit.store.tables import Episode
+from rollfit.store.tables import EpisodeKey
 from rollfit.upstream.replicas import Replica
 
 _LONGEST_MODEL_NAME = 256
@@ -37,10 +37,10 @@ class Identity(Struct, frozen=True):
     era: int = 0  # see store/schema.py
 
     @property
-    def episode(self) -> Episode | None:
+    def episode(self) -> EpisodeKey | None:
         if self.rollout_id is None:
             return None
-        return Episode(self.rollout_id, self.attempt_id or "", self.era)
+        return EpisodeKey(self.rollout_id, self.attempt_id or "", self.era)
 
 
 class Claims(Struct, frozen=True):

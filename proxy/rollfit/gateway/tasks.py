@@ -12,7 +12,7 @@ from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.stages import Asked
-from rollfit.store.tables import Episode, Tables
+from rollfit.store.tables import EpisodeKey, Tables
 
 _MOST_TASKS = 64  # of one attempt
 _MOST_CALLS_SEARCHED = 128  # for a reply; other calls wait behind the search
@@ -48,7 +48,7 @@ class Tasks:
             _remember(memory.tasks, task)
         return replace(asked, task=task)
 
-    async def _task_of_parent(self, episode: Episode, body: Json) -> Task | None:
+    async def _task_of_parent(self, episode: EpisodeKey, body: Json) -> Task | None:
         """A request whose last reply was sampled here is no first call, however it begins."""
         lineage = lineage_of(body)
         if lineage is None or not lineage.reply:
@@ -64,7 +64,7 @@ def _remember(known: KnownTasks, task: Task) -> None:
     known[task] = was_known
 
 
-def _recorded_tasks(tables: Tables, episode: Episode) -> KnownTasks:
+def _recorded_tasks(tables: Tables, episode: EpisodeKey) -> KnownTasks:
     known: KnownTasks = {}
     for call in tables.calls(episode):
         if call.task:
@@ -72,7 +72,7 @@ def _recorded_tasks(tables: Tables, episode: Episode) -> KnownTasks:
     return known
 
 
-def _task_of_reply(tables: Tables, episode: Episode, lineage: Lineage) -> Task | None:
+def _task_of_reply(tables: Tables, episode: EpisodeKey, lineage: Lineage) -> Task | None:
     for call in tables.latest_calls(episode, _MOST_CALLS_SEARCHED):
         for choice in call.choices:
             marks = reply_marks(choice.text, choice.tool_calls)

@@ -13,7 +13,7 @@ from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Opening, Rollout
 from rollfit.store import rollout_rows
 from rollfit.store.rollout_rows import ERA, RolloutRow
-from rollfit.store.tables import OF_EPISODE, Episode, Tables
+from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
 
 _KEPT = "discarded_at IS NULL"
 _IS_FINISHED = f"""EXISTS (
@@ -102,12 +102,12 @@ def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> F
         _check_repeat(rollout, row.rollout)
     else:
         if not opened:
-            _check_not_discarded(tables, Episode(rollout_id, attempt_id, era))
+            _check_not_discarded(tables, EpisodeKey(rollout_id, attempt_id, era))
         rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era)
         row = _finished_row(tables, rollout_id, attempt_id)
         assert row is not None
     query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
-    episode = Episode(rollout_id, attempt_id, row.era)
+    episode = EpisodeKey(rollout_id, attempt_id, row.era)
     (calls,) = tables.db.execute(query, (*episode, row.last_call)).fetchone()
     return Finished(attempt_id or None, calls)
 
@@ -152,7 +152,7 @@ def _check_repeat(rollout: Rollout, stored: Rollout) -> None:
         )
 
 
-def _check_not_discarded(tables: Tables, episode: Episode) -> None:
+def _check_not_discarded(tables: Tables, episode: EpisodeKey) -> None:
     """An agent can outlive the discard of its rollout. What is left of that must reach no batch.
 
     It has the ids that a new episode would have, so only its calls can tell the two apart.

@@ -22,7 +22,7 @@ from rollfit.store import rollout_rows, schema
 from rollfit.store.codec import Codec
 from rollfit.store.packing import Prompts, StoredPrompt
 from rollfit.store.rollout_rows import ERA, RolloutRow
-from rollfit.store.tables import OF_EPISODE, Episode
+from rollfit.store.tables import OF_EPISODE, EpisodeKey
 
 _CACHE_BYTES = 64 << 20
 _PAGE = 200
@@ -290,8 +290,8 @@ class Reader:
             ) from None
 
 
-def _episode(row: RolloutRow) -> Episode:
-    return Episode(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
+def _episode(row: RolloutRow) -> EpisodeKey:
+    return EpisodeKey(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
 
 
 def _wanted_rollouts(step: int | None, run: Run, discarded: bool = False) -> dict[str, object]:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from rollfit.store.rollout_rows import ERA
-from rollfit.store.tables import OF_EPISODE, Episode, Tables
+from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
 
 State = Literal["finished", "unfinished", "discarded", "no_rollout"]
 
@@ -32,7 +32,7 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
     for seq, *ids in rows:
         if tables.used_bytes() <= limit:
             return Pass(removed, resume_after=None, over_limit=False)
-        episode = Episode(*ids)
+        episode = EpisodeKey(*ids)
         if ids[0] is None:
             removed["no_rollout"] += db.execute("DELETE FROM calls WHERE seq = ?", (seq,)).rowcount
         elif episode not in seen:
@@ -46,7 +46,7 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
     return Pass(removed, resume_after=None, over_limit=True)
 
 
-def _removable_as(tables: Tables, episode: Episode, now: float) -> State | None:
+def _removable_as(tables: Tables, episode: EpisodeKey, now: float) -> State | None:
     db = tables.db
     query = f"SELECT finished_at, discarded_at FROM rollouts {OF_EPISODE}"
     if row := db.execute(query, episode).fetchone():
@@ -62,7 +62,7 @@ def _removable_as(tables: Tables, episode: Episode, now: float) -> State | None:
     return None
 
 
-def _was_discarded_unfinished(tables: Tables, episode: Episode) -> bool:
+def _was_discarded_unfinished(tables: Tables, episode: EpisodeKey) -> bool:
     query = f"""SELECT ?2 < {ERA}
         AND NOT EXISTS (SELECT 1 FROM openings WHERE rollout_id = ?1 AND era = ?2)"""
     return bool(tables.db.execute(query, (episode.rollout_id, episode.era)).fetchone()[0])
@@ -79,4 +79,4 @@ def _remove_rollouts_with_no_call(tables: Tables, now: float) -> None:
         WHERE opened_at < ? AND {has_no_call}
             AND rollout_id NOT IN (SELECT rollout_id FROM rollouts WHERE discarded_at IS NULL)"""
     for ids in tables.db.execute(query, (now - READ_WITHIN, now - ABANDONED_AFTER)).fetchall():
-        tables.remove(Episode(*ids))
+        tables.remove(EpisodeKey(*ids))

@@ -16,7 +16,7 @@ OF_EPISODE = "WHERE rollout_id = ? AND attempt_id = ? AND era = ?"
 _INSERT_CALL = f"INSERT INTO calls VALUES (NULL{', ?' * 17})"
 
 
-class Episode(NamedTuple):
+class EpisodeKey(NamedTuple):
     """One attempt, apart from any that had its ids before a discard. See schema.py."""
 
     rollout_id: str
@@ -24,7 +24,7 @@ class Episode(NamedTuple):
     era: int
 
 
-_Chain = tuple[str, Episode]  # which of an episode's large values, by its column
+_Chain = tuple[str, EpisodeKey]  # which of an episode's large values, by its column
 
 
 class NewCall(NamedTuple):
@@ -97,11 +97,11 @@ class Tables:
             return None, 0, None
         if new.call.rollout_id is None:
             return None, 0, self._compress(value)
-        chain = (column, Episode(new.call.rollout_id, new.call.attempt_id or "", new.era))
+        chain = (column, EpisodeKey(new.call.rollout_id, new.call.attempt_id or "", new.era))
         delta = deltas[chain] = self._prefixes.match(chain, value)
         return delta.base, delta.keep, self._compress(value[delta.keep :])
 
-    def calls_with_digest(self, episode: Episode, *digests: int) -> list[EarlierCall]:
+    def calls_with_digest(self, episode: EpisodeKey, *digests: int) -> list[EarlierCall]:
         """The episode's calls that have any of these digests, oldest first."""
         marks = ", ".join("?" * len(digests))
         rows = self.db.execute(
@@ -119,18 +119,18 @@ class Tables:
             return None
         return self._codec.decode(row[0])
 
-    def calls(self, episode: Episode) -> Iterator[Call]:
+    def calls(self, episode: EpisodeKey) -> Iterator[Call]:
         """Oldest first, and likewise without those two."""
         rows = self.db.execute(f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq", episode)
         return (self._codec.decode(record) for (record,) in rows.fetchall())
 
-    def latest_calls(self, episode: Episode, most: int) -> Iterator[Call]:
+    def latest_calls(self, episode: EpisodeKey, most: int) -> Iterator[Call]:
         """The same, newest first."""
         query = f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq DESC LIMIT {most}"
         rows = self.db.execute(query, episode)
         return (self._codec.decode(record) for (record,) in rows.fetchall())
 
-    def remove(self, episode: Episode) -> int:
+    def remove(self, episode: EpisodeKey) -> int:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""
         for column in ("ids", "request"):
             self._prefixes.forget((column, episode))
