@@ -77,6 +77,17 @@ def test_a_pin_replaces_the_agents_sampling_on_every_api(serve, fake, by):
     assert [(c["sampling"], c["sampling_pinned"]) for c in agent.calls()] == [(PINNED, True)] * 8
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_repeats_the_sampling_that_was_used(serve, stream):
+    agent = serve(sampling='{"temperature": 0.8}')
+    reply = agent.post("/v1/responses", json={"input": "Hi.", "stream": stream, **OWN})
+    if stream:
+        response = json.loads(reply.text.rpartition("data: ")[2])["response"]
+    else:
+        response = reply.json()
+    assert (response["temperature"], response["top_p"]) == (0.8, 1)
+
+
 def test_the_gateways_pin_is_for_training_calls_only(serve, fake):
     agent = serve(sampling="{}")
     agent.open("val", mode="val")

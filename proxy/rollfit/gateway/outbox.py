@@ -51,9 +51,9 @@ class Outbox:
         """Whatever is held of an earlier reply is never sent."""
         api = self._arrival.api
         if asked.request.stream:
-            self._writer = self._stream = api.stream(asked.received.document)
+            self._writer = self._stream = api.stream(asked.document)
         else:
-            self._writer = api.plain(asked.received.document)
+            self._writer = api.plain(asked.document)
         self._held = []
         self._released = 0
 

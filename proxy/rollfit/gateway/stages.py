@@ -12,6 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rollfit.apis.base import Api
+from rollfit.core import sampling
 from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
 from rollfit.core.record import CountedBy, Mode, Note, Task
@@ -99,6 +100,13 @@ class Asked(Struct, frozen=True):
     notes: tuple[Note, ...] = ()  # how the request differs from what the agent wrote
     adaptations: tuple[Note, ...] = ()  # and how it was then changed for the chat template
     task: Task | None = None
+
+    @property
+    def document(self) -> Json:
+        """For a reply that repeats its request: the agent's, with the pin that overruled it."""
+        if self.arrival.pin is None:
+            return self.received.document
+        return self.received.document | sampling.NEUTRAL | self.arrival.pin
 
 
 class Prepared(Struct, frozen=True):
