@@ -1,5 +1,6 @@
 import pytest
 
+from rollfit.core.errors import ConfigError
 from rollfit.training import UntrainableError
 from tests.training.records import advantages, build, call, healthy, metric, rewards, rollout, rows
 
@@ -12,6 +13,13 @@ def test_a_long_loser_has_one_vote():
 
 def test_without_normalisation_the_advantage_is_the_distance_from_the_mean():
     assert advantages(build(healthy(3), healthy(-1), normalize_std=False)) == [2, -2]
+
+
+def test_an_advantage_that_no_tensor_can_hold_is_refused():
+    rollouts = healthy(3e38), healthy(-3e38), healthy(-3e38)
+    assert max(advantages(build(*rollouts))) == pytest.approx(2 / 3**0.5)
+    with pytest.raises(ConfigError, match="Scale the rewards down"):
+        build(*rollouts, normalize_std=False)
 
 
 def test_equal_rewards_give_exactly_no_advantage():

@@ -20,7 +20,7 @@ KeepOrLeaveOut = Literal["keep", "leave_out"]
 Conversations = Literal["all", "main"]
 ConversationKind = Literal["main", "side", "abandoned"]
 
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+LARGEST_REWARD = float(np.finfo(np.float32).max)
 _CHOICES = {
     "cut_tasks": CutTasks,
     "cut_replies": CutReplies,
@@ -146,6 +146,6 @@ def finite(value: float, name: str) -> float:
     if not isinstance(value, str):
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             number = float(value)
-            if abs(number) <= _LARGEST_REWARD:
+            if abs(number) <= LARGEST_REWARD:
                 return number
     raise ConfigError(f"{name} must be a finite number within float32's range, not {value!r}.")

@@ -4,7 +4,9 @@ import statistics
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from rollfit.core.errors import ConfigError
 from rollfit.core.record import Rollout
+from rollfit.training.options import LARGEST_REWARD
 from rollfit.training.samples.members import Member
 
 _EPSILON = 1e-6  # verl's
@@ -56,7 +58,13 @@ def advantages(rewards: Sequence[float], normalize_std: bool) -> list[float]:
     scale = 1.0
     if normalize_std:
         scale = statistics.stdev(rewards) + _EPSILON
-    return [(reward - mean) / scale for reward in rewards]
+    found = [(reward - mean) / scale for reward in rewards]
+    if max(map(abs, found)) > LARGEST_REWARD:
+        raise ConfigError(
+            f"Rewards from {min(rewards):g} to {max(rewards):g} in one group give an advantage "
+            "that float32 cannot hold. Scale the rewards down, or set normalize_std."
+        )
+    return found
 
 
 def _key(rollout: Rollout) -> _GroupKey:
