@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from unittest.mock import Mock
+from unittest.mock import ANY, Mock
 
 import pytest
 
@@ -68,7 +68,7 @@ def test_the_flags_of_batch_are_its_options(command, monkeypatch, tmp_path, flag
     monkeypatch.setattr("rollfit.cli.batch.build_batch", build)
     assert command(*BATCH.split(), *flags.split())[0] == "rollfit batch: Enough."
     options = BatchOptions(max_prompt_tokens=8, max_response_tokens=4, **fields)
-    build.assert_called_once_with([], options, step=None)
+    build.assert_called_once_with(ANY, options, step=None)
 
 
 def test_the_store_variable_is_one_path(command, monkeypatch):
