@@ -180,7 +180,7 @@ def test_the_admin_key_guards_the_gateways_and_is_in_no_command_line_or_file(gat
 
 
 def test_a_gateway_that_cannot_start_says_why_and_leaves_nothing_running(upstream, tmp_path):
-    with pytest.raises(GatewayError, match="unknown argument --max-promt-tokens"):
+    with pytest.raises(GatewayError, match="No such option '--max-promt-tokens'"):
         start_gateways(upstream, tmp_path, max_promt_tokens=5)
     logs = list(tmp_path.glob("*.log"))
     assert logs
