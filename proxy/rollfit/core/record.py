@@ -6,6 +6,8 @@ from msgspec import Struct, field
 
 from rollfit.core.lineage import Lineage
 
+LARGEST_REWARD = 3.4028234663852886e38  # a batch holds rewards as float32
+
 Outcome = Literal["passed", "clamped", "truncated", "dropped"]
 DropReason = Literal[
     "prompt_too_long",

@@ -9,16 +9,14 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from rollfit.core.errors import HttpError
-from rollfit.core.record import Opening, Rollout, RolloutMode
+from rollfit.core.record import LARGEST_REWARD, Opening, Rollout, RolloutMode
 from rollfit.core.request import MAX_ID_LENGTH, checked_id
 from rollfit.core.sampling import checked_pin
 from rollfit.core.wire import Json, dumps
 from rollfit.server.admin import MOST_METADATA_BYTES, Admin, Id, Int, Salt, json_reply, read_body
 
-_LARGEST_FLOAT32 = 3.4028234663852886e38
-
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
-Reward = Annotated[float, Meta(ge=-_LARGEST_FLOAT32, le=_LARGEST_FLOAT32)]  # as a batch holds it
+Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]  # as a batch holds it
 ScoreName = Annotated[str, Meta(min_length=1, max_length=64)]
 Scores = Annotated[dict[ScoreName, Reward], Meta(max_length=64)]
 TurnRewards = Annotated[list[Reward | None], Meta(max_length=16_384)]
@@ -80,7 +78,7 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
     body = await read_body(request, FinishBody)
     if not checked_id("rollout id", rollout_id):
         raise HttpError(400, "The rollout id is empty. Put it in the path.")
-    if abs(sum(filter(None, [body.reward, *(body.turn_rewards or ())]))) > _LARGEST_FLOAT32:
+    if abs(sum(filter(None, [body.reward, *(body.turn_rewards or ())]))) > LARGEST_REWARD:
         message = "`reward` and `turn_rewards` add up to more than float32 holds. Scale them down."
         raise HttpError(400, message, param="turn_rewards")
     scores = body.scores or {}

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
-import numpy as np
-
 from rollfit.core.errors import ConfigError
-from rollfit.core.record import Call, Rollout
+from rollfit.core.record import LARGEST_REWARD, Call, Rollout
 from rollfit.core.sampling import checked_pin
 from rollfit.core.wire import Json, loads
 
@@ -20,7 +18,6 @@ KeepOrLeaveOut = Literal["keep", "leave_out"]
 Conversations = Literal["all", "main"]
 ConversationKind = Literal["main", "side", "abandoned"]
 
-LARGEST_REWARD = float(np.finfo(np.float32).max)
 _CHOICES = {
     "cut_tasks": CutTasks,
     "cut_replies": CutReplies,

@@ -5,8 +5,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.record import Rollout
-from rollfit.training.options import LARGEST_REWARD
+from rollfit.core.record import LARGEST_REWARD, Rollout
 from rollfit.training.samples.members import Member
 
 _EPSILON = 1e-6  # verl's
