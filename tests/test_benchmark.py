@@ -13,6 +13,7 @@ from benchmarks.load import Load, Target
 from benchmarks.rollouts import GROUP, rollouts
 from benchmarks.runner import Runner
 from benchmarks.works import Agents, Disk, Turns
+from tests.support import released
 from tests.support.servers import ROOT, fetch
 
 pytestmark = pytest.mark.slow
@@ -95,9 +96,8 @@ def test_a_run_in_which_rollfit_did_less_than_its_work_is_refused(built, server,
 def test_the_release_runs_from_its_own_commit(built, server, tmp_path):
     gateway = Released(server.url, tmp_path)
     where = [gateway.server.command[0], "-c", "import rollfit; print(rollfit.__file__)"]
-    assert subprocess.check_output(where, env=gateway.server.env, text=True).startswith(
-        str(tmp_path)
-    )
+    imported = subprocess.check_output(where, env=gateway.server.env, text=True)
+    assert imported.startswith(str(released.source()))
     rollout, *_ = group(built)
     with gateway.server:
         calls = Load(1).run(gateway.target, [rollout]).calls
