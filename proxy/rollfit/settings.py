@@ -61,6 +61,7 @@ class Settings(BaseSettings):
         'pin the sampling of training calls, such as {"temperature": 1.0}'
     )
     require_open: bool = Field(False, description="serve only rollouts that the trainer opened")
+    token_in: bool = Field(False, description="extend the sampled ids, where the server allows")
 
     on_overflow: Literal["placeholder", "error", "compact"] = Field(
         "placeholder",

@@ -40,6 +40,11 @@ def dumps(value: Any, *, valid_unicode: bool = False) -> bytes:
         return json.dumps(finite, ensure_ascii=not valid_unicode).encode(errors="replace")
 
 
+def dumps_as_python(value: Any) -> bytes:
+    """JSON as Python's servers read it, which keeps an infinite logit bias."""
+    return json.dumps(value, default=_decode).encode()
+
+
 def valid_text(text: str) -> str:
     """Text that can be stored and logged: a lone surrogate becomes a question mark."""
     if text.isascii():

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar, NamedTuple, Self
 
+from msgspec import Raw
+
 from rollfit.core.drop import Drop
 from rollfit.core.errors import RollfitError
 from rollfit.core.reply import Chunk, Reply
@@ -48,6 +50,8 @@ class Engine(ABC):
     own_fields: ClassVar[tuple[str, ...]]
     # Every field that changes how a token is drawn. These are recorded, and a pin replaces them.
     sampling_fields: ClassVar[tuple[str, ...]]
+    # Every field of a chat, beside its messages, that can change the text of its prompt.
+    prompt_fields: ClassVar[tuple[str, ...]]
     version: str | None
 
     # Discovery
@@ -138,3 +142,17 @@ class Engine(ABC):
     @abstractmethod
     def without_limit(self, request: ModelRequest) -> Json | None:
         """A body whose reply gets whatever room the prompt leaves, if there is such a body."""
+
+    # Token-in
+
+    @abstractmethod
+    def lacks_token_in(self) -> str | None:
+        """Why this server cannot take a chat's prompt as ids, as a clause. None if it may."""
+
+    @abstractmethod
+    def takes_prompt_ids(self, body: Json) -> bool:
+        """Whether the server would run ids in place of this chat's messages, and do all it asks."""
+
+    @abstractmethod
+    def with_prompt_ids(self, body: Json, ids: Raw) -> Json:
+        """The chat with its messages kept, and this JSON array of ids as its prompt."""

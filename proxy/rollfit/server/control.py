@@ -18,6 +18,7 @@ _SHOWN_SETTINGS = {
     "on_overflow",
     "sampling",
     "require_open",
+    "token_in",
 }
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from msgspec import Raw
+
 from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
@@ -17,6 +19,7 @@ from rollfit.engines.vllm import (
     rendering,
     replies,
     requests,
+    token_in,
     tokenize,
 )
 from rollfit.fitting.counts import Count
@@ -31,6 +34,7 @@ class Vllm(Engine):
 
     own_fields = requests.OWN_FIELDS
     sampling_fields = requests.SAMPLING_FIELDS
+    prompt_fields = token_in.PROMPT_FIELDS
 
     @staticmethod
     def recognises(listing: bytes) -> bool:
@@ -107,3 +111,12 @@ class Vllm(Engine):
 
     def without_limit(self, request: ModelRequest) -> Json | None:
         return requests.without_limit(request)
+
+    def lacks_token_in(self) -> str | None:
+        return token_in.lack(self.version)
+
+    def takes_prompt_ids(self, body: Json) -> bool:
+        return token_in.is_possible(body)
+
+    def with_prompt_ids(self, body: Json, ids: Raw) -> Json:
+        return token_in.with_prompt_ids(body, ids)

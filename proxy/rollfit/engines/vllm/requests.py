@@ -1,14 +1,13 @@
 """A call as vLLM wants it, and what its own request fields mean."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 
 from rollfit.core.request import ModelRequest
 from rollfit.core.sampling import NEUTRAL
-from rollfit.core.wire import Json, dumps, whole_number
+from rollfit.core.wire import Json, dumps, dumps_as_python, whole_number
 from rollfit.engines.base import Post
 
 OWN_FIELDS = (
@@ -57,8 +56,7 @@ def encode(
     version: str | None,
 ) -> Post:
     body = request.body | _asking_for_ids(request, version)
-    # Only Python's encoder keeps an infinite logit bias.
-    data = dumps(body) if request.is_strict_json else json.dumps(body).encode()
+    data = dumps(body) if request.is_strict_json else dumps_as_python(body)
     if "request_id" not in body:  # the header would override it
         headers = {"x-request-id": call_id, **headers}
     return Post(f"{base_path}/{_ROUTES[request.form]}", data, headers)
