@@ -93,7 +93,8 @@ def _start_worker():
 # The worker
 
 
-def _build(folder, seed):
+def build(folder, seed):
+    """Also for a suite that has torch of its own."""
     import torch
     from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
@@ -138,7 +139,7 @@ def _forward(folder, prompt_ids, reply_ids, temperature):
 
 
 def _work():
-    jobs = {"build": _build, "forward": _forward}
+    jobs = {"build": build, "forward": _forward}
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         with contextlib.redirect_stdout(sys.stderr):

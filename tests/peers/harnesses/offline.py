@@ -13,6 +13,11 @@ def main(command):
     with ThreadPoolExecutor() as pool:
         list(pool.map(environment, ["harnesses-node", "harnesses-python"]))
     qwen.tokenizer_files()
+    run_offline(command)
+
+
+def run_offline(command):
+    """In place of this process. Other suites use it too."""
     ip = programs.installed("ip", "iproute2")
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     inside = ["sh", "-c", '"$0" link set lo up && exec "$@"', ip, *command]
