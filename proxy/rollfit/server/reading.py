@@ -20,6 +20,7 @@ _PACKED_PAGE_BYTES = 2 << 20  # a client holds two pages of each of its gateways
 After = Annotated[int, Query(ge=0, le=LARGEST)]
 Limit = Annotated[int, Query(ge=1)]
 Step = Annotated[int | None, Query(ge=-LARGEST, le=LARGEST)]
+RolloutIds = Annotated[list[str] | None, Query(max_length=500)]
 Values = Literal["all"] | None  # see core/released.py
 
 router = APIRouter(prefix="/rollfit")
@@ -68,6 +69,7 @@ async def packed(
     gateway: Admin,
     run: str | None = None,
     step: Step = None,
+    rollout_id: RolloutIds = None,
     after: After = 0,
     from_call: After = 0,
 ) -> Response:
@@ -83,7 +85,12 @@ async def packed(
         next_call = 0
         with Reader(gateway.settings.store) as reader:
             for part in reader.packed(
-                step, after, run=run or None, from_call=from_call, most_bytes=_PACKED_PAGE_BYTES
+                step,
+                after,
+                run=run or None,
+                rollout_ids=rollout_id or (),
+                from_call=from_call,
+                most_bytes=_PACKED_PAGE_BYTES,
             ):
                 encoded = msgpack.encode(part.packed)
                 page.append(Raw(encoded))

@@ -3,7 +3,7 @@
 import math
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import partial
@@ -111,15 +111,17 @@ class Reader:
         after: int = 0,
         *,
         run: Run = ANY_RUN,
+        rollout_ids: Sequence[str] = (),
         from_call: int = 0,
         most_bytes: float = math.inf,
     ) -> Iterator[Part]:
         """As `rollouts`, in time and memory that grow with what each turn adds.
 
         A rollout stops after the call with which it reaches `most_bytes`, and is then the last.
-        `from_call` is the position at which the first one goes on.
+        `from_call` is the position at which the first one goes on. Given `rollout_ids`, only those
+        are read.
         """
-        for seq in self._cursors("rollouts", _wanted_rollouts(step, run), after):
+        for seq in self._cursors("rollouts", _wanted_rollouts(step, run), after, rollout_ids):
             with self._snapshot():
                 part = self._part(seq, from_call, most_bytes)
             if part:
@@ -162,15 +164,23 @@ class Reader:
         with self._reading():
             return int(self._db.execute(query).fetchone()[0])
 
-    def _cursors(self, table: str, wanted: dict[str, object], after: int) -> Iterator[int]:
+    def _cursors(
+        self, table: str, wanted: dict[str, object], after: int, rollout_ids: Sequence[str] = ()
+    ) -> Iterator[int]:
         # In pages: a read that stayed open would keep the writer's log from being emptied.
         condition = " AND ".join(["seq > ?", *(f"{column} IS ?" for column in wanted)])
         if table == "calls" and wanted:
             condition += " AND rollout_id NOTNULL"  # or SQLite would not use the index
+        if rollout_ids:
+            table += " INDEXED BY rollouts_by_attempt"
+            condition += f" AND rollout_id IN ({', '.join('?' * len(rollout_ids))})"
         query = f"SELECT seq FROM {table} WHERE {condition} ORDER BY seq LIMIT {_PAGE}"
         while True:
             with self._reading():
-                page = [row[0] for row in self._db.execute(query, (after, *wanted.values()))]
+                page = [
+                    row[0]
+                    for row in self._db.execute(query, (after, *wanted.values(), *rollout_ids))
+                ]
             yield from page
             if len(page) < _PAGE:
                 return

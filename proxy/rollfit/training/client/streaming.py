@@ -5,7 +5,7 @@ raises, so whoever reaches the end has had every rollout.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from urllib.parse import urlencode
 
@@ -20,6 +20,7 @@ from rollfit.training.client.fleet import on_all
 from rollfit.training.errors import GatewayError
 
 _Rollouts = Sequence[Rollout | PackedRollout]
+_IDS_PER_QUERY = 100  # of 32 characters, within the 8 KB that proxies allow a URL
 
 
 class _PackedPage(Struct):
@@ -42,6 +43,16 @@ def stream(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def stream_by_id(
+    connection: Connection, url: str, run: str | None, rollout_ids: Sequence[str]
+) -> Iterator[Rollout | PackedRollout]:
+    """Only these, from one gateway, at a cost that does not grow with their step."""
+    for start in range(0, len(rollout_ids), _IDS_PER_QUERY):
+        some = rollout_ids[start : start + _IDS_PER_QUERY]
+        for page in _packed_pages(connection, url, given(run=run, rollout_id=some)):
+            yield from page
+
+
 def _read_ahead(
     pool: Executor, pages: Iterator[_Rollouts], page: _Rollouts | None
 ) -> Iterator[Rollout | PackedRollout]:
@@ -55,16 +66,23 @@ def _read_ahead(
 def _pages(
     connection: Connection, url: str, run: str | None, step: int | None
 ) -> Iterator[_Rollouts]:
+    try:
+        yield from _packed_pages(connection, url, given(run=run, step=step))
+    except OldGatewayError:
+        for unpacked in reading.rollout_pages(connection, url, run, step):
+            yield unpacked.rollouts
+
+
+def _packed_pages(
+    connection: Connection, url: str, wanted: Mapping[str, object]
+) -> Iterator[_Rollouts]:
     """Of whole rollouts."""
     after = 0
     begun = None
     while True:
         from_call = len(begun.calls) if begun else 0
-        query = urlencode(given(run=run, step=step, after=after, from_call=from_call))
-        try:
-            page = connection.request("GET", f"{url}/rollfit/packed?{query}", _PackedPage)
-        except OldGatewayError:
-            break
+        query = urlencode({**wanted, "after": after, "from_call": from_call}, doseq=True)
+        page = connection.request("GET", f"{url}/rollfit/packed?{query}", _PackedPage)
         if begun:
             page.rollouts[0] = _continued(begun, page, url)
         if not page.rollouts:
@@ -72,8 +90,6 @@ def _pages(
         begun = page.rollouts.pop() if page.next_call else None
         after = page.next
         yield page.rollouts
-    for unpacked in reading.rollout_pages(connection, url, run, step, after):
-        yield unpacked.rollouts
 
 
 def _continued(begun: PackedRollout, page: _PackedPage, url: str) -> PackedRollout:
