@@ -1,12 +1,8 @@
 """Ray: a supervised gateway on each node."""
 
 import contextlib
-import json
 import os
-import secrets
-import socket
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +12,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollfit.core.errors import ConfigError
 from rollfit.training.client import Client, roots
+from rollfit.training.cluster.launching import Flag, command_line, default_admin_key, prepare
 from rollfit.training.cluster.supervisor import Launch, Supervisor
 from rollfit.training.errors import GatewayError
 
 _STOP_SECONDS = 60
-
-Flag = str | float | bool | Mapping[str, Any] | None
 
 
 class Gateways(Client):
@@ -69,17 +64,17 @@ def start_gateways(
     admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one. `run` is the client's.
     """
     hosts = _hosts(nodes)
-    admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY") or secrets.token_urlsafe(32)
-    arguments, env = _arguments({**flags, "admin_key": admin_key})
+    admin_key = admin_key or default_admin_key()
+    arguments, env = command_line({**flags, "admin_key": admin_key})
     upstreams = roots(upstream, "upstream")
-    prepare = ray.remote(_prepare)
+    prepare_there = ray.remote(prepare)
     with contextlib.ExitStack() as undo:
         try:
             pending = []
             for node_id, host in hosts.items():
                 store = Path(store_dir, f"rollfit-{node_id[:12]}.db")
                 launch = Launch(host, port, store, arguments, env, start_seconds)
-                pending.append(prepare.options(**_on(node_id)).remote(launch, upstreams))
+                pending.append(prepare_there.options(**_on(node_id)).remote(launch, upstreams))
             prepared = ray.get(pending, timeout=start_seconds)
             urls = {launch.url for launch in prepared}
             if len(urls) < len(prepared):
@@ -106,43 +101,8 @@ def _hosts(nodes: Sequence[str] | None) -> dict[str, str]:
     return {node_id: hosts[node_id] for node_id in nodes}
 
 
-def _arguments(flags: dict[str, Flag]) -> tuple[list[str], dict[str, str]]:
-    """The command line, and the environment for keys, which any user could read from the former."""
-    if taken := flags.keys() & {"host", "store"}:
-        raise ConfigError(f"Leave out {min(taken)}: each node has its own address and store.")
-    arguments = []
-    env = {}
-    for name, value in flags.items():
-        if value is None or value is False:
-            continue
-        if name in ("admin_key", "api_key", "upstream_key"):
-            env[f"ROLLFIT_{name.upper()}"] = str(value)
-            continue
-        flag = "--" + name.replace("_", "-")
-        if value is True:
-            arguments.append(flag)
-        elif isinstance(value, Mapping):
-            arguments.append(f"{flag}={json.dumps(dict(value))}")
-        else:
-            arguments.append(f"{flag}={value}")
-    return arguments, env
-
-
 def _on(node_id: str) -> dict[str, Any]:
     # No CPU is reserved: trainers' placement groups often claim them all. The store is on the
     # node's disk, so a gateway cannot move.
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
     return {"num_cpus": 0, "scheduling_strategy": strategy}
-
-
-def _prepare(launch: Launch, upstreams: Sequence[str]) -> Launch:
-    """On the node: settle the port and the store once, so that every restart has the same."""
-    family = socket.AF_INET
-    if launch.is_ipv6:
-        family = socket.AF_INET6
-    with socket.create_server((launch.host, launch.port), family=family) as probe:
-        port = probe.getsockname()[1]
-    launch = replace(launch, port=port, store=launch.store.expanduser().absolute())
-    launch.store.parent.mkdir(parents=True, exist_ok=True)
-    launch.remember(upstreams)
-    return launch

@@ -1,0 +1,39 @@
+"""One supervised gateway on this machine."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rollfit.training.client import Client, roots
+from rollfit.training.cluster.launching import Flag, command_line, default_admin_key, prepare
+from rollfit.training.cluster.supervisor import Launch, Supervisor
+
+_START_SECONDS = 300.0
+
+
+class LocalGateway(Client):
+    """The client of a gateway on loopback that it owns: closing it, or exiting, stops that.
+
+    Sent to another process, it arrives as a plain Client.
+    """
+
+    def __init__(
+        self, upstreams: Sequence[str], store: Path, flags: Mapping[str, Flag], run: str | None
+    ) -> None:
+        rest = dict(flags)
+        port = int(str(rest.pop("port", 0)))
+        admin_key = str(rest.pop("admin_key", None) or default_admin_key())
+        arguments, env = command_line({**rest, "admin_key": admin_key})
+        launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS)
+        launch = prepare(launch, roots(upstreams, "upstream"))
+        super().__init__(launch.url, run=run, admin_key=admin_key)
+        self.stores = {launch.url: launch.store}
+        self._supervisor = Supervisor(launch)
+        try:
+            self._supervisor.wait_until_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        super().close()
+        self._supervisor.stop()
