@@ -4,7 +4,8 @@
     samples/     turns finished rollouts into unpadded rows, with rewards, advantages and reasons
     layouts/     orders and pads samples
     trainers/    one module or folder for each trainer
-    cluster/     runs gateways on Ray
+    plugin/      what the trainers' plug-ins share
+    cluster/     runs gateways, on this machine or on Ray
 
 This needs only httpx, msgspec, numpy and tenacity. A module that is named after a trainer may
 import that trainer, so none is imported here. Apart from `errors` and `options`, the modules at

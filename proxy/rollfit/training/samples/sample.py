@@ -108,12 +108,18 @@ def samples(
 
     Raises UntrainableError if too many were dropped, or none has a token to train on.
     """
-    episodes = list(_training_episodes(rollouts, step))
-    found = Samples([make_member(each) for each in standings_of(episodes, options)], options)
+    found = Samples(members_of(rollouts, options, step), options)
     _check_worth_a_step(found.members, options, step)
     found.ledger.warn()
     _warn_of_turn_rewards(found.members)
     return found
+
+
+def members_of(
+    rollouts: Iterable[Rollout | PackedRollout], options: BatchOptions, step: int | None = None
+) -> list[Member]:
+    episodes = list(_training_episodes(rollouts, step))
+    return [make_member(standing) for standing in standings_of(episodes, options)]
 
 
 def _warn_of_turn_rewards(members: Sequence[Member]) -> None:

@@ -1,0 +1,72 @@
+"""Start a job's gateways, or find them and check that they fit it."""
+
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from rollfit.core.errors import ConfigError
+from rollfit.training.client import Client
+from rollfit.training.client.alerts import log
+from rollfit.training.cluster.local import LocalGateway
+from rollfit.training.plugin.job import Job
+from rollfit.training.plugin.options import PluginOptions
+
+_CAPS = ("max_prompt_tokens", "max_response_tokens")
+
+
+def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client:
+    """Closing the client stops the gateways that were started for it, and so does exiting."""
+    run = options.run or job.run
+    if options.gateways is not None:
+        return _find(Client(options.gateways, run=run), job)
+    flags = _flags(options, job)
+    _check_caps(flags, job, "The option serve")
+    folder = Path(options.store_dir, quote(run, safe="")).expanduser().absolute()
+    log.info("rollfit keeps its stores and logs in %s.", folder)
+    if on_ray:
+        from rollfit.training.cluster.ray import start_gateways
+
+        return start_gateways(job.upstreams, folder, run=run, **flags)
+    return LocalGateway(job.upstreams, folder / "rollfit.db", flags, run)
+
+
+def start_from(client: Client, step: int, weight_version: int) -> None:
+    """Before the first rollout of a job, resumed or not. `step` is the first that it will play."""
+    client.discard(from_step=step)
+    client.resume(weight_version)  # a trainer may have died during a pause
+
+
+def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:
+    own = {
+        "tokenizer": job.tokenizer,
+        "max_model_len": job.window,
+        "max_prompt_tokens": job.max_prompt_tokens,
+        "max_response_tokens": job.max_response_tokens,
+        "max_drop_rate": options.batch_options(job).max_drop_rate,
+        "require_open": True,
+        "token_in": True,  # a server that does not allow it gets rendered prompts
+    }
+    return own | {name.lstrip("-").replace("-", "_"): v for name, v in options.serve.items()}
+
+
+def _find(client: Client, job: Job) -> Client:
+    try:
+        for url, status in client.status().items():
+            _check_caps(status, job, f"The gateway at {url}")
+        if job.upstreams:
+            client.set_upstreams(job.upstreams)
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+def _check_caps(settings: dict[str, Any], job: Job, whose: str) -> None:
+    for name in _CAPS:
+        needed = getattr(job, name)
+        allowed = settings[name]
+        if needed is not None and (allowed is None or int(allowed) > needed):
+            raise ConfigError(
+                f"{whose} has {name} {allowed}, and the trainer takes at most {needed}, so longer "
+                f"turns would be lost. Give it --{name.replace('_', '-')} {needed} or less."
+            )

@@ -1,0 +1,88 @@
+"""What a user sets, in the same words under every trainer."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rollfit.core.errors import ConfigError
+from rollfit.training.options import BatchOptions
+from rollfit.training.plugin.job import Job
+from rollfit.training.plugin.plays import load_play
+
+# Each has one place: the trainer's configuration, or an option of its own.
+_BATCH_FIXED = {"max_prompt_tokens", "max_response_tokens", "pad_token_id", "model"}
+_BATCH_FIXED |= {"failure_reward", "normalize_std", "ranks", "micro_batch_size"}
+_BATCH_FREE = sorted({field.name for field in fields(BatchOptions)} - _BATCH_FIXED)
+_REQUIRED = {
+    "play": "Set play to your agent, such as my_agent.py:play or my_package.agent:play.",
+    "failure_reward": "Set failure_reward to the reward of a rollout whose agent raises, usually "
+    "your lowest, so that the policy cannot escape a low reward by crashing its agent. None (null) "
+    "leaves such a rollout out of its group.",
+}
+_ANY_JOB = Job(run="any", model="any", upstreams=(), prompt_width=1, response_width=1)
+
+
+class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """docs/plug-ins.md describes each."""
+
+    play: Any  # a name is kept as it is, so that each process that plays loads it
+    failure_reward: float | None
+    run: str | None = None
+    gateways: str | tuple[str, ...] | None = None
+    store_dir: str = "rollfit-stores"
+    serve: dict[str, Any] = {}
+    batch: dict[str, Any] = {}
+    timeout: Annotated[float, Meta(gt=0)] | None = None
+    concurrency: Annotated[int, Meta(ge=1)] = 256
+    tools: bool = True
+
+    @classmethod
+    def load(cls, given: Mapping[str, Any]) -> Self:
+        """Raises ConfigError for all that can be told before a server is up."""
+        known = cls.__struct_fields__
+        if unknown := given.keys() - set(known):
+            raise ConfigError(
+                f"rollfit has no option {min(unknown)!r}. It has: {', '.join(known)}."
+            )
+        for name, remedy in _REQUIRED.items():
+            if name not in given:
+                raise ConfigError(remedy)
+        plain = dict(given)
+        if "store_dir" in plain:
+            plain["store_dir"] = str(plain["store_dir"])
+        try:
+            options = msgspec.convert(plain, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"One of rollfit's options is wrong: {error}.") from None
+        options._check()
+        return options
+
+    def batch_options(self, job: Job) -> BatchOptions:
+        return BatchOptions(
+            max_prompt_tokens=job.prompt_width,
+            max_response_tokens=job.response_width,
+            pad_token_id=job.pad_token_id,
+            model=job.model,
+            failure_reward=self.failure_reward,
+            **self.batch,
+        )
+
+    def _check(self) -> None:
+        if self.gateways is not None and self.serve:
+            raise ConfigError(
+                "serve has no effect on gateways that are running already. Give those its flags, "
+                "or leave out gateways."
+            )
+        if refused := self.batch.keys() - set(_BATCH_FREE):
+            raise ConfigError(
+                f"batch cannot set {min(refused)!r}. The trainer's configuration gives the widths, "
+                f"the model and the advantages. It can set: {', '.join(_BATCH_FREE)}."
+            )
+        self.batch_options(_ANY_JOB)
+        load_play(self.play)
+
+    def __repr__(self) -> str:
+        return f"PluginOptions(play={self.play!r}, ...)"  # `serve` may hold keys

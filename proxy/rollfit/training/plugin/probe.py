@@ -1,0 +1,60 @@
+"""One call through a gateway, to refuse at start-up a server that would spoil every rollout."""
+
+import os
+
+import httpx
+
+from rollfit.core.errors import ConfigError
+from rollfit.core.wire import Json
+from rollfit.training.client import Client
+from rollfit.training.errors import REMEDIES, GatewayError
+from rollfit.training.plugin.job import Job
+from rollfit.training.plugin.options import PluginOptions
+
+_SECONDS = 600  # a server's first call may compile
+_TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}
+_NO_TOOLS = "If your agent sends no tools, set rollfit's option tools to false."
+
+
+def check_servers(client: Client, options: PluginOptions, job: Job) -> None:
+    """The servers must be awake. It is a judge's call, so that the trainer's caps do not apply."""
+    body: Json = {
+        "model": job.model,
+        "messages": [{"role": "user", "content": "Hello."}],
+        "max_tokens": 1,
+    }
+    if options.tools:
+        body["tools"] = [_TOOL]
+    with client.rollout(mode="val", model=job.model, metadata={"probe": True}) as rollout:
+        reply = _post(f"{rollout.judge_url}/chat/completions", body, options)
+    calls = client.calls(rollout.id, ids=False)
+    if not calls:
+        raise GatewayError(
+            f"The gateway refused a first call with {reply.status_code}: {reply.text:.300} "
+            "If it has --api-key, set ROLLFIT_API_KEY for the trainer."
+        )
+    call = calls[-1]
+    if call.drop_reason is not None:
+        remedy = f"To mend it, {REMEDIES.get(call.drop_reason, 'see the log of the gateway')}."
+        if options.tools and call.drop_reason in ("misconfigured", "bad_request"):
+            remedy = f"Start the server with a tool parser. {_NO_TOOLS}"
+        raise ConfigError(
+            f"A first call to {job.model!r} failed with {call.drop_reason}: {call.message} {remedy}"
+        )
+    if not all(choice.token_ids for choice in call.choices):
+        raise ConfigError(f"The server gives no token ids: {REMEDIES['ids_missing']}.")
+
+
+def _post(url: str, body: Json, options: PluginOptions) -> httpx.Response:
+    """With the key that an agent would send."""
+    headers = {}
+    keys = options.serve.get("api_key"), os.getenv("ROLLFIT_API_KEY"), os.getenv("OPENAI_API_KEY")
+    if key := next(filter(None, keys), None):
+        headers["authorization"] = f"Bearer {key.strip()}"
+    try:
+        return httpx.post(url, json=body, headers=headers, timeout=_SECONDS, trust_env=False)
+    except httpx.RequestError as error:
+        raise GatewayError(
+            f"A first call through the gateway failed with {type(error).__name__}. Check that the "
+            "trainer's servers are up and awake."
+        ) from None

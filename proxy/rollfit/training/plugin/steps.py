@@ -1,0 +1,49 @@
+"""The checks and the metrics of a whole step, which a trainer may have read group by group."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rollfit.training.errors import UntrainableError, check_drop_rate
+from rollfit.training.options import BatchOptions
+from rollfit.training.plugin.player import AGENT_ERROR
+from rollfit.training.samples import Member, Samples
+from rollfit.training.samples.members import drop_counts
+
+
+def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
+    return Samples([member for part in parts for member in part.members], options)
+
+
+def check_step(step: Samples, options: BatchOptions) -> None:
+    """Raise UntrainableError if too many were dropped, or none has a token to train on.
+
+    An agent that raised by itself is no drop. A `max_drop_rate` of 1 turns both checks off.
+    """
+    members = step.members
+    counted = [member for member in members if not _crashed_by_itself(member)]
+    check_drop_rate(drop_counts(counted), len(members), options.max_drop_rate)
+    if options.max_drop_rate == 1 or any(member.trainable for member in members):
+        return
+    if all(member.reason == "equal_rewards" for member in members):
+        return  # the user's choice, and the luck of one step
+    problem = f"None of the {len(members)} rollouts has a token to train on."
+    if errors := _agent_errors(step):
+        problem += f" play raised {', '.join(sorted(errors))}: see the first of each in the log."
+    reasons = Counter(member.reason for member in members if member.reason)
+    raise UntrainableError(problem, reasons, len(members))
+
+
+def step_metrics(step: Samples, metrics: dict[str, float] | None = None) -> dict[str, float]:
+    """What a plug-in logs. `metrics` replaces the samples' own where a layout left rows out."""
+    if metrics is None:
+        metrics = step.metrics
+    return metrics | {"rollfit/agent_errors": _agent_errors(step).total()}
+
+
+def _agent_errors(step: Samples) -> Counter[str]:
+    errors = (member.rollout.metadata.get(AGENT_ERROR) for member in step.members)
+    return Counter(filter(None, errors))
+
+
+def _crashed_by_itself(member: Member) -> bool:
+    return AGENT_ERROR in member.rollout.metadata and member.reason in ("no_calls", "no_reward")

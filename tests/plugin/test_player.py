@@ -1,0 +1,258 @@
+"""What all plug-ins share, on a gateway that it starts itself."""
+
+import asyncio
+import dataclasses
+import pickle
+import subprocess
+import sys
+import threading
+
+import openai
+import pytest
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import Client, GatewayError, UntrainableError
+from rollfit.training.plugin import (
+    Job,
+    Played,
+    Player,
+    PluginOptions,
+    check_servers,
+    check_step,
+    connect,
+    joined,
+    start_from,
+    step_metrics,
+)
+from tests.support.servers import MODEL, fetch, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def ask(base_url, text="Hello.", **fields):
+    with openai.OpenAI(base_url=base_url, api_key="none", max_retries=0) as sdk:
+        messages = [{"role": "user", "content": text}]
+        return sdk.chat.completions.create(model="any", messages=messages, **fields)
+
+
+def act(base_url, task):
+    return task(base_url)
+
+
+def earning(reward):
+    return lambda base_url: ask(base_url) and reward
+
+
+def raising(error, *, calls=True):
+    def task(base_url):
+        if calls:
+            ask(base_url)
+        raise error
+
+    return task
+
+
+def options(play=act, **given):
+    return PluginOptions.load({"play": play, "failure_reward": -1, **given})
+
+
+@pytest.fixture(scope="module")
+def job(upstream):
+    caps = {"max_prompt_tokens": 128, "max_response_tokens": 8}
+    widths = {"prompt_width": 128, "response_width": 128}
+    return Job(run="a/job", model=MODEL, upstreams=(upstream,), **caps, **widths)
+
+
+@pytest.fixture(scope="module")
+def client(job, tmp_path_factory):
+    given = options(store_dir=tmp_path_factory.mktemp("stores"), serve={"truncate": "history"})
+    with connect(given, job) as client:
+        yield client
+
+
+@pytest.fixture
+def play(client, job):
+    """Plays one group, and gives what was played and its samples."""
+
+    async def group(tasks, given, step):
+        player = Player(pickle.loads(pickle.dumps(client)), given, job)
+        plays = [player.play(task, group_id="g", step=step, sampling={}) for task in tasks]
+        played = await asyncio.gather(*plays)
+        try:
+            return played, await player.samples(played)
+        finally:
+            await player.aclose()
+
+    return lambda tasks, step=0, **given: asyncio.run(group(tasks, options(**given), step))
+
+
+def test_the_gateway_has_the_trainers_caps_and_serves_only_opened_rollouts(client, job):
+    (status,) = client.status().values()
+    assert (status["max_prompt_tokens"], status["max_response_tokens"]) == (128, 8)
+    assert status["token_in"]
+    assert status["truncate"] == "history"
+    (store,) = client.stores.values()
+    assert store.parent.name == "a%2Fjob"
+    with pytest.raises(openai.PermissionDeniedError):
+        ask(client.base_url("not-opened"))
+
+
+def test_no_agent_costs_the_step(play, job, caplog):
+    tasks = [
+        earning(1),
+        raising(KeyError("sk-secret")),
+        raising(KeyError("again"), calls=False),
+        raising(SystemExit(3), calls=False),
+        raising(asyncio.CancelledError(), calls=False),
+        raising(ValueError(), calls=False),
+        earning(None),
+        earning(float("nan")),
+    ]
+
+    async def act_on_the_loop(base_url, task):
+        return task(base_url)
+
+    for agent in act, act_on_the_loop:
+        played, step = play(tasks, play=agent)
+        assert [each.reward for each in played] == [1] + [-1] * 7
+        assert [sample.reward for sample in step] == [1] + [-1] * 7
+        assert [sample.row.loss_tokens for sample in step] == [4, 4, 0, 0, 0, 0, 4, 4]
+        assert "sk-secret" not in repr([sample.rollout for sample in step])
+        check_step(step, options(batch={"max_drop_rate": 0}).batch_options(job))
+        assert step_metrics(step)["rollfit/agent_errors"] == 7
+    assert caplog.text.count("Later failures with KeyError") == 2  # once for each player
+
+
+def test_a_server_fault_leaves_the_group_although_the_agent_raised(play):
+    def failed(base_url):
+        ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})
+
+    _, step = play([earning(1), earning(0), failed])
+    assert [member.reward for member in step.members] == [1, 0, None]
+
+
+def test_a_group_may_be_all_overflows_and_a_step_may_not(play, job):
+    def overflow(base_url):
+        return ask(base_url, "word " * 300) and 0.5
+
+    _, lost = play([overflow] * 2, step=1)
+    _, good = play([earning(0), earning(1)], step=2)
+    assert [(sample.reward, sample.row.loss_tokens) for sample in lost] == [(0.5, 0)] * 2
+    usual = options().batch_options(job)
+    step = joined([lost, good], usual)
+    check_step(step, usual)
+    assert step_metrics(step)["rollfit/drop_rate"] == 0.5
+    with pytest.raises(UntrainableError, match="prompt_too_long: 2"):
+        check_step(lost, usual)
+    check_step(lost, options(batch={"max_drop_rate": 1}).batch_options(job))
+
+
+def test_a_play_that_never_calls_is_named(play, job):
+    _, step = play([raising(NameError(), calls=False)] * 2)
+    with pytest.raises(UntrainableError, match="play raised NameError"):
+        check_step(step, options().batch_options(job))
+
+
+def test_a_play_that_hangs_is_given_up_and_frees_its_place(play):
+    release = threading.Event()
+    try:
+        played, _ = play([lambda _: release.wait(), lambda _: 1], timeout=2, concurrency=1)
+    finally:
+        release.set()
+    assert [(each.reward, each.error) for each in played] == [(-1, "TimeoutError"), (1, None)]
+
+
+def test_sync_plays_run_at_once_and_each_has_its_own_task(play):
+    together = threading.Barrier(120, timeout=120)  # more than one query's worth of ids
+
+    def agent(base_url, task):
+        task["prompt"].append("mine")
+        together.wait()
+        return len(task["prompt"])
+
+    played, step = play([{"prompt": []}] * 120, play=agent)
+    assert [sample.reward for sample in step] == [1] * 120
+    assert [sample.rollout.rollout_id for sample in step] == [each.rollout_id for each in played]
+
+
+def test_the_trainer_can_cancel_a_play(client, job):
+    async def main():
+        started = asyncio.Event()
+
+        async def agent(base_url, task):
+            started.set()
+            await asyncio.Event().wait()
+
+        player = Player(client, options(agent), job)
+        playing = asyncio.create_task(player.play({}, group_id="g", step=0))
+        await started.wait()
+        playing.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await playing
+        with pytest.raises(GatewayError, match="1 of 1 rollouts"):
+            await player.samples([Played("never-opened", None, None)])
+        await player.aclose()
+
+    asyncio.run(main())
+
+
+def test_a_resumed_job_leaves_out_its_first_try_and_ends_a_pause(play, client):
+    play([earning(1)], step=40)
+    play([earning(1)], step=41)
+    client.pause()
+    start_from(client, step=41, weight_version=40)
+    played, step = play([earning(0)], step=41)
+    assert [rollout.rollout_id for rollout in client.rollouts(41)] == [played[0].rollout_id]
+    assert len(client.rollouts(40)) == 1
+    assert step.metrics["rollfit/weight_version/max"] == 40
+
+
+def test_running_gateways_are_found_and_held_to_the_trainers_caps(client, job, monkeypatch):
+    monkeypatch.setenv("ROLLFIT_ADMIN_KEY", client.admin_key)
+    given = options(gateways=list(client.urls), run="mine")
+    with connect(given, job) as found:
+        assert (type(found), found.run) == (Client, "mine")
+    with pytest.raises(ConfigError, match="--max-prompt-tokens 64 or less"):
+        connect(given, dataclasses.replace(job, max_prompt_tokens=64))
+    with pytest.raises(ConfigError, match="--max-response-tokens 8 or less"):
+        connect(options(serve={"max-response-tokens": 9}), job)
+
+
+def test_a_server_that_would_spoil_every_rollout_is_refused(client, job, upstream):
+    check_servers(client, options(), job)
+    assert fetch(f"{upstream}/fake/state")["requests"][-1]["body"]["tools"]
+    check_servers(client, options(tools=False), job)
+    assert "tools" not in fetch(f"{upstream}/fake/state")["requests"][-1]["body"]
+
+    message = '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser'
+    fetch(f"{upstream}/fake/script", [{"status": 400, "body": {"error": {"message": message}}}])
+    with pytest.raises(ConfigError, match=r"--tool-call-parser.*option tools"):
+        check_servers(client, options(), job)
+    fetch(f"{upstream}/fake/script", [{"no_ids": True}])
+    with pytest.raises(ConfigError, match="token ids"):
+        check_servers(client, options(), job)
+
+
+def test_a_gateway_that_cannot_start_says_why(job, tmp_path):
+    with pytest.raises(GatewayError, match="--no-such-flag"):
+        connect(options(store_dir=tmp_path, serve={"no_such_flag": 1}), job)
+
+
+def test_a_gateway_ends_with_its_trainer(upstream, tmp_path):
+    trainer = f"""
+import os
+from rollfit.training.plugin import Job, PluginOptions, connect
+options = PluginOptions.load(dict(play="operator:add", failure_reward=0, store_dir=r"{tmp_path}"))
+job = Job(run="r", model="m", upstreams=("{upstream}",), prompt_width=1, response_width=1)
+print(connect(options, job).urls[0], flush=True)
+os._exit(1)"""
+    ended = subprocess.run([sys.executable, "-c", trainer], capture_output=True, text=True)
+    assert ended.stdout.startswith("http://127.0.0.1:"), ended.stderr
+
+    def is_gone():
+        try:
+            fetch(f"{ended.stdout.strip()}/health")
+        except OSError:
+            return True
+
+    assert wait_for(is_gone)
