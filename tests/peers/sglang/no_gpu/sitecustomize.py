@@ -1,0 +1,43 @@
+"""Let SGLang import the GPU libraries that it names but, for text on a CPU, never calls.
+
+It starts several processes, so this is a sitecustomize. Nothing of SGLang's serving is replaced.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from unittest.mock import MagicMock
+
+ABSENT = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
+
+
+class Empty(ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return MagicMock(name=f"{self.__name__}.{name}")
+
+
+class Finder:
+    def find_spec(self, name, path=None, target=None):
+        is_absent = name in ABSENT or name.partition(".")[0] in ABSENT
+        # transformers must go on finding that there is no torchvision.
+        if is_absent and importer().startswith("sglang"):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return Empty(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+def importer():
+    frame = sys._getframe(2)
+    while "importlib" in frame.f_globals.get("__name__", ""):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
+sys.meta_path.insert(0, Finder())
