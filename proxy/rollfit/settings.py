@@ -30,15 +30,18 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="ROLLFIT_", env_ignore_empty=True, frozen=True)
 
     upstream: Annotated[list[str], NoDecode] = Field(
-        ["http://127.0.0.1:8000"], min_length=1, description="vLLM's URL; repeat it for replicas"
+        ["http://127.0.0.1:8000"], min_length=1, description="the server's URL; repeat for replicas"
+    )
+    engine: Literal["auto", "vllm", "sglang"] = Field(
+        "auto", description="what the server is, where a router in front hides that"
     )
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8100, ge=0, le=65535, description="port to listen on")
 
     tokenizer: str | None = _text("hub id or folder (default: the server's model)")
-    chat_template: Path | None = _text("the file that vLLM got as --chat-template")
+    chat_template: Path | None = _text("the file that the server got as --chat-template")
     chat_template_kwargs: Annotated[dict[str, Any] | None, NoDecode] = _text(
-        "the JSON that vLLM got as --default-chat-template-kwargs"
+        "the JSON that the server got as --default-chat-template-kwargs"
     )
     chat_template_content_format: Literal["auto", "string", "openai"] = Field(
         "auto", description="as given to vLLM"
@@ -113,8 +116,8 @@ class Settings(BaseSettings):
                 problem = f"{source} {problem}"
             raise ConfigError(f"{problem}.") from None
 
-    def budget(self, stated_window: int | None) -> Budget:
-        """The limits of a call to a model whose server states this window."""
+    def budget(self, stated_window: int | None, longest_prompt: int | None = None) -> Budget:
+        """The limits of a call to a model whose server states these."""
         window = min(filter(None, (stated_window, self.max_model_len)), default=None)
         min_reply = self.min_response_tokens
         if min_reply is None or (window and min_reply >= window):
@@ -127,6 +130,7 @@ class Settings(BaseSettings):
             self.max_observation_tokens,
             user_observations=self.user_observations,
             compact=self.on_overflow == "compact",
+            longest_prompt=longest_prompt,
         )
 
     @property

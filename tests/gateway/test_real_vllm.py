@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from rollfit.engines.vllm import errors
+from rollfit.engines import errors
 from tests.support.clients import CHAT, Agent, events, padded
 from tests.support.servers import MODEL, WINDOW, fetch, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w

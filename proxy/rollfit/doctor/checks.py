@@ -25,19 +25,21 @@ def examine(
         return
     found = f"{window} tokens for {model.name!r}"
     if model.server_version:
-        found += f" on vLLM {model.server_version}"
+        found += f" on {model.wording.title} {model.server_version}"
     yield name, Finding("ok", f"{found}.")
-    for finding in setup.profile(status, window, trainer):
+    for shortcoming in model.shortcomings:
+        yield "server", Finding("warn", shortcoming.message, shortcoming.remedy)
+    for finding in setup.profile(status, window, trainer, model.wording):
         yield "profile", finding
-    probes = Probes(session, model.name, window)
+    probes = Probes(session, model.name, window, model.wording)
     sampler = Sampler(session, model.name)
     checks: dict[str, Callable[[], Finding]] = {
         "counts": lambda: probes.counts(tools),
         "ids, plain": lambda: probes.ids(stream=False),
         "ids, streamed": lambda: probes.ids(stream=True),
         "overflow": probes.overflow,
-        "logprobs": lambda: sampling.logprobs(sampler, status),
-        "defaults": lambda: sampling.defaults(sampler, status),
+        "logprobs": lambda: sampling.logprobs(sampler, status, model.wording),
+        "defaults": lambda: sampling.defaults(sampler, status, model.wording),
     }
     for name, check in checks.items():
         try:

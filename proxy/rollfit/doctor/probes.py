@@ -7,6 +7,7 @@ from rollfit.core.record import Call
 from rollfit.core.wire import Json
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.session import Session
+from rollfit.engines.base import Wording
 
 _TASK = {"role": "user", "content": "What is 17 + 25?"}
 _TOOL = {
@@ -27,16 +28,19 @@ _EXCHANGE = [
 ]
 
 _TOKENIZER = "Give `rollfit serve` the server's --tokenizer and --chat-template."
-_IDS = "Use vLLM 0.13 or later, and let anything between it and rollfit pass ids and logprobs on."
-# By drop reason.
+_IDS = (
+    "Use {title} {whole_ids_since} or later, and let anything between it and rollfit pass ids and "
+    "logprobs on."
+)
+# By drop reason. The fields in braces are those of the engine's Wording.
 _REMEDIES: dict[str | None, str] = {
-    "misconfigured": "Start vLLM with the flags that it names. If agents use no tools, "
+    "misconfigured": "Start {title} with the flags that it names. If agents use no tools, "
     "pass --no-tools.",
     "prompt_too_long": "Even this short prompt is over the budget: raise the prompt cap or window.",
-    "bad_request": "Give vLLM a --chat-template that accepts this conversation.",
+    "bad_request": "Give {title} a --chat-template that accepts this conversation.",
     "bad_output": _IDS,
-    "aborted": "Wait for the weight update to end, or resume vLLM.",
-    "timeout": "See whether vLLM is paused, asleep or busy, or raise `rollfit serve --timeout`.",
+    "aborted": "Wait for the weight update to end, or resume {title}.",
+    "timeout": "See whether {title} is paused, asleep or busy, or raise `rollfit serve --timeout`.",
     "gateway_full": "Wait for other calls to end, or raise `rollfit serve --max-in-flight`.",
     "gateway_fault": "The fault is rollfit's own: read its log for the cause, and report it.",
 }
@@ -47,6 +51,7 @@ class Probes:
     session: Session
     model: str
     window: int
+    wording: Wording
 
     def counts(self, tools: bool) -> Finding:
         messages: list[Any] = [_TASK]
@@ -69,7 +74,8 @@ class Probes:
     def ids(self, stream: bool) -> Finding:
         call = self._served([_TASK], stream=stream)
         if missing := _missing_ids(call):
-            return Finding("FAIL", f"The record has no {' and no '.join(missing)}.", _IDS)
+            message = f"The record has no {' and no '.join(missing)}."
+            return Finding("FAIL", message, self._worded(_IDS))
         prompt_ids = len(call.prompt_token_ids or ())
         recorded = f"{prompt_ids} prompt ids and {call.reply_tokens} reply ids"
         return Finding("ok", f"{recorded} are recorded, with logprobs.")
@@ -80,7 +86,7 @@ class Probes:
         call = self.session.chat(self._body([system, _TASK]))
         asked = f"{call.prompt_tokens_original or 'Too many'} tokens in a window of {self.window}"
         if call.drop_reason != "prompt_too_long":
-            _require_served(call)
+            self._require_served(call)
             remedy = "Stop the upstream from cutting prompts itself, or correct --max-model-len."
             return Finding("FAIL", f"{asked} were served.", remedy)
         if not call.placeholder:
@@ -95,8 +101,18 @@ class Probes:
 
     def _served(self, messages: list[Any], **fields: Any) -> Call:
         call = self.session.chat(self._body(messages, **fields))
-        _require_served(call)
+        self._require_served(call)
         return call
+
+    def _require_served(self, call: Call) -> None:
+        if call.is_drop:
+            raise FailedCheckError(
+                f"The call was dropped as {call.drop_reason}: {(call.message or '')[:300]}",
+                self._worded(_REMEDIES.get(call.drop_reason, "Read {title}'s log for the cause.")),
+            )
+
+    def _worded(self, remedy: str) -> str:
+        return remedy.format_map(self.wording._asdict())
 
 
 def _missing_ids(call: Call) -> list[str]:
@@ -108,11 +124,3 @@ def _missing_ids(call: Call) -> list[str]:
     if not call.choices or not all(choice.logprobs for choice in call.choices):
         missing.append("logprobs")
     return missing
-
-
-def _require_served(call: Call) -> None:
-    if call.is_drop:
-        raise FailedCheckError(
-            f"The call was dropped as {call.drop_reason}: {(call.message or '')[:300]}",
-            _REMEDIES.get(call.drop_reason, "Read vLLM's log for the cause."),
-        )

@@ -13,40 +13,40 @@ from rollfit.doctor.finding import Finding
 from rollfit.doctor.model_file import stated_defaults
 from rollfit.doctor.sampler import CannotMeasureError, Sampler
 from rollfit.doctor.session import Status
+from rollfit.engines.base import Wording
 
-_PROCESSED = "Start vLLM with --logprobs-mode processed_logprobs"
-_NO_DEFAULTS = "Start vLLM with --generation-config vllm"
 _PIN = """`rollfit serve --sampling '{"temperature": 1}'`"""
 _HARM = "The trainer's importance ratios would be wrong, and its gradient can vanish with no error."
 
 
-def logprobs(sampler: Sampler, status: Status) -> Finding:
+def logprobs(sampler: Sampler, status: Status, wording: Wording) -> Finding:
+    remedy = wording.for_processed_logprobs
     try:
         kind = sampler.logprobs()
     except CannotMeasureError as error:
         message = f"Whether they are raw or processed is not known. {error}"
-        return Finding("warn", message, f"{_PROCESSED}, unless it has that already.")
+        return Finding("warn", message, f"{remedy}, unless it has that already.")
     if kind == "logits":
-        return Finding("warn", f"Some are above 0, so they are logits. {_HARM}", f"{_PROCESSED}.")
+        return Finding("warn", f"Some are above 0, so they are logits. {_HARM}", f"{remedy}.")
     if kind == "raw":
-        return _raw(status)
-    return _processed(status)
+        return _raw(status, remedy)
+    return _processed(status, wording)
 
 
-def _raw(status: Status) -> Finding:
+def _raw(status: Status, remedy: str) -> Finding:
     raw = "Raw: they ignore a call's sampling"
     pin = _pin(status)
     if pin is None:
         message = f"{raw}, so they are wrong whenever it is not neutral."
-        return Finding("warn", message, f"{_PROCESSED}, or {_how_to_pin(status)}.")
+        return Finding("warn", message, f"{remedy}, or {_how_to_pin(status)}.")
     if bent := _not_neutral(pin):
         message = f"{raw}, and the gateway pins {_listed(bent)}. {_HARM}"
-        return Finding("warn", message, f"{_PROCESSED}, or {_how_to_pin(status)}.")
+        return Finding("warn", message, f"{remedy}, or {_how_to_pin(status)}.")
     return Finding("ok", f"{raw}, which is right for the gateway's neutral pin.")
 
 
-def _processed(status: Status) -> Finding:
-    processed = "Processed: they follow a call's sampling"
+def _processed(status: Status, wording: Wording) -> Finding:
+    processed = f"Processed: they follow {wording.processed_logprobs_follow}"
     pin = _pin(status)
     if pin is None:
         return Finding("ok", f"{processed}, which must be the trainer's.")
@@ -61,7 +61,7 @@ def _processed(status: Status) -> Finding:
     return Finding("ok", f"{processed}. {advice}")
 
 
-def defaults(sampler: Sampler, status: Status) -> Finding:
+def defaults(sampler: Sampler, status: Status, wording: Wording) -> Finding:
     try:
         measured = sampler.defaults()
     except CannotMeasureError as error:
@@ -73,21 +73,22 @@ def defaults(sampler: Sampler, status: Status) -> Finding:
             return Finding("ok", f"Neutral: {evidence}.")
         found = f"Not neutral: {evidence}."
         harm = _HARM
-    found += f" {_as_stated(sampler.base_model())}"
+    found += f" {_as_stated(sampler.base_model(), wording.title)}"
     if _pin(status) is not None:
         return Finding("ok", f"{found} The gateway's pin keeps defaults from training calls.")
     message = f"{found} Defaults fill the fields that an agent leaves out. {harm}"
-    return Finding("warn", message, f"{_NO_DEFAULTS}, or {_how_to_pin(status)}.")
+    remedy = f"Start {wording.title} with {wording.no_defaults_flag}"
+    return Finding("warn", message, f"{remedy}, or {_how_to_pin(status)}.")
 
 
-def _as_stated(model: str) -> str:
-    """The file names the values and proves nothing, since vLLM's flags override it."""
+def _as_stated(model: str, server: str) -> str:
+    """The file names the values and proves nothing, since the server's flags override it."""
     stated = stated_defaults(model)
     if stated is None:
         return "The model's generation_config.json cannot be read on this machine."
     if bent := _not_neutral(stated):
         return f"The model's generation_config.json has {_listed(bent)}."
-    return "The model's generation_config.json is neutral, but vLLM's flags can override it."
+    return f"The model's generation_config.json is neutral, but {server}'s flags can override it."
 
 
 def _pin(status: Status) -> Json | None:

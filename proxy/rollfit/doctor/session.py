@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
+from rollfit import engines
 from rollfit.core.record import Call
 from rollfit.core.wire import Json
 from rollfit.doctor.finding import FailedCheckError
+from rollfit.engines.base import Wording
 
 T = TypeVar("T")
 _RUN = "rollfit-doctor"
@@ -21,10 +23,21 @@ class UpstreamStatus(msgspec.Struct):
     up: bool
 
 
+class Shortcoming(msgspec.Struct):
+    message: str
+    remedy: str
+
+
 class ModelStatus(msgspec.Struct):
     name: str
     window: int | None
     server_version: str | None
+    engine: str = "vllm"
+    shortcomings: list[Shortcoming] = []
+
+    @property
+    def wording(self) -> Wording:
+        return engines.named(self.engine).wording
 
 
 class Status(msgspec.Struct):
@@ -79,7 +92,7 @@ class Session:
         if reply.status_code in (401, 403):
             raise FailedCheckError(
                 f"The call was refused with status {reply.status_code}.",
-                "Pass --api-key the key that agents use. If vLLM has a key of its own, "
+                "Pass --api-key the key that agents use. If the server has a key of its own, "
                 "give it to `rollfit serve --upstream-key`.",
             )
         # Without `values=all`, an older reason would stand in for one that has its own remedy.
@@ -135,7 +148,7 @@ class Session:
         except msgspec.DecodeError:
             raise FailedCheckError(
                 f"{path} did not answer as rollfit does (status {reply.status_code}).",
-                "Point --url at rollfit, not at vLLM. If it does, read rollfit's log.",
+                "Point --url at rollfit, not at the server. If it does, read rollfit's log.",
             ) from None
 
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
@@ -144,7 +157,7 @@ class Session:
         except httpx.ReadTimeout:
             raise FailedCheckError(
                 f"{path} did not answer within {self._http.timeout.read:g} s.",
-                "See whether vLLM is paused, asleep or busy, or raise --timeout.",
+                "See whether the server is paused, asleep or busy, or raise --timeout.",
             ) from None
         except httpx.HTTPError as error:
             raise FailedCheckError(

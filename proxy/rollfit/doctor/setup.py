@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rollfit.core.profiles import PROFILES, Profile, ProfileName
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.session import ModelStatus, Status
+from rollfit.engines.base import Wording
 
 
 class Trainer(NamedTuple):
@@ -35,7 +36,7 @@ def upstream(status: Status) -> Finding:
         return Finding("ok", f"{total} of {total} up.")
     error = FailedCheckError(
         f"{len(down)} of {total} down: {', '.join(down) or 'none is set'}.",
-        "Start vLLM or wait for it to load, or correct `rollfit serve --upstream`.",
+        "Start the server or wait for it to load, or correct `rollfit serve --upstream`.",
     )
     if len(down) == total:
         raise error
@@ -53,13 +54,13 @@ def choose_model(status: Status, name: str | None) -> tuple[ModelStatus, int]:
     if not models or not models[0].window:
         raise FailedCheckError(
             "The upstream has not told rollfit its window.",
-            "If vLLM has a key, give `rollfit serve` --upstream-key. If the upstream is not vLLM "
-            "itself, give it --max-model-len and --tokenizer.",
+            "If the server has a key, give `rollfit serve` --upstream-key. If the upstream is "
+            "not vLLM or SGLang itself, give it --max-model-len and --tokenizer.",
         )
     return models[0], models[0].window
 
 
-def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
+def profile(status: Status, window: int, trainer: Trainer, wording: Wording) -> list[Finding]:
     name = status.trainer
     if name == "auto":
         name = trainer.profile or "generic"
@@ -82,7 +83,8 @@ def profile(status: Status, window: int, trainer: Trainer) -> list[Finding]:
             Finding(
                 "warn",
                 f"The caps add up to {total}, so the window of {window} cuts first.",
-                f"Start vLLM with --max-model-len {total}, or lower the trainer's limits.",
+                f"Start {wording.title} with {wording.window_flag} {total}, "
+                "or lower the trainer's limits.",
             )
         )
     if findings:

@@ -1,4 +1,7 @@
-"""What servers speak. Each kind has a folder, and nothing outside it knows that kind's habits."""
+"""What servers speak. Each kind has a folder, and nothing outside it knows that kind's habits.
+
+The modules beside this one hold what several kinds do alike.
+"""
 
 from rollfit.engines.base import Engine
 from rollfit.engines.vllm.engine import Vllm
@@ -7,11 +10,18 @@ from rollfit.engines.vllm.engine import Vllm
 ENGINES: tuple[type[Engine], ...] = (Vllm,)
 
 
-def kind_of(listing: bytes) -> type[Engine]:
-    """The engine that gave this answer to GET /v1/models."""
+def kind_of(listing: bytes, choice: str = "auto") -> type[Engine]:
+    """The engine that the user chose, else the one that gave this answer to GET /v1/models."""
+    if choice != "auto":
+        return named(choice)
     return next(kind for kind in ENGINES if kind.recognises(listing))
 
 
-def undiscovered() -> Engine:
+def named(name: str) -> type[Engine]:
+    """`auto`, and any other name that is not an engine's, gives vLLM."""
+    return next((kind for kind in ENGINES if kind.name == name), Vllm)
+
+
+def undiscovered(choice: str = "auto") -> Engine:
     """What upstream is taken for until it has answered."""
-    return Vllm()
+    return named(choice)()

@@ -6,7 +6,7 @@ template. Two that are equal behave alike.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import ClassVar, NamedTuple, Self
 
 from msgspec import Raw
@@ -22,6 +22,8 @@ from rollfit.prompts.options import PromptOptions
 
 # GET a path of the server. Gives the body of a 200, else None.
 Get = Callable[[str], Awaitable[bytes | None]]
+# Takes what has come of one reply, which is its body or its next events, and gives what is ready.
+Reshape = Callable[[list[bytes]], list[bytes]]
 
 
 class Card(NamedTuple):
@@ -31,6 +33,26 @@ class Card(NamedTuple):
     window: int | None = None
     base_model: str | None = None  # what was loaded: the same for its aliases and its adapters
     is_adapter: bool = False
+    longest_prompt: int | None = None  # where the server takes less than the window allows
+    called_as: str | None = None  # where a call must give another name than the listed one
+
+
+class Wording(NamedTuple):
+    """An engine as its users know it, for the messages that tell them what to do."""
+
+    title: str
+    window_flag: str
+    whole_ids_since: str  # the first release that gives all ids, plain and streamed
+    no_defaults_flag: str  # with it, the model's own file fills no sampling field
+    for_processed_logprobs: str  # a remedy, with no full stop
+    processed_logprobs_follow: str
+
+
+class Shortcoming(NamedTuple):
+    """What a server cannot do as it was started, said before it costs a run."""
+
+    message: str
+    remedy: str
 
 
 class Post(NamedTuple):
@@ -46,6 +68,8 @@ class CannotCountError(RollfitError):
 
 
 class Engine(ABC):
+    name: ClassVar[str]  # as --engine gives it
+    wording: ClassVar[Wording]
     # What this engine's users put in `extra_body`. The translated APIs pass these fields on.
     own_fields: ClassVar[tuple[str, ...]]
     # Every field that changes how a token is drawn. These are recorded, and a pin replaces them.
@@ -70,6 +94,22 @@ class Engine(ABC):
     @abstractmethod
     async def discover(cls, cards: Mapping[str, Card], get: Get) -> Self:
         """Ask the server whatever else decides how it behaves."""
+
+    @property
+    def is_discovered(self) -> bool:
+        """False if the server has yet to answer something, and should be asked again."""
+        return True
+
+    def completed(self, card: Card) -> Card:
+        """The card, with what only `discover` could find out."""
+        return card
+
+    def answers_as(self, name: str, listed: Collection[str]) -> str:
+        """The listed model that answers to a name which is not listed, or else that name."""
+        return name
+
+    def shortcomings(self) -> list[Shortcoming]:
+        return []
 
     # Counting
 
@@ -103,6 +143,10 @@ class Engine(ABC):
 
     # Calls
 
+    def in_own_words(self, body: Json) -> Json:
+        """A chat that rollfit wrote from another API's request, as this server reads it."""
+        return body
+
     @abstractmethod
     def salted(self, body: Json, salt: str) -> Json:
         """A body that shares no cached prefix with a call of another salt."""
@@ -112,6 +156,18 @@ class Engine(ABC):
         self, request: ModelRequest, base_path: str, headers: Mapping[str, str], call_id: str
     ) -> Post:
         """The call, asking for token ids, logprobs and usage. `base_path` is usually /v1."""
+
+    def can_stream(self, request: ModelRequest) -> bool:
+        """If not, `encode` asks for a plain reply, and `reshaper` makes the events of it."""
+        return True
+
+    def reshaper(self, request: ModelRequest) -> Reshape:
+        """For one send. It puts ids where agents and tracers look for them, and never raises."""
+        return list
+
+    def with_own_fields(self, request: ModelRequest, placeholder: list[Chunk]) -> list[Chunk]:
+        """A placeholder, with its ids also in any other place that the request asked for."""
+        return placeholder
 
     @abstractmethod
     def decode(self, data: bytes) -> Chunk | None:

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from rollfit.core.reply import NULL, Logprob, Passage, ToolCall, Usage
-from rollfit.core.wire import dumps, whole_number
+from rollfit.core.reply import NULL, Chunk, Generation, Logprob, Passage, Reply, ToolCall, Usage
+from rollfit.core.request import ModelRequest
+from rollfit.core.wire import dumps, is_true, whole_number
 
 T = TypeVar("T")
 
@@ -51,6 +53,8 @@ class WireChoice(Struct, gc=False):
     text: str | None = None
     logprobs: WireLogprobs | None = None
     finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: Raw = NULL
 
 
 class WireUsage(Struct, gc=False):
@@ -58,6 +62,60 @@ class WireUsage(Struct, gc=False):
     completion_tokens: int | None = None
     prompt_tokens_details: Any = None
     completion_tokens_details: Any = None
+    reasoning_tokens: Any = None  # where a server has no details
+
+
+class WireChunk(Struct, gc=False):
+    """An engine adds its choices in a subclass."""
+
+    id: str | None = None
+    model: Any = None
+    created: Any = None
+    usage: WireUsage | None = None
+    prompt_token_ids: Raw = NULL
+    rollfit: Any = None  # of a placeholder, if upstream is another rollfit
+    error: Any = None
+
+
+def chunk(wire: WireChunk, data: bytes, generations: list[Generation]) -> Chunk:
+    return Chunk(
+        data,
+        generations,
+        wire.id,
+        wire.model,
+        wire.created,
+        usage(wire.usage),
+        id_array(wire.prompt_token_ids),
+        wire.rollfit if isinstance(wire.rollfit, dict) else None,
+    )
+
+
+def generation(
+    choice: WireChoice, token_ids: list[int] | None, stop: str | int | None
+) -> Generation:
+    return Generation(
+        choice.index,
+        passages(choice),
+        tool_calls(choice),
+        token_ids,
+        logprobs(choice),
+        choice.finish_reason,
+        stop,
+        id_array(choice.prompt_token_ids),
+    )
+
+
+def without_echo(request: ModelRequest, reply: Reply) -> Sequence[Generation]:
+    """An echoed prompt has logprobs too, ahead of the reply's."""
+    if request.form != "completions" or not is_true(request.body.get("echo")):
+        return reply.generations
+    generations = []
+    for each in reply.generations:
+        echoed = reply.usage.prompt_tokens or 1
+        if each.token_ids is not None:
+            echoed = max(0, len(each.logprobs) - len(each.token_ids))
+        generations.append(replace(each, logprobs=each.logprobs[echoed:]))
+    return generations
 
 
 def decode_leniently(decode: Callable[[bytes], T], data: bytes) -> tuple[T, bytes]:
@@ -124,11 +182,12 @@ def logprobs(choice: WireChoice) -> Sequence[Logprob]:
 def usage(stated: WireUsage | None) -> Usage | None:
     if stated is None:
         return None
+    reasoning_tokens = _detail(stated.completion_tokens_details, "reasoning_tokens")
     return Usage(
         prompt_tokens=stated.prompt_tokens,
         reply_tokens=stated.completion_tokens,
         cached_tokens=_detail(stated.prompt_tokens_details, "cached_tokens"),
-        reasoning_tokens=_detail(stated.completion_tokens_details, "reasoning_tokens"),
+        reasoning_tokens=reasoning_tokens or whole_number(stated.reasoning_tokens) or 0,
     )
 
 

@@ -23,14 +23,14 @@ class Budget:
     observation_cap: int | None = None
     user_observations: bool = False  # with no tool messages, that cap applies to user messages
     compact: bool = False  # the agent shortens its own history, once it is refused
+    longest_prompt: int | None = None  # the server's own limit, where the window is not all
 
     def prompt_limit(self, reply: int) -> int | None:
         """The longest prompt that leaves room for `reply` tokens. None: nothing limits it."""
-        if self.window is None:
-            return self.prompt_cap or None
-        if self.prompt_cap:
-            return min(self.prompt_cap, self.window - reply)
-        return self.window - reply
+        limits = [limit for limit in (self.prompt_cap, self.longest_prompt) if limit]
+        if self.window is not None:
+            limits.append(self.window - reply)
+        return min(limits, default=None)
 
     @property
     def high_mark(self) -> int | None:

@@ -23,6 +23,8 @@ async def translate(arrival: Arrival, received: Received, engine: Engine) -> Ask
     api = arrival.api
     document = received.document
     body, notes = await in_thread_if_heavy(received.size, api.read, document, engine.own_fields)
+    if body is not document:
+        body = engine.in_own_words(body)
     if arrival.pin is not None:
         body = sampling.pinned(body, arrival.pin, engine.sampling_fields)
     model_request = ModelRequest(api.form, body, received.is_strict_json)

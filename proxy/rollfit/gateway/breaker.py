@@ -11,12 +11,12 @@ _WATCHED = 512  # rollouts
 _FEWEST_JUDGED = 128
 
 _REMEDIES: dict[Loss, str] = {
-    "prompt_too_long": "raise vLLM's --max-model-len and rollfit's --max-prompt-tokens, "
+    "prompt_too_long": "raise the server's window and rollfit's --max-prompt-tokens, "
     "allow cuts with --truncate all, or shorten the system prompt and tool schemas",
-    "task_cut": "raise vLLM's --max-model-len and rollfit's --max-prompt-tokens, "
+    "task_cut": "raise the server's window and rollfit's --max-prompt-tokens, "
     "or filter overlong tasks out of the data",
     "bad_request": "fix the agent's requests; --on-bad-request error shows it each cause",
-    "misconfigured": "restart vLLM with the flag that the calls' messages name",
+    "misconfigured": "restart the server with the flag that the calls' messages name",
 }
 
 

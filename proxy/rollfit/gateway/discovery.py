@@ -19,7 +19,7 @@ class Listing(NamedTuple):
 
 
 async def list_models(
-    upstream: Upstream, headers: Mapping[str, str]
+    upstream: Upstream, headers: Mapping[str, str], engine: str
 ) -> tuple[Listing | None, bool]:
     """The listing, if any replica gave one, and whether a key is what it takes to get one."""
     replicas = upstream.replicas.all
@@ -27,7 +27,7 @@ async def list_models(
     listings = []
     for replica, answer in zip(replicas, answers, strict=True):
         if answer and answer.status == 200:
-            kind = engines.kind_of(answer.data)
+            kind = engines.kind_of(answer.data, engine)
             if (cards := kind.cards(answer.data)) is not None:
                 listings.append(Listing(cards, replica, kind))
     if not listings:

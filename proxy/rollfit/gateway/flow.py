@@ -212,6 +212,7 @@ class Flow:
             await self._fail(drop, decision.error, self._fragment)
             return
         chunks = placeholder_for(asked, model, drop).chunks()
+        chunks = model.engine.with_own_fields(asked.request, chunks)
         self._outbox.start_reply(asked)
         for chunk in chunks:
             self._outbox.hold(chunk)

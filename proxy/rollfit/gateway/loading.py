@@ -64,5 +64,5 @@ def _read_template(settings: Settings) -> str | None:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise ConfigError(
             f"cannot read {settings.chat_template}: {cause}. Give --chat-template the Jinja file "
-            "that vLLM was started with."
+            "that the server was started with."
         ) from None

@@ -39,7 +39,8 @@ class Model:
 
     def budget_for(self, mode: Mode) -> Budget:
         if mode == "judge":  # no trainer reads its tokens, so no trainer's cap applies
-            return Budget(self.budget.window, self.budget.min_reply)
+            own = self.budget
+            return Budget(own.window, own.min_reply, longest_prompt=own.longest_prompt)
         return self.budget
 
     @property
@@ -94,7 +95,7 @@ class Models:
         self._key: dict[str, str] = {}
         if settings.upstream_key:
             self._key["authorization"] = f"Bearer {settings.upstream_key.get_secret_value()}"
-        self.engine = engines.undiscovered()
+        self.engine = engines.undiscovered(settings.engine)
         self._cards: dict[str, Card] = {}
         self._listed: dict[str, Model] = {}
         self._unlisted: Model | None = None
@@ -119,7 +120,7 @@ class Models:
 
     def not_ready(self) -> str | None:
         if not any(replica.up for replica in self._upstream.replicas.all):
-            return "no upstream answers: start vLLM, or check --upstream"
+            return "no upstream answers: start the server, or check --upstream"
         if self._unauthorized and not self.known:
             return "upstream wants a key to list its models: set --upstream-key"
         if not self.known or any(model.budget.window is None for model in self.known):
@@ -150,7 +151,7 @@ class Models:
         named = self._listed.get(name or "")
         if named is None:
             return True
-        own = self._listed.get(opened)
+        own = self._find(opened)
         if own is None or named.card.is_adapter:
             return False
         return named.card.base_model == own.card.base_model
@@ -202,13 +203,17 @@ class Models:
     def _find(self, name: str | None) -> Model | None:
         if name is None:
             return next(iter(self._listed.values()), None)
+        if name not in self._listed:
+            name = self.engine.answers_as(name, self._listed)
         return self._listed.get(name)
 
     async def _refresh(self, key: dict[str, str]) -> None:
-        listing, self._unauthorized = await discovery.list_models(self._upstream, key)
+        choice = self._settings.engine
+        listing, self._unauthorized = await discovery.list_models(self._upstream, key, choice)
         if listing:
             self._key = key
-            if listing.cards != self._cards or self._may_have_restarted:
+            is_known = self.engine.is_discovered and isinstance(self.engine, listing.kind)
+            if listing.cards != self._cards or self._may_have_restarted or not is_known:
                 engine = await discovery.find_engine(self._upstream, listing, key)
                 self._adopt(listing.cards, engine)
         self._may_have_restarted = listing is None
@@ -225,6 +230,8 @@ class Models:
             }
         self._cards = cards
         self.engine = engine
+        for message, remedy in engine.shortcomings():
+            self._warnings.once(message, f"{message} {remedy}")
         self._listed = {
             name: unchanged.get(name) or self._build(name, card) for name, card in cards.items()
         }
@@ -234,7 +241,8 @@ class Models:
         self._tokenizers.keep_only({model.loading for model in models if model})
 
     def _build(self, label: str, card: Card) -> Model:
-        budget = self._settings.budget(card.window)
+        card = self.engine.completed(card)
+        budget = self._settings.budget(card.window, card.longest_prompt)
         loading = None
         if source := self._settings.tokenizer or card.tokenizer:
             loading = self._tokenizers.load(source, self.engine)

@@ -22,11 +22,12 @@ def _why_not_served(budget: Budget, mode: Mode) -> str:
         return ". Set --max-model-len, so that it can be cut."
     if budget.compact:
         return f", and under --on-overflow compact the agent shortens any over {budget.high_mark}."
-    flag = "--max-prompt-tokens" if limit == budget.prompt_cap else "--max-model-len"
+    bound = "--max-prompt-tokens" if limit == budget.prompt_cap else "the window"
     obstacle = "no cut that --truncate allows makes it fit"
     if mode == "judge":
         obstacle = "a judge's prompt is never cut"
-    return f", at most {limit} can be served, and {obstacle}. Raise {flag}, or shorten the prompt."
+    remedy = f"Raise {bound}, or shorten the prompt."
+    return f", at most {limit} can be served, and {obstacle}. {remedy}"
 
 
 def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str) -> HttpError:
@@ -47,9 +48,11 @@ def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str)
 def _limit_that_binds(tokens: int, window: int, budget: Budget) -> int:
     """An agent compacts to the length that it is told, so that must be below the prompt's."""
     if tokens >= window:
-        return window
+        return min(window, budget.longest_prompt or window)
     if budget.prompt_cap and tokens > budget.prompt_cap:
         return budget.prompt_cap
     if budget.compact and tokens > window - budget.min_reply:
-        return window - budget.min_reply
+        return budget.high_mark or window
+    if budget.longest_prompt and tokens > budget.longest_prompt:
+        return budget.longest_prompt
     return window

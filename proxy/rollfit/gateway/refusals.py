@@ -27,7 +27,7 @@ _LOOP_REMEDIES = {
     "prompt_too_long": "Tell the agent the model's context length, so that it compacts in time "
     "(`model_info` in Terminus-2), or let rollfit cut with --truncate all",
     "bad_request": "Fix the request that upstream refuses",
-    "misconfigured": "Start vLLM with the flag that its error names",
+    "misconfigured": "Start the server with the flag that its error names",
 }
 _LOOPING = (
     f"This rollout has had its {MOST_PLACEHOLDERS} placeholders. End it when a reply's id "

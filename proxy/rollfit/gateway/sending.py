@@ -40,7 +40,10 @@ class Sending:
         body = prepared.fit.body
         if self._weights.cache_salt:
             body = self._engine.salted(body, self._weights.cache_salt)
+        if prepared.model.card.called_as:
+            body = body | {"model": prepared.model.card.called_as}
         self._request = asked.request.with_body(body)
+        self._reshape = self._engine.reshaper(self._request)
 
         avoided = resends.unreachable_replicas(progress.sends, gate.pauses)
         replica = resends.replica_to_keep(progress.sends)
@@ -121,13 +124,15 @@ class Sending:
 
     async def _read(self, response: Response) -> None:
         self._replica.replied(response.status)
-        if response.status == 200 and self._request.stream:
+        is_stream = self._request.stream and self._engine.can_stream(self._request)
+        if response.status == 200 and is_stream:
             await self._read_stream(response)
             return
         answer = await response.read()
         if answer.status != 200:
             raise self._refused(answer.status, answer.data, answer.retry_after)
-        self._outbox.hold(self._decode(answer.data))
+        for data in self._reshape([answer.data]):
+            self._outbox.hold(self._decode(data))
 
     async def _read_stream(self, response: Response) -> None:
         gatherer, outbox = self._gatherer, self._outbox
@@ -136,7 +141,7 @@ class Sending:
         is_done = False
         async for piece in response.pieces():
             try:
-                for data in parser.feed(piece):
+                for data in self._reshape(parser.feed(piece)):
                     is_done = is_done or data.strip() == sse.DONE
                     if is_done:
                         continue

@@ -117,7 +117,7 @@ class Gateway:
         finally:
             self.in_flight -= 1
             if span and flow.record:
-                span.end(flow.record)
+                span.end(flow.record, self.models.engine.name)
 
     async def count(self, arrival: Arrival, data: bytes) -> int:
         """The exact size of a prompt as asked. It is no call, so it has no record."""

@@ -131,7 +131,7 @@ def _caps(summary: Summary) -> Table:
     notes = []
     if caps.over_budget:
         rows.append(["--max-prompt-tokens", budget.prompt_cap, caps.prompt_cap])
-        rows.append(["vLLM's --max-model-len", budget.window, caps.window])
+        rows.append(["The server's window", budget.window, caps.window])
         notes.append(
             f"From the {caps.over_budget:,} prompts that were truncated or dropped for their "
             f"length, with up to {MIN_REPLY} tokens of the window for the reply. A rollout that a "

@@ -87,7 +87,9 @@ async def status(gateway: Admin) -> Response:
             "name": model.label,
             "window": model.budget.window,
             "counted_by": model.counted_by,
+            "engine": model.engine.name,
             "server_version": model.engine.version,
+            "shortcomings": [each._asdict() for each in model.engine.shortcomings()],
         }
         for model in gateway.models.known
     ]

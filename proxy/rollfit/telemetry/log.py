@@ -11,6 +11,7 @@ logger = logging.getLogger("rollfit")
 SUMMARY_SECONDS = 60
 _MOST_KINDS = 256
 
+_FOR_IDS = "Use vLLM 0.10.2 or SGLang 0.5.17, or later, with no gateway between that strips them."
 _NOTES: dict[Note, str] = {
     "first_turn_too_long": "The first turn is too long: {tokens} tokens before any history, "
     "against {limit}. The fault is in the data or the agent: filter such tasks out, or shorten "
@@ -20,9 +21,9 @@ _NOTES: dict[Note, str] = {
     "repeated_prompt": "Two turns were cut to the same prompt, and Agent Lightning 1.0 keeps only "
     "the last of them. Raise the window or the prompt cap, or stop an agent that repeats itself.",
     "prompt_ids_missing": "A reply had no prompt token ids, so its record cannot be trained on. "
-    "Use vLLM 0.10.2 or later, with no gateway between that strips them.",
+    + _FOR_IDS,
     "reply_ids_missing": "A reply had no token ids, so its record cannot be trained on. "
-    "Use vLLM 0.10.2 or later, with no gateway between that strips them.",
+    + _FOR_IDS,
 }
 _TASK_CUT = (
     "The task itself was cut, so its rollout is graded on a task that the model never saw whole, "

@@ -31,7 +31,7 @@ class Span:
         self._span = span
         self.headers = headers  # for upstream, so that its spans become children of this one
 
-    def end(self, call: Call) -> None:
+    def end(self, call: Call, engine: str = "vllm") -> None:
         operation = "chat"
         if call.api == "completions":
             operation = "text_completion"
@@ -39,7 +39,8 @@ class Span:
         if call.model:
             name += f" {call.model}"
         self._span.update_name(name)
-        self._span.set_attributes({"gen_ai.operation.name": operation, **_attributes(call)})
+        named = {"gen_ai.operation.name": operation, "gen_ai.provider.name": engine}
+        self._span.set_attributes(named | _attributes(call))
         if call.is_drop:
             # The reason only: `message` can quote the prompt.
             self._span.set_status(trace.StatusCode.ERROR, call.drop_reason)
@@ -105,7 +106,6 @@ def _attributes(call: Call) -> dict[str, Any]:
     if call.weight_version is not None:
         weight_version = str(call.weight_version)
     attributes = {
-        "gen_ai.provider.name": "vllm",
         "gen_ai.conversation.id": call.rollout_id,
         "gen_ai.request.model": call.model,
         "gen_ai.request.max_tokens": call.max_tokens,

@@ -14,7 +14,7 @@ REMEDIES = {
     "--max-response-tokens",
     "reply_cut": "raise the reply's token limit, or keep cut replies",
     "bad_request": "fix the agent's request; each call's record holds the server's message",
-    "misconfigured": "start vLLM with the flag that the gateway's log names",
+    "misconfigured": "start the server with the flag that the gateway's log names",
     "upstream_error": _UPSTREAM,
     "bad_output": _UPSTREAM,
     "aborted": "pause the gateway before updating weights or stopping it, so that the calls in "
@@ -24,8 +24,9 @@ REMEDIES = {
     "gateway_fault": "rollfit itself failed; see the cause in the gateway's log",
     "timeout": "raise --timeout, or lower the load",
     "disconnected": "raise the agent's own timeout, lower the load, or pause for less time",
-    "ids_missing": "use vLLM 0.10.2 or later, with nothing in between that strips token ids",
-    "logprobs_missing": "let logprobs through from vLLM, or build the batch without logprobs",
+    "ids_missing": "use vLLM 0.10.2 or SGLang 0.5.17, or later, with nothing in between that "
+    "strips token ids",
+    "logprobs_missing": "let logprobs through from the server, or build the batch without logprobs",
     "no_reward": "finish each rollout with a reward, or set failure_reward",
     "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
     "other_model": 'name the policy with model=, or train on every model with other_models="keep"',

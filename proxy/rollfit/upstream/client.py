@@ -16,7 +16,7 @@ from rollfit.upstream.replicas import Replica, Replicas
 
 # There is no read timeout: it would kill exactly the longest trajectories.
 _EXTENSIONS = {"timeout": {"connect": 30.0}}
-_IDLE_SECONDS = 3  # vLLM closes an idle connection after 5
+_IDLE_SECONDS = 3  # vLLM and SGLang close an idle connection after 5
 _PROBE_SECONDS = 10
 _FAILURES = (httpx.TransportError, aiohttp.ClientError, OSError)
 _url = lru_cache(maxsize=1024)(httpx.URL)
@@ -186,8 +186,8 @@ def _no_answer(replica: Replica, error: BaseException) -> UpstreamError:
         is_unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
     if is_unreachable:
         return UnreachableError(
-            f"No reply from {replica.url} ({_name(error)}). Check that vLLM runs, and check "
-            "--upstream."
+            f"No reply from {replica.url} ({_name(error)}). Check that the server runs, and "
+            "check --upstream."
         )
     return ConnectionLostError(
         f"No reply from {replica.url}, which closed the connection ({_name(error)}). See its log."

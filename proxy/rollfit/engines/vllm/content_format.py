@@ -8,55 +8,26 @@ from collections.abc import Iterator
 
 from jinja2 import nodes
 
+from rollfit.engines.syntax import is_content, name_of, source_of
 from rollfit.engines.vllm.rules import Rules
 
 
 def takes_parts(tree: nodes.Template, rules: Rules) -> bool:
     histories = _names_of_history(tree, rules)
     loops = list(tree.find_all(nodes.For))
-    targets = [loop.target for loop in loops if _name(_source(loop.iter)) in histories]
+    targets = [loop.target for loop in loops if name_of(source_of(loop.iter)) in histories]
     messages = {target.name for target in targets if isinstance(target, nodes.Name)}
     if not rules.sees_namespaces:
         assignments = tree.find_all(nodes.Assign)
-        targets += [a.target for a in assignments if _name(_source(a.node)) in histories]
+        targets += [a.target for a in assignments if name_of(source_of(a.node)) in histories]
     # vLLM's search fails, and settles for strings, if messages go to anything but a plain name.
     if not all(isinstance(target, nodes.Name) for target in targets):
         return False
     content_names = _names_of_content(tree, messages, rules)
     for loop in loops:
         by_name = isinstance(loop.iter, nodes.Name) and loop.iter.name in content_names[id(loop)]
-        if by_name or _is_content(loop.iter, messages):
+        if by_name or is_content(loop.iter, messages):
             return isinstance(loop.target, nodes.Name)
-    return False
-
-
-def _source(node: nodes.Node | None) -> nodes.Node | None:
-    """What is left of an expression without its filters, tests and slices."""
-    while isinstance(node, nodes.Filter | nodes.Test) or (
-        isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-    ):
-        node = node.node
-    return node
-
-
-def _name(node: nodes.Node | None) -> str | None:
-    """`a` or `a.b`, if the expression is no more than that."""
-    match node:
-        case nodes.Name():
-            return node.name
-        case nodes.NSRef():
-            return f"{node.name}.{node.attr}"
-        case nodes.Getattr() if owner := _name(node.node):
-            return f"{owner}.{node.attr}"
-    return None
-
-
-def _is_content(node: nodes.Node, messages: set[str]) -> bool:
-    match _source(node):
-        case nodes.Getattr(node=owner, attr="content"):
-            return _name(owner) in messages
-        case nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
-            return _name(owner) in messages
     return False
 
 
@@ -64,17 +35,19 @@ def _names_of_history(tree: nodes.Template, rules: Rules) -> set[str]:
     """`messages`, and every name that is assigned from it."""
     assignments = list(_assignments(tree, rules))
     names = {"messages"}
-    while new := {name for name, value in assignments if _name(_source(value)) in names} - names:
+    while (
+        new := {name for name, value in assignments if name_of(source_of(value)) in names} - names
+    ):
         names |= new
     return names
 
 
 def _assignments(tree: nodes.Template, rules: Rules) -> Iterator[tuple[str, nodes.Node]]:
     for assignment in tree.find_all(nodes.Assign):
-        name, value = _name(assignment.target), assignment.node
+        name, value = name_of(assignment.target), assignment.node
         if name and ("." not in name or rules.sees_namespaces):
             yield name, value
-        creates_namespace = isinstance(value, nodes.Call) and _name(value.node) == "namespace"
+        creates_namespace = isinstance(value, nodes.Call) and name_of(value.node) == "namespace"
         if isinstance(value, nodes.Call) and creates_namespace and rules.sees_namespaces:
             yield from ((f"{name}.{keyword.key}", keyword.value) for keyword in value.kwargs)
 
@@ -92,9 +65,9 @@ def _names_of_content(
         parameters = [parameter.name for parameter in macro.args]
         bound: list[tuple[str, nodes.Node]] = []
         for call in calls:
-            if _name(call.node) == macro.name:
+            if name_of(call.node) == macro.name:
                 bound += zip(parameters, call.args, strict=False)
                 bound += [(keyword.key, keyword.value) for keyword in call.kwargs]
-        given = {name for name, value in bound if _is_content(value, messages)}
+        given = {name for name, value in bound if is_content(value, messages)}
         names |= {id(loop): given for loop in macro.find_all(nodes.For)}
     return names

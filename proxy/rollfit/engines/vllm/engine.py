@@ -10,7 +10,9 @@ from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, dumps
-from rollfit.engines.base import Card, Engine, Get, Post
+from rollfit.engines.base import Card, Engine, Get, Post, Wording
+from rollfit.engines.listing import cards
+from rollfit.engines.requests import salted, without_limit
 from rollfit.engines.vllm import (
     discovery,
     errors,
@@ -32,6 +34,15 @@ class Vllm(Engine):
     version: str | None = None
     chat_template: str | None = None  # known with --enable-tokenizer-info-endpoint only
 
+    name = "vllm"
+    wording = Wording(
+        title="vLLM",
+        window_flag="--max-model-len",
+        whole_ids_since="0.13",
+        no_defaults_flag="--generation-config vllm",
+        for_processed_logprobs="Start vLLM with --logprobs-mode processed_logprobs",
+        processed_logprobs_follow="a call's sampling",
+    )
     own_fields = requests.OWN_FIELDS
     sampling_fields = requests.SAMPLING_FIELDS
     prompt_fields = token_in.PROMPT_FIELDS
@@ -42,7 +53,7 @@ class Vllm(Engine):
 
     @staticmethod
     def cards(listing: bytes) -> dict[str, Card] | None:
-        return discovery.cards(listing)
+        return cards(listing)
 
     @classmethod
     async def discover(cls, cards: Mapping[str, Card], get: Get) -> Self:
@@ -82,7 +93,7 @@ class Vllm(Engine):
         return mismatch.probable_cause(body, ours, theirs)
 
     def salted(self, body: Json, salt: str) -> Json:
-        return requests.salted(body, salt)
+        return salted(body, salt)
 
     def encode(
         self, request: ModelRequest, base_path: str, headers: Mapping[str, str], call_id: str
@@ -110,7 +121,7 @@ class Vllm(Engine):
         return errors.classify(request, status, data, retry_after)
 
     def without_limit(self, request: ModelRequest) -> Json | None:
-        return requests.without_limit(request)
+        return without_limit(request)
 
     def lacks_token_in(self) -> str | None:
         return token_in.lack(self.version)

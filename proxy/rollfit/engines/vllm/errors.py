@@ -1,17 +1,17 @@
-"""What an upstream error says, in every vLLM version's envelope and wording.
+"""What an upstream error says, in every vLLM version's wording.
 
 The numbers in an overflow message are never used: most are only lower bounds, and some versions
 state the window less `max_tokens` as the window.
 """
 
 import re
-from typing import Any
 
-from rollfit.core.drop import LONGEST_CAUSE, Drop, failure
+from rollfit.core.drop import Drop, failure
 from rollfit.core.errors import HttpError
 from rollfit.core.record import DropReason
 from rollfit.core.request import ModelRequest
-from rollfit.core.wire import Json, loads, valid_text, whole_number
+from rollfit.core.wire import Json, whole_number
+from rollfit.engines import errors
 
 # Matched at the start only: a validation error echoes the request, whose text may say anything.
 _OVERFLOW = re.compile(
@@ -33,57 +33,27 @@ _WRAPPER = re.compile(r"litellm\.BadRequestError: \w+ - (\{.{0,40}?\"message\": 
 _NAN = re.compile("Out of range float values are not JSON compliant")
 _NO_ROOM = re.compile(r"max_tokens must be at least 1, got (0|-\d+)")
 _NO_ROOM_FOR_MINIMUM = re.compile(r"min_tokens must be less than or equal to max_tokens=(\d{1,9})")
-_VALIDATION = re.compile(r"\d+ validation errors?\b|\[\{'type':")
-_NAMES_FLAG = re.compile(r"[^\n]{0,200}?\b(requires|but|with|set|pass|use|using) [`'\"]?--[a-z]+-")
 _NO_STREAMS = "Streaming responses are not supported"  # Agent Lightning 1.0's gateway
-_ECHO = re.compile(r"(, )?'input': .*|, input_value=.*", re.S)
 
 
 def classify(request: ModelRequest, status: int, data: bytes, retry_after: str | None) -> Drop:
-    error = parse(status, data, retry_after)
+    error = errors.parse(status, data, retry_after)
     # vLLM calls it a bad request when it cannot write a NaN. Unless the request has one, the
     # NaN is a logprob.
     if _NAN.match(_unwrapped(error.message)) and request.is_strict_json:
         return failure("bad_output", "Upstream computed a logprob that is NaN: check the weights.")
-    cause = _ECHO.sub(" ...", error.message[:LONGEST_CAUSE])
-    return Drop(reason(error, request.body), error, cause, is_refusal=error.status == 400)
-
-
-def parse(status: int, data: bytes, retry_after: str | None = None) -> HttpError:
-    """Read an error body. In a 200 stream, the body's own code is the status."""
-    try:
-        error: Any = loads(data)
-    except ValueError:
-        error = data.decode(errors="replace")
-    if isinstance(error, dict):
-        error = error.get("error") or error.get("detail") or error
-    param = None
-    if isinstance(error, dict):
-        if status == 200:
-            status = whole_number(error.get("code")) or 502
-        if isinstance(error.get("param"), str):
-            param = valid_text(error["param"])
-        error = error.get("message", error)
-    if not 400 <= status <= 599:
-        status = 502
-    message = str(error or f"Upstream answered {status} and gave no cause.")
-    return HttpError(status, valid_text(message), param=param, retry_after=retry_after)
+    return errors.as_drop(error, reason(error, request.body))
 
 
 def reason(error: HttpError, body: Json) -> DropReason:
     """Why upstream refused the request `body`."""
-    if error.status in (408, 504):
-        return "timeout"
-    if error.status != 400:
-        return "upstream_error"
     message = _unwrapped(error.message)
-    if _OVERFLOW.match(message) or _refuses_its_own_limit(message, body):
-        return "prompt_too_long"
-    if message.startswith(_NO_STREAMS):
-        return "misconfigured"
-    if _NAMES_FLAG.match(message) and not _VALIDATION.match(message):
-        return "misconfigured"
-    return "bad_request"
+    if error.status == 400:
+        if _OVERFLOW.match(message) or _refuses_its_own_limit(message, body):
+            return "prompt_too_long"
+        if message.startswith(_NO_STREAMS):
+            return "misconfigured"
+    return errors.usual_reason(error.status, message)
 
 
 def _unwrapped(message: str) -> str:

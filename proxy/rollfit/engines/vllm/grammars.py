@@ -2,6 +2,7 @@
 
 from rollfit.core.reply import Reply
 from rollfit.core.wire import Json
+from rollfit.engines.requests import asks_for_grammar, called_with_strict_tools
 from rollfit.engines.vllm.rules import release_of
 
 _FORCING_FIELDS = (
@@ -19,19 +20,6 @@ _FORCING_FIELDS = (
 def forces_tokens(body: Json, reply: Reply, version: str | None) -> bool:
     if any(body.get(name) is not None for name in _FORCING_FIELDS):
         return True
-    reply_format = body.get("response_format")
-    if isinstance(reply_format, dict) and reply_format.get("type") != "text":
+    if asks_for_grammar(body):
         return True
-    if body.get("tool_choice") not in (None, "auto", "none"):
-        return True
-    # Under `auto`, a strict tool's grammar takes over once the model has begun a call.
-    has_call = any(generation.tool_calls for generation in reply.generations)
-    return has_call and release_of(version) >= (0, 24) and _has_strict_tool(body)
-
-
-def _has_strict_tool(body: Json) -> bool:
-    tools = body.get("tools")
-    if not isinstance(tools, list):
-        return False
-    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
-    return any(isinstance(function, dict) and function.get("strict") for function in functions)
+    return release_of(version) >= (0, 24) and called_with_strict_tools(body, reply)

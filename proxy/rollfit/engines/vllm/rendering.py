@@ -1,12 +1,9 @@
 """From a chat request to the text of its prompt, as vLLM gets there."""
 
-import fnmatch
-import json
-from pathlib import Path
-
 from rollfit.core.errors import UncountableError
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
+from rollfit.engines.repository import loading, renders_with_jinja
 from rollfit.engines.vllm.content_format import takes_parts
 from rollfit.engines.vllm.conversation import (
     messages_for_template,
@@ -17,7 +14,7 @@ from rollfit.engines.vllm.rules import Rules, rules_for
 from rollfit.engines.vllm.variables import boolean, template_variables
 from rollfit.prompts.local import LocalCounter
 from rollfit.prompts.options import ContentFormat
-from rollfit.prompts.pretrained import file_names, load_tokenizer, model_file
+from rollfit.prompts.pretrained import load_tokenizer
 from rollfit.prompts.template import ChatTemplate
 
 # vLLM builds these models' prompts in Python, whatever template their repositories hold.
@@ -47,9 +44,9 @@ def load_counter(
     loaded = load_tokenizer(
         tokenizer, rebuilt=rules.rebuilds_tokenizer, trust_remote_code=trust_remote_code
     )
-    try:
+    with loading(tokenizer):
         sources = chat_template or loaded.chat_template
-        if not sources or not _renders_with_jinja(tokenizer):
+        if not sources or not renders_with_jinja(tokenizer, _ARCHITECTURES_WITHOUT_JINJA):
             sources = {}
         if not isinstance(sources, dict):
             sources = {"default": sources}
@@ -59,11 +56,6 @@ def load_counter(
         }
         defaults = {**loaded.special_tokens_map, **(template_kwargs or {})}
         return LocalCounter(loaded, _Renderer(templates, defaults, rules))
-    except UncountableError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        raise UncountableError(f"the tokenizer {tokenizer} does not work: {cause}") from error
 
 
 class _Template:
@@ -108,21 +100,3 @@ class _Renderer:
 
     def adds_special_tokens(self, body: Json, form: Form) -> bool:
         return boolean(body, "add_special_tokens", default=form == "completions")
-
-
-def _renders_with_jinja(name: str) -> bool:
-    file = model_file(name, "config.json")  # a tokenizer may be saved without its model
-    config = json.loads(file.read_bytes()) if file else {}
-    for architecture in config.get("architectures") or ():
-        if str(architecture).startswith(_ARCHITECTURES_WITHOUT_JINJA):
-            return False
-    # Listing a hub repository is one more request, so it is made only for Mistral's families.
-    if Path(name).is_dir() or "tral" in str(config.get("model_type", "mistral")):
-        return not _is_mistral_format(file_names(name))
-    return True
-
-
-def _is_mistral_format(files: list[str]) -> bool:
-    own_tokenizer = "tekken.json" in files or fnmatch.filter(files, "tokenizer.model.v*")
-    own_weights = fnmatch.filter(files, "consolidated*.safetensors")
-    return bool(own_tokenizer and own_weights)

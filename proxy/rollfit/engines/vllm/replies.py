@@ -7,9 +7,8 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from rollfit.core.drop import Drop, failure
-from rollfit.core.reply import NULL, Chunk, Generation, Reply
+from rollfit.core.reply import Chunk, Generation, Reply
 from rollfit.core.request import ModelRequest
-from rollfit.core.wire import is_true
 from rollfit.engines import openai
 from rollfit.engines.vllm.rules import release_of
 
@@ -23,22 +22,13 @@ class _MovedFields(Struct, gc=False):
 
 
 class _WireChoice(openai.WireChoice, gc=False):
-    token_ids: list[int] | None = None
-    prompt_token_ids: Raw = NULL
     stop_reason: Any = None
     provider_specific_fields: _MovedFields | None = None  # where LiteLLM puts the ids
 
 
-class _WireChunk(Struct, gc=False):
-    id: str | None = None
-    model: Any = None
-    created: Any = None
+class _WireChunk(openai.WireChunk, gc=False):
     choices: list[_WireChoice] | None = None
-    usage: openai.WireUsage | None = None
-    prompt_token_ids: Raw = NULL
     response_token_ids: list[list[int]] | None = None  # where Agent Lightning 0.x puts the ids
-    rollfit: Any = None  # of a placeholder, if upstream is another rollfit
-    error: Any = None
 
 
 _parse_whole = msgspec.json.Decoder(_WireChunk).decode
@@ -49,19 +39,10 @@ def decode(data: bytes) -> Chunk | None:
     if wire.error:
         return None
     generations = [
-        _generation(choice, _token_ids(wire, position))
+        openai.generation(choice, _token_ids(wire, position), choice.stop_reason)
         for position, choice in enumerate(wire.choices or ())
     ]
-    return Chunk(
-        data,
-        generations,
-        wire.id,
-        wire.model,
-        wire.created,
-        openai.usage(wire.usage),
-        openai.id_array(wire.prompt_token_ids),
-        wire.rollfit if isinstance(wire.rollfit, dict) else None,
-    )
+    return openai.chunk(wire, data, generations)
 
 
 def _parse(data: bytes) -> _WireChunk:
@@ -99,32 +80,9 @@ def _token_ids(wire: _WireChunk, position: int) -> list[int] | None:
     return None
 
 
-def _generation(choice: _WireChoice, token_ids: list[int] | None) -> Generation:
-    return Generation(
-        choice.index,
-        openai.passages(choice),
-        openai.tool_calls(choice),
-        token_ids,
-        openai.logprobs(choice),
-        choice.finish_reason,
-        choice.stop_reason,
-        openai.id_array(choice.prompt_token_ids),
-    )
-
-
 def settle(request: ModelRequest, reply: Reply) -> Reply:
-    generations = reply.generations
-    if request.form == "completions" and is_true(request.body.get("echo")):
-        echoed = reply.usage.prompt_tokens or 1
-        generations = [_without_echo(generation, echoed) for generation in generations]
+    generations = openai.without_echo(request, reply)
     return replace(reply, generations=[_with_ids(generation) for generation in generations])
-
-
-def _without_echo(generation: Generation, echoed: int) -> Generation:
-    """An echoed prompt has logprobs too, ahead of the reply's."""
-    if generation.token_ids is not None:
-        echoed = max(0, len(generation.logprobs) - len(generation.token_ids))
-    return replace(generation, logprobs=generation.logprobs[echoed:])
 
 
 def _with_ids(generation: Generation) -> Generation:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import msgspec
-
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
-from rollfit.engines.base import CannotCountError
-from rollfit.engines.vllm import errors
+from rollfit.engines import errors, tokenize
 from rollfit.engines.vllm.conversation import reasoning_of
+from rollfit.engines.vllm.errors import reason
 from rollfit.engines.vllm.rules import Rules, rules_for
 from rollfit.engines.vllm.variables import optional_variables
 from rollfit.fitting.counts import TOO_MANY, Count
@@ -32,15 +30,11 @@ _CHAT_FIELDS = (
 )
 
 
-class _Tokenized(msgspec.Struct):
-    count: int
-
-
 def tokenize_body(body: Json, form: Form, server_version: str | None) -> Json:
     """Never raises and never changes `body`: what is malformed is left for the server to refuse."""
     if form == "completions":
-        return _given(body, _COMPLETION_FIELDS)
-    result = _given(body, _CHAT_FIELDS)
+        return tokenize.given(body, _COMPLETION_FIELDS)
+    result = tokenize.given(body, _CHAT_FIELDS)
     rules = rules_for(server_version)
     messages = result.get("messages")
     if isinstance(messages, list):
@@ -56,22 +50,10 @@ def tokenize_body(body: Json, form: Form, server_version: str | None) -> Json:
 
 
 def decode_count(status: int, data: bytes) -> Count | None:
-    if status == 200:
-        try:
-            return msgspec.json.decode(data, type=_Tokenized).count
-        except (msgspec.MsgspecError, UnicodeError):
-            return None
-    error = errors.parse(status, data)
-    if status in (404, 405, 501) and "does not exist" not in error.message:
-        raise CannotCountError
     # From 0.35 /tokenize has a limit of its own, far above the window.
-    if errors.reason(error, {}) == "prompt_too_long":
+    if status == 400 and reason(errors.parse(status, data), {}) == "prompt_too_long":
         return TOO_MANY
-    return None
-
-
-def _given(body: Json, names: tuple[str, ...]) -> Json:
-    return {name: body[name] for name in names if body.get(name) not in (None, [])}
+    return tokenize.decode_count(status, data)
 
 
 def _with_reasoning(message: Any, rules: Rules) -> Any:

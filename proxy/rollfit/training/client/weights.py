@@ -44,6 +44,6 @@ def resume(connection: Connection, urls: Sequence[str], version: str | int | Non
     if unsalted:
         alert(
             f"The rollfit at {', '.join(sorted(unsalted))} is too old to give calls a cache salt, "
-            "so vLLM may reuse a prefix cache of older weights, and logprobs would be wrong. "
+            "so the server may reuse a prefix cache of older weights, and logprobs would be wrong. "
             "Upgrade it, or reset the prefix cache after each weight update."
         )

@@ -29,7 +29,8 @@ _SAME_MODEL = 0.9  # a correlation; slightly moved weights leave 0.99, and a dam
 _CAUSES = {
     "shifted": "they are off by one position. The logits at a position are those of the next token",
     "raw_logprobs": "the server reports raw logprobs, from before the temperature was applied. "
-    "Start vLLM with --logprobs-mode processed_logprobs",
+    "Start vLLM with --logprobs-mode processed_logprobs, or SGLang without "
+    "SGLANG_RETURN_ORIGINAL_LOGPROB",
     "temperature": "the tokens were sampled at another temperature, or with a top_p or top_k, that "
     "the trainer does not apply. Pin the trainer's sampling on each rollout",
     "stale_weights": "the server sampled with other weights of this model. Load the trainer's "

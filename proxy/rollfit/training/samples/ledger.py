@@ -19,7 +19,7 @@ _ADVICE = REMEDIES | {
     "server_fault": 'see the drops in `rollfit report`, or set server_faults="keep"',
     "task_cut": f'{REMEDIES["task_cut"]}, or set cut_tasks="keep"',
     "reply_cut": 'raise the reply\'s token limit, or set cut_replies="keep"',
-    "logprobs_missing": "let logprobs through from vLLM, or set logprobs=False",
+    "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
     "too_wide": "raise max_prompt_tokens and max_response_tokens",
     "row_left_out": "this trainer takes one row a rollout, so see rollfit/prefix_breaks/ for why "
     "there are more",
