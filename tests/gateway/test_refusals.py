@@ -165,7 +165,7 @@ def test_the_breaker_turns_placeholders_into_errors_and_serves_the_healthy(serve
         "maximum context length is 256",
         "prompt_too_long",
         "316 tokens",
-        "--max-model-len",
+        "the server's window",
     ):
         assert part in message
     assert "breaker is open" in caplog.text
