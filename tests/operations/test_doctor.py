@@ -14,6 +14,7 @@ from rollfit.doctor.model_file import stated_defaults
 from rollfit.doctor.sampler import Sampler
 from rollfit.doctor.session import ModelStatus, Status, UpstreamStatus
 from rollfit.doctor.setup import Trainer
+from rollfit.engines.vllm.engine import Vllm
 from tests.support import released
 from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
 from tests.support.tiny_model import DEFAULTS
@@ -262,7 +263,9 @@ SOUND = Status("0", False, False, "auto", 400, 100, "placeholder", [], [])
     ],
 )
 def test_the_profile_against_the_caps(changes, trainer, level, phrase):
-    (finding,) = setup.profile(msgspec.structs.replace(SOUND, **changes), 512, trainer)
+    (finding,) = setup.profile(
+        msgspec.structs.replace(SOUND, **changes), 512, trainer, Vllm.wording
+    )
     assert finding.level == level
     assert phrase in f"{finding.message} {finding.remedy}"
 
@@ -304,7 +307,8 @@ class Simulated:
 
 
 def check(which, server, pin=None):
-    return which(Sampler(server, "absent/model"), msgspec.structs.replace(SOUND, sampling=pin))
+    status = msgspec.structs.replace(SOUND, sampling=pin)
+    return which(Sampler(server, "absent/model"), status, Vllm.wording)
 
 
 @pytest.mark.parametrize("noise", [0, 0.02])
