@@ -4,10 +4,11 @@ The modules beside this one hold what several kinds do alike.
 """
 
 from rollfit.engines.base import Engine
+from rollfit.engines.sglang.engine import Sglang
 from rollfit.engines.vllm.engine import Vllm
 
 # Asked in order. vLLM comes last and takes any server, since a gateway may be hiding it.
-ENGINES: tuple[type[Engine], ...] = (Vllm,)
+ENGINES: tuple[type[Engine], ...] = (Sglang, Vllm)
 
 
 def kind_of(listing: bytes, choice: str = "auto") -> type[Engine]:

@@ -1,0 +1,1 @@
+"""SGLang from 0.5.12 on, through its OpenAI-compatible routes."""

@@ -1,0 +1,134 @@
+"""What SGLang says about itself. Unlike vLLM, it publishes the flags that it was started with."""
+
+from collections.abc import Collection
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from rollfit.core.reply import NULL
+from rollfit.engines import listing
+from rollfit.engines.base import Card, Get, Shortcoming
+from rollfit.engines.sglang.rules import rules_for
+
+# A prompt must leave this much of the window free, however short a reply it asks for.
+_MARGIN = 6
+# These keep a draft model's tokens in the window too.
+_DRAFTS_IN_WINDOW = ("EAGLE", "NEXTN", "FROZEN_KV_MTP")
+
+
+class ServerInfo(Struct, frozen=True):
+    """Of GET /server_info. It has hundreds of other fields, and in some releases the API key."""
+
+    version: str | None = None
+    model_path: str | None = None
+    tokenizer_path: str | None = None
+    chat_template: str | None = None  # a path on the server, or the name of a built-in one
+    hf_chat_template_name: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    max_req_input_len: int | None = None
+    speculative_algorithm: str | None = None
+    speculative_num_steps: int | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_draft_tokens: int | None = None
+    template_kwargs: bytes = b"null"  # as JSON, since an engine is hashed
+
+
+class _Defaults(Struct):
+    default_chat_template_kwargs: Raw = NULL
+
+
+def recognises(data: bytes) -> bool:
+    found = listing.read(data, listing.Listing)
+    return found is not None and any(listed.owned_by == "sglang" for listed in found.data)
+
+
+def cards(data: bytes) -> dict[str, Card] | None:
+    """Called by the name under which it is listed, an adapter gets its base model's weights."""
+    found = listing.cards(data)
+    if found is None:
+        return None
+    for name, card in found.items():
+        if card.is_adapter:
+            found[name] = card._replace(called_as=f"{card.base_model}:{name}")
+    return found
+
+
+def answers_as(name: str, listed: Collection[str]) -> str:
+    """`anything:adapter` is that adapter, and any other name is the base model, which is first."""
+    base = next(iter(listed), name)
+    if name.startswith(f"{base}:"):
+        return name.removeprefix(f"{base}:")
+    return name.partition(":")[2] or base
+
+
+async def server_info(get: Get) -> ServerInfo:
+    data = await get("/server_info")
+    info = listing.read(data, ServerInfo) or ServerInfo()
+    defaults = listing.read(data, _Defaults) or _Defaults()
+    return replace(info, template_kwargs=bytes(defaults.default_chat_template_kwargs))
+
+
+def completed(card: Card, info: ServerInfo) -> Card:
+    """A card's root is only the served name, and its window may be more than the cache holds."""
+    window = card.window
+    margin = _MARGIN
+    if info.max_req_input_len:
+        served = info.max_req_input_len + _MARGIN
+        window = min(window or served, served)
+    if window and not rules_for(info.version).states_exact_limits:
+        window -= _draft_tokens(info)
+        margin += 1
+    return card._replace(
+        tokenizer=info.tokenizer_path or card.tokenizer,
+        base_model=info.model_path or card.base_model,
+        window=window,
+        longest_prompt=window and window - margin,
+    )
+
+
+def _draft_tokens(info: ServerInfo) -> int:
+    if not (info.speculative_algorithm or "").upper().startswith(_DRAFTS_IN_WINDOW):
+        return 0
+    tree = (info.speculative_eagle_topk or 0) * (info.speculative_num_steps or 0)
+    return max(tree, info.speculative_num_draft_tokens or 0)
+
+
+def streams_chats(info: ServerInfo) -> bool:
+    """With their ids and all their logprobs.
+
+    A server with no parser leaves out the logprob of each token that adds no text, such as the
+    end token and the first bytes of a rare character.
+    """
+    has_parser = bool(info.tool_call_parser or info.reasoning_parser)
+    return has_parser and rules_for(info.version).streams_chat_ids
+
+
+def shortcomings(info: ServerInfo) -> list[Shortcoming]:
+    if info.version is None:
+        message = (
+            "SGLang's /server_info does not answer, so its release, its tokenizer and its limits "
+            "are guessed, and a streamed chat reaches its agent only once it is whole."
+        )
+        return [Shortcoming(message, "Point --upstream at the servers, and not at a router.")]
+    found = []
+    rules = rules_for(info.version)
+    server = f"SGLang {info.version}"
+    upgrade = "Upgrade it to 0.5.20 or later."
+    if not rules.has_chat_ids:
+        message = f"{server} gives no token ids, so no call to it can be trained on."
+        return [Shortcoming(message, upgrade)]
+    if not rules.has_return_token_ids:
+        message = (
+            f"{server} gives no token ids on /v1/completions, so only chats can be trained on."
+        )
+        found.append(Shortcoming(message, upgrade))
+    late = "a streamed chat reaches its agent only once it is whole"
+    if not rules.streams_chat_ids:
+        found.append(Shortcoming(f"{server} streams no token ids, so {late}.", upgrade))
+    if not info.tool_call_parser:
+        message = "SGLang has no tool parser, so tool calls come back as plain text"
+        if rules.streams_chat_ids and not info.reasoning_parser:
+            message += f". Its streams then lack some logprobs, so {late}"
+        found.append(Shortcoming(f"{message}.", "Start it with the model's --tool-call-parser."))
+    return found

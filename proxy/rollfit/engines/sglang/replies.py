@@ -1,0 +1,53 @@
+"""SGLang's replies, as chunks. shapes.py has put their ids where this reads them."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rollfit.core.drop import Drop, failure
+from rollfit.core.reply import Chunk, Reply
+from rollfit.core.request import ModelRequest
+from rollfit.engines import openai
+
+# The stop string that SGLang reports when it has put an end token in place of an impossible id.
+_NAN = "NaN happened"
+
+
+class _WireChoice(openai.WireChoice, gc=False):
+    matched_stop: Any = None
+
+
+class _WireChunk(openai.WireChunk, gc=False):
+    choices: list[_WireChoice] | None = None
+    object: Any = None
+
+
+_parse = msgspec.json.Decoder(_WireChunk).decode
+
+
+def decode(data: bytes) -> Chunk | None:
+    wire, data = openai.decode_leniently(_parse, data)
+    if wire.error or wire.object == "error":
+        return None
+    generations = [
+        openai.generation(choice, choice.token_ids, choice.matched_stop)
+        for choice in wire.choices or ()
+    ]
+    return openai.chunk(wire, data, generations)
+
+
+def settle(request: ModelRequest, reply: Reply) -> Reply:
+    return replace(reply, generations=openai.without_echo(request, reply))
+
+
+def flaw(reply: Reply) -> Drop | None:
+    if any(generation.stop == _NAN for generation in reply.generations):
+        return failure(
+            "bad_output", "Upstream sampled from logits that are NaN: check the weights."
+        )
+    has_ids = all(generation.token_ids is not None for generation in reply.generations)
+    if has_ids and reply.reply_ids < reply.reply_tokens:
+        counts = f"{reply.reply_ids} token ids for a reply of {reply.reply_tokens} tokens"
+        return failure("bad_output", f"Upstream sent {counts}. See its log.")
+    return None
