@@ -65,6 +65,9 @@ class Settings(BaseSettings):
     )
     require_open: bool = Field(False, description="serve only rollouts that the trainer opened")
     token_in: bool = Field(False, description="extend the sampled ids, where the server allows")
+    keep_reasoning: bool = Field(
+        False, description="with --token-in, extend even where the template drops old reasoning"
+    )
 
     on_overflow: Literal["placeholder", "error", "compact"] = Field(
         "placeholder",

@@ -21,7 +21,7 @@ from tests.support.tiny_model import DEFAULTS
 
 CAPS = ["--max-prompt-tokens", 384, "--max-response-tokens", 64]
 CHECKS = "gateway,upstream,window,profile,counts,ids, plain,ids, streamed,overflow"
-CHECKS += ",logprobs,defaults"
+CHECKS += ",logprobs,defaults,token-in"
 slow = pytest.mark.slow
 
 
@@ -415,3 +415,24 @@ def test_bad_flags_get_one_line(command, flags, phrase):
     assert status
     assert phrase in f"{status} {text}"
     assert "canary" not in f"{status} {text}"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "config", "level", "phrase"),
+    [
+        ([], {"version": "0.32.0"}, "ok", "Off, but the server's version allows it"),
+        ([], {"version": "0.24.0"}, "ok", "Off, and not allowed: vLLM takes"),
+        (["--token-in"], {"version": "0.32.0"}, "ok", "Allowed and on"),
+        (["--token-in"], {"version": "0.24.0"}, "warn", "from 0.27, and this is 0.24.0"),
+        (["--token-in"], {"version": "0.32.0", "ignores_ids": True}, "warn", "ignores a chat's"),
+    ],
+)
+def test_it_says_whether_token_in_is_allowed(
+    doctor, upstream, tmp_path, flags, config, level, phrase
+):
+    fetch(upstream.url + "/fake/config", config)
+    with rollfit(upstream.url, tmp_path / "store.db", *CAPS, *flags) as gateway:
+        status, findings = doctor(gateway)
+    assert status == 0
+    says(findings["token-in"], level, phrase)

@@ -98,7 +98,7 @@ def test_threads_get_right_counts_while_generations_turn_over():
 )
 def test_prompts_are_cut_only_where_that_is_exact(added, prefix, safe):
     tokenizer = small_tokenizer(*added, prefix=prefix)
-    _, engine = choose_library(tokenizer)
+    engine = choose_library(tokenizer).count_each
     boundary = choose_boundary(tokenizer, engine, ["<s>a<s>b"])
     assert boundary == ("<s>" if safe else None)
     pieces = PieceCounter(engine, boundary)
@@ -123,7 +123,7 @@ def test_an_engine_that_disagrees_with_transformers_is_not_used(monkeypatch):
         from_json_str = staticmethod(lambda _: other)
 
     monkeypatch.setattr(libraries.fastokens, "Tokenizer", Wrong)
-    name, engine = choose_library(small_tokenizer("<a>"))
+    name, engine, _ = choose_library(small_tokenizer("<a>"))
     assert (name, engine(["ab", ""])) == ("tokenizers", [2, 0])
 
 
@@ -131,7 +131,7 @@ def test_a_tokenizer_that_changes_text_in_python_is_used_as_it_is():
     tokenizer = small_tokenizer("<a>")
     encode = tokenizer.encode
     tokenizer.encode = lambda text, **options: encode(text.replace(" ", ""), **options)
-    name, engine = choose_library(tokenizer)
+    name, engine, _ = choose_library(tokenizer)
     assert (name, engine(["a b"])) == ("transformers", [2])
 
 

@@ -2,7 +2,8 @@
 against the real one.
 
 It renders with SmolLM2's tokenizer and template, and returns true ids and made-up logprobs. It
-refuses an overflow as vLLM 0.20 does, or clamps as 0.32 does with `--version 0.32.0`.
+refuses an overflow as vLLM 0.20 does, or clamps as 0.32 does with `--version 0.32.0`. From
+0.27 it takes a chat's prompt as ids.
 
 A request's own `"fake": {...}` field scripts its reply. So does each entry of a list posted to
 /fake/script, which the next calls use up in order. The keys:
@@ -19,9 +20,10 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
     break_after                    close the connection after this many chunks (0: before any reply)
 
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
-and `cancelled`. POST /fake/config changes max_model_len, stated_len, models, tokenize, version,
-api_key, chat_template, dead (500 for every call), down (close every connection) or stale (close
-one that is used again). POST /pause aborts running calls and refuses new ones until /resume.
+and `cancelled`. Token-in's probes are no calls, and count only in `probes`. POST /fake/config
+changes max_model_len, stated_len, models, tokenize, version, api_key, chat_template, ignores_ids,
+probe (its script), dead (500 for every call), down (close every connection) or stale (close one
+that is used again). POST /pause aborts running calls and refuses new ones until /resume.
 """
 
 import argparse
@@ -60,7 +62,7 @@ class Fake:
     def reset(self):
         self.config = dict(self.defaults)
         self.script, self.requests = collections.deque(), collections.deque(maxlen=50)
-        self.calls = self.peak = self.cancelled = 0
+        self.calls = self.peak = self.cancelled = self.probes = 0
         self.paused, self.gathered = asyncio.Event(), asyncio.Event()
 
     @property
@@ -73,6 +75,8 @@ class Fake:
             several = isinstance(prompt, list) and not isinstance(prompt[0], int)
             prompts = prompt if several else [prompt]
             return [self.encode(p) if isinstance(p, str) else p for p in prompts]
+        if ids := self.given_ids(body):
+            return [ids]
         messages = []
         for message in body["messages"]:
             content = message.get("content") or ""
@@ -91,6 +95,16 @@ class Fake:
             continue_final_message=body.get("continue_final_message", False),
         )
         return [self.encode(text)]
+
+    def given_ids(self, body):
+        ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
+        if ids is None or self.version < (0, 27) or self.config.get("ignores_ids"):
+            return None
+        if body.get("echo") or body.get("return_prompt_text"):
+            return None
+        if not ids or not all(0 <= i < len(self.tokenizer) for i in ids):
+            raise ValueError("Token id is out of vocabulary")
+        return ids
 
     def overflow(self, length, limit):
         window = self.config["max_model_len"]
@@ -156,6 +170,9 @@ class Fake:
     async def generate(self, request):
         body = await request.json()
         headers = {name.lower(): value for name, value in request.headers.items()}
+        if headers.get("x-request-id", "").startswith("rollfit-probe-"):
+            self.probes += 1
+            return await self.answer(request, body, self.config.get("probe") or {})
         self.requests.append({"path": request.raw_path, "headers": headers, "body": body})
         script = self.script.popleft() if self.script else body.get("fake", {})
         self.calls += 1
@@ -302,7 +319,7 @@ class Fake:
     async def other(self, request):
         path = request.path
         if path == "/fake/state":
-            names = ("calls", "running", "peak", "cancelled")
+            names = ("calls", "running", "peak", "cancelled", "probes")
             state = {name: getattr(self, name) for name in names}
             return web.json_response(state | {"requests": list(self.requests)})
         if path == "/v1/models" and self.cards():

@@ -48,9 +48,9 @@ class TinyModel:
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
         servers.fetch(f"{self.url}/collective_rpc", call, timeout=300)
 
-    def logprobs(self, weights, prompt_ids, reply_ids, temperature=1.0):
+    def logprobs(self, weights, prompt_ids, reply_ids, temperature=1.0, logit_bias=None):
         """Those of the reply's tokens, by transformers, over the whole vocabulary."""
-        return self._ask("forward", str(weights), prompt_ids, reply_ids, temperature)
+        return self._ask("forward", str(weights), prompt_ids, reply_ids, temperature, logit_bias)
 
     def _ask(self, *job):
         print(json.dumps(job), file=self._worker.stdin, flush=True)
@@ -126,7 +126,7 @@ def _tokenizer():
     return AutoTokenizer.from_pretrained(servers.MODEL)
 
 
-def _forward(folder, prompt_ids, reply_ids, temperature):
+def _forward(folder, prompt_ids, reply_ids, temperature, logit_bias):
     import torch
     from transformers import LlamaForCausalLM
 
@@ -134,6 +134,8 @@ def _forward(folder, prompt_ids, reply_ids, temperature):
     with torch.no_grad():
         inputs = torch.tensor([prompt_ids + reply_ids[:-1]])
         logits = model(inputs, logits_to_keep=len(reply_ids)).logits[0]
+        for token, bias in (logit_bias or {}).items():
+            logits[:, int(token)] += bias
     logprobs = (logits / temperature).log_softmax(-1)
     return logprobs[range(len(reply_ids)), reply_ids].tolist()
 

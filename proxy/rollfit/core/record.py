@@ -48,6 +48,25 @@ Note = Literal[
     "effort_left_out",  # the template does not know the reasoning effort that was asked for
     "model_replaced",  # the opened rollout's model was called in place of the agent's
 ]
+PromptSource = Literal["extended", "rendered"]
+# Why a prompt was rendered from its messages under --token-in.
+RenderReason = Literal[
+    "first_turn",  # it holds no reply
+    "no_rollout",
+    "judge",
+    "unsupported_server",  # too old, or found to ignore or refuse ids
+    "unsupported_request",  # media, a prefill, or a field that ids would defeat
+    "no_template",  # there is none here, or it has proved not to be the server's
+    "unknown_history",  # no remembered call had these messages, tools and template variables
+    "reply_changed",  # one had, but it sampled no such reply
+    "reply_unusable",  # its ids are missing, or are not all in the text that the agent has
+    "template_differs",  # the template does more than add the new messages at the end
+    "template_drops_reasoning",  # which the ids hold
+    "too_long",  # the extended prompt did not fit
+    "task_cut",  # in the prompt that it would have extended
+    "ids_refused",  # they were sent, and upstream answered 400
+    "ids_ignored",  # they were sent, and upstream ran another prompt
+]
 
 AGENT_FAULTS: frozenset[DropReason] = frozenset({"prompt_too_long", "bad_request"})
 
@@ -131,6 +150,8 @@ class Call(Struct, frozen=True, kw_only=True):
     prompt_cap: int | None = None
     response_cap: int | None = None
     counted_by: CountedBy | None = None
+    prompt_source: PromptSource | None = None  # of a chat that was sent under --token-in
+    rendered_because: RenderReason | None = None
     prompt_tokens_original: int | None = None
     prompt_tokens: int | None = None  # as forwarded; None if nothing was
     reply_tokens: int = 0

@@ -45,6 +45,11 @@ def dumps_as_python(value: Any) -> bytes:
     return json.dumps(value, default=_decode).encode()
 
 
+def compact_ids(ids: bytes) -> bytes:
+    """A JSON array of numbers, without any white space."""
+    return ids.translate(None, b" \t\r\n")
+
+
 def valid_text(text: str) -> str:
     """Text that can be stored and logged: a lone surrogate becomes a question mark."""
     if text.isascii():

@@ -7,6 +7,7 @@ from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.probes import Probes
 from rollfit.doctor.sampler import Sampler
 from rollfit.doctor.session import Session
+from rollfit.doctor.token_in import token_in
 
 
 def examine(
@@ -40,6 +41,7 @@ def examine(
         "overflow": probes.overflow,
         "logprobs": lambda: sampling.logprobs(sampler, status, model.wording),
         "defaults": lambda: sampling.defaults(sampler, status, model.wording),
+        "token-in": lambda: token_in(session, status, model),
     }
     for name, check in checks.items():
         try:

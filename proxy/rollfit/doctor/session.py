@@ -34,6 +34,7 @@ class ModelStatus(msgspec.Struct):
     server_version: str | None
     engine: str = "vllm"
     shortcomings: list[Shortcoming] = []
+    token_in_obstacle: str | None = None
 
     @property
     def wording(self) -> Wording:
@@ -51,6 +52,7 @@ class Status(msgspec.Struct):
     upstreams: list[UpstreamStatus]
     models: list[ModelStatus]
     require_open: bool = False
+    token_in: bool | None = None  # None: too old to have it
     sampling: Json | msgspec.UnsetType | None = msgspec.UNSET  # unset: too old to have a pin
 
 
@@ -86,9 +88,12 @@ class Session:
 
     def chat(self, body: Json) -> Call:
         """Make a call and give its record. It is marked `val`, so nothing trains on it."""
-        with self._rollout() as rollout_id:
-            headers = self._as_agent(rollout_id)
-            reply = self._send("POST", "/v1/chat/completions", json=body, headers=headers)
+        with self.rollout() as rollout_id:
+            return self.chat_in(rollout_id, body)
+
+    def chat_in(self, rollout_id: str, body: Json) -> Call:
+        headers = self._as_agent(rollout_id)
+        reply = self._send("POST", "/v1/chat/completions", json=body, headers=headers)
         if reply.status_code in (401, 403):
             raise FailedCheckError(
                 f"The call was refused with status {reply.status_code}.",
@@ -109,7 +114,7 @@ class Session:
     def base_model(self, name: str) -> str:
         """The folder or the Hub's name that upstream loaded. If it does not say, `name` itself."""
         try:
-            with self._rollout() as rollout_id:
+            with self.rollout() as rollout_id:
                 reply = self._send("GET", "/v1/models", headers=self._as_agent(rollout_id))
             listing = msgspec.json.decode(reply.content, type=_Listing)
         except (FailedCheckError, msgspec.DecodeError):
@@ -122,7 +127,7 @@ class Session:
         return {**self._agent, "X-Rollout-Mode": "val", "X-Rollout-Id": rollout_id}
 
     @contextmanager
-    def _rollout(self) -> Iterator[str]:
+    def rollout(self) -> Iterator[str]:
         """One that is opened has a run of its own, so it is in no trainer's validation numbers."""
         rollout_id = f"{_RUN}-{uuid.uuid4().hex[:12]}"
         if not self._must_open:

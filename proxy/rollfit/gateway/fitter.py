@@ -10,6 +10,7 @@ from rollfit.core.drop import DropError, failure
 from rollfit.core.record import CountedBy, Note
 from rollfit.fitting import fit as rules
 from rollfit.fitting.budget import Budget
+from rollfit.fitting.extension import costs_only_old_history, roomy_cap
 from rollfit.fitting.fit import Fit, Fitted, Fitting, Truncate
 from rollfit.gateway import adapting
 from rollfit.gateway.counting import count_locally, count_on_server
@@ -68,6 +69,22 @@ class Fitter:
         if fit.outcome == "passed":
             fit = replace(fit, outcome="clamped")
         return structs.replace(prepared, fit=fit)
+
+    async def with_room(self, asked: Asked, usual: Prepared, new_messages: int) -> Prepared:
+        """The usual fit of a chat, or a deeper cut that more turns can extend."""
+        cap = roomy_cap(usual.budget, usual.fit)
+        counter = usual.model.counter
+        if cap is None or counter is None or self._truncate == "off":
+            return usual
+        assert isinstance(usual.fit, Fitted)
+        budget = replace(usual.budget, prompt_cap=cap)
+        body = asked.request.body
+        fitting = rules.fit(body, "chat", budget, "history", counter.count_text, task=asked.task)
+        count = partial(count_locally, counter, "chat")
+        fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
+        if not costs_only_old_history(fit, usual.fit, new_messages):
+            return usual
+        return structs.replace(usual, fit=fit)
 
     async def count(self, asked: Asked, model: Model) -> int | None:
         """The prompt as it would be served, uncut."""

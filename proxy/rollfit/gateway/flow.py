@@ -29,6 +29,7 @@ from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.sending import Sending
 from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
 from rollfit.gateway.tasks import Tasks
+from rollfit.gateway.token_in.service import TokenIn, rendered
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
 
@@ -43,6 +44,7 @@ class Services:
     upstream: Upstream
     models: Models
     fitter: Fitter
+    token_in: TokenIn | None
     gate: Gate
     rollouts: Rollouts
     tasks: Tasks
@@ -152,11 +154,21 @@ class Flow:
         if overflowed := resends.overflowed(self._progress.sends):
             prepared = await self._refit(asked, overflowed)
         else:
-            prepared = await self._services.fitter.fit(asked, await self._model(asked))
+            prepared = await self._fit(asked)
         self._advance(prepared=prepared)
         if isinstance(prepared.fit, Unfit):
             mode = asked.arrival.identity.mode
             raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget, mode))
+
+    async def _fit(self, asked: Asked) -> Prepared:
+        services = self._services
+        model = await self._model(asked)
+        if services.token_in is None:
+            return await services.fitter.fit(asked, model)
+        progress = self._progress
+        replica = resends.next_replica(progress, services.upstream.replicas, services.gate.pauses)
+        ids_refused = resends.ids_were_refused(progress.sends)
+        return await services.token_in.prepare(asked, model, replica, ids_refused=ids_refused)
 
     async def _refit(self, asked: Asked, overflowed: Send) -> Prepared:
         """Read the window again and count again. If that changes nothing, the overflow stands."""
@@ -164,10 +176,14 @@ class Flow:
         await self._services.models.refresh(self._arrival.headers)
         first = overflowed.prepared
         second = await fitter.refit(asked, await self._model(asked))
+        if first.prompt_ids:  # their length was no count, and the messages may be shorter
+            return rendered(second, "too_long")
         self._note(fitter.check_recount(asked, first, second))
         assert overflowed.drop and not isinstance(first.fit, Unfit)
         if isinstance(second.fit, Unfit) or second.fit.body == first.fit.body:
             raise DropError(overflowed.drop)
+        if first.source and first.source.rendered_because:
+            return rendered(second, first.source.rendered_because)
         return second
 
     async def _model(self, asked: Asked) -> Model:
@@ -186,7 +202,10 @@ class Flow:
         return send
 
     async def _deliver_sample(self, asked: Asked, send: Send) -> None:
-        self._note(self._services.fitter.check_reply(asked, send))
+        if not send.ignored_ids:
+            self._note(self._services.fitter.check_reply(asked, send))
+        if self._services.token_in:
+            self._services.token_in.served(asked, send)
         self._note(self._services.refusals.served(asked, send.prepared))
         await self._deliver(send.reply)
 

@@ -13,7 +13,7 @@ from rollfit.fitting.exchanges import chars_by_source
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import endings
 from rollfit.gateway.notes import notes_of
-from rollfit.gateway.stages import Ending, Progress
+from rollfit.gateway.stages import Ending, Progress, Send
 
 
 def make_record(progress: Progress, ending: Ending) -> Call:
@@ -98,7 +98,16 @@ def _as_sent(progress: Progress) -> Json:
         "cut": fit.cut,
         "prompt_tokens": sum(forwarded_tokens(progress)) or None,
         "max_tokens": fit.limit.tokens,
+        **_as_sourced(send),
     }
+
+
+def _as_sourced(send: Send) -> Json:
+    source = send.prepared.source
+    if source is None:
+        return {}
+    reason = "ids_ignored" if send.ignored_ids else source.rendered_because
+    return {"prompt_source": "rendered" if reason else "extended", "rendered_because": reason}
 
 
 def _outcome(progress: Progress, ending: Ending) -> Outcome:

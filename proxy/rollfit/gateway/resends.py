@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rollfit.core.record import Note
-from rollfit.gateway.stages import Send
-from rollfit.upstream.replicas import Replica
+from rollfit.gateway.stages import Progress, Send
+from rollfit.upstream.replicas import Replica, Replicas
 
 
 class Rule(NamedTuple):
@@ -39,6 +39,10 @@ def _calls_for_an_adaptation(send: Send) -> bool:
     return send.adaptation is not None
 
 
+def _refused_its_ids(send: Send) -> bool:
+    return bool(send.prepared.prompt_ids and send.drop and send.drop.reason == "bad_request")
+
+
 def _was_stopped_by_a_pause(send: Send) -> bool:
     if send.drop is None or not send.met_pause:
         return False
@@ -55,6 +59,8 @@ RULES = (
     Rule(_overflowed, times=1, note="refitted"),
     # A body can be adapted in each way only once, and each way has its own note.
     Rule(_calls_for_an_adaptation, times=None, note=None),
+    # The ids may be what is wrong. It goes again as messages, and the record says so.
+    Rule(_refused_its_ids, times=1, note=None),
     # Each time needs a pause of its own.
     Rule(_was_stopped_by_a_pause, times=None, note="rerun"),
 )
@@ -96,12 +102,24 @@ def adaptations(sends: Sequence[Send]) -> list[Note]:
     return [send.adaptation for send in sends if send.adaptation]
 
 
+def ids_were_refused(sends: Sequence[Send]) -> bool:
+    return any(_refused_its_ids(send) and not send.adaptation for send in sends)
+
+
 def needs_fresh_connection(sends: Sequence[Send]) -> bool:
     """After a burst, every connection in the pool may be as old as the one that was lost."""
     return any(map(_lost_its_connection, sends))
 
 
-def replica_to_keep(sends: Sequence[Send]) -> Replica | None:
+def next_replica(progress: Progress, replicas: Replicas, pauses: int) -> Replica:
+    replica = _replica_to_keep(progress.sends)
+    if replica is not None and replica in replicas.all:  # the list may be a new one
+        return replica
+    avoided = unreachable_replicas(progress.sends, pauses)
+    return replicas.choose(progress.arrival.identity.rollout_id, avoided)
+
+
+def _replica_to_keep(sends: Sequence[Send]) -> Replica | None:
     """A call that may have broken one server must not go on to a second, while the first is up."""
     if sends and _lost_its_connection(sends[-1]) and sends[-1].replica.up:
         return sends[-1].replica

@@ -3,11 +3,14 @@
 import asyncio
 import time
 
+from msgspec import Raw
+
 from rollfit.core import sse
 from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.gather import Gatherer
 from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Reply
+from rollfit.core.wire import compact_ids
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import adapting, endings, flaws, resends
 from rollfit.gateway.gate import Gate
@@ -42,14 +45,14 @@ class Sending:
             body = self._engine.salted(body, self._weights.cache_salt)
         if prepared.model.card.called_as:
             body = body | {"model": prepared.model.card.called_as}
+        if ids := prepared.prompt_ids:
+            body = self._engine.with_prompt_ids(body, Raw(ids))
         self._request = asked.request.with_body(body)
         self._reshape = self._engine.reshaper(self._request)
 
+        replica = prepared.source.replica if prepared.source else None
+        self._replica = replica or resends.next_replica(progress, upstream.replicas, gate.pauses)
         avoided = resends.unreachable_replicas(progress.sends, gate.pauses)
-        replica = resends.replica_to_keep(progress.sends)
-        if replica is None or replica not in upstream.replicas.all:  # the list may be a new one
-            replica = upstream.replicas.choose(self._arrival.identity.rollout_id, avoided)
-        self._replica = replica
         self._had_alternative = upstream.replicas.has_others([*avoided, self._replica])
         self._fresh = resends.needs_fresh_connection(progress.sends)
         self._pauses = gate.pauses
@@ -104,7 +107,14 @@ class Sending:
             drop=drop,
             setback=setback,
             adaptation=self._adaptation(drop),
+            ignored_ids=self._ran_another_prompt(reply),
         )
+
+    def _ran_another_prompt(self, reply: Reply) -> bool:
+        sent, ran = self._prepared.prompt_ids, reply.prompt_ids
+        if sent is None or ran is None or reply.mark:  # a placeholder's ids are made up
+            return False
+        return ran != sent and compact_ids(ran) != sent
 
     def _judge(self, reply: Reply) -> tuple[Drop | None, Setback | None]:
         if self._gatherer.is_aborted:

@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.profiles import PROFILES, Profile
+from rollfit.core.record import Rollout
 from rollfit.gateway import advice, asking, weights
 from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.flow import Flow, Services
 from rollfit.gateway.gate import Gate
-from rollfit.gateway.models import UNLISTED, Models
+from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
@@ -24,8 +25,9 @@ from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import Rollouts
 from rollfit.gateway.stages import Arrival
 from rollfit.gateway.tasks import Tasks
+from rollfit.gateway.token_in.service import TokenIn, plain_obstacle
 from rollfit.settings import Settings
-from rollfit.store.lifecycle import Discarded
+from rollfit.store.lifecycle import Discarded, Finished
 from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
 from rollfit.telemetry.metrics import Metrics
 from rollfit.upstream.client import Upstream
@@ -53,10 +55,17 @@ class Gateway:
         self.rollouts = Rollouts(settings, self.recorder)
         attempts = Attempts()
         self.refusals = Refusals(settings, attempts, self._warnings)
+        fitter = Fitter(self.upstream, settings.truncate, self._warnings)
+        self.token_in = None
+        if settings.token_in:
+            self.token_in = TokenIn(
+                self.upstream, fitter, self._warnings, keep_reasoning=settings.keep_reasoning
+            )
         self._services = Services(
             upstream=self.upstream,
             models=self.models,
-            fitter=Fitter(self.upstream, settings.truncate, self._warnings),
+            fitter=fitter,
+            token_in=self.token_in,
             gate=self.gate,
             rollouts=self.rollouts,
             tasks=Tasks(attempts, self.recorder),
@@ -84,6 +93,8 @@ class Gateway:
             for loop in loops:
                 loop.cancel()
             self.models.close()
+            if self.token_in:
+                self.token_in.probes.close()
             await self._let_calls_record()
             await asyncio.to_thread(self.recorder.writer.close)
             await self.upstream.close()
@@ -93,6 +104,9 @@ class Gateway:
 
     def not_ready(self) -> str | None:
         return self.recorder.failure or self.models.not_ready()
+
+    def token_in_obstacle(self, model: Model) -> str | None:
+        return self.token_in.obstacle(model) if self.token_in else plain_obstacle(model)
 
     def profile(self, by_url: Profile) -> Profile:
         """The profile in force for a call whose URL has this trainer's shape."""
@@ -146,6 +160,12 @@ class Gateway:
         job = partial(weights.resume, version=version, offer=cache_salt, paused=self.gate.paused)
         self.gate.weights = await self.recorder.write(job)
         self.gate.resume()
+
+    async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
+        finished = await self.rollouts.finish(rollout, was_opened=was_opened)
+        if self.token_in:
+            self.token_in.memory.forget_rollout(rollout.rollout_id, finished.attempt_id)
+        return finished
 
     async def discard(self, run: str | None, from_step: int, cache_salt: str | None) -> Discarded:
         """The trainer has gone back to a checkpoint, so its weights have too."""

@@ -15,14 +15,16 @@ from rollfit.apis.base import Api
 from rollfit.core import sampling
 from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
-from rollfit.core.record import CountedBy, Mode, Note, Task
+from rollfit.core.record import CountedBy, Mode, Note, RenderReason, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.fit import Fit, Fitted
 from rollfit.gateway.models import Model
+from rollfit.gateway.token_in.memory import Prompt
 from rollfit.gateway.weights import Weights
+from rollfit.prompts.history import History, Reasons
 from rollfit.store.tables import EpisodeKey
 from rollfit.upstream.replicas import Replica
 
@@ -109,6 +111,18 @@ class Asked(Struct, frozen=True):
         return self.received.document | sampling.NEUTRAL | self.arrival.pin
 
 
+class Source(Struct, frozen=True):
+    """How a chat's prompt came about under --token-in."""
+
+    rendered_because: RenderReason | None
+    history: History | None = None  # None: no later call may extend it
+    reasons: Reasons = None  # how a rendered one holds earlier reasoning
+    # Of one that extends another:
+    prompt: Prompt | None = None
+    ids: bytes | None = None  # that prompt as a JSON array
+    replica: Replica | None = None  # which may be sent them
+
+
 class Prepared(Struct, frozen=True):
     """The request, counted and fitted to its model's budget."""
 
@@ -117,6 +131,12 @@ class Prepared(Struct, frozen=True):
     fit: Fit
     counted_by: CountedBy | None
     adaptations: tuple[Note, ...]  # of the request that was fitted
+    source: Source | None = None
+
+    @property
+    def prompt_ids(self) -> bytes | None:
+        """Those that are sent, if the prompt is not left to the server to render."""
+        return self.source.ids if self.source else None
 
     @property
     def asked_tokens(self) -> int | None:
@@ -157,6 +177,7 @@ class Send(Struct, frozen=True, kw_only=True):
     drop: Drop | None
     setback: Setback | None  # what a drop's reason alone does not tell
     adaptation: Note | None  # the one that its refusal calls for
+    ignored_ids: bool  # the server ran another prompt than the ids that it was sent
 
     @property
     def spans_update(self) -> bool:

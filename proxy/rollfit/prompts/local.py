@@ -9,7 +9,9 @@ from rollfit.core.errors import UncountableError
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, valid_text
 from rollfit.prompts.pieces import PieceCounter, choose_boundary
+from rollfit.prompts.suffix import Suffixes
 from rollfit.prompts.tokenizers import choose_library
+from rollfit.prompts.vocabulary import Vocabulary
 
 # What a chat and a tool loop repeat, to learn which added token comes once in every exchange.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -37,9 +39,13 @@ class LocalCounter:
     def __init__(self, tokenizer: Any, renderer: Renderer) -> None:
         self._renderer = renderer
         self.render = renderer.render
-        self.library, count_each = choose_library(tokenizer)
+        self.library, count_each, encode = choose_library(tokenizer)
+        self.vocabulary = Vocabulary(tokenizer, encode)
+        self.suffixes = Suffixes(self.render, self.vocabulary)
+        samples = self._sample_prompts()
+        self.has_template = bool(samples)
         # A base model has no template, but its prompts may still be documents that end in EOS.
-        prompts = self._sample_prompts() or [f"Go on.{tokenizer.eos_token}"]
+        prompts = samples or [f"Go on.{tokenizer.eos_token}"]
         self.boundary = choose_boundary(tokenizer, count_each, prompts)
         self._pieces = PieceCounter(count_each, self.boundary)
         ordinary = tokenizer.encode("a", add_special_tokens=False)
@@ -51,10 +57,21 @@ class LocalCounter:
             len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1
         )
 
+    def render_chat(self, body: Json) -> str:
+        """The text of a chat completion's prompt. Raises only UncountableError."""
+        try:
+            return self.render(body)
+        except Exception as error:
+            raise _uncountable(error) from None
+
     def count_chat(self, body: Json) -> int:
         """The prompt tokens of a chat completion. Raises only UncountableError."""
+        return self.count_rendered(self.render_chat(body), body)
+
+    def count_rendered(self, text: str, body: Json) -> int:
+        """The same, of a chat that has been rendered."""
         try:
-            return self._count(self.render(body), body, "chat")
+            return self._count(text, body, "chat")
         except Exception as error:
             raise _uncountable(error) from None
 

@@ -4,12 +4,14 @@ import contextlib
 import threading
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastokens
 
 # Counts the tokens of each text, adding no special tokens.
 CountEach = Callable[[list[str]], list[int]]
+# Gives the ids of one text, adding no special tokens.
+Encode = Callable[[str], list[int]]
 
 # Where libraries and pre-tokenizers tend to disagree: runs of spaces and digits, contractions,
 # composed and decomposed accents, scripts without spaces, and either end of a text.
@@ -26,7 +28,13 @@ PROBES = (
 )
 
 
-def choose_library(tokenizer: Any) -> tuple[str, CountEach]:
+class Library(NamedTuple):
+    name: str
+    count_each: CountEach
+    encode: Encode
+
+
+def choose_library(tokenizer: Any) -> Library:
     """Try each library on the probes, alone and around the tokenizer's added tokens."""
     added = list(tokenizer.get_added_vocab())
     tokens = added[:32] + added[32:][-32:]
@@ -35,45 +43,54 @@ def choose_library(tokenizer: Any) -> tuple[str, CountEach]:
     expected = [tokenizer.encode(probe, add_special_tokens=False) for probe in probes]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or _ids(backend.encode_batch_fast, probes) != expected:
-        return "transformers", _transformers(tokenizer)
+        return _transformers(tokenizer)
     # fastokens refuses the kinds of tokenizer that it does not implement.
     with contextlib.suppress(Exception):
         # Not tokenizer.json: transformers rebuilds parts of that as it loads.
         fast = fastokens.Tokenizer.from_json_str(backend.to_str())
         if _ids(fast.encode_batch, probes) == expected:
-            return "fastokens", _fastokens(fast, _tokenizers(backend))
-    return "tokenizers", _tokenizers(backend)
+            return _fastokens(fast, _tokenizers(backend))
+    return _tokenizers(backend)
 
 
 def _ids(encode_batch: Any, texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
 
 
-def _fastokens(fast: Any, fallback: CountEach) -> CountEach:
+def _fastokens(fast: Any, fallback: Library) -> Library:
     def count(texts: list[str]) -> list[int]:
         try:
             # The flat form builds no Python objects, so it holds the GIL least.
             _, offsets = fast.encode_batch_flat(texts)
         except ValueError:  # a byte that the vocabulary lacks, which tokenizers skips
-            return fallback(texts) if len(texts) == 1 else [count([text])[0] for text in texts]
+            if len(texts) == 1:
+                return fallback.count_each(texts)
+            return [count([text])[0] for text in texts]
         return [end - start for start, end in pairwise(memoryview(offsets).cast("Q"))]
 
-    return count
+    def encode(text: str) -> list[int]:
+        try:
+            ids, _ = fast.encode_batch_flat([text])
+        except ValueError:
+            return fallback.encode(text)
+        return memoryview(ids).cast("I").tolist()
+
+    return Library("fastokens", count, encode)
 
 
-def _tokenizers(backend: Any) -> CountEach:
+def _tokenizers(backend: Any) -> Library:
     def count(texts: list[str]) -> list[int]:
         # Of tokenizers' methods, only the batch ones let other threads run.
         return list(map(len, backend.encode_batch_fast(texts, add_special_tokens=False)))
 
-    return count
+    return Library("tokenizers", count, lambda text: _ids(backend.encode_batch_fast, [text])[0])
 
 
-def _transformers(tokenizer: Any) -> CountEach:
+def _transformers(tokenizer: Any) -> Library:
     lock = threading.Lock()  # a tokenizer written in Python promises nothing about threads
 
-    def count(texts: list[str]) -> list[int]:
+    def encode(text: str) -> list[int]:
         with lock:
-            return [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+            return list(tokenizer.encode(text, add_special_tokens=False))
 
-    return count
+    return Library("transformers", lambda texts: [len(encode(text)) for text in texts], encode)

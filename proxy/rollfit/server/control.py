@@ -90,6 +90,7 @@ async def status(gateway: Admin) -> Response:
             "engine": model.engine.name,
             "server_version": model.engine.version,
             "shortcomings": [each._asdict() for each in model.engine.shortcomings()],
+            "token_in_obstacle": gateway.token_in_obstacle(model),
         }
         for model in gateway.models.known
     ]

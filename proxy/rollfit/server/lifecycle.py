@@ -94,7 +94,7 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
         turn_rewards=body.turn_rewards or [],
         metadata=_metadata(body.metadata),
     )
-    attempt_id, calls = await gateway.rollouts.finish(rollout, was_opened=body.opened)
+    attempt_id, calls = await gateway.finish(rollout, was_opened=body.opened)
     return json_reply({"rollout_id": rollout_id, "attempt_id": attempt_id, "calls": calls})
 
 

@@ -13,7 +13,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from rollfit.core.record import Call, CutBy, DropReason, Note, Outcome, Timing
+from rollfit.core.record import Call, CutBy, DropReason, Note, Outcome, RenderReason, Timing
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 
@@ -26,6 +26,7 @@ _LABELLED = {
     "drops": ("Dropped calls.", "reason", get_args(DropReason)),
     "replies_cut": ("Samples that ran into a token limit.", "limit", get_args(CutBy)),
     "notes": ("Calls whose record has this note.", "note", get_args(Note)),
+    "prompts_rendered": ("Prompts that token-in did not extend.", "reason", get_args(RenderReason)),
 }
 _COUNTERS = {
     "placeholders": "Calls answered with a placeholder.",
@@ -33,6 +34,7 @@ _COUNTERS = {
     "first_turn_drops": "Rollouts that were refused before they had a real turn.",
     "count_mismatches": "Calls whose count differed from the server's.",
     "cut_tokens": "Tokens cut out of prompts.",
+    "prompts_extended": "Prompts that extended the sampled ids.",
 }
 _HISTOGRAMS: dict[str, tuple[str, list[float]]] = {
     "prompt_tokens": ("Tokens per prompt, as forwarded.", [*_TOKENS]),
@@ -139,6 +141,10 @@ def _observe_prompts(series: Series, call: Call, prompts: list[int]) -> None:
     if call.cut and call.prompt_tokens_original and call.prompt_tokens:
         removed = call.prompt_tokens_original - call.prompt_tokens
         series.counters["cut_tokens"].inc(max(0, removed))
+    if call.rendered_because:
+        series.counters["prompts_rendered", call.rendered_because].inc()
+    elif call.prompt_source:
+        series.counters["prompts_extended"].inc()
     for tokens in prompts:
         series.histograms["prompt_tokens"].observe(tokens)
         if call.window:

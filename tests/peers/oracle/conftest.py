@@ -6,6 +6,8 @@ import pytest
 from rollfit.engines.vllm import rendering
 from rollfit.prompts import local
 from tests.peers.oracle import marked_tokenizer
+from tests.peers.oracle.compare import VERSION
+from tests.peers.oracle.official import Renderer
 
 TALLIES = collections.defaultdict(collections.Counter)
 
@@ -13,6 +15,13 @@ TALLIES = collections.defaultdict(collections.Counter)
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
     return marked_tokenizer.write(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def marked_server(marked):
+    with Renderer("0.35", marked) as server:
+        assert server.version == VERSION
+        yield server
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,7 +34,7 @@ def load_each_tokenizer_once():
 
 @pytest.fixture
 def tallies():
-    """Counts by heading, printed at the end: the figures of docs/counting.md."""
+    """Counts by heading, printed at the end: the figures of docs/counting.md and token-in.md."""
     return TALLIES
 
 

@@ -14,7 +14,9 @@ from huggingface_hub import hf_hub_download
 from tests.peers.oracle.official import trl_templates
 from tests.support.servers import MODEL
 
-MARKER = re.compile(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|</?\w+_\w+>|</?think>|\[/?[A-Z_]{4,}\]")
+MARKER = re.compile(
+    r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|</?\w+_\w+>|</?think>|</(?:s|assistant)>|\[/?[A-Z_]{4,}\]"
+)
 
 
 def write(folder):

@@ -2,16 +2,14 @@
 
 import pytest
 
-from tests.peers.oracle.compare import VERSION, compare, compare_prompts
+from tests.peers.oracle.compare import compare, compare_prompts
 from tests.peers.oracle.corpus import MIRRORS, SHAPES
-from tests.peers.oracle.official import Renderer, trl_templates
+from tests.peers.oracle.official import trl_templates
 
 
-@pytest.fixture(scope="module")
-def server(marked):
-    with Renderer("0.35", marked) as server:
-        assert server.version == VERSION
-        yield server
+@pytest.fixture
+def server(marked_server):
+    return marked_server
 
 
 def test_there_are_108_templates_and_at_least_25_shapes():

@@ -10,6 +10,7 @@ from rollfit.core.wire import Json, is_true
 from rollfit.engines.vllm.rules import release_of
 
 _SINCE = (0, 27)
+_MEDIA_WORDS = ("image", "audio", "video", "embeds")
 
 PROMPT_FIELDS = (
     "tools",
@@ -30,9 +31,19 @@ def is_possible(body: Json) -> bool:
     # With these two vLLM renders the messages, and says nothing.
     if is_true(body.get("echo")) or is_true(body.get("return_prompt_text")):
         return False
+    if _looks_like_media(body["messages"]):
+        return False
     # It would not cut ids, and the client's own transfer params are not rollfit's to change.
     return body.get("truncate_prompt_tokens") is None and body.get("kv_transfer_params") is None
 
 
 def with_prompt_ids(body: Json, ids: Raw) -> Json:
     return body | {"kv_transfer_params": {"prompt_token_ids": ids}}
+
+
+def _looks_like_media(messages: list[Json]) -> bool:
+    """Even a text part does, if it has a key such as `"image_url": null`."""
+    contents = (message.get("content") for message in messages)
+    parts = [part for content in contents if type(content) is list for part in content]
+    keys = {key for part in parts if type(part) is dict for key in part}
+    return any(word in key for key in keys for word in _MEDIA_WORDS)

@@ -1,0 +1,143 @@
+"""Find the call that a request goes on from, and join the new messages to its ids."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rollfit.core.errors import UncountableError
+from rollfit.core.record import RenderReason
+from rollfit.core.wire import dumps
+from rollfit.fitting.extension import fit_extension
+from rollfit.fitting.result import Counts, Fitted
+from rollfit.gateway import adapting
+from rollfit.gateway.models import Model
+from rollfit.gateway.stages import Asked
+from rollfit.gateway.token_in.memory import Memory, Prompt, Sampled, Served
+from rollfit.gateway.token_in.sampled import as_piece
+from rollfit.prompts.history import History, history_of
+from rollfit.prompts.suffix import Joint
+
+
+class Chat(NamedTuple):
+    """A request in the version that the template accepts."""
+
+    asked: Asked
+    rendered: str
+    history: History
+
+
+class Joined(NamedTuple):
+    prompt: Prompt
+    fit: Fitted
+
+
+class _Parent(NamedTuple):
+    prompt: Prompt
+    reply: Sampled
+
+
+def read(asked: Asked, model: Model) -> Chat | None:
+    """None if it cannot be rendered here, as with media."""
+    assert model.counter
+    for version in adapting.versions(asked):
+        body = version.request.body
+        try:
+            rendered = model.counter.render_chat(body)
+        except UncountableError:
+            continue
+        # Aliases and adapters have their base's tokenizer, so a rollout may go from one to another.
+        name = model.card.base_model or asked.model_name
+        fields = dumps([body.get(field) or None for field in model.engine.prompt_fields])
+        frame = hash((name, model.engine, fields))
+        try:
+            return Chat(version, rendered, history_of(body["messages"], frame))
+        except (AttributeError, TypeError, LookupError):  # malformed where the template never looks
+            return None
+    return None
+
+
+def join(
+    chat: Chat, model: Model, memory: Memory, *, keep_reasoning: bool
+) -> Joined | RenderReason:
+    asked, history = chat.asked, chat.history
+    episode = asked.arrival.identity.episode
+    assert episode and model.counter
+    if history.reply_at is None:
+        return "first_turn"
+    calls = memory.served(episode, history.before_reply)
+    if not calls:
+        return "unknown_history"
+    parent = _parent(calls, history)
+    if parent is None:
+        return "reply_changed"
+    if parent.reply.ids is None:
+        return "reply_unusable"
+    if parent.prompt.task_cut:
+        return "task_cut"  # this turn may have room for all of the task
+
+    counter = model.counter
+    budget = model.budget_for(asked.arrival.identity.mode)
+    body = asked.request.body
+    messages = body["messages"]
+    losses = parent.prompt.losses.with_observations_capped(
+        messages, history.reply_at + 1, budget, counter.count_text, asked.task
+    )
+    rendered = chat.rendered
+    if losses.cut:
+        # The messages go with the same cut, so the record holds even if the ids are ignored.
+        body = body | {"messages": losses.apply(messages)}
+        try:
+            rendered = counter.render_chat(body)
+        except UncountableError:
+            return "template_differs"
+
+    reply_at = history.reply_at - len(messages) + len(body["messages"])
+    joint = _joint(parent, reply_at, history.setup, keep_reasoning=keep_reasoning)
+    suffix = counter.suffixes.find(body, rendered, joint)
+    if isinstance(suffix, str):
+        return suffix
+
+    tokens = parent.prompt.tokens + parent.reply.tokens + len(suffix)
+    asked_tokens = tokens
+    if losses.cut:
+        asked_tokens = counter.count_rendered(chat.rendered, body)
+    fit = fit_extension(body, budget, Counts((asked_tokens,), (tokens,)), losses)
+    if fit is None:
+        return "too_long"
+    prompt = parent.prompt._replace(
+        pieces=(*parent.prompt.pieces, parent.reply.ids, as_piece(suffix)),
+        tokens=tokens,
+        losses=losses,
+        reasons=parent.reply.said.reasons or parent.prompt.reasons,
+        reasonings=_reasonings(parent),
+    )
+    return Joined(prompt, fit)
+
+
+def _parent(calls: Sequence[Served], history: History) -> _Parent | None:
+    """Of replies that the request cannot tell apart, the latest call's first."""
+    sent = history.reply
+    assert sent
+    alike = [
+        _Parent(call.prompt, reply)
+        for call in calls
+        for reply in call.replies
+        if reply.said.digest == sent.digest and sent.reasoning in (None, reply.said.reasoning)
+    ]
+    unedited = [parent for parent in alike if history.reasonings <= _reasonings(parent)]
+    same_calls = [parent for parent in unedited if parent.reply.said.call_ids == sent.call_ids]
+    return next(iter(same_calls or unedited), None)
+
+
+def _reasonings(parent: _Parent) -> frozenset[int]:
+    own = parent.reply.said.reasoning
+    if own is None:
+        return parent.prompt.reasonings
+    return parent.prompt.reasonings | {own}
+
+
+def _joint(parent: _Parent, reply_at: int, setup: int, *, keep_reasoning: bool) -> Joint:
+    reply = parent.reply
+    joint = Joint(reply_at, reply.stop_id, reply.last_ids, None, None, setup)
+    if keep_reasoning:
+        return joint
+    return joint._replace(reasons=reply.said.reasons, earlier_reasons=parent.prompt.reasons)

@@ -1,0 +1,160 @@
+"""Prepare a call by extending its parent's ids, or else by rendering it, and say which and why."""
+
+from msgspec.structs import replace
+
+from rollfit.core.record import RenderReason
+from rollfit.fitting.exchanges import is_message_list
+from rollfit.fitting.fit import Fitted
+from rollfit.gateway.fitter import Fitter
+from rollfit.gateway.heavy import in_thread_if_heavy
+from rollfit.gateway.models import Model
+from rollfit.gateway.stages import Asked, Prepared, Send, Source
+from rollfit.gateway.token_in import joining
+from rollfit.gateway.token_in.joining import Chat, Joined
+from rollfit.gateway.token_in.memory import Memory, Served
+from rollfit.gateway.token_in.probes import Probes
+from rollfit.gateway.token_in.sampled import as_rendered, sampled
+from rollfit.prompts.history import reasoning_shown
+from rollfit.telemetry.log import Warnings
+from rollfit.upstream.client import Upstream
+from rollfit.upstream.replicas import Replica
+
+
+class TokenIn:
+    def __init__(
+        self, upstream: Upstream, fitter: Fitter, warnings: Warnings, *, keep_reasoning: bool
+    ) -> None:
+        self._upstream = upstream
+        self._fitter = fitter
+        self._warnings = warnings
+        self._keep_reasoning = keep_reasoning
+        self.memory = Memory()
+        self.probes = Probes(upstream)
+
+    def obstacle(self, model: Model) -> str | None:
+        """Why this model's prompts are not extended, on some replica or on all, as a clause."""
+        faults = [self.probes.known_fault(each, model) for each in self._upstream.replicas.all]
+        return plain_obstacle(model) or next(filter(None, faults), None)
+
+    async def prepare(
+        self, asked: Asked, model: Model, replica: Replica, *, ids_refused: bool
+    ) -> Prepared:
+        """`replica` is the one that the call will be sent to. Raises DropError."""
+        if asked.request.form != "chat":
+            return await self._fitter.fit(asked, model)
+        if reason := self._ruled_out(asked, model, replica):
+            return rendered(await self._fitter.fit(asked, model), reason)
+
+        size = asked.received.size
+        chat, joined = await in_thread_if_heavy(size, self._join, asked, model)
+        if isinstance(joined, Joined) and ids_refused:
+            joined = "ids_refused"
+        if isinstance(joined, Joined) and (fault := await self.probes.fault(replica, asked, model)):
+            self._say_once(fault)
+            joined = "unsupported_server"
+        if isinstance(joined, str):
+            return await self._render(asked, model, chat, joined)
+
+        assert chat
+        prompt = joined.prompt
+        source = Source(None, chat.history, prompt=prompt, ids=prompt.json, replica=replica)
+        budget = model.budget_for(asked.arrival.identity.mode)
+        return Prepared(model, budget, joined.fit, "local", chat.asked.adaptations, source)
+
+    def served(self, asked: Asked, send: Send) -> None:
+        """Keep a sample's ids. Call this before the agent has all of it, and can go on from it."""
+        model, source = send.prepared.model, send.prepared.source
+        if send.ignored_ids:
+            self._say_once(self.probes.found_ignoring(send.replica, model))
+            return
+        episode = asked.arrival.identity.episode
+        ids = send.reply.prompt_ids
+        if not (episode and source and source.history and ids):
+            return
+        fit = send.prepared.fit
+        assert isinstance(fit, Fitted)
+        prompt = source.prompt or as_rendered(ids, fit, source.history, source.reasons)
+        if prompt.tokens != send.prepared.forwarded_tokens[0]:
+            return  # the template here is not the server's
+        replies = [sampled(each, prompt.pieces[-1], model) for each in send.reply.generations]
+        self.memory.remember(episode, source.history.whole, Served(prompt, tuple(replies)))
+
+    def _ruled_out(self, asked: Asked, model: Model, replica: Replica) -> RenderReason | None:
+        """What shows without a look at the history."""
+        identity = asked.arrival.identity
+        if identity.mode == "judge":
+            return "judge"
+        if identity.rollout_id is None:
+            return "no_rollout"
+        if fault := model.engine.lacks_token_in() or self.probes.known_fault(replica, model):
+            self._say_once(fault)
+            return "unsupported_server"
+        if lack := _lack_of_template(model):
+            self._say_once(lack)
+            return "no_template"
+        if not _asks_for_a_new_turn(asked) or not _may_have_ids(asked, model):
+            return "unsupported_request"
+        return None
+
+    def _join(self, asked: Asked, model: Model) -> tuple[Chat | None, Joined | RenderReason]:
+        chat = joining.read(asked, model)
+        if chat is None:
+            return None, "unsupported_request"
+        return chat, joining.join(chat, model, self.memory, keep_reasoning=self._keep_reasoning)
+
+    async def _render(
+        self, asked: Asked, model: Model, chat: Chat | None, reason: RenderReason
+    ) -> Prepared:
+        prepared = await self._fitter.fit(asked, model)
+        if not chat or prepared.adaptations != chat.asked.adaptations:
+            return rendered(prepared, reason)
+        messages = chat.asked.request.body["messages"]
+        if reason == "too_long":
+            new_messages = len(messages) - (chat.history.reply_at or 0) - 1
+            prepared = await self._fitter.with_room(chat.asked, prepared, new_messages)
+        if not prepared.forwarded_tokens:
+            return rendered(prepared, reason)
+        reasons = reasoning_shown(messages, chat.rendered)
+        return replace(prepared, source=Source(reason, chat.history, reasons))
+
+    def _say_once(self, obstacle: str) -> None:
+        self._warnings.once(
+            ("token_in", obstacle),
+            f"--token-in has no effect: {obstacle}. Prompts are rendered from their messages, so "
+            "a rollout may take more than one row.",
+        )
+
+
+def plain_obstacle(model: Model) -> str | None:
+    """One that shows with no probe."""
+    return model.engine.lacks_token_in() or _lack_of_template(model)
+
+
+def rendered(prepared: Prepared, reason: RenderReason) -> Prepared:
+    """One that no later call will extend."""
+    return replace(prepared, source=Source(reason))
+
+
+def _lack_of_template(model: Model) -> str | None:
+    if model.prefer_server:
+        return (
+            f"the tokenizer or chat template that rollfit has for {model.label} is not the server's"
+        )
+    if not (model.counter and model.counter.has_template):
+        return f"rollfit has no tokenizer with a chat template for {model.label}"
+    return None
+
+
+def _asks_for_a_new_turn(asked: Asked) -> bool:
+    body = asked.request.body
+    messages = body.get("messages")
+    if not is_message_list(messages) or messages[-1].get("role") == "assistant":
+        return False
+    return body.get("add_generation_prompt", True) is True and not body.get(
+        "continue_final_message"
+    )
+
+
+def _may_have_ids(asked: Asked, model: Model) -> bool:
+    body = asked.request.body
+    return model.engine.takes_prompt_ids(body) and not model.engine.makes_own_prompt(body)
