@@ -148,7 +148,8 @@ def test_a_group_may_be_all_overflows_and_a_step_may_not(play, job):
 
 
 def test_a_play_that_never_calls_is_named(play, job):
-    _, step = play([raising(NameError(), calls=False)] * 2)
+    _, step = play([raising(NameError(), calls=False)] * 2, failure_reward=None)
+    assert step_metrics(step)["rollfit/agent_errors"] == 2
     with pytest.raises(UntrainableError, match="play raised NameError"):
         check_step(step, options().batch_options(job))
 

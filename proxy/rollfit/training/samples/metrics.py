@@ -77,6 +77,9 @@ def score_means(scores: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:
+    """Nothing for no values, since any number would be charted as if it had been measured."""
+    if not values:
+        return {}
     return {
         f"{name}/mean": statistics.fmean(values),
         f"{name}/min": min(values),

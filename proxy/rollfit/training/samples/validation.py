@@ -28,7 +28,6 @@ def validation_metrics(rollouts: Iterable[Rollout]) -> dict[str, float]:
         "dropped": dropped,
         "truncated": truncated,
         **score_means(scores),
+        **spread("reward", rewards),
     }
-    if rewards:
-        metrics |= spread("reward", rewards)
     return {f"rollfit/val/{name}": value for name, value in metrics.items()}
