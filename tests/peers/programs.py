@@ -13,6 +13,11 @@ def cache():
     return environment("dev").parent
 
 
+def uv():
+    """The one that built the environments."""
+    return max(cache().glob("uv-*/bin/uv"), key=os.path.getmtime)
+
+
 def _apt(*arguments):
     sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     command = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]

@@ -3,6 +3,7 @@
 import re
 import shlex
 import string
+import sys
 
 from tests.support import servers
 
@@ -30,6 +31,7 @@ class Manual:
     def rollfit(self, holding, store, *more):
         program, command, flag, upstream, *flags = self.command(holding)
         assert (program, command, flag) == ("rollfit", "serve", "--upstream")
-        return servers.rollfit(
-            upstream, store, *flags, *more, port=self.ports[8100], ready="/health"
-        )
+        port = self.ports[8100]
+        server = servers.rollfit(upstream, store, *flags, *more, port=port, ready="/health")
+        server.command[0] = sys.executable  # what the page's extra installs
+        return server
