@@ -3,9 +3,10 @@
 import pytest
 
 from rollfit.core.errors import ConfigError
-from rollfit.training import UntrainableError
+from rollfit.training import UntrainableError, samples
+from rollfit.training.trainers.trl import rows as layout
 from rollfit.training.trl import rollout_rows
-from tests.training.records import call, choice, healthy, options, placeholder, rollout
+from tests.training.records import call, choice, failure, healthy, options, placeholder, rollout
 
 
 def test_each_id_gets_one_row_in_the_order_asked():
@@ -39,3 +40,19 @@ def test_the_drop_rate_is_that_of_all_processes():
     assert rollout_rows([dropped, healthy()], ["a"], options())["env_mask"] == [[0]]
     with pytest.raises(UntrainableError):
         rollout_rows([dropped], ["a"], options())
+
+
+@pytest.mark.parametrize(
+    ("choose", "completion", "share"),
+    [(layout.best_row, [4, 4], 3 / 6), (layout.every_row, [2, 2, 4, 4, 6], 0)],
+)
+def test_the_plug_in_gives_one_sequence_for_each_rollout(choose, completion, share):
+    broken = rollout(1, call([1], [2, 2]), call([3], [4, 4]), call([5], [6]))
+    spoiled = rollout(0, call([1], [2]), failure("upstream_error", status=500))
+    step = samples([broken, spoiled], options())
+    chosen = [choose(member, options()) for member in step.members]
+    output = layout.training_output(step.members, chosen, {}, options())
+    assert output["completion_ids"] == [completion, [0]]
+    assert output["env_mask"] == [[1] * len(completion), [0]]
+    assert output["rollfit_reward"] == [1, None]
+    assert layout.metrics_given(step, chosen)["rollfit/left_out_share"] == share

@@ -1,3 +1,5 @@
+"""`rollout_rows` under a rollout_func of the user's own."""
+
 import copy
 
 import pytest
@@ -6,11 +8,12 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from rollfit.training.trl import recorded_reward
+from rollfit.training import BatchOptions, Client
+from rollfit.training.trl import recorded_reward, rollout_rows
 from tests.peers.trainers.agent import FATES, play
-from tests.training.pages import run_block
 
 DATASET = Dataset.from_dict({"prompt": ["Do the task."]})
+OPTIONS = BatchOptions(max_prompt_tokens=128, max_response_tokens=128, overflow_reward=-1.0)
 OVERFLOW = list(FATES).index("overflow")
 
 
@@ -58,25 +61,34 @@ def test_grpo_steps_on_real_rollouts_and_the_minimal_rows_tokens_do_not_matter(
     gateway_url, policy, config
 ):
     fates, before = iter(FATES), policy.model.norm.weight.clone()
-    page = run_block(
-        "trl.md",
-        gateway_url=gateway_url,
-        play=lambda base_url, _: play(base_url, next(fates)),
+    client = Client(gateway_url)
+
+    def rollout_func(prompts, _):
+        ids = [f"trl-{index}" for index in range(len(prompts))]
+        for rollout_id in ids:
+            reward = play(client.base_url(rollout_id), next(fates))
+            client.finish(rollout_id, reward, group_id="task", step=0)
+        return rollout_rows(client.rollouts(0), ids, OPTIONS)
+
+    trainer = GRPOTrainer(
         model=policy,
-        config=config,
-        dataset=DATASET,
+        args=config,
+        train_dataset=DATASET,
+        rollout_func=rollout_func,
+        reward_funcs=recorded_reward,
     )
-    log = page["trainer"].state.log_history[0]
+    trainer.train()
+    log = trainer.state.log_history[0]
     assert log["reward"] == 0.75
     assert log["rollfit/dropped/prompt_too_long"] == log["rollfit/rows_minimal"] == 1
     assert log["rollfit/calls_truncated"] == log["rollfit/rows_left_out"] == 1
-    assert list(page["trainer"]._logs["advantages"]) == pytest.approx([0.5] * 3 + [-1.5], abs=1e-3)
+    assert list(trainer._logs["advantages"]) == pytest.approx([0.5] * 3 + [-1.5], abs=1e-3)
     assert not torch.equal(policy.model.norm.weight, before)
     assert 0 < log["grad_norm"] < float("inf")
 
-    rollouts = page["client"].rollouts(0)
+    rollouts = client.rollouts(0)
     ids = [rollout.rollout_id for rollout in rollouts]
-    rows = page["rollout_rows"](rollouts, ids, page["options"])
+    rows = rollout_rows(rollouts, ids, OPTIONS)
     cut = list(FATES).index("truncated")
     assert rollouts[cut].calls[-1].outcome == "truncated"
     assert rows["prompt_ids"][cut] == rollouts[cut].calls[-1].prompt_token_ids

@@ -22,7 +22,7 @@ _ADVICE = REMEDIES | {
     "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
     "too_wide": "raise max_prompt_tokens and max_response_tokens",
     "row_left_out": "this trainer takes one row a rollout, so see rollfit/prefix_breaks/ for why "
-    "there are more",
+    "there are more, or use EveryRowTrainer under TRL",
 }
 _warned: set[str] = set()
 

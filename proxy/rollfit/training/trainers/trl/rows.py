@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.options import BatchOptions
-from rollfit.training.samples import Member, Row, minimal_row, samples
+from rollfit.training.samples import Member, Row, Samples, minimal_row, samples
 
 
 def rollout_rows(
@@ -33,20 +37,52 @@ def rollout_rows(
     given = set(rows)
     left_out = sum(row not in given for member in members for row in member.rows)
     layout = Counter(rows_left_out=left_out)
-    logprobs = None
-    if options.logprobs:
-        logprobs = [row.logprobs.tolist() for row in rows]
-    return {
-        "prompt_ids": [row.prompt.tolist() for row in rows],
-        "completion_ids": [row.response.tolist() for row in rows],
-        "logprobs": logprobs,
-        "env_mask": [row.mask.tolist() for row in rows],
+    metrics = found.metrics_of(rows, layout, tokens_left_out=tokens_left_out)
+    return training_output(members, [[row] for row in rows], metrics, options)
+
+
+def training_output(
+    members: Sequence[Member],
+    rows: Sequence[Sequence[Row]],
+    metrics: Mapping[str, float],
+    options: BatchOptions,
+) -> dict[str, Any]:
+    """`rows` holds each member's. All values but the metrics and None have an item for each."""
+    return _sequences(rows, options) | {
         # TRL hands these to the reward functions.
-        "rollout_id": list(rollout_ids),
+        "rollout_id": [member.rollout.rollout_id for member in members],
         "drop_reason": [member.reason for member in members],
         "rollfit_reward": [member.reward for member in members],
-        "rollfit_metrics": found.metrics_of(rows, layout, tokens_left_out=tokens_left_out),
+        "rollfit_metrics": metrics,
     }
+
+
+def evaluation_output(rewards: Sequence[float | None], options: BatchOptions) -> dict[str, Any]:
+    """Minimal rows, so that no prompt can be too long for the trainer, or cost a forward pass."""
+    rows = [[minimal_row(options.pad_token_id)]] * len(rewards)
+    return _sequences(rows, options) | {"rollfit_reward": list(rewards), "rollfit_metrics": {}}
+
+
+def best_row(member: Member, options: BatchOptions) -> list[Row]:
+    """The main conversation's with the most loss, and the latest of equals."""
+    main = [row for row in reversed(member.rows) if row.conversation == "main" and row.trainable]
+    minimal = minimal_row(options.pad_token_id)
+    return [max(main, key=lambda row: row.loss_tokens, default=minimal)]
+
+
+def every_row(member: Member, options: BatchOptions) -> list[Row]:
+    return [row for row in member.rows if row.trainable] or [minimal_row(options.pad_token_id)]
+
+
+def metrics_given(step: Samples, rows: Sequence[Sequence[Row]]) -> dict[str, float]:
+    """The step's, when the trainer gets only `rows`."""
+    given = list(chain.from_iterable(rows))
+    kept = set(given)
+    with_loss = [row for member in step.members for row in member.rows if row.trainable]
+    left_out = [row for row in with_loss if row not in kept]
+    tokens = sum(row.loss_tokens for row in left_out)
+    metrics = step.metrics_of(given, Counter(rows_left_out=len(left_out)), tokens_left_out=tokens)
+    return metrics | {"rollfit/left_out_share": tokens / max(step.ledger.sampled, 1)}
 
 
 def recorded_reward(
@@ -60,6 +96,23 @@ def recorded_reward(
     for name, value in rollfit_metrics[0].items():
         log_metric(name, float(value))
     return rollfit_reward
+
+
+def _sequences(rows: Sequence[Sequence[Row]], options: BatchOptions) -> dict[str, Any]:
+    """One for each rollout: its first prompt, and the responses of all its rows, end to end."""
+
+    def joined(array: Callable[[Row], NDArray[Any]]) -> list[Any]:
+        return [np.concatenate(list(map(array, own))).tolist() for own in rows]
+
+    logprobs = None
+    if options.logprobs:
+        logprobs = joined(lambda row: row.logprobs)
+    return {
+        "prompt_ids": [own[0].prompt.tolist() for own in rows],
+        "completion_ids": joined(lambda row: row.response),
+        "logprobs": logprobs,
+        "env_mask": joined(lambda row: row.mask),
+    }
 
 
 def _check_finished(rollout_ids: Sequence[str], finished: Mapping[str, Member]) -> None:

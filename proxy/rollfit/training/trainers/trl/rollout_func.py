@@ -1,0 +1,65 @@
+"""What TRL calls in every process.
+
+As with TRL's own server mode, the main process generates for all. It is the one that knows when the
+server has the new weights, and the only one that has to reach the gateway.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from accelerate.utils import broadcast_object_list, gather_object
+from trl import GRPOTrainer
+
+from rollfit.core.errors import RollfitError
+from rollfit.training.plugin import PluginOptions
+from rollfit.training.trainers.trl.configuration import check_trainer
+from rollfit.training.trainers.trl.session import Session, Task
+from rollfit.training.trainers.trl.tasks import current_tasks
+
+
+class RolloutFunc:
+    """A `rollout_func` that plays each task with `play(base_url, task)`, through a gateway.
+
+    It takes the options that all plug-ins share. A gateway that it starts runs until `close`, or
+    until the process ends.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = PluginOptions.load(options)
+        self._session: Session | None = None
+
+    def __call__(self, prompts: Sequence[Any], trainer: GRPOTrainer) -> dict[str, Any]:
+        check_trainer(trainer, self._options)
+        tasks = gather_object(current_tasks())
+        sent: list[Any] = [None]
+        if trainer.accelerator.is_main_process:
+            try:
+                sent = [self._generate(tasks, trainer)]
+            except RollfitError as error:
+                sent = [error]  # or the other processes would wait for their rows
+        (output,) = broadcast_object_list(sent)
+        if isinstance(output, RollfitError):
+            raise output
+        return _share(output, trainer.accelerator.process_index, len(prompts))
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+            self._session = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _generate(self, tasks: Sequence[Task], trainer: GRPOTrainer) -> dict[str, Any]:
+        if self._session is None or self._session.trainer is not trainer:
+            self.close()
+            self._session = Session(trainer, self._options)
+        return self._session.generate(tasks)
+
+
+def _share(output: dict[str, Any], process: int, size: int) -> dict[str, Any]:
+    own = slice(process * size, (process + 1) * size)
+    return output | {name: each[own] for name, each in output.items() if isinstance(each, list)}

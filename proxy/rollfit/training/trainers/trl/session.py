@@ -1,0 +1,124 @@
+"""The main process's side of a job: its gateway, its plays and its metrics."""
+
+import asyncio
+import atexit
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from anyio.from_thread import start_blocking_portal
+from transformers import Trainer, TrainerCallback
+from trl import GRPOTrainer
+
+from rollfit.core.record import RolloutMode
+from rollfit.training.plugin import (
+    Played,
+    Player,
+    PluginOptions,
+    check_servers,
+    check_step,
+    connect,
+    start_from,
+    step_metrics,
+)
+from rollfit.training.trainers.trl import rows
+from rollfit.training.trainers.trl.configuration import job_of, sampling_of
+from rollfit.training.trainers.trl.every_row import ROWS, EveryRowTrainer, ids_of
+
+T = TypeVar("T")
+Task = dict[str, Any]
+
+
+class Session(TrainerCallback):
+    """A rollout's step is the one that TRL logs it under."""
+
+    def __init__(self, trainer: GRPOTrainer, options: PluginOptions) -> None:
+        self.trainer = trainer
+        job = job_of(trainer)
+        with ExitStack() as stack:
+            self._client = stack.enter_context(connect(options, job))
+            self._client.resume(trainer.state.global_step)  # a pause would hold the probe
+            check_servers(self._client, options, job)
+            # One loop for the whole job, since an agent may keep a client that is bound to it. It
+            # has a thread of its own, since a notebook's already runs one.
+            self._portal = stack.enter_context(start_blocking_portal())
+            self._player = Player(self._client, options, job)
+            stack.callback(self._portal.call, self._player.aclose)
+            self._stop = atexit.register(stack.pop_all().close)
+        self._options = self._player.batch_options
+        self._batches = itertools.count()
+        self._state = None
+        self._weight_version = trainer.state.global_step
+        trainer.add_callback(self)
+
+    def generate(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        """What a `rollout_func` returns, for the tasks of all processes."""
+        self._follow_the_trainer()
+        if self.trainer.model.training:
+            return self._train(tasks)
+        return self._evaluate(tasks)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Logged here, since TRL would average counts over an evaluation's batches."""
+        metrics = self._client.validation(state.global_step)
+        # GRPOTrainer's own log would repeat its table of completions.
+        Trainer.log(self.trainer, {f"eval_{name}": value for name, value in metrics.items()})
+
+    def close(self) -> None:
+        self.trainer.remove_callback(self)
+        atexit.unregister(self._stop)
+        self._stop()
+
+    def _follow_the_trainer(self) -> None:
+        """TRL has just sent its weights, if they changed, and no rollout is being played."""
+        state = self.trainer.state
+        taken = state.global_step
+        # Each `train()` has a new state. An `evaluate()` by itself must discard nothing.
+        if self.trainer.is_in_train and state is not self._state:
+            first = taken + 1 if taken else 0  # step 0 is the evaluation before training
+            start_from(self._client, first, weight_version=taken)
+            self._state = state
+        elif taken != self._weight_version:
+            self._client.resume(taken)
+        self._weight_version = taken
+
+    def _train(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        trainer = self.trainer
+        played = self._play(tasks, "train", trainer.state.global_step + 1, trainer.num_generations)
+        step = self._run(lambda: self._player.samples(played))
+        check_step(step, self._options)
+        choose = rows.every_row if isinstance(trainer, EveryRowTrainer) else rows.best_row
+        chosen = [choose(member, self._options) for member in step.members]
+        metrics = step_metrics(step, rows.metrics_given(step, chosen))
+        output = rows.training_output(step.members, chosen, metrics, self._options)
+        if isinstance(trainer, EveryRowTrainer):
+            output[ROWS] = [list(map(ids_of, own)) for own in chosen]
+        return output
+
+    def _evaluate(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        trainer = self.trainer
+        played = self._play(tasks, "val", trainer.state.global_step, trainer.num_generations_eval)
+        return rows.evaluation_output([each.reward for each in played], self._options)
+
+    def _play(
+        self, tasks: Sequence[Task], mode: RolloutMode, step: int, group_size: int
+    ) -> list[Played]:
+        """TRL's groups are runs of tasks, and a step may have several batches of them."""
+        batch = next(self._batches)
+        sampling = sampling_of(self.trainer.args)
+
+        async def play(index: int) -> Played:
+            group_id = f"{batch}-{index // group_size}"
+            return await self._player.play(
+                tasks[index], group_id=group_id, step=step, mode=mode, sampling=sampling
+            )
+
+        return self._run(lambda: asyncio.gather(*map(play, range(len(tasks)))))
+
+    def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+        future = self._portal.start_task_soon(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C

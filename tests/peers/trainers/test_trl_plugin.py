@@ -1,0 +1,312 @@
+"""TRL's own training loop, through the plug-in, on real vLLM whose weights it updates."""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from trl import GRPOConfig, GRPOTrainer
+from trl.generation.vllm_client import VLLMClient
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import Client, GatewayError
+from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
+from tests.peers.trainers import cpu, server, tasks
+from tests.peers.trainers.reference import assert_step, calls_of_best_row, every_call, tokens
+from tests.support import servers, tiny_model
+from tests.training.pages import run_block
+
+KEY = "key-of-the-test"
+MEAN_REWARD = (1 + 0.75 - 0.5 - 1 + 0.5 + 0.25 + 1 + 1) / 8
+MEAN_EVAL_REWARD = (1 - 0.5 - 1 + 0.75) / 4
+
+
+@pytest.fixture(scope="module", autouse=True)
+def surroundings(tmp_path_factory):
+    with cpu.without_nccl(), pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("trl"))
+        patch.setenv("ROLLFIT_ADMIN_KEY", KEY)
+        yield
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("tiny"))
+    tiny_model.build(folder, seed=0)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server_url(model):
+    """$TEST_TRL_VLLM_URL names a running one that server.start() made."""
+    if url := os.environ.get("TEST_TRL_VLLM_URL"):
+        yield url
+    else:
+        with server.start(model) as vllm:
+            yield vllm.url
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    """A gateway that has yet to hear of TRL's server."""
+    store = tmp_path_factory.mktemp("running") / "rollfit.db"
+    nowhere = f"http://127.0.0.1:{servers.free_port()}"
+    flags = "--max-response-tokens", 6, "--tokenizer", servers.MODEL
+    with servers.rollfit(nowhere, store, *flags, ready="/health") as gateway:
+        yield gateway.url
+
+
+@pytest.fixture(scope="module")
+def trainer_for(model, server_url, running):
+    def trainer_for(run, kind=GRPOTrainer, *, options=(), parts=(), **settings):
+        own = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server_url}
+        own |= {"output_dir": run, "per_device_train_batch_size": 8}
+        defaults = {"play": tasks.play, "failure_reward": -1, "gateways": running}
+        rollout_func = stack.enter_context(RolloutFunc(**defaults | dict(options)))
+        arguments = {"rollout_func": rollout_func, "reward_funcs": recorded_reward}
+        arguments |= {"train_dataset": tasks.dataset(tasks.TRAINING), **dict(parts)}
+        return kind(model=model, args=GRPOConfig(**cpu.SETTINGS | own | settings), **arguments)
+
+    with contextlib.ExitStack() as stack:
+        yield trainer_for
+
+
+def logged(logs, name):
+    return [log[name] for log in logs if name in log]
+
+
+def spied(urls):
+    def play(base_url, task):
+        urls.add(base_url.partition("/rollouts/")[0])
+        return tasks.play(base_url, task)
+
+    return play
+
+
+def by_step(url, run, mode="train"):
+    with Client(url, run=run) as client:
+        return {step: [r for r in client.rollouts(step) if r.mode == mode] for step in (0, 1, 2)}
+
+
+@pytest.fixture(scope="module")
+def page(model, server_url):
+    """The page's script after its two steps, and an evaluation in which no prompt fits."""
+    gateways = set()
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    settings |= {"per_device_eval_batch_size": 2, "output_dir": "runs/page"}
+    trainer = run_block(
+        "trl.md",
+        vllm_url=server_url,
+        settings=cpu.SETTINGS | cpu.EVALUATION | settings,
+        model=model,
+        train_dataset=tasks.dataset(tasks.TRAINING),
+        eval_dataset=tasks.dataset(tasks.EVALUATION),
+        play=spied(gateways),
+    )["trainer"]
+    (url,) = gateways
+    with trainer.rollout_func:
+        logs, validation = list(trainer.state.log_history), by_step(url, "page", "val")
+        overlong = trainer.evaluate(tasks.dataset([["overflows"]] * 3))
+        steps = by_step(url, "page")
+    last = trainer.state.log_history[-1]
+    return SimpleNamespace(
+        url=url, logs=logs, steps=steps, validation=validation, overlong=overlong | last
+    )
+
+
+def test_each_step_trains_the_best_rows_with_the_groups_advantages(page, model):
+    assert logged(page.logs, "reward") == [MEAN_REWARD] * 2
+    assert_step(model, "runs/page/checkpoint-1", page.steps[1], calls_of_best_row)
+    assert_step(
+        "runs/page/checkpoint-1", "runs/page/checkpoint-2", page.steps[2], calls_of_best_row
+    )
+
+
+def test_the_server_samples_from_the_newest_weights_with_trls_settings(page):
+    assert max(logged(page.logs, "sampling/sampling_logp_difference/max")) < 2e-3
+    for step in (1, 2):
+        calls = [call for rollout in page.steps[step] for call in every_call(rollout)]
+        assert {call.weight_version for call in calls} == {step - 1}
+        assert {call.sampling["temperature"] for call in calls} == {cpu.TEMPERATURE}
+        assert {(call.response_cap, call.window) for call in calls} == {(6, server.WINDOW)}
+
+
+def test_the_ledger_and_the_share_left_out_are_logged(page):
+    for step in (1, 2):
+        (log,) = [log for log in page.logs if log["step"] == step and "loss" in log]
+        sampled = sum(tokens(every_call(rollout)) for rollout in page.steps[step])
+        trained = sum(tokens(calls_of_best_row(rollout)) for rollout in page.steps[step])
+        assert log["rollfit/tokens/sampled"] == sampled
+        assert log["rollfit/tokens/trained"] == trained
+        assert log["rollfit/tokens/untrained/row_left_out"] == sampled - trained > 0
+        assert log["rollfit/left_out_share"] == pytest.approx(1 - trained / sampled)
+        assert log["rollfit/rollouts"] == 8
+        assert log["rollfit/dropped/prompt_too_long"] == log["rollfit/calls_truncated"] == 1
+        assert log["rollfit/agent_errors"] == log["rollfit/failure_rewards"] == 1
+
+
+def test_evaluation_is_apart_and_counts_its_failures(page):
+    assert logged(page.logs, "eval_reward") == [MEAN_EVAL_REWARD] * 2
+    assert logged(page.logs, "eval_rollfit/val/rollouts") == [4, 4]
+    assert logged(page.logs, "eval_rollfit/val/dropped") == [1, 1]
+    for step in (1, 2):
+        calls = [call for rollout in page.validation[step] for call in every_call(rollout)]
+        assert {(call.mode, call.weight_version) for call in calls} == {("val", step)}
+
+
+def test_an_evaluation_in_which_no_prompt_fits_ends_well(page):
+    assert page.overlong["eval_reward"] == tasks.REWARDS["overflows"]
+    assert page.overlong["eval_rollfit/val/dropped"] == 1 + 3
+
+
+def test_closing_stops_the_gateway_that_was_started(page):
+    with Client(page.url, retry_seconds=0) as client, pytest.raises(GatewayError):
+        client.status()
+
+
+def test_a_resumed_run_replaces_the_later_rollouts(page, trainer_for):
+    gateways, loops = set(), set()
+
+    async def play(base_url, task):
+        loops.add(asyncio.get_running_loop())
+        return await asyncio.to_thread(spied(gateways), base_url, task)
+
+    options = {"play": play, "gateways": None}
+    trainer = trainer_for("resumed", options=options, run_name="page")
+    with trainer.rollout_func:
+        trainer.train(resume_from_checkpoint="runs/page/checkpoint-1")
+        steps, validation = by_step(*gateways, "page"), by_step(*gateways, "page", "val")
+        trainer.evaluate(tasks.dataset([["answers"]] * 2))
+    assert (steps[1], validation[1]) == (page.steps[1], page.validation[1])
+    assert len(steps[2]) == 8
+    assert not {each.rollout_id for each in steps[2]} & {each.rollout_id for each in page.steps[2]}
+    assert {call.weight_version for each in steps[2] for call in every_call(each)} == {1}
+    assert_step("runs/page/checkpoint-1", "resumed/checkpoint-2", steps[2], calls_of_best_row)
+    assert len(loops) == 1
+
+
+@pytest.fixture(scope="module")
+def two_processes(model, server_url, running):
+    command = [sys.executable, "-m", "tests.peers.trainers.two_processes"]
+    command += [model, server_url, running]
+    env = os.environ | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen(command, env=env | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    try:
+        servers.wait_for(lambda: {rank.poll() for rank in ranks} - {None, 0} or done(ranks), 800)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    return [json.loads(Path(f"seen-{rank}.json").read_text()) for rank in "01"]
+
+
+def done(processes):
+    return all(process.poll() is not None for process in processes)
+
+
+def test_two_processes_train_every_row_with_one_vote_a_rollout(two_processes, model, running):
+    steps = by_step(running, "every-row")
+    weights = [model, "every-row/checkpoint-1", "every-row/checkpoint-2"]
+    for step in (1, 2):
+        assert_step(weights[step - 1], weights[step], steps[step], every_call, loss_type="grpo")
+    sampled = [sum(tokens(every_call(rollout)) for rollout in steps[step]) for step in (1, 2)]
+    for seen in two_processes:
+        assert seen["processes"] == 2
+        assert logged(seen["logs"], "rollfit/tokens/trained") == sampled
+        assert logged(seen["logs"], "rollfit/left_out_share") == [0, 0]
+        assert min(logged(seen["logs"], "rollfit/rows")) >= 8 + 3
+        assert logged(seen["logs"], "reward") == [MEAN_REWARD] * 2
+        assert logged(seen["logs"], "eval_reward") == [MEAN_EVAL_REWARD] * 2
+        assert max(logged(seen["logs"], "sampling/sampling_logp_difference/max")) < 2e-3
+
+
+def test_an_untrainable_step_stops_every_process(two_processes):
+    assert [seen["dropped"] for seen in two_processes] == [{"prompt_too_long": 8}] * 2
+
+
+def test_every_row_with_an_entropy_bonus_a_reference_and_a_stream(trainer_for, model, running):
+    parts = {"train_dataset": tasks.dataset(tasks.TRAINING).to_iterable_dataset()}
+    settings = {"max_steps": 1, "entropy_coef": 0.5, "beta": 0.1, "pad_to_multiple_of": 8}
+    trainer = trainer_for("bonus", EveryRowTrainer, parts=parts, **settings)
+    sizes = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: sizes.append(len(inputs["input_ids"])), with_kwargs=True
+    )
+    trainer.train()
+    assert_step(
+        model, "bonus/checkpoint-1", by_step(running, "bonus")[1], every_call, entropy_coef=0.5
+    )
+    assert logged(trainer.state.log_history, "kl") == [pytest.approx(0, abs=1e-6)]
+    assert max(sizes) == 8 < sum(sizes) / 2
+
+
+def test_an_evaluation_by_itself_discards_nothing(trainer_for, running):
+    with Client(running, run="kept") as client:
+        with client.rollout(step=1, mode="train"):
+            pass
+        trainer_for("kept").evaluate(tasks.dataset([["raises"]] * 2))
+        assert len(client.rollouts(1)) == 1
+
+
+IMAGES = tasks.dataset(tasks.TRAINING).add_column("image", ["cat.png"] * 4)
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [
+        ({"use_vllm": False}, "Set use_vllm=True"),
+        ({"top_k": 20}, "Leave those three out"),
+        ({"remove_unused_columns": True}, "remove_unused_columns=False"),
+        ({"mask_truncated_completions": True}, "cut_replies"),
+        ({"generation_kwargs": {"temperature": 2}}, "GRPOConfig's own fields"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "--default-chat-template-kwargs"),
+        ({"options": {"batch": {"logprobs": False}}}, "Leave logprobs out"),
+        ({"parts": {"reward_funcs": lambda **_: [0] * 8}}, "reward_funcs=recorded_reward"),
+        ({"max_completion_length": 4}, "--max-response-tokens 4"),
+    ],
+)
+def test_a_set_up_that_would_train_wrongly_is_refused(given, remedy, trainer_for, running):
+    with pytest.raises(ConfigError, match=remedy):
+        trainer_for("refused", **given).train()
+    assert not by_step(running, "refused")[1]
+
+
+def test_a_colocated_server_and_trls_own_tools_are_refused_together(trainer_for):
+    trainer = trainer_for("refused")
+    trainer.args.vllm_mode, trainer.tools = "colocate", [print]  # neither can be built here
+    with pytest.raises(ConfigError, match=r'(?s)vllm_mode="server".*Move them into play'):
+        trainer.train()
+
+
+def test_raw_logprobs_are_refused_at_another_temperature(trainer_for, monkeypatch):
+    real = VLLMClient.get_server_info
+
+    def raw(client):
+        info = real(client)
+        assert info["model_config"]["logprobs_mode"] == "processed_logprobs"
+        info["model_config"]["logprobs_mode"] = "raw_logprobs"
+        return info
+
+    monkeypatch.setattr(VLLMClient, "get_server_info", raw)
+    one_task = tasks.dataset([["answers"]] * 2)
+    with pytest.raises(ConfigError, match="--logprobs-mode processed_logprobs"):
+        trainer_for("raw").evaluate(one_task)
+    assert trainer_for("raw", temperature=1.0).evaluate(one_task)["eval_reward"] == 1
+
+
+def test_a_column_of_images_is_refused(trainer_for):
+    with pytest.raises(ConfigError, match="Rename the column"):
+        trainer_for("refused", parts={"train_dataset": IMAGES}).train()
+
+
+def test_every_row_needs_the_ready_rollout_func(trainer_for):
+    rows = {"prompt_ids": [[1]] * 8, "completion_ids": [[2]] * 8, "logprobs": None}
+    trainer = trainer_for("refused", EveryRowTrainer, parts={"rollout_func": lambda *_: rows})
+    with pytest.raises(ConfigError, match="RolloutFunc"):
+        trainer.train()
