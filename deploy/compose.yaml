@@ -2,6 +2,7 @@
 #
 #     docker compose -f deploy/compose.yaml up --build
 #
+# Add compose.weight-updates.yaml to let a trainer update vLLM's weights.
 # A variable with no value here is passed on from your shell, if it is set there.
 services:
   vllm:
@@ -12,6 +13,8 @@ services:
       - --max-model-len=${MAX_MODEL_LEN:-4608}
       - --enable-auto-tool-choice
       - --tool-call-parser=${TOOL_CALL_PARSER:-hermes}
+      - --logprobs-mode=processed_logprobs
+      - '--weight-transfer-config={"backend":"nccl"}'
     environment:
       HF_TOKEN:
       VLLM_NO_USAGE_STATS: "1"
@@ -22,7 +25,7 @@ services:
       resources:
         reservations:
           devices:
-            - { driver: nvidia, count: 1, capabilities: [gpu] }
+            - { driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu] }
 
   rollfit:
     build: ..

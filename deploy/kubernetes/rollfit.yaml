@@ -91,8 +91,13 @@ spec:
             - --max-model-len=4608
             - --enable-auto-tool-choice
             - --tool-call-parser=hermes
+            - --logprobs-mode=processed_logprobs
+            - '--weight-transfer-config={"backend":"nccl"}'
           env:
             - { name: VLLM_NO_USAGE_STATS, value: "1" }
+          envFrom:
+            # Only weight-updates.yaml makes this, together with the policy that it needs.
+            - configMapRef: { name: rollfit-weight-updates, optional: true }
           ports:
             - { name: vllm, containerPort: 8000 }
           startupProbe:

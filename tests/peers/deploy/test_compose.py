@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.peers.programs import cache, installed
+from tests.peers.trainers.server import documented_server
 from tests.support.servers import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -27,9 +28,10 @@ def compose():
     return [folder / "bin/docker-compose"]
 
 
-def services(compose, **variables):
+def services(compose, *overrides, **variables):
     env = {"PATH": os.environ["PATH"], "HOME": str(Path.home()), **variables}
-    command = [*compose, "-f", DEPLOY / "compose.yaml", "config"]
+    files = [f"--file={DEPLOY / name}" for name in ("compose.yaml", *overrides)]
+    command = [*compose, *files, "config"]
     return yaml.safe_load(subprocess.check_output(command, env=env))["services"]
 
 
@@ -46,10 +48,35 @@ def test_the_shell_chooses_the_model_and_the_caps(compose):
     assert found["rollfit"]["environment"]["ROLLFIT_MAX_PROMPT_TOKENS"] == "2048"
 
 
-def test_ports_are_published_on_loopback_and_mounted_folders_exist():
-    written = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values()
+def test_weight_updates_give_vllm_all_that_trls_page_asks_for(compose):
+    variables, flags = documented_server()
+    vllm = services(compose, "compose.weight-updates.yaml")["vllm"]
+    assert vllm["environment"].items() >= variables.items()
+    assert set(vllm["command"]) >= set(flags)
+    assert len(vllm["ports"]) == 1
+
+
+def test_vllms_keyless_routes_are_off_or_out_of_the_default_network(compose):
+    vllm = services(compose)["vllm"]
+    assert "VLLM_SERVER_DEV_MODE" not in vllm["environment"]
+    assert "ports" not in vllm
+
+    found = services(compose, "compose.weight-updates.yaml")
+    networks = {name: set(service.get("networks", ["default"])) for name, service in found.items()}
+    assert "default" in networks["rollfit"] - networks["vllm"]
+    neighbours = {name for name in found if networks[name] & networks["vllm"]}
+    assert neighbours == {"vllm", "rollfit", "prometheus"}
+
+
+def test_ports_are_published_on_loopback():
+    files = [yaml.safe_load(file.read_text()) for file in DEPLOY.glob("compose*.yaml")]
+    written = [service for file in files for service in file["services"].values()]
     ports = [port for service in written for port in service.get("ports", [])]
-    assert [port.split(":")[0] for port in ports] == ["127.0.0.1"] * 3
+    assert [port.split(":")[0] for port in ports] == ["127.0.0.1"] * 4
+
+
+def test_mounted_folders_exist():
+    written = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values()
     mounts = [volume.split(":")[0] for service in written for volume in service["volumes"]]
     assert [(DEPLOY / mount).is_dir() for mount in mounts if mount[0] == "."] == [True] * 3
 

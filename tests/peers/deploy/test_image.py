@@ -60,6 +60,11 @@ def test_it_serves_real_vllm_with_the_pods_settings_and_keeps_the_store(image, v
     body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     with container(image, "/ready", **env) as server:
         reply = fetch(server.url + "/v1/chat/completions", body)
+        for route in ("/is_paused", "/get_world_size"):  # two that come with weight updates
+            assert fetch(vllm_url + route)
+            for base in ("", "/v1", "/rollouts/a/v1"):
+                with pytest.raises(urllib.error.HTTPError, match="404"):
+                    fetch(server.url + base + route)
     with container(image, "/health", **env) as server:
         key = {"Authorization": "Bearer from-the-secret"}
         (call,) = fetch(server.url + "/rollfit/calls", headers=key)["calls"]

@@ -2,6 +2,7 @@ import pytest
 import yaml
 from kubernetes_validate.utils import ValidationError, latest_version, validate
 
+from tests.peers.trainers.server import documented_server
 from tests.support.servers import ROOT
 
 FOLDER = ROOT / "deploy/kubernetes"
@@ -27,7 +28,7 @@ def sidecar(pod):
 @pytest.mark.parametrize("version", ["1.29", latest_version()])
 def test_manifests_pass_kubernetes_validate(manifests, version):
     del manifests["PodMonitor"]  # the Prometheus Operator's kind, for which it has no schema
-    assert manifests.keys() == {"Service", "StatefulSet"}
+    assert manifests.keys() == {"Service", "StatefulSet", "NetworkPolicy", "ConfigMap"}
     for manifest in manifests.values():
         validate(manifest, version, strict=True)
 
@@ -63,3 +64,44 @@ def test_the_service_and_the_scraping_find_the_pod_and_its_ports(manifests, pod,
     assert [ports[port["targetPort"]] for port in service["ports"]] == [8100]
     assert {endpoint["port"] for endpoint in monitor["podMetricsEndpoints"]} == ports.keys()
     assert pod["metadata"]["annotations"]["prometheus.io/port"] == str(ports["rollfit"])
+
+
+def test_weight_updates_give_vllm_all_that_trls_page_asks_for(manifests, pod):
+    variables, flags = documented_server()
+    (vllm,) = pod["spec"]["containers"]
+    (source,) = vllm["envFrom"]
+    assert source["configMapRef"] == {**manifests["ConfigMap"]["metadata"], "optional": True}
+    assert manifests["ConfigMap"]["data"] == variables
+    assert set(vllm["args"]) >= set(flags)
+
+
+def test_vllms_keyless_routes_come_only_after_the_policy():
+    (file,) = [file for file in FOLDER.glob("*.yaml") if "DEV_MODE" in file.read_text()]
+    kinds = [item["kind"] for item in yaml.safe_load_all(file.read_text())]
+    assert kinds == ["NetworkPolicy", "ConfigMap"]
+
+
+def admits(rule, labels, port):
+    """Whether an ingress rule lets in a pod of the same namespace. An absent list admits all."""
+    ports = [each["port"] for each in rule.get("ports", [{"port": port}])]
+    peers = rule.get("from", [{"podSelector": {"matchLabels": {}}}])
+    assert all(peer.keys() == {"podSelector"} for peer in peers)
+    selectors = [peer["podSelector"]["matchLabels"] for peer in peers]
+    return port in ports and any(each.items() <= labels.items() for each in selectors)
+
+
+@pytest.mark.parametrize(
+    ("labels", "reached"),
+    [
+        ({"app": "agent"}, {"rollfit"}),
+        ({"app.kubernetes.io/name": "rollfit"}, {"rollfit", "vllm"}),
+        ({"rollfit/trainer": "true"}, {"rollfit", "vllm", 40000}),
+    ],
+)
+def test_the_policy_keeps_agents_from_vllm(manifests, pod, labels, reached):
+    policy = manifests["NetworkPolicy"]["spec"]
+    assert policy["podSelector"]["matchLabels"] == pod["metadata"]["labels"]
+    assert policy["policyTypes"] == ["Ingress"]
+    ports = {"rollfit", "vllm", 40000}
+    rules = policy["ingress"]
+    assert {port for port in ports for rule in rules if admits(rule, labels, port)} == reached
