@@ -1,11 +1,16 @@
 """Load a model's tokenizer and its other small files, from the hub or from a folder."""
 
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import Any
 
 from rollfit.core.errors import UncountableError
+
+# transformers swaps its module for another while it is imported. A second thread that waits for
+# that import is left with the first module, which is empty.
+_importing = threading.Lock()
 
 
 def load_tokenizer(name: str, *, rebuilt: bool, trust_remote_code: bool) -> Any:
@@ -18,7 +23,8 @@ def load_tokenizer(name: str, *, rebuilt: bool, trust_remote_code: bool) -> Any:
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise UncountableError(f"the tokenizer {name} is not a folder on this machine")
     try:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+        with _importing:
+            from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         # An explicit False also keeps transformers from asking on the terminal.
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=bool(trust_remote_code))
