@@ -47,9 +47,10 @@ class Sampler:
     def __init__(self, session: Session, model: str) -> None:
         self._session = session
         self._model = model
+        self._base_model: str | None = None  # as a record named it
 
     def base_model(self) -> str:
-        return self._session.base_model(self._model)
+        return self._base_model or self._session.base_model(self._model)
 
     def logprobs(self) -> LogprobsKind:
         """Raises CannotMeasureError."""
@@ -88,6 +89,7 @@ class Sampler:
             call = self._session.chat(body | fields)
         except FailedCheckError as error:
             raise CannotMeasureError(error.finding.message) from None
+        self._base_model = call.base_model
         _require_replies(call, replies)
         return sorted(call.choices, key=lambda choice: choice.index)
 

@@ -60,7 +60,7 @@ def _other_fields(message: Json, rules: Rules) -> Json:
     fields = {
         "tool_call_id": message.get("tool_call_id"),
         "name": message.get("name"),
-        "phase": message.get("phase"),
+        "phase": message.get("phase") if rules.keeps_phase else None,
         "reasoning_content": _reasoning(message, rules),
         "tool_calls": calls and [_tool_call(call) for call in calls],
     }

@@ -27,6 +27,8 @@ class ServerInfo(Struct, frozen=True):
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     max_req_input_len: int | None = None
+    max_total_num_tokens: int | None = None
+    page_size: int | None = None
     speculative_algorithm: str | None = None
     speculative_num_steps: int | None = None
     speculative_eagle_topk: int | None = None
@@ -71,20 +73,33 @@ async def server_info(get: Get) -> ServerInfo:
 
 def completed(card: Card, info: ServerInfo) -> Card:
     """A card's root is only the served name, and its window may be more than the cache holds."""
+    card = card._replace(
+        tokenizer=info.tokenizer_path or card.tokenizer,
+        base_model=info.model_path or card.base_model,
+    )
     window = card.window
-    margin = _MARGIN
     if info.max_req_input_len:
         served = info.max_req_input_len + _MARGIN
         window = min(window or served, served)
-    if window and not rules_for(info.version).states_exact_limits:
+    if window is None:
+        return card
+    longest_prompt = window - _MARGIN
+    if not rules_for(info.version).states_exact_limits:
         window -= _draft_tokens(info)
-        margin += 1
-    return card._replace(
-        tokenizer=info.tokenizer_path or card.tokenizer,
-        base_model=info.model_path or card.base_model,
-        window=window,
-        longest_prompt=window and window - margin,
-    )
+        longest_prompt = window - _MARGIN - 1
+    return card._replace(window=_within_cache(window, info), longest_prompt=longest_prompt)
+
+
+def _within_cache(window: int, info: ServerInfo) -> int:
+    """A prompt is padded to a page, another is kept free, and one token is held in reserve.
+
+    SGLang accepts a call that needs more. It cuts its reply short, or under `ignore_eos` keeps it
+    at the head of its queue for ever.
+    """
+    cache = info.max_total_num_tokens or 0
+    if cache < window:  # unknown, or one rank's share of it
+        return window
+    return min(window, cache - 2 * (info.page_size or 1) - 1)
 
 
 def _draft_tokens(info: ServerInfo) -> int:

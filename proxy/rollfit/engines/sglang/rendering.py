@@ -76,7 +76,8 @@ class _Renderer:
         source = source or ""
         self._keeps_parts = self._template is not None and _takes_parts(source, self._template)
         # Nemotron 3 Super's, which has a switch of its own for this effort.
-        self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source
+        is_nemotron = "low_effort" in source and "truncate_history_thinking" in source
+        self._has_low_effort = is_nemotron and rules.effort_enables_thinking
 
     def render(self, body: Json) -> str:
         if self._template is None:

@@ -20,7 +20,10 @@ class Rules:
     # Prompts
     reads_reasoning: bool
     reads_thinking_parts: bool
-    keeps_tools_as_given: bool
+    keeps_phase: bool
+    keeps_function_as_given: bool
+    keeps_tool_as_given: bool
+    corrects_schemas: bool
     effort_enables_thinking: bool
     keeps_final_reasoning: bool
 
@@ -42,10 +45,15 @@ def rules_for(version: str | None) -> Rules:
         reads_reasoning=v >= (1, 0, 0),
         # So do the `thinking` parts of its content.
         reads_thinking_parts=v >= (1, 0, 0),
-        # A tool keeps the order of its keys, and gains no `strict` and no `defer_loading`.
-        keeps_tools_as_given=v >= (0, 5, 23),
-        # Any effort turns thinking on, where before only `none` turned it off.
-        effort_enables_thinking=v >= (0, 5, 17),
+        keeps_phase=v >= (0, 5, 20),
+        # A tool's function keeps the order of its keys, and gains no `strict`.
+        keeps_function_as_given=v >= (0, 5, 23),
+        # The tool around it gains no null `defer_loading`.
+        keeps_tool_as_given=v >= (1, 0, 0),
+        corrects_schemas=v >= (0, 5, 13),
+        # Any effort turns thinking on, where before only `none` turned it off. `low` also sets
+        # the switch that one family of templates has for it.
+        effort_enables_thinking=v >= (0, 5, 16),
         # A final assistant message that has reasoning does not become the user's.
         keeps_final_reasoning=v >= (1, 0, 0),
     )

@@ -37,12 +37,17 @@ _ASKED_BY = {
 _HEAD = ("id", "created", "model")
 
 
-class _Ending(Struct, gc=False):
+class _Delta(Struct, gc=False):
+    role: str | None = None
+
+
+class _Choice(Struct, gc=False):
+    delta: _Delta | None = None
     finish_reason: str | None = None
 
 
 class _Event(Struct, gc=False):
-    choices: list[_Ending] = []
+    choices: list[_Choice] = []
     sglext: dict[str, Raw] | None = None
 
 
@@ -100,6 +105,8 @@ class ChatStream:
 
     def __init__(self, request: ModelRequest) -> None:
         self._asked = request.body
+        self._choices = request.choices
+        self._has_opened = False
         self._finishes: list[bytes] = []
 
     def __call__(self, events: list[bytes]) -> list[bytes]:
@@ -115,7 +122,18 @@ class ChatStream:
                 return []
             if event.sglext and not event.choices:
                 return self._with_ids(data, event.sglext)
+            if self._choices > 1 and event.choices[0].delta and event.choices[0].delta.role:
+                return self._openings(data)
         return [data]
+
+    def _openings(self, data: bytes) -> list[bytes]:
+        """SGLang opens a choice at its first token, and SDKs mix up any that open out of turn."""
+        if self._has_opened:
+            return []
+        self._has_opened = True
+        event = loads(data)
+        (choice,) = event["choices"]
+        return [dumps(event | {"choices": [choice | {"index": n}]}) for n in range(self._choices)]
 
     def _with_ids(self, data: bytes, sglext: _Fields) -> list[bytes]:
         ready = []

@@ -47,19 +47,20 @@ def _tool(tool: Json, rules: Rules) -> Json:
     given = tool["function"]
     deferred = tool.get("defer_loading")
     function = dict.fromkeys(_KEYS)
-    if rules.keeps_tools_as_given:
+    if rules.keeps_function_as_given:
         function = dict.fromkeys([key for key in given if key in _KEYS]) | function
     else:
         function["strict"] = False
     function |= {key: given[key] for key in _KEYS if key in given}
-    function["parameters"] = _with_standard_types(function["parameters"], is_root=True)
+    if rules.corrects_schemas:
+        function["parameters"] = _with_standard_types(function["parameters"], is_root=True)
     if function["defer_loading"] is None:
         function["defer_loading"] = deferred
     for key in _OPTIONS:
         if function[key] is None:
             del function[key]
     result = {"type": tool.get("type", "function"), "function": function}
-    if deferred is not None or not rules.keeps_tools_as_given:
+    if deferred is not None or not rules.keeps_tool_as_given:
         result["defer_loading"] = deferred
     return result
 
