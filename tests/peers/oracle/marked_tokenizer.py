@@ -19,12 +19,13 @@ MARKER = re.compile(
 )
 
 
-def write(folder):
+def write(folder, templates=None):
+    templates = templates or trl_templates()
     names = ("config.json", "tokenizer.json", "tokenizer_config.json")
     files = {name: json.loads(Path(hf_hub_download(MODEL, name)).read_bytes()) for name in names}
     tokenizer, settings = files["tokenizer.json"], files["tokenizer_config.json"]
     vocabulary = tokenizer["model"]["vocab"]
-    markers = set(MARKER.findall("\n".join(trl_templates().values()))) - vocabulary.keys()
+    markers = set(MARKER.findall("\n".join(templates.values()))) - vocabulary.keys()
     for number, marker in enumerate(sorted(markers), len(vocabulary)):
         token = {**settings["added_tokens_decoder"]["1"], "content": marker}
         settings["added_tokens_decoder"][str(number)] = token

@@ -52,8 +52,8 @@ class Renderer(Server):
 
 
 @functools.cache
-def trl_templates():
+def trl_templates(installed_in="oracle-0.35"):
     """Every model's template in the trl wheel, by name. trl's own variants for training are not."""
-    (folder,) = environment("oracle-0.35").glob("lib/*/site-packages/trl/chat_templates")
+    (folder,) = environment(installed_in).glob("lib/*/site-packages/trl/chat_templates")
     files = sorted(Path(folder).glob("*.jinja"))
     return {file.stem: file.read_text() for file in files if "_training" not in file.stem}

@@ -1,6 +1,7 @@
-"""Let SGLang import the GPU libraries that it names but, for text on a CPU, never calls.
+"""Let SGLang import the GPU libraries that it names but, for text on a CPU, hardly calls.
 
-It starts several processes, so this is a sitecustomize. Nothing of SGLang's serving is replaced.
+It starts several processes, so this is a sitecustomize. One kernel is needed and has a stand-in:
+the hash that turns a call's seed into dice.
 """
 
 import sys
@@ -8,10 +9,27 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from unittest.mock import MagicMock
 
-ABSENT = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
+ABSENT = (
+    "sgl_kernel",
+    "torchvision",
+    "sglang.srt.multimodal.exact_gpu_image_preprocess",
+    "sglang.kernels.ops.sampling.murmur_hash",
+)
+
+
+def murmur_hash32(seeds, positions, columns):
+    import torch
+
+    rows = []
+    for row in zip(seeds.tolist(), positions.tolist(), strict=True):
+        dice = torch.Generator().manual_seed(hash(row))
+        rows.append(torch.randint(2**32, columns.shape, generator=dice))
+    return torch.stack(rows)
 
 
 class Empty(ModuleType):
+    murmur_hash32 = staticmethod(murmur_hash32)
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
