@@ -102,6 +102,7 @@ def test_a_stream_has_a_choice_in_every_chunk_and_ends_with_its_finish(either, a
 
 def test_the_sdk_adds_a_stream_up_to_the_record(either):
     body = {"model": MODEL, "messages": QUESTION, "max_tokens": 5, "n": 2, "logprobs": True}
+    body["seed"] = 0
     usage = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
     with either.sdk("/rollouts/added-up").chat.completions.stream(**body, **usage) as stream:
         stream.until_done()

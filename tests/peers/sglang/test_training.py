@@ -46,7 +46,7 @@ def test_a_pin_replaces_the_agents_sampling_and_the_models_defaults(bare, tiny_w
     call = pinned_call(bare, "cool", {"temperature": 0.5, "top_k": 0}, **AGENTS_OWN, min_tokens=16)
     assert error(tiny_weights, call, temperature=0.5) < EXACT
     assert "min_tokens" not in call["sampling"]
-    call = pinned_call(bare, "neutral", {"temperature": 1})
+    call = pinned_call(bare, "neutral", {"temperature": 1, "seed": 0})
     assert error(tiny_weights, call) < EXACT
     # The model's file has a top_k of 20, and a draw among those never has such a logprob.
     ids = call["prompt_token_ids"] + call["choices"][0]["token_ids"]
@@ -59,7 +59,8 @@ def test_token_in_makes_each_rollout_one_row_of_a_batch(bare, tiny_weights, tall
     """A random model's text hardly ever tokenises back to the ids that it sampled."""
     with Client(bare.url, run="token-in") as client:
         for number in range(4):
-            opening = {"group_id": "task", "step": 0, "sampling": {"temperature": 1.0}}
+            pin = {"temperature": 1.0, "seed": number}
+            opening = {"group_id": "task", "step": 0, "sampling": pin}
             with client.rollout(f"extends-{number}", **opening) as rollout:
                 play(bare, f"extends-{number}", stream=number % 2 == 1)
                 rollout.reward = number
