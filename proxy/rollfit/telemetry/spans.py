@@ -128,6 +128,8 @@ def _attributes(call: Call) -> dict[str, Any]:
         "rollfit.drop_reason": call.drop_reason,
         "rollfit.placeholder": call.placeholder,
         "rollfit.task_cut": call.task_cut,
+        "rollfit.prompt_source": call.prompt_source,
+        "rollfit.rendered_because": call.rendered_because,
         "rollfit.notes": call.notes,
         "rollfit.cut_by": [choice.cut_by for choice in call.choices if choice.cut_by],
         "rollfit.prompt_tokens_original": call.prompt_tokens_original,

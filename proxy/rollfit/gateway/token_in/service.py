@@ -120,7 +120,7 @@ class TokenIn:
     def _say_once(self, obstacle: str) -> None:
         self._warnings.once(
             ("token_in", obstacle),
-            f"--token-in has no effect: {obstacle}. Prompts are rendered from their messages, so "
+            f"--token-in does not apply: {obstacle}. Those prompts are rendered from messages, so "
             "a rollout may take more than one row.",
         )
 
@@ -137,9 +137,7 @@ def rendered(prepared: Prepared, reason: RenderReason) -> Prepared:
 
 def _lack_of_template(model: Model) -> str | None:
     if model.prefer_server:
-        return (
-            f"the tokenizer or chat template that rollfit has for {model.label} is not the server's"
-        )
+        return f"rollfit's tokenizer or chat template for {model.label} is not the server's"
     if not (model.counter and model.counter.has_template):
         return f"rollfit has no tokenizer with a chat template for {model.label}"
     return None
@@ -150,9 +148,8 @@ def _asks_for_a_new_turn(asked: Asked) -> bool:
     messages = body.get("messages")
     if not is_message_list(messages) or messages[-1].get("role") == "assistant":
         return False
-    return body.get("add_generation_prompt", True) is True and not body.get(
-        "continue_final_message"
-    )
+    has_cue = body.get("add_generation_prompt", True) is True
+    return has_cue and not body.get("continue_final_message")
 
 
 def _may_have_ids(asked: Asked, model: Model) -> bool:
