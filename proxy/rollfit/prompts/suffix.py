@@ -152,7 +152,7 @@ def _stand_ins(real: Json, joint: Joint, *, in_text: bool) -> list[Json]:
 
 def _stand_in(real: Json, mark: str, *, in_text: bool) -> Json:
     """It has the real calls' ids and names, which a template may print with their results."""
-    message: Json = {"role": "assistant", "content": None}
+    message: Json = {"role": "assistant", "content": ""}
     if in_text:
         message["content"] = mark
     elif not real.get("content"):  # some templates tell null from an empty text
