@@ -12,7 +12,7 @@ import pytest
 from rollfit.engines.vllm import errors
 from rollfit.training import BatchOptions, Client
 from tests.support.clients import CHAT, events
-from tests.support.servers import MODEL, WINDOW
+from tests.support.tiny_model import WINDOW
 from tests.support.words import system, tool, user
 
 ROLLOUTS, TURNS = 40, 6
@@ -106,14 +106,15 @@ def test_200_turns_have_no_break_and_the_merged_rows_have_the_models_own_logprob
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_calls_are_parsed_from_an_extended_prompt_for_each_choice(serve, vllm_url, stream):
-    gateway = serve(vllm_url, token_in=True)
+def test_calls_are_parsed_from_an_extended_prompt_for_each_choice(serve, tiny, stream):
+    gateway = serve(tiny.url, token_in=True)
     call = {"name": "read", "arguments": {"path": "a.py"}}
     request = {
         "tools": [{"type": "function", "function": {"name": "read", "parameters": {}}}],
         # This model cannot call a tool of its own accord.
         "structured_outputs": {"choice": [f"<tool_call>\n{json.dumps(call)}\n</tool_call>"]},
-        "max_tokens": 80,
+        "model": tiny.name,
+        "max_tokens": 100,
         "n": 2,
         "stream": stream,
     }
@@ -130,9 +131,9 @@ def test_calls_are_parsed_from_an_extended_prompt_for_each_choice(serve, vllm_ur
     assert second["prompt_token_ids"][: len(start)] == start
 
 
-def test_the_fake_takes_ids_as_the_real_one_does(fake, vllm_url):
+def test_the_fake_takes_ids_as_the_real_one_does(fake, tiny):
     fake.configure(max_model_len=WINDOW, version="0.32.0")
-    common = {"model": MODEL, "messages": [user("Hi.")], "max_tokens": 1, "return_token_ids": True}
+    common = {"messages": [user("Hi.")], "max_tokens": 1, "return_token_ids": True}
 
     def answer(url, ids, fields):
         request = common | {"kv_transfer_params": {"prompt_token_ids": ids}} | fields
@@ -152,4 +153,4 @@ def test_the_fake_takes_ids_as_the_real_one_does(fake, vllm_url):
         ([81] * WINDOW, {}, "prompt_too_long"),
         ([81] * (WINDOW + 1), {"stream": True}, "prompt_too_long"),
     ]:
-        assert answer(fake.url, ids, fields) == answer(vllm_url, ids, fields) == expected, fields
+        assert answer(fake.url, ids, fields) == answer(tiny.url, ids, fields) == expected, fields
