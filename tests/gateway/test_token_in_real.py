@@ -9,7 +9,8 @@ import httpx
 import numpy as np
 import pytest
 
-from rollfit.engines.vllm import errors
+from rollfit.core.request import ModelRequest
+from rollfit.engines.vllm.engine import Vllm
 from rollfit.training import BatchOptions, Client
 from tests.support.clients import CHAT, events
 from tests.support.tiny_model import WINDOW
@@ -139,7 +140,8 @@ def test_the_fake_takes_ids_as_the_real_one_does(fake, tiny):
         request = common | {"kv_transfer_params": {"prompt_token_ids": ids}} | fields
         reply = httpx.post(url + CHAT, json=request, timeout=300)
         if reply.is_error:
-            return errors.reason(errors.parse(reply.status_code, reply.content), request)
+            chat = ModelRequest("chat", request)
+            return Vllm().classify(chat, reply.status_code, reply.content, None).reason
         first = events(reply)[0] if fields.get("stream") else reply.json()
         return first["prompt_token_ids"] == ids
 
