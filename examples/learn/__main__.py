@@ -1,4 +1,4 @@
-"""Train a tiny agent with GRPO on a CPU, once for each way of handling an overflow and each seed."""
+"""Train a tiny agent with GRPO on a CPU, for each way of handling an overflow and each seed."""
 
 import copy
 import json
