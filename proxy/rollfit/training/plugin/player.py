@@ -2,26 +2,30 @@
 
 import asyncio
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import anyio
 
-from rollfit.core.record import RolloutMode
+from rollfit.core.packed import PackedRollout
+from rollfit.core.record import Rollout, RolloutMode
 from rollfit.training.client import AsyncClient, Client
 from rollfit.training.client.alerts import log
 from rollfit.training.client.connection import Connection
 from rollfit.training.client.streaming import stream_by_id
 from rollfit.training.errors import GatewayError
-from rollfit.training.options import finite
+from rollfit.training.options import BatchOptions, finite
 from rollfit.training.plugin.job import Job
 from rollfit.training.plugin.options import PluginOptions
 from rollfit.training.plugin.plays import call_play, load_play
-from rollfit.training.samples import Samples
+from rollfit.training.plugin.validation import validation_members
+from rollfit.training.samples import Member, Samples
 from rollfit.training.samples.sample import members_of
 
 AGENT_ERROR = "agent_error"  # in a rollout's metadata
+
+_ToMembers = Callable[[Iterable[Rollout | PackedRollout], BatchOptions], list[Member]]
 
 
 class Played(NamedTuple):
@@ -74,7 +78,12 @@ class Player:
 
         Give whole groups, and then a whole step to `check_step`.
         """
-        return await asyncio.to_thread(self._read, [each.rollout_id for each in played])
+        members = await asyncio.to_thread(self._read, played, members_of)
+        return Samples(members, self.batch_options)
+
+    async def validated(self, played: Sequence[Played]) -> list[Member]:
+        """Validation rollouts in their order, with rows to show. A server fault has no reward."""
+        return await asyncio.to_thread(self._read, played, validation_members)
 
     async def aclose(self) -> None:
         await self.client.aclose()
@@ -99,7 +108,8 @@ class Player:
             exc_info=error,
         )
 
-    def _read(self, rollout_ids: Sequence[str]) -> Samples:
+    def _read(self, played: Sequence[Played], to_members: _ToMembers) -> list[Member]:
+        rollout_ids = [each.rollout_id for each in played]
         by_gateway: dict[str, list[str]] = {}
         for rollout_id in rollout_ids:
             by_gateway.setdefault(self.client.gateway(rollout_id), []).append(rollout_id)
@@ -107,7 +117,7 @@ class Player:
             stream_by_id(self._reading, url, self.client.run, its_ids)
             for url, its_ids in by_gateway.items()
         )
-        members = members_of(rollouts, self.batch_options)
+        members = to_members(rollouts, self.batch_options)
         by_id = {member.rollout.rollout_id: member for member in members}
         if missing := [name for name in rollout_ids if name not in by_id]:
             raise GatewayError(
@@ -115,7 +125,7 @@ class Player:
                 "finished training rollouts of their gateways. Keep each gateway's store across "
                 "restarts, give it room for a step, and give each job its own run."
             )
-        return Samples([by_id[name] for name in rollout_ids], self.batch_options)
+        return [by_id[name] for name in rollout_ids]
 
 
 def _is_being_cancelled() -> bool:
