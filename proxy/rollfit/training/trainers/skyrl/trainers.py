@@ -1,0 +1,86 @@
+"""SkyRL's two loops, with the gateways following their weights and steps."""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any
+
+from msgspec.structs import replace
+from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
+from skyrl.train.generators.base import GeneratorOutput
+from skyrl.train.trainer import RayPPOTrainer
+from skyrl.train.utils.callbacks import TrainingCallback
+
+from rollfit.training.client import Client
+from rollfit.training.client.alerts import log
+from rollfit.training.plugin import (
+    Job,
+    PluginOptions,
+    check_servers,
+    check_step,
+    start_from,
+    step_metrics,
+)
+from rollfit.training.samples.validation import validation_metrics
+
+
+class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
+    def __init__(self, client: Client, options: PluginOptions, job: Job, **skyrls: Any) -> None:
+        super().__init__(**skyrls)
+        self._gateways = client
+        self._batch_options = options.batch_options(job)
+        self.add_callback(_Start(client, options, job))
+
+    async def train(self) -> None:
+        async with aclosing(self.generator):
+            await super().train()
+
+    def init_weight_sync_state(self) -> None:
+        """No callback brackets a weight update, so the dispatcher's own method is wrapped."""
+        super().init_weight_sync_state()
+        update = self.dispatch.save_weights_for_sampler
+
+        async def update_between_calls() -> None:
+            # SkyRL keeps the calls in flight across an update, so nothing waits for them.
+            await asyncio.to_thread(self._gateways.pause, timeout=0)
+            await update()
+            await asyncio.to_thread(self._gateways.resume, self.global_step)
+
+        self.dispatch.save_weights_for_sampler = update_between_calls
+
+    def postprocess_generator_output(
+        self, generator_output: GeneratorOutput, uids: list[str], **for_metrics: Any
+    ) -> Any:
+        """Both loops come here once for each step, with all its groups."""
+        step = self.generator.take_step(uids)
+        check_step(step, self._batch_options)
+        self.all_metrics.update(step_metrics(step))
+        return super().postprocess_generator_output(generator_output, uids, **for_metrics)
+
+    async def eval(self, **arguments: Any) -> dict[str, float]:
+        metrics: dict[str, float] = {"rollfit/val/failed": 0}
+        try:
+            metrics |= await super().eval(**arguments)
+        except Exception:
+            log.exception("The evaluation of step %d failed. Training goes on.", self.global_step)
+            metrics["rollfit/val/failed"] = 1
+        members = self.generator.take_evaluation()
+        return metrics | validation_metrics(
+            replace(member.rollout, calls=member.calls) for member in members
+        )
+
+
+class AsyncTrainer(SyncTrainer, FullyAsyncRayPPOTrainer):  # type: ignore[misc]
+    """The same hooks, around the fully asynchronous loop."""
+
+
+class _Start(TrainingCallback):  # type: ignore[misc]
+    """By now a checkpoint is loaded, the servers are awake, and they have any adapter."""
+
+    def __init__(self, client: Client, options: PluginOptions, job: Job) -> None:
+        self._client = client
+        self._options = options
+        self._job = job
+
+    def on_train_start(self, trainer: RayPPOTrainer, *_: object) -> None:
+        start_from(self._client, trainer.global_step + 1, weight_version=trainer.global_step)
+        check_servers(self._client, self._options, self._job)

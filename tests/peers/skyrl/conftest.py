@@ -1,0 +1,55 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.peers.skyrl.relay import relay
+from tests.support import servers, tiny_model
+
+# Read when Ray is imported. Without it Ray looks for an address that routes to the outside.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ.update(OMP_NUM_THREADS="1", RAY_AUTH_MODE="disabled")
+# Ray would kill the suite's workers for the memory that other programs on the machine take.
+os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model.build(folder, seed=0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(model):
+    """A vLLM of the suite's own, since SkyRL pauses it and changes its weights."""
+    flags = ["--served-model-name", tiny_model.NAME, "--block-size", tiny_model.BLOCK]
+    flags += ["--logprobs-mode", "processed_logprobs", "--enable-lora"]
+    env = tiny_model._ENV | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    vllm = servers.start_vllm(tiny_model.WINDOW, *flags, model=model, env=env)
+    with vllm, relay(vllm.url) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One node, which SkyRL joins as it would a user's cluster."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from tests.peers.ray.conftest import add_node
+
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    assert not routes, "Ray and SkyRL may call out, so run `scripts/peers skyrl`."
+    # Not under pytest's folder, whose path is too long for Ray's sockets.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as env:
+        env.setenv("RAY_TMPDIR", folder)
+        nodes = Cluster()
+        try:
+            add_node(nodes)
+            env.setenv("RAY_ADDRESS", nodes.address)
+            yield Path(folder)
+        finally:
+            ray.shutdown()
+            nodes.shutdown()

@@ -1,0 +1,131 @@
+"""The command line, as SkyRL's own parser reads it."""
+
+import re
+import shlex
+import sys
+
+import pytest
+from skyrl.train.config import get_config_as_yaml_str
+from skyrl.train.entrypoints import main_base
+from skyrl.train.utils import validate_cfg
+
+from rollfit.training.trainers.skyrl.config import job_of, pin_of, read_arguments
+from rollfit.training.trainers.skyrl.refusals import check_config
+from tests.support.servers import ROOT
+
+ENGINE = "generator.inference_engine"
+VLLM = f"{ENGINE}.engine_init_kwargs"
+PLAY = "rollfit.play=tests.peers.skyrl.agent:play"
+
+
+def documented():
+    page = (ROOT / "docs/skyrl.md").read_text()
+    command = re.search(r"```sh\n(python -m skyrl.*?)```", page, re.S)[1]
+    given = [word for word in shlex.split(command.replace("\\\n", " ")) if "=" in word]
+    return [*given, PLAY, "trainer.logger=console"]
+
+
+def refusal(monkeypatch, arguments):
+    """From SkyRL's own entry point."""
+    monkeypatch.setattr(sys, "argv", ["main_base", *arguments])
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("It was not refused."))
+    with pytest.raises(SystemExit) as stopped:
+        main_base.main()
+    return str(stopped.value)
+
+
+def test_the_documented_command_passes_both_checks_and_gives_the_caps():
+    cfg, options = read_arguments(documented())
+    check_config(cfg, options)
+    validate_cfg(cfg)
+    job = job_of(cfg, ["http://127.0.0.1:1"], 0)
+    assert (job.max_prompt_tokens, job.max_response_tokens) == (16384, 2048)
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ("generator.step_wise_trajectories=false", "Leave it out"),
+        ("trainer.algorithm.dynamic_sampling.type=filter", "equal_rewards=leave_out"),
+        ("trainer.algorithm.zero_variance_filter=true", "equal_rewards=leave_out"),
+        ("trainer.algorithm.use_kl_in_reward=true", "use_kl_loss=true"),
+        ("trainer.fully_async.simulate_training=true", "Leave it out"),
+        ("generator.apply_overlong_filtering=true", "cut_replies=mask"),
+        ("generator.zero_reward_on_non_stop=true", "cut_replies=penalize"),
+        ("generator.chat_template.name_or_path=qwen3", "chat_template=FILE"),
+        ("generator.chat_template_kwargs={a:1}", "default_chat_template_kwargs"),
+        ("generator.sampling_params.stop=[END]", "agent's own"),
+        ("generator.eval_sampling_params.stop=[END]", "agent's own"),
+        ("generator.vision_language_generator=true", "Leave it out"),
+        (f"{ENGINE}.enable_return_routed_experts=true", "Leave it out"),
+        (
+            f"{ENGINE}.enable_return_sample_support_set=true generator.sampling_params.top_k=5",
+            "out",
+        ),
+        (f"{ENGINE}.enable_pd=true", "Leave it out"),
+        (f"{VLLM}.tool_call_parser=null", "rollfit.tools=false"),
+        (f"{VLLM}.enable_auto_tool_choice=false", "rollfit.tools=false"),
+    ],
+)
+def test_what_would_train_wrongly_is_refused_with_its_remedy(monkeypatch, settings, remedy):
+    _, problem = refusal(monkeypatch, documented() + settings.split()).split("\n- ")
+    assert settings.split("=")[0] in problem
+    assert remedy in problem
+
+
+def test_sampling_that_cannot_be_pinned_is_refused(monkeypatch):
+    setting = "generator.sampling_params.additional_kwargs.min_tokens=5"
+    assert "min_tokens" in refusal(monkeypatch, [*documented(), setting])
+
+
+def test_a_failure_reward_must_be_chosen(monkeypatch):
+    arguments = [word for word in documented() if "failure_reward" not in word]
+    assert "Set failure_reward" in refusal(monkeypatch, arguments)
+    _, options = read_arguments([*arguments, "rollfit.failure_reward=null"])
+    assert options.failure_reward is None
+
+
+def test_an_agent_without_tools_needs_no_parser():
+    arguments = [word for word in documented() if "tool" not in word]
+    cfg, options = read_arguments([*arguments, "rollfit.tools=false"])
+    check_config(cfg, options)
+    assert not cfg.generator.inference_engine.engine_init_kwargs
+
+
+def test_all_of_the_sampling_is_pinned():
+    given = ["top_p=0.9", "top_k=20", "additional_kwargs.presence_penalty=0.5"]
+    cfg, _ = read_arguments(documented() + [f"generator.sampling_params.{each}" for each in given])
+    assert pin_of(cfg.generator.sampling_params) == {
+        "temperature": 1.0,
+        "top_p": 0.9,
+        "top_k": 20,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.5,
+    }
+
+
+def test_the_gateways_render_as_vllm_does_and_their_keys_stay_out_of_skyrls_log():
+    given = [f"{VLLM}.default_chat_template_kwargs.enable_thinking=false"]
+    given += [f"{VLLM}.chat_template=/templates/qwen.jinja", "rollfit.serve.api_key=secret-value"]
+    cfg, options = read_arguments(documented() + given)
+    assert options.serve == {
+        "chat_template_kwargs": {"enable_thinking": False},
+        "chat_template": "/templates/qwen.jinja",
+        "api_key": "secret-value",
+    }
+    assert "secret-value" not in get_config_as_yaml_str(cfg)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "trainer.algorithm.loss_reduction=sequence_mean",
+        "generator.eval_sampling_params.max_generate_length=7",
+    ],
+)
+def test_a_doubtful_setting_is_warned_of(caplog, setting):
+    check_config(*read_arguments(documented()))
+    assert not caplog.records
+    check_config(*read_arguments([*documented(), setting]))
+    assert setting.split("=")[0] in caplog.text

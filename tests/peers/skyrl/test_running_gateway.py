@@ -1,0 +1,87 @@
+"""Jobs on a gateway that runs already, and that has never heard of SkyRL's servers."""
+
+import pytest
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import UntrainableError
+from tests.peers.skyrl.expected import check_batch, groups_in, logprob_gaps
+from tests.peers.skyrl.jobs import PROMPT_CAP, SkyrlJob
+from tests.support import servers
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    store = tmp_path_factory.mktemp("gateway") / "rollfit.db"
+    nowhere = f"http://127.0.0.1:{servers.free_port()}"
+    caps = "--max-prompt-tokens", PROMPT_CAP, "--max-response-tokens", 6
+    with servers.rollfit(nowhere, store, *caps, ready="/health") as gateway:
+        yield gateway.url
+
+
+@pytest.fixture
+def job_of(tmp_path, model, server, cluster, gateway):
+    def job_of(train, **settings):
+        settings |= {"rollfit.gateways": gateway, "trainer.run_name": tmp_path.name}
+        return SkyrlJob(tmp_path, model, server, train, **settings)
+
+    return job_of
+
+
+def test_the_fully_async_loop_trains_rollouts_that_outlast_an_update(job_of):
+    job = job_of(
+        {"quick": ["waits", "early_crash"], "slow": ["outlasts", "outlasts"]},
+        **{
+            "rollfit.play": "tests.peers.skyrl.agent:play_async",
+            "trainer.fully_async.enabled": True,
+            "trainer.algorithm.policy_loss_type": "dppo",
+            "trainer.fully_async.max_staleness_steps": 1,
+            "trainer.fully_async.num_parallel_generation_workers": 2,
+            "trainer.train_batch_size": 1,
+            "trainer.policy_mini_batch_size": 1,
+            "trainer.algorithm.grpo_norm_by_std": True,
+        },
+    )
+    job.run_here()
+
+    for step, task in [(1, "quick"), (2, "slow")]:
+        check_batch(job.batch(step), [play for play in job.plays() if play["task"] == task])
+        assert job.logged()[step]["rollfit/rollouts"] == 2
+    logged = job.logged()[2]
+    assert (logged["rollfit/weight_version/min"], logged["rollfit/weight_version/max"]) == (0, 1)
+    assert logged["async/staleness_max"] == 1
+
+
+def test_calls_reach_the_adapter_although_the_agent_names_the_base(job_of, model, server):
+    untrained = {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
+    servers.fetch(f"{server}/collective_rpc", untrained, timeout=300)
+    settings = {"trainer.policy.model.lora.rank": 8, "trainer.epochs": 2}
+    job = job_of({"task": ["one_turn", "extends"]}, **settings)
+    job.run_here()
+
+    for step in (1, 2):
+        assert logprob_gaps(job.batch(step)).max() < 1e-2
+
+
+def test_a_group_that_is_left_out_for_equal_rewards_keeps_its_place(job_of):
+    train = {"equal": ["one_turn", "one_turn"], "unequal": ["one_turn", "extends"]}
+    job = job_of(train, **{"rollfit.batch.equal_rewards": "leave_out"})
+    job.run_here()
+
+    losses = sorted(sum(sum(row.mask) for row in group) for group in groups_in(job.batch(1)))
+    logged = job.logged()[1]
+    assert losses == [0, logged["rollfit/tokens/trained"]]
+    assert logged["rollfit/tokens/untrained/equal_rewards"] > 0
+    assert logged["reward/avg_raw_reward"] == (2 + 2 + 2 + 1) / 4
+
+
+def test_a_step_that_the_servers_mostly_failed_stops_the_job(job_of):
+    job = job_of({"task": ["one_turn", "fault", "fault", "fault"]})
+    with pytest.raises(UntrainableError, match="3 of 4 rollouts were dropped"):
+        job.run_here()
+
+
+def test_a_policy_that_the_servers_lack_is_refused_before_any_rollout(job_of, tmp_path):
+    settings = {"generator.inference_engine.served_model_name": "another"}
+    with pytest.raises(ConfigError, match="'another'"):
+        job_of({"task": ["one_turn", "one_turn"]}, **settings).run_here()
+    assert not (tmp_path / "plays.jsonl").exists()
