@@ -312,6 +312,9 @@ ENDINGS = {
         {},
         "<|im_end|>",
     ),
+    # SGLang looks for stop strings before the end token, and some releases at the limit first.
+    "the end token as a stop string": (says("Done.", stop_reason="<|im_end|>"), {}, ""),
+    "the end token at the limit": (says("Done.", finish_reason="length"), {}, ""),
 }
 
 
@@ -323,6 +326,19 @@ def test_a_turn_gets_one_end_token_however_its_reply_ended(agent, ending):
     assert added(second, first).startswith(f"{closing}\n<|im_start|>user\nGo on.")
     (sample,) = samples_of(agent)
     assert sample.row.loss_tokens == first["reply_tokens"] + second["reply_tokens"]
+
+
+def test_a_call_extends_where_its_end_token_is_a_stop_string(agent):
+    Talk(agent).ask(reads() | {"stop_reason": "<|im_end|>"}).answer().ask()
+    first, second = agent.calls()
+    assert added(second, first).startswith("\n<|im_start|>tool\n")
+
+
+def test_a_call_that_the_server_kept_from_the_agent_is_not_shown_to_the_model(agent):
+    fields = {"tools": TOOLS, "parallel_tool_calls": False}
+    Talk(agent, **fields).ask(reads("I will read it.")).answer().ask()
+    Talk(agent, **fields).ask(says(" call read call read", tool_calls=[READ])).answer().ask()
+    assert reasons(agent)[1::2] == [None, "reply_unusable"]
 
 
 def plain_reply(text, ids, **choice):
@@ -557,7 +573,7 @@ def test_a_reply_is_clamped_by_the_ids_and_a_window_that_shrank_means_a_render(s
     [
         ({"version": "0.26.1"}, 0, "from 0.27, and this is 0.26.1"),
         ({"ignores_ids": True}, 1, "ignores a chat's prompt ids"),
-        ({"probe": {"status": 400}}, 1, "refuses a chat whose prompt is given as ids"),
+        ({"refuses_ids": True}, 2, "refuses a chat whose prompt is given as ids"),
     ],
 )
 def test_a_server_that_does_not_allow_it_is_sent_no_ids(
@@ -599,8 +615,9 @@ def test_each_replica_has_its_own_verdict(start, fake, other_fake):
     assert found == {(fake.url, None), (other_fake.url, "unsupported_server")}
 
 
-def test_a_probe_that_fails_holds_no_call_up(agent, fake):
-    fake.configure(probe={"status": 503})
+@pytest.mark.parametrize("status", [400, 503])
+def test_a_probe_that_fails_for_another_cause_than_its_ids_holds_no_call_up(agent, fake, status):
+    fake.configure(probe={"status": status})
     Talk(agent).ask().answer().ask().answer().ask()
     assert reasons(agent) == ["first_turn", None, None]
 
@@ -619,3 +636,12 @@ def test_a_template_that_is_not_the_servers_extends_nothing(agent, fake, said_of
     assert reasons(agent) == ["first_turn", "no_template"]
     (line,) = said_of_token_in()
     assert "is not the server's" in line
+
+
+def test_a_miscount_by_the_server_says_nothing_of_the_template_here(agent):
+    Talk(agent, user([IMAGE]), rollout="image").ask(says("A cat.", prompt_tokens=500))
+    (call,) = agent.calls()
+    assert call["counted_by"] == "server"
+    assert "count_mismatch" in call["notes"]
+    Talk(agent).ask().answer().ask()
+    assert reasons(agent, rollout_id="r") == ["first_turn", None]

@@ -22,8 +22,8 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
 and `cancelled`. Token-in's probes are no calls, and count only in `probes`. POST /fake/config
 changes max_model_len, stated_len, models, tokenize, version, api_key, chat_template, ignores_ids,
-probe (its script), dead (500 for every call), down (close every connection) or stale (close one
-that is used again). POST /pause aborts running calls and refuses new ones until /resume.
+refuses_ids, probe (its script), dead (500 for every call), down (close every connection) or stale
+(close one that is used again). POST /pause aborts running calls and refuses new ones until /resume.
 """
 
 import argparse
@@ -100,6 +100,8 @@ class Fake:
         ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
         if ids is None or self.version < (0, 27) or self.config.get("ignores_ids"):
             return None
+        if self.config.get("refuses_ids"):
+            raise ValueError("kv_transfer_params is not allowed")
         if body.get("echo") or body.get("return_prompt_text"):
             return None
         if not ids or not all(0 <= i < len(self.tokenizer) for i in ids):

@@ -107,27 +107,34 @@ class Fitter:
     def check_recount(self, asked: Asked, first: Prepared, second: Prepared) -> list[Note]:
         if (first.counted_by, second.counted_by) != ("local", "server"):
             return []
-        return self._check(asked, second.model, first.asked_tokens, second.asked_tokens)
+        return self._check(asked, second.model, "local", first.asked_tokens, second.asked_tokens)
 
     def check_reply(self, asked: Asked, send: Send) -> list[Note]:
         model = send.prepared.model
         stated = model.engine.stated_prompt_tokens(asked.request, send.reply)
-        return self._check(asked, model, sum(send.prepared.forwarded_tokens), stated)
+        counted = sum(send.prepared.forwarded_tokens)
+        return self._check(asked, model, send.prepared.counted_by, counted, stated)
 
     def _check(
-        self, asked: Asked, model: Model, ours: int | None, theirs: int | None
+        self,
+        asked: Asked,
+        model: Model,
+        counted_by: CountedBy | None,
+        ours: int | None,
+        theirs: int | None,
     ) -> list[Note]:
         """Compare a count with the server's, and stop trusting the tokenizer if they differ."""
         if not ours or not theirs or ours == theirs:
             return []
-        if model.server_counts and not model.prefer_server:
+        is_ours = counted_by == "local"  # what /tokenize miscounts says nothing of the tokenizer
+        if is_ours and model.server_counts and not model.prefer_server:
             effect = "From now on the server's /tokenize counts for this model, if it has one."
         else:
             effect = "Prompts close to the limit may be dropped."
-        model.prefer_server = True
+        model.prefer_server |= is_ours
         cause = model.engine.explain_mismatch(asked.request.body, ours, theirs)
         self._warnings.once(
-            ("count_mismatch", model.label),
+            ("count_mismatch", model.label, model.prefer_server),
             f"Count mismatch on {model.label}: rollfit counted {ours} prompt tokens and the server "
             f"{theirs}. {cause} {effect}",
         )

@@ -59,6 +59,7 @@ class Joint(NamedTuple):
     reasons: Reasons  # the reply itself
     earlier_reasons: Reasons  # any reply in its prompt
     setup: int  # equal for chats whose fields and system prompts are
+    last_id: int | None = None  # the reply's very last
 
 
 class Suffixes:
@@ -103,8 +104,8 @@ class Suffixes:
 
         stop = ""
         suffix = after
-        if joint.stop_id is not None:
-            stop = self._vocabulary.markers[joint.stop_id]
+        if (stop_id := self._stop_id(joint, after)) is not None:
+            stop = self._vocabulary.markers[stop_id]
             closing, found, suffix = after.partition(stop)
             blank = body | {"messages": [*start, *map(_without_its_text, new)]}
             if not (found and self._is_closed_by(closing + stop, blank, joint)):
@@ -112,6 +113,15 @@ class Suffixes:
         if not rendered.endswith(stop + suffix):
             return "template_differs"
         return self._vocabulary.encode_after(stop or _REPLY, suffix) or "template_differs"
+
+    def _stop_id(self, joint: Joint, after: str) -> int | None:
+        """A reply may be cut just as it ends its turn, and must not get a second end token."""
+        if joint.stop_id is not None or joint.last_id is None:
+            return joint.stop_id
+        marker = self._vocabulary.markers.get(joint.last_id)
+        if marker and after.lstrip().startswith(marker):
+            return joint.last_id
+        return None
 
     def _head_is_unmoved(self, opening: Json, text: str, setup: int) -> bool:
         head = text[: text.index(_QUESTION)]

@@ -137,7 +137,7 @@ def _reasonings(parent: _Parent) -> frozenset[int]:
 
 def _joint(parent: _Parent, reply_at: int, setup: int, *, keep_reasoning: bool) -> Joint:
     reply = parent.reply
-    joint = Joint(reply_at, reply.stop_id, reply.last_ids, None, None, setup)
+    joint = Joint(reply_at, reply.stop_id, reply.last_ids, None, None, setup, reply.last_id)
     if keep_reasoning:
         return joint
     return joint._replace(reasons=reply.said.reasons, earlier_reasons=parent.prompt.reasons)

@@ -28,6 +28,7 @@ class Sampled(NamedTuple):
     tokens: int = 0
     stop_id: int | None = None
     last_ids: frozenset[int] = frozenset()
+    last_id: int | None = None
 
 
 @dataclass(eq=False, slots=True)

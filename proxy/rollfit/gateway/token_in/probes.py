@@ -13,7 +13,7 @@ from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, compact_ids, dumps
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
-from rollfit.upstream.client import Upstream, UpstreamError
+from rollfit.upstream.client import Answer, Upstream, UpstreamError
 from rollfit.upstream.keys import key_headers
 from rollfit.upstream.replicas import Replica
 
@@ -67,17 +67,18 @@ class Probes:
     async def _ask(self, replica: Replica, asked: Asked, model: Model) -> str | None:
         """Sample one token from ids that no message renders to."""
         assert model.counter
-        engine, arrival = model.engine, asked.arrival
+        engine = model.engine
         ids = dumps([model.counter.filler_id] * 3)
         body: Json = {"messages": [{"role": "user", "content": "Hi."}], "max_tokens": 1}
         if name := model.card.called_as or asked.model_name:
             body["model"] = name
         request = ModelRequest("chat", engine.with_prompt_ids(body, Raw(ids)))
-        headers = key_headers(arrival.headers)
-        post = engine.encode(request, "/v1", headers, f"rollfit-probe-{arrival.id}")
-        async with self._upstream.open(replica, *post, fresh=True) as response:
-            answer = await response.read()
+        answer = await self._send(replica, asked, model, request)
         if answer.status in (400, 422):
+            # The verdict lasts, and the cause may be another, such as an adapter that has gone.
+            without_ids = await self._send(replica, asked, model, request.with_body(body))
+            if without_ids.status != 200:
+                return None
             return f"{replica.url} refuses a chat whose prompt is given as ids"
         if answer.status != 200 or (chunk := engine.decode(answer.data)) is None:
             return None
@@ -85,6 +86,14 @@ class Probes:
         if ran is None or compact_ids(ran) == ids:
             return None
         return _ignores(replica)
+
+    async def _send(
+        self, replica: Replica, asked: Asked, model: Model, request: ModelRequest
+    ) -> Answer:
+        headers = key_headers(asked.arrival.headers)
+        post = model.engine.encode(request, "/v1", headers, f"rollfit-probe-{asked.arrival.id}")
+        async with self._upstream.open(replica, *post, fresh=True) as response:
+            return await response.read()
 
 
 def _ignores(replica: Replica) -> str:

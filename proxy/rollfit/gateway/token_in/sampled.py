@@ -1,7 +1,10 @@
 """What is kept of a call, and whether its ids stand for what the agent was given."""
 
+import re
+from collections.abc import Sequence
+
 from rollfit.core.reply import Generation
-from rollfit.core.wire import compact_ids, dumps, loads
+from rollfit.core.wire import Json, compact_ids, dumps, loads
 from rollfit.fitting.extension import Losses
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.models import Model
@@ -27,14 +30,25 @@ def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> 
     )
 
 
-def sampled(generation: Generation, prompt_end: bytes, model: Model) -> Sampled:
+def filtered_tools(body: Json) -> list[str]:
+    """The tools' names, if the server may pass on only the first of a reply's calls."""
+    tools = body.get("tools")
+    if body.get("parallel_tool_calls") is not False or type(tools) is not list:
+        return []
+    functions = [tool.get("function") for tool in tools if type(tool) is dict]
+    return [str(function.get("name")) for function in functions if type(function) is dict]
+
+
+def sampled(
+    generation: Generation, prompt_end: bytes, model: Model, filtered: Sequence[str] = ()
+) -> Sampled:
     """`prompt_end` is the last piece of its prompt's ids."""
     assert model.counter
     vocabulary = model.counter.vocabulary
     calls = [(call.id, call.name, call.arguments) for call in generation.tool_calls]
     message = said(generation.joined("text"), generation.joined("reasoning"), calls)
     ids = generation.token_ids
-    if not ids or not model.knows_ids(ids):
+    if not ids or not model.knows_ids(ids) or _hides_a_call(generation, filtered, vocabulary):
         return Sampled(message, ids=None)
 
     stop_id = None
@@ -42,20 +56,38 @@ def sampled(generation: Generation, prompt_end: bytes, model: Model) -> Sampled:
         stop_id = ids[-1]
     elif not _is_plain_text(generation, prompt_end, vocabulary):
         return Sampled(message, ids=None)
-    return Sampled(message, as_piece(ids), len(ids), stop_id, frozenset(ids[-_LAST_TOKENS:]))
+    last_ids = frozenset(ids[-_LAST_TOKENS:])
+    return Sampled(message, as_piece(ids), len(ids), stop_id, last_ids, ids[-1])
 
 
 def as_piece(ids: list[int]) -> bytes:
     return dumps(ids)[1:-1]
 
 
+def _hides_a_call(generation: Generation, tools: Sequence[str], vocabulary: Vocabulary) -> bool:
+    """Whether its ids name a tool more often than all that the agent was given does."""
+    if not (tools and generation.tool_calls and generation.token_ids):
+        return False
+    written = vocabulary.decode(generation.token_ids, with_special=True)
+    calls = [f"{call.id} {call.name} {call.arguments}" for call in generation.tool_calls]
+    given = " ".join([generation.joined("reasoning"), generation.joined("text"), *calls])
+    return any(
+        len(re.findall(rf"\b{re.escape(name)}\b", written)) > given.count(name)
+        for name in tools
+        if name in written
+    )
+
+
 def _has_ended(generation: Generation, model: Model) -> bool:
     """Whether the model itself ended its turn, and neither a limit nor a stop string did."""
     assert generation.token_ids and model.counter
-    if generation.finish_reason not in ("stop", "tool_calls") or isinstance(generation.stop, str):
+    if generation.finish_reason not in ("stop", "tool_calls"):
         return False
     last = generation.token_ids[-1]
-    is_stop_marker = last == generation.stop and last in model.counter.vocabulary.markers
+    markers = model.counter.vocabulary.markers
+    if isinstance(generation.stop, str):  # which may spell the end token
+        return last in model.end_ids and markers.get(last) == generation.stop
+    is_stop_marker = last == generation.stop and last in markers
     return last in model.end_ids or is_stop_marker
 
 

@@ -13,7 +13,7 @@ from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.joining import Chat, Joined
 from rollfit.gateway.token_in.memory import Memory, Served
 from rollfit.gateway.token_in.probes import Probes
-from rollfit.gateway.token_in.sampled import as_rendered, sampled
+from rollfit.gateway.token_in.sampled import as_rendered, filtered_tools, sampled
 from rollfit.prompts.history import reasoning_shown
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.client import Upstream
@@ -76,7 +76,8 @@ class TokenIn:
         prompt = source.prompt or as_rendered(ids, fit, source.history, source.reasons)
         if prompt.tokens != send.prepared.forwarded_tokens[0]:
             return  # the template here is not the server's
-        replies = [sampled(each, prompt.pieces[-1], model) for each in send.reply.generations]
+        end, filtered = prompt.pieces[-1], filtered_tools(fit.body)
+        replies = [sampled(each, end, model, filtered) for each in send.reply.generations]
         self.memory.remember(episode, source.history.whole, Served(prompt, tuple(replies)))
 
     def _ruled_out(self, asked: Asked, model: Model, replica: Replica) -> RenderReason | None:
