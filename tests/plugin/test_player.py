@@ -123,6 +123,23 @@ def test_no_agent_costs_the_step(play, job, caplog):
     assert caplog.text.count("Later failures with KeyError") == 2  # once for each player
 
 
+def test_a_sub_agent_that_fails_in_a_task_group_does_not_cost_the_step(play):
+    async def sub_agent():
+        raise KeyError
+
+    async def agent(base_url, task):
+        try:
+            async with asyncio.TaskGroup() as sub_agents:
+                sub_agents.create_task(sub_agent())
+        except ExceptionGroup:
+            if task == "gives up":
+                raise
+        await asyncio.Event().wait()
+
+    played, _ = play(["gives up", "hangs"], play=agent, timeout=2)
+    assert [each.error for each in played] == ["ExceptionGroup", "TimeoutError"]
+
+
 def test_a_server_fault_leaves_the_group_although_the_agent_raised(play):
     def failed(base_url):
         ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})

@@ -1,5 +1,6 @@
 """Find the user's `play(base_url, task)`, and call it whether it is sync or async."""
 
+import asyncio
 import functools
 import importlib.util
 import inspect
@@ -28,6 +29,25 @@ def load_play(play: object) -> Play:
 
 
 async def call_play(play: Play, base_url: str, task: Any, threads: anyio.CapacityLimiter) -> Any:
+    """In a task of its own, so that only the caller's cancellations count as the caller's.
+
+    Before Python 3.13, a TaskGroup whose child fails leaves its task marked as being cancelled.
+    """
+    exits = []
+
+    async def call() -> Any:
+        try:
+            return await _call(play, base_url, task, threads)
+        except SystemExit as error:  # out of a task, it would stop the event loop
+            exits.append(error)
+
+    result = await asyncio.create_task(call())
+    if exits:
+        raise exits[0]
+    return result
+
+
+async def _call(play: Play, base_url: str, task: Any, threads: anyio.CapacityLimiter) -> Any:
     if inspect.iscoroutinefunction(play):
         return await play(base_url, task)
     # A thread cannot be stopped. An abandoned one gets a 409 on its next call.
