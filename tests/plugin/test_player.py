@@ -180,6 +180,20 @@ def test_a_play_that_hangs_is_given_up_and_frees_its_place(play):
     assert [(each.reward, each.error) for each in played] == [(-1, "TimeoutError"), (1, None)]
 
 
+def test_a_play_that_is_given_up_during_a_call_is_no_drop(play, job):
+    async def agent(base_url, task):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key="none", max_retries=0) as sdk:
+            messages = [{"role": "user", "content": "Hello."}]
+            slow = {"fake": {"delay": 60}}
+            await sdk.chat.completions.create(model="any", messages=messages, extra_body=slow)
+
+    _, good = play([earning(1)])
+    _, late = play([None], play=agent, timeout=3)
+    assert [member.reward for member in late.members] == [-1]
+    strict = options(batch={"max_drop_rate": 0}).batch_options(job)
+    check_step(joined([good, late], strict), strict)
+
+
 def test_sync_plays_run_at_once_and_each_has_its_own_task(play):
     together = threading.Barrier(120, timeout=120)  # more than one query's worth of ids
 

@@ -46,4 +46,7 @@ def _agent_errors(step: Samples) -> Counter[str]:
 
 
 def _crashed_by_itself(member: Member) -> bool:
-    return AGENT_ERROR in member.rollout.metadata and member.reason in ("no_calls", "no_reward")
+    error = member.rollout.metadata.get(AGENT_ERROR)
+    if error == TimeoutError.__name__ and member.reason == "disconnected":
+        return True  # an async play that is given up hangs up on its call
+    return error is not None and member.reason in ("no_calls", "no_reward")
