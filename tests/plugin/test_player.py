@@ -148,6 +148,24 @@ def test_a_server_fault_leaves_the_group_although_the_agent_raised(play):
     assert [member.reward for member in step.members] == [1, 0, None]
 
 
+def test_validation_blames_the_policy_for_a_crash_and_not_for_a_server_fault(client, job):
+    def failed(base_url):
+        ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})
+
+    def overflow(base_url):
+        return ask(base_url, "word " * 300) and 0.5
+
+    async def main():
+        player = Player(client, options(), job)
+        tasks = [earning(1), overflow, raising(KeyError()), failed]
+        played = [await player.play(task, group_id="g", step=0, mode="val") for task in tasks]
+        members = await player.validated(played)
+        await player.aclose()
+        return [member.reward for member in members]
+
+    assert asyncio.run(main()) == [1, 0.5, -1, None]
+
+
 def test_a_group_may_be_all_overflows_and_a_step_may_not(play, job):
     def overflow(base_url):
         return ask(base_url, "word " * 300) and 0.5

@@ -99,7 +99,8 @@ class Session(TrainerCallback):
     def _evaluate(self, tasks: Sequence[Task]) -> dict[str, Any]:
         trainer = self.trainer
         played = self._play(tasks, "val", trainer.state.global_step, trainer.num_generations_eval)
-        return rows.evaluation_output([each.reward for each in played], self._options)
+        members = self._run(lambda: self._player.validated(played))
+        return rows.evaluation_output([member.reward for member in members], self._options)
 
     def _play(
         self, tasks: Sequence[Task], mode: RolloutMode, step: int, group_size: int
