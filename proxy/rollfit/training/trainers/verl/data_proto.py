@@ -1,4 +1,4 @@
-"""verl: a DataProto from a batch, and a concat that survives workers' timings."""
+"""A DataProto from a batch, and a concat that survives workers' timings."""
 
 import statistics
 from collections.abc import Container, Mapping, Sequence

@@ -1,0 +1,74 @@
+"""What the plug-in reads from verl's configuration."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from omegaconf import DictConfig, OmegaConf
+
+from rollfit.core.record import RolloutMode
+from rollfit.training.plugin import Job, PluginOptions
+from rollfit.training.trainers.verl.refusals import check_config
+
+# vLLM's arguments that change a prompt, and the gateway's flag for each.
+_TEMPLATE_FLAGS = {
+    "chat_template": "chat_template",
+    "chat_template_content_format": "chat_template_content_format",
+    "default_chat_template_kwargs": "chat_template_kwargs",
+}
+
+
+def checked_options(config: DictConfig) -> PluginOptions:
+    """The section `rollfit`. Raises ConfigError if it, or the rest, would train wrongly."""
+    options = PluginOptions.load(_plain(config, "rollfit"))
+    check_config(config, options)
+    if options.gateways is not None:
+        return options
+    engine = _engine(config)
+    flags = {flag: engine.get(name) for name, flag in _TEMPLATE_FLAGS.items()}
+    flags["trust_remote_code"] = config.actor_rollout_ref.model.trust_remote_code
+    return msgspec.structs.replace(options, serve=flags | options.serve)
+
+
+def job_of(config: DictConfig, model: str, upstreams: Sequence[str]) -> Job:
+    """As in verl's own loops, a conversation may grow to the two lengths together.
+
+    Rows are not padded, so a later one may start with a prompt of that length.
+    """
+    rollout = config.actor_rollout_ref.rollout
+    window = rollout.prompt_length + rollout.response_length
+    return Job(
+        run=f"{config.trainer.project_name}/{config.trainer.experiment_name}",
+        model=model,
+        upstreams=tuple(upstreams),
+        tokenizer=_engine(config).get("tokenizer"),
+        window=window,
+        max_response_tokens=rollout.response_length,
+        prompt_width=window,
+        response_width=rollout.response_length,
+    )
+
+
+def sampling_of(config: DictConfig, mode: RolloutMode) -> dict[str, Any]:
+    section = _section(config, mode)
+    return {name: section[name] for name in ("temperature", "top_p", "top_k")}
+
+
+def group_size(config: DictConfig, mode: RolloutMode) -> int:
+    return int(_section(config, mode).n)
+
+
+def _section(config: DictConfig, mode: RolloutMode) -> DictConfig:
+    rollout = config.actor_rollout_ref.rollout
+    if mode == "val":
+        return rollout.val_kwargs
+    return rollout
+
+
+def _engine(config: DictConfig) -> dict[str, Any]:
+    return _plain(config, "actor_rollout_ref.rollout.engine_kwargs.vllm")
+
+
+def _plain(config: DictConfig, key: str) -> dict[str, Any]:
+    section = OmegaConf.select(config, key) or OmegaConf.create()
+    return dict(OmegaConf.to_container(section, resolve=True))

@@ -1,0 +1,98 @@
+"""Set-ups that would train wrongly, in verl's own configuration, refused before a model loads."""
+
+import re
+
+import hydra
+import pytest
+from verl.trainer.ppo.v1 import get_trainer_cls
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import verl as public
+from rollfit.training.trainers.verl.config import checked_options
+from tests.peers.verl.launch import documented
+
+MODEL = "actor_rollout_ref.model"
+ROLLOUT = "actor_rollout_ref.rollout"
+VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
+# What is wrong, and overrides that mend it. The error names the first of those.
+MENDED = {
+    f"{MODEL}.lora_rank=8": f"{MODEL}.lora.merge=true",
+    f"{MODEL}.lora.rank=8": f"{MODEL}.lora.merge=true",
+    f"{MODEL}.lora_adapter_path=adapter": f"{MODEL}.lora.merge=true",
+    f"~{VLLM}.tool_call_parser": "+rollfit.tools=false",
+    f"{VLLM}.enable_auto_tool_choice=false": f"{VLLM}.enable_auto_tool_choice=true",
+    "trainer.v1.trainer_mode=colocate_async": "trainer.v1.trainer_mode=sync",
+    "algorithm.adv_estimator=gae": "algorithm.adv_estimator=grpo",
+    "algorithm.adv_estimator=grpo_vectorized": "algorithm.adv_estimator=grpo",
+    "algorithm.use_kl_in_reward=true": "algorithm.use_kl_in_reward=false",
+    "algorithm.rollout_correction.rollout_rs=token_k1": (
+        "algorithm.rollout_correction.rollout_rs=null"
+    ),
+    "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc": (
+        "algorithm.filter_groups.metric=reward"
+    ),
+    f"{ROLLOUT}.n=1": f"{ROLLOUT}.n=2",
+    f"{ROLLOUT}.name=trtllm": f"{ROLLOUT}.name=vllm",
+    f"{ROLLOUT}.disaggregation.enabled=true": f"{ROLLOUT}.disaggregation.enabled=false",
+    f"{ROLLOUT}.enable_rollout_routing_replay=true": (
+        f"{ROLLOUT}.enable_rollout_routing_replay=false"
+    ),
+    f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7": (
+        f"{ROLLOUT}.logprobs_mode=processed_logprobs"
+    ),
+    "+rollfit.batch.logprobs=false": f"{ROLLOUT}.calculate_log_probs=false",
+    f"{MODEL}.custom_chat_template=text": f"+{VLLM}.chat_template=file.jinja",
+    f"{MODEL}.tokenizer_path=other": f"+{VLLM}.tokenizer=other",
+    "+data.apply_chat_template_kwargs.enable_thinking=false": (
+        f"+{VLLM}.default_chat_template_kwargs={{enable_thinking:false}}"
+    ),
+    "reward.reward_model.enable=true": "reward.reward_model.enable=false",
+    "distillation.enabled=true": "distillation.enabled=false",
+    "skip.rollout_tq.enable=true": "skip.rollout_tq.enable=false",
+    f"~{ROLLOUT}.agent.agent_loop_manager_class": (
+        f"+{ROLLOUT}.agent.agent_loop_manager_class=rollfit.training.verl.Manager"
+    ),
+    "~rollfit.failure_reward": "+rollfit.failure_reward=null",
+}
+
+
+def config(overrides=""):
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        return hydra.compose("ppo_trainer", documented()[1] + overrides.split())
+
+
+def start(overrides):
+    """As main_ppo does. The trainer makes its sampler, and loads nothing yet."""
+    composed = config(overrides)
+    return get_trainer_cls(composed.trainer.v1.trainer_mode)(config=composed)
+
+
+@pytest.mark.parametrize(("wrong", "remedy"), MENDED.items())
+def test_a_wrong_set_up_is_refused_with_a_remedy_that_works(wrong, remedy):
+    setting = remedy.lstrip("+").removeprefix("rollfit.").split("=")[0]
+    with pytest.raises(ConfigError, match=re.escape(setting)):
+        start(wrong)
+    assert isinstance(start(f"{wrong} {remedy}").replay_buffer, public.Sampler)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "remedy"),
+    [
+        ("trainer.use_v1=false", "trainer.use_v1=true"),
+        ("trainer.v1.sampler.custom_sampler.name=null", "custom_sampler.name=Sampler"),
+    ],
+)
+def test_where_verl_makes_no_sampler_the_manager_refuses(wrong, remedy):
+    with pytest.raises(ConfigError, match=remedy):
+        public.Manager.create(config=config(wrong), llm_client=None)
+
+
+def test_one_error_names_every_problem():
+    with pytest.raises(ConfigError, match=r"(?s)adv_estimator=grpo.*lora.merge=true"):
+        start(f"algorithm.adv_estimator=rloo {MODEL}.lora_rank=8")
+
+
+def test_started_gateways_render_prompts_as_vllm_does():
+    overrides = f"+{VLLM}.chat_template=file.jinja +{VLLM}.default_chat_template_kwargs={{a:1}}"
+    serve = checked_options(config(overrides)).serve
+    assert (serve["chat_template"], serve["chat_template_kwargs"]) == ("file.jinja", {"a": 1})
