@@ -13,7 +13,7 @@ from tests.peers.programs import uv
 from tests.support.servers import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-SUITES = {"agl-0": "agl0", "agl-1": "agl1", "trl": "trainers"}
+SUITES = {"agl-0": "agl0", "agl-1": "agl1", "trl": "trainers", "verl": "verl"}
 # Newer releases of these have each broken 0.3.0, or are tied to its verl.
 FRAGILE = ["litellm", "opentelemetry-sdk", "verl", "transformers", "peft", "pyarrow"]
 

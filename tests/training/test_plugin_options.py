@@ -3,7 +3,7 @@
 import pytest
 
 from rollfit.core.errors import ConfigError
-from rollfit.training.plugin import PluginOptions
+from rollfit.training.plugin import PluginOptions, rendering_as_vllm
 from rollfit.training.plugin.plays import load_play
 
 GOOD = {"play": "operator:add", "failure_reward": 0}
@@ -49,3 +49,15 @@ def test_a_file_is_run_once_and_can_import_its_neighbours(tmp_path, monkeypatch)
     name = f"{tmp_path}/my agent.py:play"
     assert load_play(name)("url", {}) == 7
     assert load_play(name) is load_play(name)
+
+
+def test_the_gateway_renders_as_vllm_does_unless_the_user_says_otherwise(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = PluginOptions.load(GOOD | {"serve": {"trust_remote_code": False}})
+    vllm = {"chat_template": "own.jinja", "trust_remote_code": True, "tool_call_parser": "hermes"}
+    assert rendering_as_vllm(options, vllm | {"default_chat_template_kwargs": {"a": 1}}).serve == {
+        "chat_template": str(tmp_path / "own.jinja"),
+        "chat_template_kwargs": {"a": 1},
+        "trust_remote_code": False,
+    }
+    assert "chat_template" not in rendering_as_vllm(options, {"chat_template": "{{ x }}"}).serve

@@ -110,6 +110,7 @@ def test_the_gateways_render_as_vllm_does_and_their_keys_stay_out_of_skyrls_log(
     given += [f"{VLLM}.chat_template=/templates/qwen.jinja", "rollfit.serve.api_key=secret-value"]
     cfg, options = read_arguments(documented() + given)
     assert options.serve == {
+        "trust_remote_code": True,
         "chat_template_kwargs": {"enable_thinking": False},
         "chat_template": "/templates/qwen.jinja",
         "api_key": "secret-value",

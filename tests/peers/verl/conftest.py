@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -18,9 +17,6 @@ def model(tmp_path_factory):
 def server_url(model):
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     assert not routes, "Ray listens on every interface, so run `scripts/peers verl`."
-    if url := os.environ.get("TEST_VERL_SERVER"):
-        yield url
-        return
     flags = [*documented_vllm_flags(), "--logprobs-mode", "processed_logprobs"]  # verl's default
     flags += ["--block-size", tiny_model.BLOCK]
     flags += ["--middleware", "tests.peers.verl.faults.FailOnRequest"]

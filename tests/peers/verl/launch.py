@@ -75,10 +75,10 @@ def _lines(path):
 class Run:
     folder: Path
 
-    def rows(self, step):
-        """As they reached the loss, without verl's padding."""
-        rows = _lines(self.folder / "rows.jsonl")
-        return [row for row in rows if row["step"] == step and not row["uid"].startswith("pad")]
+    def rows(self, step, *, with_padding=False):
+        """As they reached the loss."""
+        rows = [row for row in _lines(self.folder / "rows.jsonl") if row["step"] == step]
+        return [row for row in rows if with_padding or not row["uid"].startswith("pad")]
 
     def turns(self, task, seat):
         """The ids of each prompt and reply, as the agent got them."""

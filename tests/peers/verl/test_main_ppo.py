@@ -49,6 +49,7 @@ VAL = {
     "v1": [("three_turns", 2)],
     "v2": [("overflow_on_turn_1", -4)],
     "v3": [("crash_after_a_turn", 9)],
+    "v4": [("server_fault", 9)],
 }
 
 
@@ -166,8 +167,8 @@ def test_a_rollout_with_no_loss_still_has_a_row_and_no_mini_batch_is_empty(first
     rows = first.rows(1)
     # An overflow on turn 1, a crash before any call, and a masked last turn.
     assert sum(not any(row["response_mask"]) for row in rows) == 3
-    assert any(rows[-1]["response_mask"])
     for step in STEPS:
+        assert any(first.rows(step, with_padding=True)[-1]["response_mask"])
         assert math.isfinite(first.logged(step)["actor/pg_loss"])
         assert first.logged(step)["actor/grad_norm"] > 0
 
@@ -210,11 +211,11 @@ def test_a_step_samples_the_weights_of_the_step_before(first, step):
 
 
 @pytest.mark.parametrize(("run", "step"), [("first", 2), ("resumed", 1)])
-def test_validation_scores_an_overflow_and_a_crash(run, step, request):
+def test_validation_scores_an_overflow_and_a_crash_and_no_server_fault(run, step, request):
     logged = request.getfixturevalue(run).logged(step)
     mean = statistics.mean([2, -4, FAILURE_REWARD])
     assert logged["val-core/fates/reward/mean@1"] == pytest.approx(mean)
-    counts = {"rollouts": 3, "dropped": 1, "unrewarded": 1}
+    counts = {"rollouts": 4, "dropped": 2, "unrewarded": 2}
     assert {name: logged[f"rollfit/val/{name}"] for name in counts} == counts
 
 
@@ -226,11 +227,15 @@ def test_verl_shows_what_validation_generated(first):
 
 def test_validation_has_its_own_mode_sampling_and_weights(resumed, gateway):
     def kind(rollout):
-        versions = {str(call.weight_version) for call in rollout.calls}
+        versions = {str(call.weight_version) for call in rollout.calls if not call.is_drop}
         return rollout.mode, rollout.sampling["temperature"], *versions
 
-    kinds = Counter(kind(rollout) for rollout in gateway.rollouts(step=1) if rollout.calls)
-    assert kinds == {("train", launch.TEMPERATURE, "0"): 11, ("val", 0, "1"): 3}
+    assert Counter(map(kind, gateway.rollouts(step=1))) == {
+        ("train", launch.TEMPERATURE, "0"): 10,
+        ("train", launch.TEMPERATURE): 2,  # an overflow on turn 1, and a crash before any call
+        ("val", 0, "1"): 3,
+        ("val", 0): 1,
+    }
 
 
 def test_a_resumed_job_discards_the_step_that_it_plays_again(resumed, gateway):

@@ -2,16 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-from msgspec.structs import replace
 from omegaconf import OmegaConf
 from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
 from skyrl.train.config import SamplingParams, SkyRLTrainConfig
 
 from rollfit.core.wire import Json
-from rollfit.training.plugin import Job, PluginOptions
+from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
 
 _DEFAULTS = (
     "generator.step_wise_trajectories=true",
@@ -20,10 +17,6 @@ _DEFAULTS = (
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # vLLM's arguments that change a prompt's ids, with the gateway's names for them.
-_RENDERING = {
-    "default_chat_template_kwargs": "chat_template_kwargs",
-    "chat_template_content_format": "chat_template_content_format",
-}
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOptions]:
@@ -64,13 +57,5 @@ def pin_of(params: SamplingParams) -> Json:
 
 
 def _rendering_as_the_servers(options: PluginOptions, cfg: SkyRLTrainConfig) -> PluginOptions:
-    if options.gateways is not None:
-        return options
     engine = cfg.generator.inference_engine.engine_init_kwargs
-    flags: dict[str, Any] = {
-        flag: engine[name] for name, flag in _RENDERING.items() if name in engine
-    }
-    template = engine.get("chat_template")
-    if template and "{" not in template:  # vLLM also takes the template itself
-        flags["chat_template"] = str(Path(template).absolute())
-    return replace(options, serve=flags | options.serve)
+    return rendering_as_vllm(options, {"trust_remote_code": True, **engine})  # SkyRL's default

@@ -3,31 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from omegaconf import DictConfig, OmegaConf
 
 from rollfit.core.record import RolloutMode
-from rollfit.training.plugin import Job, PluginOptions
+from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
 from rollfit.training.trainers.verl.refusals import check_config
-
-# vLLM's arguments that change a prompt, and the gateway's flag for each.
-_TEMPLATE_FLAGS = {
-    "chat_template": "chat_template",
-    "chat_template_content_format": "chat_template_content_format",
-    "default_chat_template_kwargs": "chat_template_kwargs",
-}
 
 
 def checked_options(config: DictConfig) -> PluginOptions:
     """The section `rollfit`. Raises ConfigError if it, or the rest, would train wrongly."""
     options = PluginOptions.load(_plain(config, "rollfit"))
     check_config(config, options)
-    if options.gateways is not None:
-        return options
-    engine = _engine(config)
-    flags = {flag: engine.get(name) for name, flag in _TEMPLATE_FLAGS.items()}
-    flags["trust_remote_code"] = config.actor_rollout_ref.model.trust_remote_code
-    return msgspec.structs.replace(options, serve=flags | options.serve)
+    trusts_code = config.actor_rollout_ref.model.trust_remote_code
+    return rendering_as_vllm(options, {"trust_remote_code": trusts_code, **_engine(config)})
 
 
 def job_of(config: DictConfig, model: str, upstreams: Sequence[str]) -> Job:

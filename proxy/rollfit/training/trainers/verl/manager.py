@@ -11,9 +11,9 @@ from tensordict import NonTensorData, TensorDict
 from verl.experimental.agent_loop import AgentLoopManager
 from verl.utils.tensordict_utils import get_non_tensor_data
 
-from rollfit.core.record import Rollout, RolloutMode
+from rollfit.core.record import RolloutMode
 from rollfit.training.plugin import PluginOptions, check_servers, connect, start_from
-from rollfit.training.samples import Samples
+from rollfit.training.samples import Member, Samples
 from rollfit.training.trainers.verl.config import checked_options, group_size, job_of
 from rollfit.training.trainers.verl.refusals import check_windows
 from rollfit.training.trainers.verl.worker import Group, Worker
@@ -57,11 +57,10 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         """The samples of the groups that were started since the last wait, by their `uid`."""
         return {group.uid: samples for group, samples in self._wait()}
 
-    def wait_for_validation(self) -> list[list[Rollout]]:
-        """The rollouts of each such group."""
+    def wait_for_validation(self) -> list[list[Member]]:
+        """The members of each such group."""
         groups, played = zip(*self._wait(), strict=True)
-        rewards = {rollout.reward for rollouts in played for rollout in rollouts}
-        if rewards == {None} and self.batch_options.failure_reward is None:
+        if all(member.reward is None for members in played for member in members):
             ray.get(next(self._workers).put_unscored.remote(groups[0]))
         return list(played)
 

@@ -52,8 +52,8 @@ def validation_row(
 def spread_out(has_loss: Sequence[bool]) -> list[int]:
     """An order of rows with the masked ones evenly among the others, and none of them last.
 
-    verl cuts mini-batches in order and fills up the last with padding. It divides by a
-    mini-batch's tokens with loss, so one that has none gives NaN.
+    verl cuts mini-batches in order. It divides by a mini-batch's tokens with loss, so in one that
+    has few they weigh too much, and one that has none gives NaN.
     """
     trained = [index for index, loss in enumerate(has_loss) if loss]
     masked = [index for index, loss in enumerate(has_loss) if not loss]

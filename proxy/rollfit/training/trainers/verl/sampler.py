@@ -5,12 +5,13 @@ from itertools import chain
 from typing import Any
 
 import transfer_queue as tq
+from msgspec.structs import replace
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from rollfit.core.record import Rollout
 from rollfit.training.plugin import check_step, joined, step_metrics
-from rollfit.training.samples import Samples
+from rollfit.training.samples import Member, Samples
 from rollfit.training.samples.groups import has_equal_rewards
 from rollfit.training.samples.validation import validation_metrics
 from rollfit.training.trainers.verl.config import checked_options
@@ -39,7 +40,7 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         )
         self._start_groups = refill_fn
         self._groups: dict[str, Samples] = {}  # of this step, by uid
-        self._validation: list[list[Rollout]] = []
+        self._validation: list[list[Member]] = []
 
     def sample(
         self, global_steps: int, partition_id: str, batch_size: int
@@ -50,14 +51,21 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         self._groups = {}
         self._wait_for_groups()
         batch, metrics = super().sample(global_steps, partition_id, batch_size)
-        masks = tq.kv_batch_get(batch.keys, partition_id, select_fields=["response_mask"])
-        batch.reorder(spread_out([bool(mask.any()) for mask in masks["response_mask"].unbind()]))
         taken = {key.rsplit("_", 2)[0] for key in batch.keys}
-        return batch, metrics | step_metrics(self._as_trained(taken))
+        return self._in_even_mini_batches(batch), metrics | step_metrics(self._as_trained(taken))
 
     @property
     def _manager(self) -> Any:
         return self._trainer.agent_loop_manager
+
+    def _in_even_mini_batches(self, batch: KVBatchMeta) -> KVBatchMeta:
+        """verl would pad at the end, and give the few rows that are left over a whole update."""
+        config = self._trainer.config.actor_rollout_ref
+        size = config.actor.ppo_mini_batch_size * config.rollout.n
+        batch = upsample_batch_to_divisible_size(batch, size, self._trainer.tokenizer.eos_token_id)
+        masks = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["response_mask"])
+        batch.reorder(spread_out([bool(mask.any()) for mask in masks["response_mask"].unbind()]))
+        return batch
 
     def _refill(self, prompts: int) -> None:
         self._start_groups(prompts)
@@ -84,6 +92,9 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         """verl drops the numbers that a sampler returns for a validation, so this logs them."""
         self._validation += self._manager.wait_for_validation()
         if len(self._validation) == len(self._trainer.val_dataset):  # its last batch
-            metrics = validation_metrics(chain.from_iterable(self._validation))
+            members = chain.from_iterable(self._validation)
+            metrics = validation_metrics(
+                replace(each.rollout, calls=each.calls) for each in members
+            )
             self._trainer.logger.log(data=metrics, step=step)
             self._validation = []

@@ -10,11 +10,10 @@ import transfer_queue as tq
 from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 from verl.trainer.ppo.v1 import AgentLoopWorkerTQ
 
-from rollfit.core.packed import pack_call
-from rollfit.core.record import Call, Rollout, RolloutMode
+from rollfit.core.record import RolloutMode
 from rollfit.training.client import Client
 from rollfit.training.plugin import Job, Played, Player, PluginOptions
-from rollfit.training.samples import Samples
+from rollfit.training.samples import Member, Samples
 from rollfit.training.trainers.verl.config import sampling_of
 from rollfit.training.trainers.verl.rows import training_rows, validation_row
 
@@ -42,20 +41,21 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         await self._put(group, training_rows(samples, group.weight_version))
         return samples
 
-    async def validate(self, group: Group) -> list[Rollout]:
-        """Gives the rollouts without their ids, for the validation's numbers."""
+    async def validate(self, group: Group) -> list[Member]:
         trainer = self.config.trainer
-        is_shown = bool(trainer.log_val_generations or trainer.validation_data_dir)
+        is_shown = trainer.log_val_generations or trainer.validation_data_dir
         pad = self.tokenizer.pad_token_id
+        members = await self._player.validated(await self._play(group))
         rows = []
-        rollouts = []
-        for played in await self._play(group):
-            calls = await self._player.client.calls(played.rollout_id, ids=is_shown)
-            if played.reward is not None:
-                rows.append([validation_row(calls, played.reward, group.weight_version, pad)])
-            rollouts.append(_as_rollout(played, calls))
+        for member in members:
+            if member.reward is None:
+                continue
+            calls = member.calls  # without ids
+            if is_shown:
+                calls = await self._player.client.calls(member.rollout.rollout_id)
+            rows.append([validation_row(calls, member.reward, group.weight_version, pad)])
         await self._put(group, rows)
-        return rollouts
+        return members
 
     async def put_unscored(self, group: Group) -> None:
         """verl cannot validate a batch that has no row."""
@@ -91,9 +91,3 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
             )
         status = "finished" if rollouts else "failure"
         await tq.async_kv_put(key=group.uid, partition_id=group.mode, tag={"status": status})
-
-
-def _as_rollout(played: Played, calls: Sequence[Call]) -> Rollout:
-    bare = [pack_call(call, None).call for call in calls]
-    reward = None if played.error else played.reward
-    return Rollout(rollout_id=played.rollout_id, mode="val", reward=reward, calls=bare)
