@@ -41,7 +41,7 @@ MENDED = {
         f"{ROLLOUT}.logprobs_mode=processed_logprobs"
     ),
     "+rollfit.batch.logprobs=false": f"{ROLLOUT}.calculate_log_probs=false",
-    f"{MODEL}.custom_chat_template=text": f"+{VLLM}.chat_template=/file.jinja",
+    f"{MODEL}.custom_chat_template=text": f"+{VLLM}.chat_template=file.jinja",
     f"{MODEL}.tokenizer_path=other": f"+{VLLM}.tokenizer=other",
     "+data.apply_chat_template_kwargs.enable_thinking=false": (
         f"+{VLLM}.default_chat_template_kwargs={{enable_thinking:false}}"
@@ -93,6 +93,6 @@ def test_one_error_names_every_problem():
 
 
 def test_started_gateways_render_prompts_as_vllm_does():
-    overrides = f"+{VLLM}.chat_template=file.jinja +{VLLM}.default_chat_template_kwargs={{a:1}}"
+    overrides = f"+{VLLM}.chat_template=/file.jinja +{VLLM}.default_chat_template_kwargs={{a:1}}"
     serve = checked_options(config(overrides)).serve
     assert (serve["chat_template"], serve["chat_template_kwargs"]) == ("/file.jinja", {"a": 1})
