@@ -32,7 +32,8 @@ _CAUSES = {
     "Start vLLM with --logprobs-mode processed_logprobs, or SGLang without "
     "SGLANG_RETURN_ORIGINAL_LOGPROB",
     "temperature": "the tokens were sampled at another temperature, or with a top_p or top_k, that "
-    "the trainer does not apply. Pin the trainer's sampling on each rollout",
+    "the trainer does not apply. Pin the trainer's sampling on each rollout. If it is pinned, "
+    "check that the server has the latest weights, since an update can sharpen a model too",
     "stale_weights": "the server sampled with other weights of this model. Load the trainer's "
     "weights between `pause` and `resume`, and check before the first update of a step",
     "another_model": "the server sampled from another model. Check its name, its adapter and its "
