@@ -13,7 +13,7 @@ from trl import GRPOTrainer
 from rollfit.core.errors import RollfitError
 from rollfit.training.plugin import PluginOptions
 from rollfit.training.trainers.trl.configuration import check_trainer
-from rollfit.training.trainers.trl.session import Session, Task
+from rollfit.training.trainers.trl.driver import Driver, Task
 from rollfit.training.trainers.trl.tasks import current_tasks
 
 
@@ -26,7 +26,7 @@ class RolloutFunc:
 
     def __init__(self, **options: Any) -> None:
         self._options = PluginOptions.load(options)
-        self._session: Session | None = None
+        self._driver: Driver | None = None
 
     def __call__(self, prompts: Sequence[Any], trainer: GRPOTrainer) -> dict[str, Any]:
         check_trainer(trainer, self._options)
@@ -43,9 +43,9 @@ class RolloutFunc:
         return _share(output, trainer.accelerator.process_index, len(prompts))
 
     def close(self) -> None:
-        if self._session is not None:
-            self._session.close()
-            self._session = None
+        if self._driver is not None:
+            self._driver.close()
+            self._driver = None
 
     def __enter__(self) -> Self:
         return self
@@ -54,10 +54,10 @@ class RolloutFunc:
         self.close()
 
     def _generate(self, tasks: Sequence[Task], trainer: GRPOTrainer) -> dict[str, Any]:
-        if self._session is None or self._session.trainer is not trainer:
+        if self._driver is None or self._driver.trainer is not trainer:
             self.close()
-            self._session = Session(trainer, self._options)
-        return self._session.generate(tasks)
+            self._driver = Driver(trainer, self._options)
+        return self._driver.generate(tasks)
 
 
 def _share(output: dict[str, Any], process: int, size: int) -> dict[str, Any]:

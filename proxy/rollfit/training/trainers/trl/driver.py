@@ -30,7 +30,7 @@ T = TypeVar("T")
 Task = dict[str, Any]
 
 
-class Session(TrainerCallback):
+class Driver(TrainerCallback):
     """A rollout's step is the one that TRL logs it under."""
 
     def __init__(self, trainer: GRPOTrainer, options: PluginOptions) -> None:
