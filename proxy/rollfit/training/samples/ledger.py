@@ -21,8 +21,9 @@ _ADVICE = REMEDIES | {
     "reply_cut": 'raise the reply\'s token limit, or set cut_replies="keep"',
     "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
     "too_wide": "raise max_prompt_tokens and max_response_tokens",
-    "row_left_out": "this trainer takes one row a rollout, so see rollfit/prefix_breaks/ for why "
-    "there are more, or use EveryRowTrainer under TRL",
+    "row_left_out": "under TRL, which takes one row a rollout, use EveryRowTrainer or see "
+    "rollfit/prefix_breaks/ for why there are more; under verl, these are the surplus "
+    "groups of filter_groups",
 }
 _warned: set[str] = set()
 
