@@ -1,5 +1,6 @@
 """Programs that are not Python packages: use the machine's, else install Debian's."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -21,7 +22,9 @@ def uv():
 def _apt(*arguments):
     sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     command = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-    subprocess.run([*command, "-o", "DPkg::Lock::Timeout=300", *arguments], check=True)
+    with open(cache() / "apt.lock", "w") as lock:  # another suite may be installing
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([*command, "-o", "DPkg::Lock::Timeout=300", *arguments], check=True)
 
 
 def installed(program, *packages):
