@@ -22,7 +22,7 @@ def test_it_opens_above_the_rate_and_closes_at_half_of_it():
     assert not breaker.is_open
     breaker.lose(255, "task_cut", None)
     assert breaker.is_open
-    for part in ("257 of the last 512", "prompt_too_long (256)", "5256 to 5511", "--max-model-len"):
+    for part in ("257 of the last 512", "prompt_too_long (256)", "5256 to 5511", "server's window"):
         assert part in breaker.explain()
     feed(breaker, range(512, 512 + 383), lambda _: False)
     assert breaker.is_open
