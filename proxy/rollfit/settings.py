@@ -98,6 +98,12 @@ class Settings(BaseSettings):
     require_admin_key: bool = Field(False, description="keep /rollfit/ shut until it has a key")
 
     timeout: float | None = Field(None, gt=0, description="seconds that upstream gets per request")
+    stall_timeout: float = Field(
+        20, gt=0, le=1e9, description="seconds after which a client that stalls is let go"
+    )
+    long_pause: float = Field(
+        300, gt=0, le=1e9, description="seconds after which a pause is warned about"
+    )
     drain_timeout: float | None = Field(
         None, ge=0, le=1e9, description="seconds that calls get to end after SIGTERM"
     )

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from rollfit.core.drop import DropError, failure
-from rollfit.core.record import CountedBy, Note
+from rollfit.core.record import CountedBy
 from rollfit.fitting import fit as rules
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.extension import costs_only_old_history, roomy_cap
@@ -16,7 +16,7 @@ from rollfit.gateway import adapting
 from rollfit.gateway.counting import count_locally, count_on_server
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.models import Model
-from rollfit.gateway.stages import Asked, Prepared, Send
+from rollfit.gateway.stages import Asked, Prepared
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.client import Upstream, UpstreamError
 
@@ -103,42 +103,6 @@ class Fitter:
                 if isinstance(count, int):
                     return count
         return local
-
-    def check_recount(self, asked: Asked, first: Prepared, second: Prepared) -> list[Note]:
-        if (first.counted_by, second.counted_by) != ("local", "server"):
-            return []
-        return self._check(asked, second.model, "local", first.asked_tokens, second.asked_tokens)
-
-    def check_reply(self, asked: Asked, send: Send) -> list[Note]:
-        model = send.prepared.model
-        stated = model.engine.stated_prompt_tokens(asked.request, send.reply)
-        counted = sum(send.prepared.forwarded_tokens)
-        return self._check(asked, model, send.prepared.counted_by, counted, stated)
-
-    def _check(
-        self,
-        asked: Asked,
-        model: Model,
-        counted_by: CountedBy | None,
-        ours: int | None,
-        theirs: int | None,
-    ) -> list[Note]:
-        """Compare a count with the server's, and stop trusting the tokenizer if they differ."""
-        if not ours or not theirs or ours == theirs:
-            return []
-        is_ours = counted_by == "local"  # what /tokenize miscounts says nothing of the tokenizer
-        if is_ours and model.server_counts and not model.prefer_server:
-            effect = "From now on the server's /tokenize counts for this model, if it has one."
-        else:
-            effect = "Prompts close to the limit may be dropped."
-        model.prefer_server |= is_ours
-        cause = model.engine.explain_mismatch(asked.request.body, ours, theirs)
-        self._warnings.once(
-            ("count_mismatch", model.label, model.prefer_server),
-            f"Count mismatch on {model.label}: rollfit counted {ours} prompt tokens and the server "
-            f"{theirs}. {cause} {effect}",
-        )
-        return ["count_mismatch"]
 
     async def _fit_locally(self, asked: Asked, model: Model) -> Prepared | None:
         count = partial(count_locally, model.counter, asked.request.form)

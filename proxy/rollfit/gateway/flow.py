@@ -18,6 +18,7 @@ from rollfit.gateway import adapting, asking, endings, overflow, resends
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import Gate, shutting_down
 from rollfit.gateway.headers import id_headers, outcome_headers
+from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent, Outbox
 from rollfit.gateway.placeholders import placeholder_for
@@ -44,6 +45,7 @@ class Services:
     upstream: Upstream
     models: Models
     fitter: Fitter
+    mismatches: Mismatches
     token_in: TokenIn | None
     gate: Gate
     rollouts: Rollouts
@@ -120,6 +122,7 @@ class Flow:
         gate = self._services.gate
         while True:
             await self._wait_out_pause()
+            self._services.recorder.refuse_if_unwritable()
             with gate.passage():
                 pauses = gate.pauses
                 await self._prepare(asked)
@@ -178,7 +181,7 @@ class Flow:
         second = await fitter.refit(asked, await self._model(asked))
         if first.prompt_ids:  # their length was no count, and the messages may be shorter
             return rendered(second, "too_long")
-        self._note(fitter.check_recount(asked, first, second))
+        self._note(self._services.mismatches.check_recount(asked, first, second))
         assert overflowed.drop and not isinstance(first.fit, Unfit)
         if isinstance(second.fit, Unfit) or second.fit.body == first.fit.body:
             raise DropError(overflowed.drop)
@@ -203,7 +206,7 @@ class Flow:
 
     async def _deliver_sample(self, asked: Asked, send: Send) -> None:
         if not send.ignored_ids:
-            self._note(self._services.fitter.check_reply(asked, send))
+            self._note(self._services.mismatches.check_reply(asked, send))
         if self._services.token_in:
             self._services.token_in.served(asked, send)
         self._note(self._services.refusals.served(asked, send.prepared))

@@ -34,6 +34,11 @@ class Recorder:
         self.failure: str | None = None  # of the latest write
         self._prune_again = 0.0
 
+    def refuse_if_unwritable(self) -> None:
+        """Raises StoreError, so that no reply is generated that could not be recorded."""
+        if self.failure:
+            raise StoreError(self.failure)
+
     def commit(self, call: Call, progress: Progress, reply: Reply | None) -> "asyncio.Future[None]":
         """Await this before answering. The write goes ahead even if the caller is cancelled."""
         digest = digest_of_size(progress.arrival.declared_size)

@@ -17,6 +17,7 @@ from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.flow import Flow, Services
 from rollfit.gateway.gate import Gate
+from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent
 from rollfit.gateway.recorder import Recorder
@@ -65,6 +66,7 @@ class Gateway:
             upstream=self.upstream,
             models=self.models,
             fitter=fitter,
+            mismatches=Mismatches(self._warnings),
             token_in=self.token_in,
             gate=self.gate,
             rollouts=self.rollouts,
