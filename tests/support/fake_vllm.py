@@ -24,6 +24,15 @@ and `cancelled`. Token-in's probes are no calls, and count only in `probes`. POS
 changes max_model_len, stated_len, models, tokenize, version, api_key, chat_template, ignores_ids,
 refuses_ids, probe (its script), dead (500 for every call), down (close every connection) or stale
 (close one that is used again). POST /pause aborts running calls and refuses new ones until /resume.
+
+More faults of /fake/config:
+
+    hang        true: calls, probes and running streams wait until it is switched off
+    stall       true: calls get the headers of a 200 and no more, and break when it is switched off
+    hang_paths  other requests that wait, such as ["/v1/models", "/tokenize"]
+    fail_paths  requests that get a status in place of an answer, such as {"/version": 500}
+
+`paths` in /fake/state counts the requests for each path.
 """
 
 import argparse
@@ -56,6 +65,7 @@ class Fake:
         )
         self.decode = functools.lru_cache(None)(lambda i: self.tokenizer.decode([i]))
         self.defaults = options
+        self.changed = asyncio.Event()
         self.reset()
         self.running, self.connections = 0, weakref.WeakSet()
 
@@ -64,6 +74,17 @@ class Fake:
         self.script, self.requests = collections.deque(), collections.deque(maxlen=50)
         self.calls = self.peak = self.cancelled = self.probes = 0
         self.paused, self.gathered = asyncio.Event(), asyncio.Event()
+        self.paths = collections.Counter()
+        self.configure({})
+
+    def configure(self, changes):
+        self.config |= changes
+        self.changed.set()
+        self.changed.clear()
+
+    async def wait_while(self, holds):
+        while holds():
+            await self.changed.wait()
 
     @property
     def version(self):
@@ -197,6 +218,13 @@ class Fake:
         return False
 
     async def answer(self, request, body, script):
+        await self.wait_while(lambda: self.config.get("hang"))
+        if self.config.get("stall"):
+            response = web.StreamResponse()
+            await response.prepare(request)
+            await self.wait_while(lambda: self.config.get("stall"))
+            request.transport.close()
+            return response
         if self.config.get("dead"):
             return error(500, "The server had an error while processing your request.")
         if self.paused.is_set():
@@ -289,6 +317,7 @@ class Fake:
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         for sent, event in enumerate(events):
+            await self.wait_while(lambda: self.config.get("hang"))
             if sent == script.get("break_after"):
                 await asyncio.sleep(0.05)
                 request.transport.close()
@@ -321,7 +350,7 @@ class Fake:
     async def other(self, request):
         path = request.path
         if path == "/fake/state":
-            names = ("calls", "running", "peak", "cancelled", "probes")
+            names = ("calls", "running", "peak", "cancelled", "probes", "paths")
             state = {name: getattr(self, name) for name in names}
             return web.json_response(state | {"requests": list(self.requests)})
         if path == "/v1/models" and self.cards():
@@ -331,7 +360,7 @@ class Fake:
         if path == "/fake/script":
             self.script.extend(await request.json())
         elif path == "/fake/config":
-            self.config |= await request.json()
+            self.configure(await request.json())
         elif path == "/fake/reset":
             self.reset()
         elif path in ("/pause", "/resume"):
@@ -348,6 +377,10 @@ class Fake:
             request.transport.close()
             return web.Response()
         self.connections.add(request.transport)
+        self.paths[request.path] += 1
+        await self.wait_while(lambda: request.path in (self.config.get("hang_paths") or ()))
+        if status := (self.config.get("fail_paths") or {}).get(request.path):
+            return error(status, "This path fails.")
         key = self.config["api_key"]
         offered = request.headers.get("authorization")
         if key and request.path.startswith("/v1") and offered != f"Bearer {key}":
