@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollfit.engines.vllm import requests
+from rollfit.engines.vllm import engine
 from tests.support.tiny_model import BLOCK, DEFAULTS
 from tests.support.words import system, user
 
@@ -103,7 +103,7 @@ def test_after_a_reload_the_logprobs_are_the_new_models(trainer, update):
 
 @UPDATES
 def test_without_the_salt_they_are_far_off(trainer, update, monkeypatch):
-    monkeypatch.setattr(requests, "salted", lambda body, salt: body)
+    monkeypatch.setattr(engine, "salted", lambda body, salt: body)
     update(trainer)
     assert min(trainer.step(1)) > LARGE
 

@@ -171,7 +171,7 @@ def test_a_paused_gateway_a_wrong_model_and_wrong_addresses(doctor, gateway, ups
     failed(paused, "gateway", "/rollfit/resume")
     failed(doctor(gateway, "--model", "other"), "window", MODEL)
     failed(doctor(gateway, "--max-prompt-tokens", 256), "profile", "--max-prompt-tokens 256")
-    failed(doctor(upstream), "gateway", "not at vLLM")
+    failed(doctor(upstream), "gateway", "not at the server")
     failed(doctor(f"http://127.0.0.1:{free_port()}"), "gateway", "Start `rollfit serve`")
 
 

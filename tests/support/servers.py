@@ -156,6 +156,8 @@ def start_vllm(window=WINDOW, *flags, executable=None, model=MODEL, env=None):
         command += ["vllm.entrypoints.openai.api_server", "--model", model, "--dtype", "float32"]
     command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", window, "--enforce-eager"]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", *flags]
+    # With no revision, a mirror of the hub may name a commit whose files it cannot list.
+    command += ["--revision", "main"]
     return Server(command, port, env=VLLM_ENV | (env or {}), timeout=900)
 
 
