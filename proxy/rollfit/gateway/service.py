@@ -20,6 +20,7 @@ from rollfit.gateway.gate import Gate
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent
+from rollfit.gateway.pauses import PauseWatch
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
@@ -53,6 +54,7 @@ class Gateway:
         self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
         self.recorder = Recorder(settings, self.metrics, self._warnings)
         self.gate = Gate()
+        self._pause_watch = PauseWatch(self.gate, settings.long_pause)
         self.rollouts = Rollouts(settings, self.recorder)
         attempts = Attempts()
         self.refusals = Refusals(settings, attempts, self._warnings)
@@ -83,12 +85,12 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         for line in advice.at_start(self.settings):
             self._warnings.once(line, line)
-        self.gate.weights = await self.recorder.write(weights.restore)
+        self.gate.weights, was_paused = await self.recorder.write(weights.restore)
+        if was_paused:
+            self.gate.lose_pause()
         await self.rollouts.restore()
-        loops = [
-            asyncio.create_task(_repeat(job))
-            for job in (self._watch_upstream, self._keep_store, self._summarise)
-        ]
+        jobs = (self._pause_watch.remind, self._watch_upstream, self._keep_store, self._summarise)
+        loops = [asyncio.create_task(_repeat(job)) for job in jobs]
         try:
             yield
         finally:
@@ -106,6 +108,10 @@ class Gateway:
 
     def not_ready(self) -> str | None:
         return self.recorder.failure or self.models.not_ready()
+
+    def scrape(self) -> bytes:
+        self._show_models()
+        return self.metrics.render()
 
     def token_in_obstacle(self, model: Model) -> str | None:
         return self.token_in.obstacle(model) if self.token_in else plain_obstacle(model)
@@ -157,11 +163,16 @@ class Gateway:
         with suppress(StoreError):
             await self.recorder.write(weights.expect_update)
         await self.gate.drain(timeout)
+        if timeout and self.gate.left_calls_running:
+            self._warnings.warn("undrained", self._pause_watch.why_undrained())
 
-    async def resume(self, version: str | int | None, cache_salt: str | None) -> None:
-        job = partial(weights.resume, version=version, offer=cache_salt, paused=self.gate.paused)
-        self.gate.weights = await self.recorder.write(job)
+    async def resume(self, version: str | int | None, cache_salt: str | None) -> weights.Ended:
+        found = weights.Ended(self.gate.paused, self.gate.pause_lost)
+        job = partial(weights.resume, version=version, offer=cache_salt, ended=found)
+        self.gate.weights, ended = await self.recorder.write(job)
+        self._pause_watch.announce_resume()
         self.gate.resume()
+        return ended
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
         finished = await self.rollouts.finish(rollout, was_opened=was_opened)
@@ -180,11 +191,20 @@ class Gateway:
         metrics.in_flight.set_function(lambda: self.in_flight)
         metrics.breaker_open.set_function(lambda: self.refusals.breaker.is_open)
         metrics.paused.set_function(lambda: self.gate.paused)
+        metrics.paused_seconds.set_function(lambda: self.gate.paused_seconds)
+        metrics.long_pause.set(self.settings.long_pause)
+        metrics.pause_lost.set_function(lambda: self.gate.pause_lost)
         metrics.upstreams.labels("up").set_function(lambda: len(replicas.all) - len(replicas.down))
         metrics.upstreams.labels("down").set_function(lambda: len(replicas.down))
 
+    def _show_models(self) -> None:
+        models = self.models.known
+        self.metrics.count_models((model.label, model.counted_by) for model in models)
+        self.metrics.keep_only({UNLISTED, *(model.label for model in models)})
+
     async def _watch_upstream(self) -> float:
         await self.models.refresh()
+        self._show_models()
         down = [replica.url for replica in self.upstream.replicas.down]
         for url in down:
             self._warnings.warn(url, f"Waiting for upstream {url}, which does not answer.")

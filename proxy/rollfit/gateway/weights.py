@@ -20,28 +20,46 @@ class Weights(Struct, frozen=True):
     cache_salt: str | None = None  # None until the trainer first says anything about weights
 
 
-def restore(tables: Tables) -> Weights:
+class Ended(Struct, frozen=True):
+    """What a resume found."""
+
+    was_paused: bool = False
+    pause_lost: bool = False  # to a restart, even if the trainer has paused again since
+
+
+def restore(tables: Tables) -> tuple[Weights, bool]:
+    """The weights, and whether the gateway was paused when it last stopped."""
     weights = _stored(tables)
-    if weights.version is not None and weights.cache_salt is None:  # as in a store of format 1
-        return renew(tables, None)
-    return weights
+    was_paused = bool(tables.state("update_expected"))
+    lacks_salt = weights.version is not None and weights.cache_salt is None  # as in format 1
+    if was_paused or lacks_salt:
+        weights = renew(tables, None)
+    return weights, was_paused
 
 
 def expect_update(tables: Tables) -> None:
-    """A restart ends a pause, and the resume that follows must bring a new salt all the same."""
+    """A restart ends a pause, and the gateway has to know afterwards that it did."""
     tables.set_state("update_expected", True)
 
 
-def resume(tables: Tables, version: str | int | None, offer: str | None, paused: bool) -> Weights:
-    """`offer` is a new salt that the client gives to all its gateways."""
+def resume(
+    tables: Tables, version: str | int | None, offer: str | None, ended: Ended
+) -> tuple[Weights, Ended]:
+    """`offer` is a new salt that the client gives to all its gateways.
+
+    So a resume that offers the salt in force is a retry, and gets the answer that went astray.
+    """
     weights = _stored(tables)
-    repeats = version is not None and version == weights.version
-    if repeats and not paused and not tables.state("update_expected"):
-        return weights
+    if not ended.was_paused and not tables.state("update_expected"):
+        if offer and offer == weights.cache_salt and version in (None, weights.version):
+            return weights, Ended(**tables.state("latest_resume") or {})
+        if version is not None and version == weights.version:
+            return weights, ended
     if version is not None:
         tables.set_state("weight_version", version)
     tables.set_state("update_expected", False)
-    return renew(tables, offer)
+    tables.set_state("latest_resume", ended)
+    return renew(tables, offer), ended
 
 
 def renew(tables: Tables, offer: str | None) -> Weights:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from rollfit import __version__
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
+from rollfit.gateway.pauses import waiting_for
 from rollfit.server.admin import Admin, Id, Int, Salt, json_reply, read_body
 
 _SHOWN_SETTINGS = {
@@ -43,17 +44,29 @@ async def pause(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, PauseBody)
     await gateway.pause(body.timeout)
     gate = gateway.gate
-    drained = gate.paused and not gate.in_flight
-    return json_reply({"paused": gate.paused, "drained": drained, "in_flight": gate.in_flight})
+    return json_reply(
+        {
+            "paused": gate.paused,
+            "drained": gate.paused and not gate.in_flight,
+            "in_flight": gate.in_flight,
+            "waiting_for": waiting_for(gate),
+        }
+    )
 
 
 @router.post("/resume")
 async def resume(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, ResumeBody)
-    await gateway.resume(body.weight_version, body.cache_salt)
+    ended = await gateway.resume(body.weight_version, body.cache_salt)
     weights = gateway.gate.weights
     return json_reply(
-        {"paused": False, "weight_version": weights.version, "cache_salt": weights.cache_salt}
+        {
+            "paused": False,
+            "was_paused": ended.was_paused,
+            "pause_lost": ended.pause_lost,
+            "weight_version": weights.version,
+            "cache_salt": weights.cache_salt,
+        }
     )
 
 
@@ -98,6 +111,10 @@ async def status(gateway: Admin) -> Response:
         {
             "version": __version__,
             "paused": gateway.gate.paused,
+            "paused_seconds": round(gateway.gate.paused_seconds, 3),
+            "held": gateway.gate.held,
+            "waiting_for": waiting_for(gateway.gate),
+            "pause_lost": gateway.gate.pause_lost,
             "weight_version": gateway.gate.weights.version,
             "breaker_open": gateway.refusals.breaker.is_open,
             **gateway.settings.model_dump(include=_SHOWN_SETTINGS),

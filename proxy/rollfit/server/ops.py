@@ -21,4 +21,4 @@ async def ready(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(request.app.state.gateway.metrics.render(), media_type=CONTENT_TYPE)
+    return Response(request.app.state.gateway.scrape(), media_type=CONTENT_TYPE)

@@ -1,5 +1,8 @@
 """Prometheus metrics. No label holds a client's text: model names come from the server's list."""
 
+import time
+from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple, get_args
 
 from prometheus_client import (
@@ -13,7 +16,19 @@ from prometheus_client import (
     generate_latest,
 )
 
-from rollfit.core.record import Call, CutBy, DropReason, Note, Outcome, RenderReason, Timing
+from rollfit.core.record import (
+    Call,
+    CountedBy,
+    CutBy,
+    DropReason,
+    Note,
+    Outcome,
+    RenderReason,
+    RolloutMode,
+    Timing,
+)
+from rollfit.core.shaping import SamplingKind, kind_of
+from rollfit.telemetry.prefixes import Prefix, Prefixes
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 
@@ -21,12 +36,25 @@ _TOKENS = [2**power for power in range(21)]
 _SHARES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99, 1]
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 300, 600, 1200, 3600]
 
-_LABELLED = {
-    "requests": ("Calls that ended.", "outcome", get_args(Outcome)),
-    "drops": ("Dropped calls.", "reason", get_args(DropReason)),
-    "replies_cut": ("Samples that ran into a token limit.", "limit", get_args(CutBy)),
-    "notes": ("Calls whose record has this note.", "note", get_args(Note)),
-    "prompts_rendered": ("Prompts that token-in did not extend.", "reason", get_args(RenderReason)),
+_LAST_SCRAPE_SECONDS = 300  # for which the series of a model that has gone wait to be read
+
+_LABELLED: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
+    "requests": ("Calls that ended.", {"outcome": get_args(Outcome)}),
+    "drops": ("Dropped calls.", {"reason": get_args(DropReason)}),
+    "replies_cut": ("Samples that ran into a token limit.", {"limit": get_args(CutBy)}),
+    "notes": ("Calls whose record has this note.", {"note": get_args(Note)}),
+    "prompts_rendered": (
+        "Prompts that token-in did not extend.",
+        {"reason": get_args(RenderReason)},
+    ),
+    "training_calls": (
+        "Training calls that were served, by how their tokens were drawn.",
+        {"sampling": get_args(SamplingKind), "pinned": ("true", "false")},
+    ),
+    "later_turns": (
+        "Training turns after a conversation's first, by whether they extend its ids.",
+        {"prefix": get_args(Prefix)},
+    ),
 }
 _COUNTERS = {
     "placeholders": "Calls answered with a placeholder.",
@@ -50,9 +78,9 @@ _HISTOGRAMS: dict[str, tuple[str, list[float]]] = {
 
 
 class Series(NamedTuple):
-    """One model's series. A labelled counter is found by its name and the label's value."""
+    """One model's series. A labelled counter is found by its name and its labels' values."""
 
-    counters: dict[str | tuple[str, str], Counter]
+    counters: dict[str | tuple[str, ...], Counter]
     histograms: dict[str, Histogram]
 
 
@@ -75,23 +103,59 @@ class Metrics:
         self.in_flight = gauge("requests_in_flight", "Calls that have not ended, held ones too.")
         self.breaker_open = gauge("breaker_open", "1 while too many rollouts are being lost.")
         self.paused = gauge("paused", "1 while new calls are held.")
+        self.paused_seconds = gauge("paused_seconds", "The age of the present pause, or 0.")
+        self.long_pause = gauge("long_pause_seconds", "The age at which a pause is warned about.")
+        self.pause_lost = gauge("pause_lost", "1 from a restart in a pause until the next resume.")
         self.upstreams = gauge("upstreams", "Replicas, by whether they answer.", "state")
         self.store_bytes = gauge("store_bytes", "Bytes of the store that are in use.")
         self.store_errors = counter("store_errors", "Writes to the store that failed.")
         self.store_removed = counter("store_removed_calls", "Calls that retention took.", "state")
 
+        self._counted = gauge(
+            "models", "Served models, by who counts their prompts.", "model_name", "counted_by"
+        )
+        self._finished = counter("finished_rollouts", "By their reward's sign.", "mode", "reward")
+        # A counter cannot fall, so the two signs are added up apart.
+        self._rewards = counter("rewards", "The sum of their absolute values.", "mode", "reward")
+        for mode in get_args(RolloutMode):
+            for sign in ("positive", "negative"):
+                self._rewards.labels(mode, sign)
+            for sign in ("positive", "negative", "zero", "none"):
+                self._finished.labels(mode, sign)
+
         self._counters: dict[str, Counter] = {}
         for name, text in _COUNTERS.items():
             self._counters[name] = counter(name, text, "model_name")
-        for name, (text, label, _) in _LABELLED.items():
-            self._counters[name] = counter(name, text, "model_name", label)
+        for name, (text, labels) in _LABELLED.items():
+            self._counters[name] = counter(name, text, "model_name", *labels)
         self._histograms: dict[str, Histogram] = {}
         for name, (text, buckets) in _HISTOGRAMS.items():
             self._histograms[name] = histogram(name, text, buckets)
         self._models: dict[str, Series] = {}
+        self._gone_since: dict[str, float] = {}
+        self._prefixes = Prefixes()
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        text = generate_latest(self._registry)
+        for model in list(self._gone_since):
+            self._remove(model)
+        return text
+
+    def count_models(self, models: Iterable[tuple[str, CountedBy | None]]) -> None:
+        """Each served model's label, which several may share, and who counts its prompts."""
+        self._counted.clear()
+        for model, counted_by in models:
+            for who in (*get_args(CountedBy), None):
+                self._counted.labels(model, who or "nobody").inc(who == counted_by)
+
+    def keep_only(self, models: set[str]) -> None:
+        """The series of any other model go once a scrape has had their last values."""
+        now = time.monotonic()
+        gone = self._models.keys() - models
+        self._gone_since = {model: self._gone_since.get(model, now) for model in gone}
+        for model in gone:
+            if now - self._gone_since[model] >= _LAST_SCRAPE_SECONDS:
+                self._remove(model)
 
     def series(self, model: str) -> Series:
         """A model's series. All start at zero, since `increase()` misses a series' first event."""
@@ -103,14 +167,24 @@ class Metrics:
         series = Series(counters={}, histograms={})
         for name in _COUNTERS:
             series.counters[name] = self._counters[name].labels(model)
-        for name, (_, _, values) in _LABELLED.items():
-            for value in values:
-                series.counters[name, value] = self._counters[name].labels(model, value)
+        for name, (_, labels) in _LABELLED.items():
+            for values in product(*labels.values()):
+                series.counters[name, *values] = self._counters[name].labels(model, *values)
         for name, family in self._histograms.items():
             series.histograms[name] = family.labels(model)
         return series
 
-    def observe(self, call: Call, model: str, prompts: list[int]) -> None:
+    def _remove(self, model: str) -> None:
+        del self._gone_since[model]
+        for key in self._models.pop(model).counters:
+            name, *values = (key,) if isinstance(key, str) else key
+            self._counters[name].remove(model, *values)
+        for family in self._histograms.values():
+            family.remove(model)
+
+    def observe(
+        self, call: Call, model: str, prompts: list[int], prompt_ids: bytes | None = None
+    ) -> None:
         """`prompts` has the forwarded length of each prompt of the call."""
         series = self.series(model)
         _observe_outcome(series, call)
@@ -118,6 +192,33 @@ class Metrics:
         if not call.is_drop:
             _observe_replies(series, call)
         _observe_timing(series, call.timing)
+        if call.mode == "train" and not call.is_drop:
+            _observe_sampling(series, call)
+            if prompt_ids and call.rollout_id and len(prompts) == 1:
+                self._observe_prefix(series, call, prompt_ids)
+
+    def observe_finish(self, mode: RolloutMode, reward: float | None) -> None:
+        sign = _sign_of(reward)
+        self._finished.labels(mode, sign).inc()
+        if reward:
+            self._rewards.labels(mode, sign).inc(abs(reward))
+
+    def _observe_prefix(self, series: Series, call: Call, prompt_ids: bytes) -> None:
+        if prefix := self._prefixes.follow(call, prompt_ids):
+            series.counters["later_turns", prefix].inc()
+
+
+def _sign_of(reward: float | None) -> str:
+    if reward is None:
+        return "none"
+    if reward == 0:
+        return "zero"
+    return "positive" if reward > 0 else "negative"
+
+
+def _observe_sampling(series: Series, call: Call) -> None:
+    pinned = "true" if call.sampling_pinned else "false"
+    series.counters["training_calls", kind_of(call.sampling or {}), pinned].inc()
 
 
 def _observe_outcome(series: Series, call: Call) -> None:

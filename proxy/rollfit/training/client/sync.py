@@ -40,10 +40,6 @@ class _Discarded(Struct):
     unfinished: int
 
 
-class _Paused(Struct):
-    drained: bool
-
-
 class Client:
     """Opens, finishes and reads one run's rollouts. Safe to share among threads, and to pickle.
 
@@ -65,6 +61,7 @@ class Client:
         self.admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY")
         self._limits: dict[str, Any] = {"timeout": timeout, "retry_seconds": retry_seconds}
         self._connection = Connection(self.admin_key, timeout, retry_seconds)
+        self._updates = weights.Updates(self._connection, self.urls)
 
     def gateway(self, rollout_id: str) -> str:
         """The gateway of a rollout: the same in every process that has these URLs, in any order."""
@@ -231,18 +228,17 @@ class Client:
 
     def pause(self, timeout: float = 60.0) -> bool:
         """Hold new calls everywhere. True if those in flight ended within `timeout` seconds."""
-        body = {"timeout": finite(timeout, "timeout")}
-        answers = self._ask_all("POST", "pause", _Paused, body, wait=timeout)
-        return all(answer.drained for answer in answers)
+        return self._updates.pause(finite(timeout, "timeout"))
 
     def resume(self, weight_version: str | int | None = None) -> None:
         """Let calls go on everywhere. Their records name `weight_version`.
 
-        No later call uses a prefix cache of earlier weights.
+        No later call uses a prefix cache of earlier weights. If a gateway lost its pause, as in a
+        restart, this says so in the log and as a RuntimeWarning, once all have resumed.
         """
         if not isinstance(weight_version, str):
             weight_version = arguments.whole(weight_version)
-        weights.resume(self._connection, self.urls, weight_version)
+        self._updates.resume(weight_version)
 
     def set_upstreams(self, upstreams: str | Sequence[str]) -> None:
         """Replace the vLLM servers behind every gateway."""
@@ -270,11 +266,8 @@ class Client:
         rollouts = stream(self._connection, self.urls, self.run, arguments.whole(step))
         return counted(rollouts, step, expected)
 
-    def _ask_all(
-        self, method: str, route: str, shape: type[T], body: Any = None, *, wait: float = 0.0
-    ) -> list[T]:
+    def _ask_all(self, method: str, route: str, shape: type[T], body: Any = None) -> list[T]:
         def ask_one(url: str) -> T:
-            target = f"{url}/rollfit/{route}"
-            return self._connection.request(method, target, shape, body, wait=wait)
+            return self._connection.request(method, f"{url}/rollfit/{route}", shape, body)
 
         return on_all(self.urls, ask_one)
