@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from rollfit.cli import flags
-from rollfit.cli.files import output, step_flag, store_flag
+from rollfit.cli.files import output, say_losses, step_flag, store_flag
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, build_batch
 from rollfit.training.client import arguments
@@ -79,6 +79,8 @@ def batch(stores: list[Path], step: int | None, run: str | None, out: Path, **fi
     run = arguments.run(run)
     with output(out, stores) as file, ExitStack() as stack:
         readers = [stack.enter_context(Reader(store)) for store in stores]
+        for reader in readers:
+            stack.callback(say_losses, "batch", reader)
         left_out = {
             "rollfit/unfinished": sum(reader.unfinished(run) for reader in readers),
             "rollfit/stray_calls": sum(reader.stray_calls() for reader in readers),

@@ -9,7 +9,7 @@ import click
 from msgspec.structs import asdict
 
 from rollfit.cli import flags
-from rollfit.cli.files import output, step_flag, store_flag
+from rollfit.cli.files import output, say_losses, step_flag, store_flag
 from rollfit.core import wire
 from rollfit.store.reader import Reader
 
@@ -40,6 +40,7 @@ def _write(file: BinaryIO, stores: list[Path], step: int | None) -> int:
             for line in _lines(reader, step):
                 file.write(wire.dumps(line) + b"\n")
                 lines += 1
+            say_losses("export", reader)
     file.flush()
     return lines
 
@@ -47,11 +48,12 @@ def _write(file: BinaryIO, stores: list[Path], step: int | None) -> int:
 def _lines(reader: Reader, step: int | None) -> Iterator[wire.Json]:
     # Rollouts first, each after its own calls, so that on a live store none names a missing call.
     written: set[str] = set()
-    for _, rollout in reader.rollouts(step, discarded=step is None):
+    for cursor, rollout in reader.rollouts(step, discarded=step is None):
         for call in rollout.calls:
             yield {"type": "call", **asdict(call)}
         ids = [call.id for call in rollout.calls]
-        yield {"type": "rollout", **asdict(rollout), "calls": ids}
+        lost = reader.losses.turns.get(cursor, 0)
+        yield {"type": "rollout", **asdict(rollout), "calls": ids, "lost_calls": lost}
         written.update(ids)
     if step is None:
         for _, call in reader.calls():

@@ -1,6 +1,7 @@
 """The stores that a command reads, and the file that it writes."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import BinaryIO
 import click
 
 from rollfit.core.errors import ConfigError
+from rollfit.store.reader import Reader
 
 _STORE_SUFFIXES = ("", "-wal", "-shm")
 
@@ -40,6 +42,12 @@ store_flag = click.option(
     help="repeat it for several gateways (default: $ROLLFIT_STORE, else rollfit.db)",
 )
 step_flag = click.option("--step", type=_step, metavar="N", help="only this step's rollouts")
+
+
+def say_losses(command: str, reader: Reader) -> None:
+    """Call this once all is read."""
+    for line in reader.losses.lines():
+        print(f"rollfit {command}: {line}", file=sys.stderr)
 
 
 @contextmanager

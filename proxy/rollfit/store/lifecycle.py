@@ -99,11 +99,18 @@ def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> F
             rollout = replace(rollout, attempt_id=_only_attempt(tables, rollout_id, era))
     attempt_id = rollout.attempt_id or ""
     if row := _finished_row(tables, rollout_id, attempt_id):
+        if row.is_marker:
+            raise ConflictError(
+                f"Rollout {rollout_id!r} was already finished, and that record was lost when the "
+                "store was damaged. It is in no batch. Play it again under a new id."
+            )
         _check_repeat(rollout, row.rollout)
     else:
+        episode = EpisodeKey(rollout_id, attempt_id, era)
         if not opened:
-            _check_not_discarded(tables, EpisodeKey(rollout_id, attempt_id, era))
-        rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era)
+            _check_not_discarded(tables, episode)
+        lost_calls = int(tables.is_suspect(episode))
+        rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era, lost_calls)
         row = _finished_row(tables, rollout_id, attempt_id)
         assert row is not None
     query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
@@ -182,8 +189,9 @@ def _only_attempt(tables: Tables, rollout_id: str, era: int) -> str:
     """Among those that were not discarded."""
     rows = tables.db.execute(
         f"""SELECT DISTINCT attempt_id, mode FROM calls WHERE rollout_id = ?1 AND (
-                era = ?2 OR (attempt_id, era) IN (
-                    SELECT attempt_id, era FROM rollouts WHERE rollout_id = ?1 AND {_KEPT}))""",
+                era = ?2 OR EXISTS (
+                    SELECT 1 FROM rollouts WHERE rollout_id = ?1 AND {_KEPT}
+                        AND attempt_id = calls.attempt_id AND era = calls.era))""",
         (rollout_id, era),
     ).fetchall()
     # A judge's calls often name the rollout but no attempt, and some judges call as `val`.

@@ -3,29 +3,34 @@
 import math
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self, TypeVar
 
 import msgspec
 import zstandard
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from rollfit.core.errors import StoreError
 from rollfit.core.packed import PackedCall, PackedRollout, pack_call
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import loads
-from rollfit.store import rollout_rows, schema
+from rollfit.store import call_rows, causes, cursors, rollout_rows, schema
+from rollfit.store.call_rows import CallRow
 from rollfit.store.codec import Codec
+from rollfit.store.damage import DamageError, Losses, LostError, is_damage
 from rollfit.store.packing import Prompts, StoredPrompt
 from rollfit.store.rollout_rows import ERA, RolloutRow
+from rollfit.store.salvage import temporary_copy
 from rollfit.store.tables import OF_EPISODE, EpisodeKey
 
+T = TypeVar("T")
+
 _CACHE_BYTES = 64 << 20
-_PAGE = 200
 # A call from before a discard stays only with a rollout that the discard spared.
 _IS_DISCARDED = f"""CASE WHEN rollout_id ISNULL OR era = {ERA} THEN 0 ELSE
     NOT EXISTS (SELECT 1 FROM openings WHERE rollout_id = calls.rollout_id AND era = calls.era)
@@ -51,20 +56,33 @@ class Part(NamedTuple):
 
 
 class Reader:
-    def __init__(self, path: str | Path) -> None:
+    """Damage costs only the damaged records, which `losses` names.
+
+    The first sign of it has the whole file salvaged to a temporary store, where reading goes on.
+    With `salvages=False` it raises DamageError instead.
+    """
+
+    def __init__(self, path: str | Path, *, salvages: bool = True) -> None:
         self._path = path = Path(path)
-        if not path.is_file():
-            raise StoreError(f"there is no store at {path}. Give --store the gateway's file.")
+        self._salvages = salvages
+        self.losses = Losses()
         self._decompress = zstandard.ZstdDecompressor().decompress
         self._codec = Codec()
         self._values: LRUCache[tuple[str, int], bytes] = LRUCache(_CACHE_BYTES, _weight)
+        self._latest: CallRow | None = None  # each of a call's three parts asks for its row
         with self._reading():
+            if not path.is_file():
+                raise StoreError(f"there is no store at {path}. Give --store the gateway's file.")
             self._db = sqlite3.connect(_read_only_uri(path), uri=True, isolation_level=None)
+        try:
             try:
-                schema.view(self._db, path)
-            except BaseException:
-                self._db.close()
-                raise
+                with self._reading():
+                    schema.view(self._db, path)
+            except DamageError as damage:
+                self._salvage(damage)
+        except BaseException:
+            self._db.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -76,14 +94,8 @@ class Reader:
         self, rollout_id: str | None = None, after: int = 0, ids: bool = True
     ) -> Iterator[tuple[int, Call]]:
         """Each call with its cursor, oldest first. `ids=False` skips prompt ids and requests."""
-        wanted: dict[str, object] = {}
-        if rollout_id is not None:
-            wanted["rollout_id"] = rollout_id
-        for seq in self._cursors("calls", wanted, after):
-            with self._snapshot():
-                call = self._call(seq, ids)
-            if call:
-                yield seq, call
+        listing = partial(cursors.of_calls, rollout_id=rollout_id)
+        return self._each(listing, after, lambda seq: self._call(seq, ids))
 
     def rollouts(
         self,
@@ -94,16 +106,21 @@ class Reader:
         ids: bool = True,
         discarded: bool = False,
         only_validation: bool = False,
+        for_training: bool = False,
     ) -> Iterator[tuple[int, Rollout]]:
         """Each finished rollout with its cursor, in the order in which they finished.
 
-        `run=None` takes those that have no run. `discarded=True` takes the discarded too.
+        `run=None` takes those that have no run. `discarded=True` takes the discarded too. One
+        that lacks a call has the others, unless it is `for_training`: see `_withheld`.
         """
-        for seq in self._cursors("rollouts", _wanted_rollouts(step, run, discarded), after):
-            with self._snapshot():
-                rollout = self._rollout(seq, ids, only_validation)
-            if rollout:
-                yield seq, rollout
+
+        def read(seq: int) -> Rollout | None:
+            row = self._wanted(seq, step, run, discarded)
+            if row is None or (only_validation and not self._is_validation(row)):
+                return None
+            return self._rollout(seq, row, ids, for_training)
+
+        return self._each(partial(cursors.of_rollouts, step=step), after, read)
 
     def packed(
         self,
@@ -115,28 +132,30 @@ class Reader:
         from_call: int = 0,
         most_bytes: float = math.inf,
     ) -> Iterator[Part]:
-        """As `rollouts`, in time and memory that grow with what each turn adds.
+        """As `rollouts` for training, in time and memory that grow with what each turn adds.
 
         A rollout stops after the call with which it reaches `most_bytes`, and is then the last.
         `from_call` is the position at which the first one goes on. Given `rollout_ids`, only those
         are read.
         """
-        for seq in self._cursors("rollouts", _wanted_rollouts(step, run), after, rollout_ids):
-            with self._snapshot():
-                part = self._part(seq, from_call, most_bytes)
-            if part:
-                yield part
-                if part.next_call:
-                    return
-                from_call = 0
+
+        def read(seq: int) -> Part | None:
+            row = self._wanted(seq, step, run)
+            return row and self._part(seq, row, from_call, most_bytes)
+
+        listing = partial(cursors.of_rollouts, step=step, rollout_ids=rollout_ids)
+        for _, part in self._each(listing, after, read):
+            yield part
+            if part.next_call:
+                return
+            from_call = 0
 
     def runs(self, step: int | None = None) -> list[str]:
         """The names of the runs that have finished rollouts, in `step` or in any."""
         query = """
             SELECT DISTINCT run FROM rollouts
             WHERE run NOTNULL AND discarded_at IS NULL AND (?1 ISNULL OR step = ?1) ORDER BY run"""
-        with self._reading():
-            return [run for (run,) in self._db.execute(query, (step,))]
+        return self._read(lambda: [str(run) for (run,) in self._db.execute(query, (step,))])
 
     def unfinished(self, run: Run = ANY_RUN) -> int:
         """The training attempts that have begun, and are neither finished nor discarded.
@@ -151,78 +170,138 @@ class Reader:
                 UNION SELECT rollout_id, '' FROM openings WHERE mode = 'train' AND (? OR run IS ?)
                 EXCEPT SELECT rollout_id, attempt_id FROM rollouts WHERE discarded_at IS NULL)"""
         arguments = (True, None) if run is ANY_RUN else (False, run)
-        with self._reading():
-            return int(self._db.execute(query, arguments).fetchone()[0])
+        return self._read(lambda: int(self._db.execute(query, arguments).fetchone()[0]))
 
     def stray_calls(self) -> int:
         """The number of training calls that name no rollout, or came after its finish."""
         query = """
             SELECT count(*) FROM calls WHERE mode = 'train' AND (rollout_id ISNULL OR EXISTS (
                 SELECT 1 FROM rollouts
-                WHERE (rollout_id, attempt_id) = (calls.rollout_id, calls.attempt_id)
+                WHERE rollout_id = calls.rollout_id AND attempt_id = calls.attempt_id
                     AND discarded_at IS NULL AND calls.era >= era AND calls.seq > last_call))"""
-        with self._reading():
-            return int(self._db.execute(query).fetchone()[0])
+        return self._read(lambda: int(self._db.execute(query).fetchone()[0]))
 
-    def _cursors(
-        self, table: str, wanted: dict[str, object], after: int, rollout_ids: Sequence[str] = ()
-    ) -> Iterator[int]:
+    def _each(
+        self, listing: cursors.Listing, after: int, read: Callable[[int], T | None]
+    ) -> Iterator[tuple[int, T]]:
         # In pages: a read that stayed open would keep the writer's log from being emptied.
-        condition = " AND ".join(["seq > ?", *(f"{column} IS ?" for column in wanted)])
-        if table == "calls" and wanted:
-            condition += " AND rollout_id NOTNULL"  # or SQLite would not use the index
-        if rollout_ids:
-            table += " INDEXED BY rollouts_by_attempt"
-            condition += f" AND rollout_id IN ({', '.join('?' * len(rollout_ids))})"
-        query = f"SELECT seq FROM {table} WHERE {condition} ORDER BY seq LIMIT {_PAGE}"
         while True:
-            with self._reading():
-                page = [
-                    row[0]
-                    for row in self._db.execute(query, (after, *wanted.values(), *rollout_ids))
-                ]
-            yield from page
-            if len(page) < _PAGE:
+            try:
+                with self._snapshot():
+                    page = listing(self._db, after)
+                for seq in page:
+                    with self._snapshot():
+                        found = read(seq)
+                    after = seq
+                    if found is not None:
+                        yield seq, found
+            except DamageError as damage:
+                self._salvage(damage)
+                continue  # the page itself may have been garbled
+            if len(page) < cursors.PAGE:
                 return
-            after = page[-1]
 
-    def _rollout(self, seq: int, ids: bool, only_validation: bool) -> Rollout | None:
-        row = rollout_rows.select(self._db, "seq = ?", seq)
-        if row is None or (only_validation and not self._is_validation(row)):
-            return None
-        members, late_calls = self._members(row)
-        calls = [call for member in members if (call := self._call(member, ids))]
-        return msgspec.structs.replace(row.rollout, calls=calls, late_calls=late_calls)
-
-    def _part(self, seq: int, from_call: int, most_bytes: float) -> Part | None:
+    def _wanted(
+        self, seq: int, step: int | None, run: Run, discarded: bool = False
+    ) -> RolloutRow | None:
+        """Not in SQL, which would leave out a garbled row before its checksum was seen."""
         row = rollout_rows.select(self._db, "seq = ?", seq)
         if row is None:
+            cursors.check_removed(self._db, "rollouts", seq)
             return None
+        if row.is_marker and row.rollout.run is None and run is not ANY_RUN:  # it may be anyone's
+            row = row._replace(rollout=replace(row.rollout, run=run))
+        rollout = row.rollout
+        if step not in (None, rollout.step) or run not in (ANY_RUN, rollout.run):
+            return None
+        return row if discarded or rollout.discarded_at is None else None
+
+    def _rollout(self, seq: int, row: RolloutRow, ids: bool, for_training: bool) -> Rollout | None:
         members, late_calls = self._members(row)
+        calls = [call for member in members if (call := self._call(member, ids))]
+        is_whole = self._account(seq, row, len(members) - len(calls))
+        if for_training and not is_whole:
+            calls = [self._withheld(seq, row)]
+        elif row.is_marker:
+            return None
+        return replace(row.rollout, calls=calls, late_calls=late_calls)
+
+    def _part(self, seq: int, row: RolloutRow, from_call: int, most_bytes: float) -> Part | None:
+        members, late_calls = self._members(row)
+        packed = PackedRollout(replace(row.rollout, late_calls=late_calls), [])
+        try:
+            next_call = self._pack(members, from_call, most_bytes, packed.calls)
+            if next_call and not from_call:  # no part may go out of what later proves incomplete
+                for member in members[next_call:]:
+                    self._row(member)
+            lacking = 0
+        except LostError:
+            lacking = max(1, sum(self._call(member, ids=False) is None for member in members))
+        if self._account(seq, row, lacking):
+            return Part(seq, packed, next_call)
+        if from_call:  # whoever has its start will miss the rest, and read it again
+            return None
+        return Part(
+            seq, PackedRollout(packed.rollout, [pack_call(self._withheld(seq, row), None)]), 0
+        )
+
+    def _pack(
+        self, members: list[int], from_call: int, most_bytes: float, calls: list[PackedCall]
+    ) -> int:
+        """Adds to `calls`. Returns the position of the call that follows, or 0 if none does."""
         prompts = Prompts(members, partial(self._whole, "ids"))
-        packed = PackedRollout(msgspec.structs.replace(row.rollout, late_calls=late_calls), [])
         size = 0
         for position in range(from_call, len(members)):
             if size >= most_bytes:
-                return Part(seq, packed, next_call=position)
-            call = self._packed_call(members[position], prompts)
-            packed.calls.append(call)
-            size += len(msgspec.msgpack.encode(call))
-        return Part(seq, packed, next_call=0)
+                return position
+            calls.append(self._packed_call(members[position], prompts))
+            size += len(msgspec.msgpack.encode(calls[-1]))
+        return 0
 
     def _packed_call(self, seq: int, prompts: Prompts) -> PackedCall:
-        query = "SELECT record, ids_base, ids_keep, ids FROM calls WHERE seq = ?"
-        record, base, keep, tail = self._db.execute(query, (seq,)).fetchone()
+        row = self._row(seq)
         prompt = None
-        if tail is not None:
-            prompt = prompts.pack(seq, StoredPrompt(base, keep, self._decompress(tail)))
-        return pack_call(self._codec.decode(record), prompt)
+        if row.ids is not None:
+            stored = StoredPrompt(row.ids_base, row.ids_keep, self._decompress(row.ids))
+            prompt = prompts.pack(seq, stored)
+            if prompt is None and row.checksum is None:
+                self._json("ids", seq)  # with no checksum, only this tells garbled text from odd
+        return pack_call(self._codec.decode(row.record), prompt)
+
+    def _account(self, seq: int, row: RolloutRow, lacking: int) -> bool:
+        """Whether the rollout is whole."""
+        lacking += row.lost_calls
+        if row.is_marker:
+            self.losses.finishes[seq] = row.rollout.rollout_id
+        elif lacking:
+            self.losses.add_incomplete(seq, row.rollout.rollout_id, lacking)
+        return not (lacking or row.is_marker)
+
+    def _withheld(self, seq: int, row: RolloutRow) -> Call:
+        """The one call that a trainer gets of an incomplete rollout.
+
+        As a fault of the gateway it takes the rollout out of its group and counts as a drop, with
+        every release of the client. To leave the rollout out would fail the trainer's own count.
+        """
+        return Call(
+            id=f"damaged-{seq}",
+            rollout_id=row.rollout.rollout_id,
+            attempt_id=row.rollout.attempt_id,
+            mode="val" if self._is_validation(row) else "train",
+            status=500,
+            outcome="dropped",
+            is_drop=True,
+            drop_reason="gateway_fault",
+            message="Part of this rollout was lost when the store was damaged.",
+        )
 
     def _members(self, row: RolloutRow) -> tuple[list[int], int]:
         """The `seq` of each call of a rollout, and the number of training calls that came late."""
         episode = (*_episode(row), row.last_call)
         query = f"SELECT seq FROM calls {OF_EPISODE} AND seq <= ? ORDER BY seq"
-        members = [seq for (seq,) in self._db.execute(query, episode)]
+        members = cursors.ascending(self._db.execute(query, episode))
+        if row.calls not in (None, len(members)):
+            raise DamageError("a finished rollout lacks calls")
         if row.rollout.discarded_at is not None:  # later calls may be another episode's
             return members, 0
         query = """SELECT count(*) FROM calls
@@ -234,51 +313,105 @@ class Reader:
         """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
         if row.rollout.mode:
             return row.rollout.mode == "val"
-        query = f"SELECT DISTINCT mode FROM calls {OF_EPISODE} AND seq <= ? AND mode != 'judge'"
+        query = f"""SELECT DISTINCT mode FROM calls
+            {OF_EPISODE} AND seq <= ? AND mode NOT IN ('judge', '')"""
         return self._db.execute(query, (*_episode(row), row.last_call)).fetchall() == [("val",)]
 
     def _call(self, seq: int, ids: bool) -> Call | None:
-        query = f"SELECT record, {_IS_DISCARDED} FROM calls WHERE seq = ?"
-        row = self._db.execute(query, (seq,)).fetchone()
-        if row is None:  # retention took it since the page was listed
+        """None if it is lost, or if retention took it since it was listed."""
+        query = f"SELECT {_IS_DISCARDED}, rollout_id FROM calls WHERE seq = ?"
+        found = self._db.execute(query, (seq,)).fetchone()
+        if found is None:
+            cursors.check_removed(self._db, "calls", seq)
             return None
-        record, is_discarded = row
-        call = self._codec.decode(record)
-        if is_discarded:
-            call = msgspec.structs.replace(call, discarded=True)
-        if not ids:
-            return call
-        return msgspec.structs.replace(
-            call,
-            prompt_token_ids=self._json("ids", seq),
-            request=self._json("request", seq),
-        )
+        is_discarded, rollout_id = found
+        try:
+            call = self._codec.decode(self._row(seq).record)
+            if is_discarded:
+                call = replace(call, discarded=True)
+            if not ids:
+                return call
+            prompt_ids = self._json("ids", seq)
+            return replace(call, prompt_token_ids=prompt_ids, request=self._json("request", seq))
+        except LostError:
+            self.losses.calls[seq] = rollout_id
+            return None
+
+    def _row(self, seq: int | None) -> CallRow:
+        if self._latest and self._latest.seq == seq:
+            return self._latest
+        rows = call_rows.select(self._db, "WHERE seq = ?", seq)
+        if not rows and seq is not None:
+            cursors.check_removed(self._db, "calls", seq)
+        if not rows or rows[0].is_marker:
+            raise LostError("A call was lost when the store was damaged.")
+        self._latest = rows[0]
+        return self._latest
 
     def _json(self, column: str, seq: int) -> Any:
-        if text := self._whole(column, seq):
-            return loads(text)
-        return None
+        text = self._whole(column, seq)
+        try:
+            return loads(text) if text else None
+        except ValueError:
+            raise LostError("A call's prompt was garbled when the store was damaged.") from None
 
     def _whole(self, column: str, seq: int) -> bytes:
         """Follow a value's chain back until the bytes that it keeps are all found."""
-        query = f"SELECT {column}_base, {column}_keep, {column} FROM calls WHERE seq = ?"
-        base, needed, tail = self._db.execute(query, (seq,)).fetchone()
+        base, needed, tail = self._row(seq).delta(column)
         if tail is None:
             return b""
         pieces = [self._decompress(tail)]
         while needed:
-            known = self._values.get((column, base))
+            known = self._values.get((column, base or 0))
             if known is not None:
                 pieces.append(known[:needed])
                 break
-            base, keep, tail = self._db.execute(query, (base,)).fetchone()
+            base, keep, tail = self._row(base).delta(column)
             if keep < needed:
-                pieces.append(self._decompress(tail)[: needed - keep])
+                pieces.append(self._decompress(tail or b"")[: needed - keep])
                 needed = keep
         value = b"".join(reversed(pieces))
         with suppress(ValueError):  # larger than the whole cache
             self._values[column, seq] = value
         return value
+
+    def _read(self, read: Callable[[], T]) -> T:
+        """In one snapshot, and once more after a salvage."""
+        try:
+            with self._snapshot():
+                return read()
+        except DamageError as damage:
+            self._salvage(damage)
+        with self._snapshot():
+            return read()
+
+    def _salvage(self, damage: DamageError) -> None:
+        if not self._salvages:
+            raise damage
+        self._salvages = False
+        with suppress(
+            sqlite3.Error, UnicodeDecodeError
+        ):  # a read keeps a live gateway's log in place
+            self._db.execute("BEGIN")
+            self._db.execute("PRAGMA user_version")
+        try:
+            copy = temporary_copy(self._path)
+            with self._path.open("rb") as file:
+                shortfall = causes.shortfall(file.fileno())
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(
+                f"the store {self._path} is damaged, and what is whole in it cannot be copied to "
+                f"the temporary folder: {error}. Set TMPDIR to a folder with room for the store."
+            ) from None
+        if copy is None and shortfall:
+            raise StoreError(
+                f"the store {self._path} is {shortfall}, and has no whole record. Copy it again."
+            )
+        if copy is None:
+            raise damage
+        self._db.close()
+        self._db = copy
+        self.losses.cause = f"The store {self._path} is {shortfall or 'damaged'}"
 
     @contextmanager
     def _snapshot(self) -> Iterator[None]:
@@ -293,30 +426,21 @@ class Reader:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, zstandard.ZstdError, msgspec.MsgspecError) as error:
-            raise StoreError(
-                f"cannot read the store {self._path}: {error}. Give --store the gateway's file; "
-                "copy a live one with `sqlite3 FILE .backup`."
-            ) from None
+        except Exception as error:
+            kind = DamageError if is_damage(error) else StoreError
+            if kind is StoreError and not isinstance(error, sqlite3.Error | OSError):
+                raise
+            cause = causes.explain(error, self._path)
+            raise kind(f"cannot read the store {self._path}: {cause}") from None
 
 
 def _episode(row: RolloutRow) -> EpisodeKey:
     return EpisodeKey(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
 
 
-def _wanted_rollouts(step: int | None, run: Run, discarded: bool = False) -> dict[str, object]:
-    wanted: dict[str, object] = {}
-    if step is not None:
-        wanted["step"] = step
-    if run is not ANY_RUN:
-        wanted["run"] = run
-    if not discarded:
-        wanted["discarded_at"] = None
-    return wanted
-
-
 def _read_only_uri(path: Path) -> str:
-    uri = path.absolute().as_uri()
+    path = path.resolve()  # the log is beside the file itself, and not beside a link to it
+    uri = path.as_uri()
     if os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists():
         return f"{uri}?mode=ro"
     # SQLite needs to create its log files even to read, unless told that nothing is writing.

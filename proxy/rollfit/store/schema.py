@@ -8,16 +8,19 @@ episode. The *era* does the rest. It is the number of discards that the store ha
 episode was opened, or for one that was not opened, when each of its calls arrived.
 """
 
+import secrets
 import sqlite3
 from pathlib import Path
 
 from rollfit.core.errors import StoreError
+from rollfit.store.pages import PAGE_SIZE
 
 FORMAT_VERSION = 2
-_APPLICATION_ID = int.from_bytes(b"rfit")
+APPLICATION_ID = b"rfit"
 
 # `record` is a call as codec.py writes it. Its prompt ids and its request, which grow with every
 # turn, are apart from it: see delta.py. No attempt is the attempt ''.
+# salvage.py knows each table and index by the number and the types of its columns.
 _CALLS = """
 CREATE TABLE calls (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -34,13 +37,15 @@ CREATE TABLE calls (
     request_base INTEGER, request_keep INTEGER,
     ids BLOB, request BLOB,
     record BLOB NOT NULL,
-    era INTEGER NOT NULL DEFAULT 0
+    era INTEGER NOT NULL DEFAULT 0,
+    checksum INTEGER
 );
 """
 # A row of `rollouts` is a finished attempt, and `details` is the JSON of its other fields.
 # A row of `openings` stays until its rollout is discarded or removed.
 _ROLLOUTS = """
 CREATE INDEX calls_by_episode ON calls (rollout_id, attempt_id, era) WHERE rollout_id IS NOT NULL;
+CREATE INDEX calls_without_rollout ON calls (seq, rollout_id) WHERE rollout_id IS NULL;
 CREATE TABLE rollouts (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     rollout_id TEXT NOT NULL,
@@ -53,7 +58,10 @@ CREATE TABLE rollouts (
     era INTEGER NOT NULL DEFAULT 0,
     run TEXT,
     discarded_at REAL,
-    details BLOB
+    details BLOB,
+    calls INTEGER,
+    lost_calls INTEGER NOT NULL DEFAULT 0,
+    checksum INTEGER
 );
 CREATE INDEX rollouts_by_attempt ON rollouts (rollout_id, attempt_id);
 CREATE INDEX rollouts_by_step ON rollouts (step);
@@ -66,14 +74,26 @@ CREATE TABLE openings (
     opening BLOB NOT NULL
 );
 """
+# Above these marks, a missing `seq` is a loss.
+_REMOVAL_MARKS = "".join(
+    f"""
+INSERT INTO state SELECT '{table}_removed', coalesce(max(seq), 0) FROM sqlite_sequence
+    WHERE name = '{table}';
+CREATE TRIGGER {table}_removed AFTER DELETE ON {table} BEGIN
+    UPDATE state SET value = old.seq WHERE name = '{table}_removed' AND value < old.seq;
+END;
+"""
+    for table in ("calls", "rollouts")
+)
 # A row of `calls` is about 3 kB, so the usual page of 4 kB would hold just one.
 _CREATE = f"""
-PRAGMA page_size = 1024;
+PRAGMA page_size = {PAGE_SIZE};
 BEGIN;
 {_CALLS}
 {_ROLLOUTS}
 CREATE TABLE state (name TEXT PRIMARY KEY, value BLOB NOT NULL);
-PRAGMA application_id = {_APPLICATION_ID};
+{_REMOVAL_MARKS}
+PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -87,6 +107,7 @@ _FORMAT_1_CALL = """seq, id, rollout_id, attempt_id, mode, started_at, is_drop, 
 _MIGRATE_FORMAT_1 = f"""
 BEGIN IMMEDIATE;
 ALTER TABLE calls ADD COLUMN era INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE calls ADD COLUMN checksum INTEGER;
 DROP INDEX calls_by_rollout;
 DROP INDEX rollouts_by_step;
 ALTER TABLE rollouts RENAME TO old_rollouts;
@@ -94,6 +115,7 @@ ALTER TABLE rollouts RENAME TO old_rollouts;
 INSERT INTO sqlite_sequence SELECT 'rollouts', seq FROM sqlite_sequence WHERE name = 'old_rollouts';
 INSERT INTO rollouts ({_FORMAT_1_ROLLOUT}) SELECT {_FORMAT_1_ROLLOUT} FROM old_rollouts;
 DROP TABLE old_rollouts;
+{_REMOVAL_MARKS}
 PRAGMA user_version = 2;
 COMMIT;
 """
@@ -101,17 +123,25 @@ COMMIT;
 # Temporary views hide the tables of the same names, for this connection alone.
 _VIEW_FORMAT_1 = f"""
 PRAGMA temp_store = MEMORY;
-CREATE TEMP VIEW calls AS SELECT {_FORMAT_1_CALL}, 0 AS era FROM main.calls;
+CREATE TEMP VIEW calls AS SELECT {_FORMAT_1_CALL}, 0 AS era, NULL AS checksum FROM main.calls;
 CREATE TEMP VIEW rollouts AS SELECT {_FORMAT_1_ROLLOUT},
-    0 AS era, NULL AS run, NULL AS discarded_at, NULL AS details FROM main.rollouts;
+    0 AS era, NULL AS run, NULL AS discarded_at, NULL AS details,
+    NULL AS calls, 0 AS lost_calls, NULL AS checksum FROM main.rollouts;
 CREATE TEMP TABLE openings (rollout_id, era, run, mode, opened_at, opening);
 """
 
 
+def create(db: sqlite3.Connection) -> None:
+    db.executescript(_CREATE)
+    # The only field of the header that can tell one store from another: see watch.py.
+    db.execute(f"PRAGMA schema_version = {secrets.randbits(30)}")
+
+
 def prepare(db: sqlite3.Connection, path: Path) -> None:
     """For writing: create or migrate the tables. A foreign file is refused before it changes."""
-    if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-        db.executescript(_CREATE)
+    db.execute("PRAGMA secure_delete = ON")  # so that no salvage brings a removed row back
+    if not _has_tables(db):
+        create(db)
     if _version(db, path) == 1:
         db.executescript(_MIGRATE_FORMAT_1)
     db.execute("PRAGMA journal_mode = WAL")
@@ -123,12 +153,18 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
 
 def view(db: sqlite3.Connection, path: Path) -> None:
     """For reading: make any format look like the newest, and leave the file as it is."""
+    if not _has_tables(db):
+        raise StoreError(f"{path} is empty. Give --store the gateway's file.")
     if _version(db, path) == 1:
         db.executescript(_VIEW_FORMAT_1)
 
 
+def _has_tables(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0])
+
+
 def _version(db: sqlite3.Connection, path: Path) -> int:
-    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+    if db.execute("PRAGMA application_id").fetchone()[0] != int.from_bytes(APPLICATION_ID):
         raise StoreError(f"{path} is not a rollfit store. Give --store another file.")
     version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:

@@ -1,19 +1,19 @@
 """Write calls and the gateway's state. Runs on the writer's thread, inside its transaction."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import zstandard
 
 from rollfit.core.record import Call
+from rollfit.store import call_rows
 from rollfit.store.codec import Codec
+from rollfit.store.damage import checksum
 from rollfit.store.delta import Delta, Prefixes
 
 OF_EPISODE = "WHERE rollout_id = ? AND attempt_id = ? AND era = ?"
-
-_INSERT_CALL = f"INSERT INTO calls VALUES (NULL{', ?' * 17})"
 
 
 class EpisodeKey(NamedTuple):
@@ -68,8 +68,8 @@ class Tables:
             call.rollout_id,
             call.attempt_id or "",
             call.mode,
-            call.timing.started_at,
-            call.is_drop,
+            float(call.timing.started_at),
+            int(call.is_drop),
             call.retry_of,
             new.retry_count,
             new.digest,
@@ -82,7 +82,7 @@ class Tables:
             self._codec.encode(call),
             new.era,
         )
-        seq = self.db.execute(_INSERT_CALL, row).lastrowid or 0
+        seq = self.db.execute(call_rows.INSERT, (None, *row, checksum(row))).lastrowid or 0
         for chain, delta in deltas.items():
             self._prefixes.remember(chain, seq, delta)
 
@@ -113,22 +113,26 @@ class Tables:
 
     def call(self, condition: str, *arguments: object) -> Call | None:
         """The first that this SQL selects, without its prompt ids and its request."""
-        query = f"SELECT record FROM calls WHERE {condition} LIMIT 1"
-        row = self.db.execute(query, arguments).fetchone()
-        if row is None:
-            return None
-        return self._codec.decode(row[0])
+        return next(self._records(f"WHERE {condition} LIMIT 1", arguments), None)
 
     def calls(self, episode: EpisodeKey) -> Iterator[Call]:
         """Oldest first, and likewise without those two."""
-        rows = self.db.execute(f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq", episode)
-        return (self._codec.decode(record) for (record,) in rows.fetchall())
+        return self._records(f"{OF_EPISODE} ORDER BY seq", episode)
 
     def latest_calls(self, episode: EpisodeKey, most: int) -> Iterator[Call]:
         """The same, newest first."""
-        query = f"SELECT record FROM calls {OF_EPISODE} ORDER BY seq DESC LIMIT {most}"
-        rows = self.db.execute(query, episode)
-        return (self._codec.decode(record) for (record,) in rows.fetchall())
+        return self._records(f"{OF_EPISODE} ORDER BY seq DESC LIMIT {most}", episode)
+
+    def _records(self, clauses: str, arguments: Sequence[object]) -> Iterator[Call]:
+        rows = call_rows.select(self.db, clauses, *arguments)
+        return (self._codec.decode(row.record) for row in rows if not row.is_marker)
+
+    def suspect(self, episode: EpisodeKey) -> None:
+        """Note that a lost call may have been this unfinished episode's."""
+        self.set_state(_suspicion(episode), True)
+
+    def is_suspect(self, episode: EpisodeKey) -> bool:
+        return bool(self.state(_suspicion(episode)))
 
     def remove(self, episode: EpisodeKey) -> int:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""
@@ -154,3 +158,7 @@ class Tables:
 
     def _pragma(self, name: str) -> int:
         return int(self.db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _suspicion(episode: EpisodeKey) -> str:
+    return f"suspect:{msgspec.json.encode(episode).decode()}"

@@ -1,0 +1,174 @@
+"""Rows and index entries, read from the file's pages without SQLite.
+
+SQLite finds a row by way of the header, the schema and a tree's inner pages, so damage to any of
+those hides rows that are whole. Here each page is read on its own. The layout is that of
+https://www.sqlite.org/fileformat2.html.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+PAGE_SIZE = 1024  # of every store
+MAGIC = b"SQLite format 3\0"
+LOG_MAGIC = b"\x37\x7f\x06"
+
+_TABLE_LEAF = 13
+_INDEX_LEAF = 10
+_INDEX_INNER = 2
+_PAGES_PER_READ = 256
+_LOG_HEADER = 32
+_FRAME = struct.Struct(">II8s8x")  # the page's number, the file's size if it commits, and the salt
+_INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8}
+_CONSTANTS = {0: None, 8: 0, 9: 1}
+_GARBLED = (ValueError, IndexError, struct.error)
+
+
+class Cell(NamedTuple):
+    rowid: int | None  # None in an index
+    values: list[Any]
+
+
+class Pages:
+    """Takes open files, since they may have no name any more. Either may be None."""
+
+    def __init__(self, file: int | None, log: int | None) -> None:
+        self._file = file
+        self._logged = _committed_pages(log) if log is not None else {}
+        in_file = -(-os.fstat(file).st_size // PAGE_SIZE) if file is not None else 0
+        self._numbers = range(1, in_file + 1)
+        self._count = in_file + len(self._logged)
+        self._stretch = lru_cache(16)(self._read_stretch)
+
+    def cells(self) -> Iterator[Cell]:
+        """All that can be parsed, which is no proof that they are whole."""
+        free = self._free_pages()
+        added = sorted(number for number in self._logged if number not in self._numbers)
+        for numbers in (self._numbers, added):
+            for number in numbers:
+                if number not in free:
+                    yield from self._cells_in(number)
+
+    def _cells_in(self, number: int) -> Iterator[Cell]:
+        page = self._page(number)
+        kind = page[0]  # the first page has the file's header here, and only the schema
+        if kind not in (_TABLE_LEAF, _INDEX_LEAF, _INDEX_INNER):
+            return
+        first = 12 if kind == _INDEX_INNER else 8
+        count = min(int.from_bytes(page[3:5]), (PAGE_SIZE - first) // 2)
+        for start in struct.unpack_from(f">{count}H", page, first):
+            with suppress(*_GARBLED):
+                yield self._cell(page, kind, start)
+
+    def _cell(self, page: bytes, kind: int, at: int) -> Cell:
+        if kind == _INDEX_INNER:
+            at += 4
+        size, at = _varint(page, at)
+        rowid = None
+        most_here = (PAGE_SIZE - 12) * 64 // 255 - 23
+        if kind == _TABLE_LEAF:
+            rowid, at = _varint(page, at)
+            most_here = PAGE_SIZE - 35
+        if size <= most_here:
+            return Cell(rowid, _values(page[at : at + size]))
+        least_here = (PAGE_SIZE - 12) * 32 // 255 - 23
+        here = least_here + (size - least_here) % (PAGE_SIZE - 4)
+        if here > most_here:
+            here = least_here
+        (following,) = struct.unpack_from(">I", page, at + here)
+        return Cell(rowid, _values(page[at : at + here] + self._overflow(following, size - here)))
+
+    def _overflow(self, number: int, size: int) -> bytes:
+        if size > self._count * PAGE_SIZE:
+            raise ValueError("larger than the file")
+        pieces = []
+        for _ in range(0, size, PAGE_SIZE - 4):
+            if not number:
+                raise ValueError("its chain ends early")
+            page = self._page(number)
+            pieces.append(page[4:])
+            number = int.from_bytes(page[:4])
+        return b"".join(pieces)[:size]
+
+    def _free_pages(self) -> set[int]:
+        """They can hold rows that were removed."""
+        free: set[int] = set()
+        header = self._page(1)
+        trunk = int.from_bytes(header[32:36]) if header.startswith(MAGIC) else 0
+        while 0 < trunk <= self._count and trunk not in free:
+            free.add(trunk)
+            trunk, count, *leaves = struct.unpack(f">{PAGE_SIZE // 4}I", self._page(trunk))
+            free.update(leaves[:count])
+        return free
+
+    def _page(self, number: int) -> bytes:
+        if number in self._logged:
+            return self._logged[number]
+        stretch, place = divmod(number - 1, _PAGES_PER_READ)
+        page = self._stretch(stretch)[place * PAGE_SIZE : (place + 1) * PAGE_SIZE]
+        return page.ljust(PAGE_SIZE, b"\0")
+
+    def _read_stretch(self, stretch: int) -> bytes:
+        if self._file is None:
+            return b""
+        size = _PAGES_PER_READ * PAGE_SIZE
+        return os.pread(self._file, size, stretch * size)
+
+
+def _committed_pages(log: int) -> dict[int, bytes]:
+    """The latest version of each page in the write-ahead log, past any damaged frame."""
+    salt = os.pread(log, _LOG_HEADER, 0)[16:24]
+    size = _FRAME.size + PAGE_SIZE
+    committed: dict[int, bytes] = {}
+    pending: dict[int, bytes] = {}
+    for start in range(_LOG_HEADER, os.fstat(log).st_size - size + 1, size):
+        frame = os.pread(log, size, start).ljust(size, b"\0")
+        number, commits, its_salt = _FRAME.unpack_from(frame)
+        if number and its_salt == salt:  # others are from before the log last began anew
+            pending[number] = frame[_FRAME.size :]
+            if commits:
+                committed |= pending
+                pending = {}
+    return committed
+
+
+def _values(record: bytes) -> list[Any]:
+    body, at = _varint(record, 0)
+    header_end = body
+    values: list[Any] = []
+    while at < header_end:
+        kind, at = _varint(record, at)
+        value, size = _value(record, body, kind)
+        values.append(value)
+        body += size
+    if body != len(record):
+        raise ValueError("its sizes do not add up")
+    return values
+
+
+def _value(record: bytes, at: int, kind: int) -> tuple[Any, int]:
+    """With its size."""
+    if kind in _CONSTANTS:
+        return _CONSTANTS[kind], 0
+    if size := _INTEGER_BYTES.get(kind):
+        return int.from_bytes(record[at : at + size], signed=True), size
+    if kind == 7:
+        return struct.unpack_from(">d", record, at)[0], 8
+    if kind < 12:
+        raise ValueError("no such type")
+    size, is_text = divmod(kind - 12, 2)
+    data = record[at : at + size]
+    return (data.decode() if is_text else data), size
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """With the place that follows it. No number in a store needs the ninth byte."""
+    value = 0
+    for place in range(at, at + 8):
+        value = value << 7 | data[place] & 0x7F
+        if data[place] < 0x80:
+            return value, place + 1
+    raise ValueError("too long")
