@@ -2,6 +2,9 @@
 
 The ids stay the JSON text that upstream sent. All that is kept of a turn is the length and the
 checksum of that text, continued by its reply, so a prompt is read once and never decoded.
+
+An end that has been extended is forgotten. Otherwise a turn that breaks with its parent would still
+pass for an extension of its grandparent.
 """
 
 import zlib
@@ -16,7 +19,7 @@ from rollfit.core.wire import compact_ids, dumps
 Prefix = Literal["kept", "cut", "changed"]
 
 _MOST_CONVERSATIONS = 16_384
-_MOST_ENDS = 8  # an agent may send a turn again, or go on from any of a turn's choices
+_MOST_ENDS = 8  # an agent may go on from any of a turn's choices, or of its tries
 
 
 class _End(NamedTuple):
@@ -28,7 +31,9 @@ class _End(NamedTuple):
 
 class _Conversation(NamedTuple):
     ends: tuple[_End, ...]  # newest first
-    cut: Cut | None  # of its latest turn
+    # Of its latest turn:
+    prompt: _End
+    cut: Cut | None
 
 
 class Prefixes:
@@ -36,39 +41,39 @@ class Prefixes:
         self._conversations: LRUCache[Hashable, _Conversation] = LRUCache(_MOST_CONVERSATIONS)
 
     def follow(self, call: Call, prompt_ids: bytes) -> Prefix | None:
-        """Remember this turn. None if it goes on from no turn that is remembered."""
+        """Remember this turn. None if it begins a conversation, or repeats its latest prompt."""
         key = (call.rollout_id, call.attempt_id, call.lineage and call.lineage.opening)
         earlier = self._conversations.get(key)
         ends = earlier.ends if earlier else ()
         if b" " in prompt_ids:
             prompt_ids = compact_ids(prompt_ids)
-        prompt, extends = _read(memoryview(prompt_ids)[:-1], ends)
+        prompt, extended = _read(memoryview(prompt_ids)[:-1], ends)
         replies = [choice.token_ids for choice in call.choices[:_MOST_ENDS] if choice.token_ids]
-        if replies:
-            ends = (*[_continued(prompt, reply) for reply in replies], *ends)
-            self._conversations[key] = _Conversation(ends[:_MOST_ENDS], call.cut)
+        new = [_continued(prompt, reply) for reply in replies]
+        old = [end for end in ends if end != extended]
+        self._conversations[key] = _Conversation((*new, *old)[:_MOST_ENDS], prompt, call.cut)
 
-        if earlier is None or (call.lineage and not call.lineage.reply):
+        holds_no_reply = call.lineage and not call.lineage.reply
+        if earlier is None or holds_no_reply or prompt == earlier.prompt:
             return None
-        if extends:
+        if extended:
             return "kept"
         if call.cut is not None and call.cut != earlier.cut:
             return "cut"
         return "changed"
 
 
-def _read(prompt: memoryview, ends: tuple[_End, ...]) -> tuple[_End, bool]:
-    """The prompt's own end, and whether it passes through one of these on the way."""
+def _read(prompt: memoryview, ends: tuple[_End, ...]) -> tuple[_End, _End | None]:
+    """The prompt's own end, and the longest of these with which it begins."""
     position = checksum = 0
-    extends = False
+    extended = None
     for end in sorted(ends):
         checksum = zlib.crc32(prompt[position : end.length], checksum)
         position = end.length
-        extends = extends or checksum == end.checksum
-    checksum = zlib.crc32(b",", zlib.crc32(prompt[position:], checksum))
-    length = len(prompt) + 1
-    own = _End(length, checksum)
-    return own, extends or own in ends
+        if checksum == end.checksum:
+            extended = end
+    own = _End(len(prompt) + 1, zlib.crc32(b",", zlib.crc32(prompt[position:], checksum)))
+    return own, own if own in ends else extended
 
 
 def _continued(prompt: _End, reply: list[int]) -> _End:
