@@ -3,7 +3,7 @@
     PYTHONPATH=proxy:. $(scripts/env dev)/bin/python -m tests.peers.oracle.capture 0.20
 
 The argument names an environment, requirements/oracle-0.20.txt. Run it again for every release
-after changing the corpus or what `tokenize_body` returns for it.
+after changing the corpus, the tokenizer's markers, or what `tokenize_body` returns for it.
 """
 
 import datetime
@@ -26,7 +26,8 @@ def templates():
 
 def fingerprint(version):
     """Changes whenever the questions do, so that old answers cannot pass for new ones."""
-    questions = [SHAPES, templates(), [tokenize_body(b, "chat", version) for b in SHAPES.values()]]
+    bodies = [tokenize_body(body, "chat", version) for body in SHAPES.values()]
+    questions = [SHAPES, templates(), bodies, marked_tokenizer.MARKER.pattern]
     return hashlib.sha256(json.dumps(questions).encode()).hexdigest()[:16]
 
 
