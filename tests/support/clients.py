@@ -1,6 +1,7 @@
 """What tests use to talk to a gateway and to the fake upstream."""
 
 import json
+import socket
 
 import httpx
 import openai
@@ -21,6 +22,18 @@ def padded(tokens):
 def events(response):
     lines = [line for line in response.content.split(b"\n") if line.startswith(b"data: ")]
     return ["[DONE]" if line == b"data: [DONE]" else json.loads(line[6:]) for line in lines]
+
+
+def unread_request(port, body, *, path=CHAT, withheld=0):
+    """A socket on which this request has been sent, but for its last `withheld` bytes."""
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nhost: rollfit\r\ncontent-length: {len(data)}\r\n\r\n"
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.settimeout(120)
+    client.connect(("127.0.0.1", port))
+    client.sendall(head.encode() + data[: len(data) - withheld])
+    return client
 
 
 class Agent(httpx.Client):

@@ -38,6 +38,11 @@ from rollfit.upstream.client import Upstream
 _REASON_BY_STATUS: dict[int, DropReason] = {429: "gateway_full", 499: "disconnected"}
 
 
+def _stalled() -> Drop:
+    cause = "The client stopped sending its request or reading its reply, and was let go."
+    return failure("disconnected", f"{cause} If it was only busy, raise --stall-timeout.")
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Services:
     """What all calls share."""
@@ -111,6 +116,8 @@ class Flow:
             self._advance(received=received)
             asked = await asking.translate(self._arrival, received, self._services.models.engine)
         except HttpError as error:
+            if self._agent.has_stalled:
+                raise DropError(_stalled()) from None
             reason = _REASON_BY_STATUS.get(error.status, "bad_request")
             raise DropError(own_drop(reason, error)) from None
         asked = await self._services.tasks.with_task(asked)
@@ -257,6 +264,8 @@ class Flow:
 
     def _record_departure(self) -> None:
         drop = failure("disconnected", "The client left before its reply was complete.")
+        if self._agent.has_stalled:
+            drop = _stalled()
         self._commit(drop.error.status, self._fragment, drop).cancel()
 
     async def _fail_at_shutdown(self) -> None:

@@ -18,6 +18,10 @@ class Agent(Protocol):
 
     has_left: bool
 
+    @property
+    def has_stalled(self) -> bool:
+        """It did not leave, but was let go."""
+
     async def read(self) -> bytes:
         """The request's body. Raises HttpError if the request breaks a limit or a rule."""
 

@@ -5,18 +5,26 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Self
 
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from rollfit.core.errors import HttpError
 from rollfit.server.intake import Admission
+
+STALLED = "rollfit.stalled"  # in the scope of a request whose client rollfit has let go
 
 
 class AsgiAgent:
     """Within a `with` block, an agent that leaves cancels the block, and its upstream request."""
 
     def __init__(
-        self, receive: Receive, send: Send, headers: Mapping[str, str], admission: Admission
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        headers: Mapping[str, str],
+        admission: Admission,
     ) -> None:
+        self._scope = scope
         self._receive = receive
         self._send = send
         self._headers = headers
@@ -38,6 +46,10 @@ class AsgiAgent:
             self._watcher.cancel()
         # Only our own cancellation ends here. The server's, at shutdown, goes on.
         return kind is asyncio.CancelledError and self.has_left and not self._task.uncancel()
+
+    @property
+    def has_stalled(self) -> bool:
+        return STALLED in self._scope
 
     async def read(self) -> bytes:
         if self.rejection:

@@ -43,7 +43,7 @@ class InferenceRoutes:
         }
         with (
             Admission(self._intake) as admission,
-            AsgiAgent(receive, send, headers, admission) as agent,
+            AsgiAgent(scope, receive, send, headers, admission) as agent,
         ):
             try:
                 access.check_agent(self._settings, headers)

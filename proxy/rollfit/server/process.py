@@ -1,5 +1,6 @@
 """Run the application as one process: its socket, its limits, and a drain on SIGTERM."""
 
+import asyncio
 import gc
 import resource
 import signal
@@ -11,6 +12,7 @@ import uvicorn
 from rollfit import __version__
 from rollfit.core.errors import ConfigError
 from rollfit.gateway.service import Gateway
+from rollfit.server import stalls
 from rollfit.server.app import create_app
 from rollfit.settings import Settings
 from rollfit.telemetry.log import logger
@@ -24,6 +26,14 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, gateway: Gateway) -> None:
         super().__init__(config)
         self._gateway = gateway
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        timeout = self._gateway.settings.stall_timeout
+        watching = asyncio.create_task(stalls.watch(self.server_state.connections, timeout))
+        try:
+            await super().serve(sockets)
+        finally:
+            watching.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down, once %d calls have ended.", self._gateway.in_flight)
@@ -43,7 +53,7 @@ def serve(settings: Settings) -> None:
         config = uvicorn.Config(
             app,
             loop="asyncio",  # a saturated uvloop is slow to accept connections
-            http="httptools",
+            http=stalls.Connection,
             ws="none",
             lifespan="on",
             backlog=_BACKLOG,

@@ -1,0 +1,71 @@
+"""Let go of clients that have stopped sending their request, or reading their reply.
+
+Such a client would hold its call open for ever, and with it every pause and the drain after
+SIGTERM. Only the connection knows whether bytes still move, so this extends uvicorn's.
+"""
+
+import asyncio
+from collections.abc import Iterable
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from rollfit.server.agent import STALLED
+from rollfit.telemetry.log import logger
+
+# Looks are counted and not seconds, so a time in which rollfit itself stood still counts as one.
+_LOOKS = 8
+
+
+class Connection(HttpToolsProtocol):
+    _is_receiving = False
+    _moves = 0  # how often bytes have come, or the buffer of those that go has emptied
+    _last_seen = (0, 0)
+    _looks_unmoved = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._moves += 1
+        super().data_received(data)
+
+    def resume_writing(self) -> None:
+        self._moves += 1
+        super().resume_writing()
+
+    def on_message_begin(self) -> None:
+        self._is_receiving = True
+        super().on_message_begin()
+
+    def on_message_complete(self) -> None:
+        self._is_receiving = False
+        super().on_message_complete()
+
+    def look(self) -> bool:
+        """Whether it has now waited for its client, with no progress, over enough looks."""
+        unsent = self.transport.get_write_buffer_size()
+        is_waiting = unsent > 0 or (self._is_receiving and self.transport.is_reading())
+        seen = (self._moves, unsent)
+        self._looks_unmoved += 1
+        if not is_waiting or seen != self._last_seen:
+            self._looks_unmoved = 0
+        self._last_seen = seen
+        return self._looks_unmoved >= _LOOKS
+
+    def let_go(self) -> None:
+        if self.scope:
+            self.scope[STALLED] = True  # type: ignore[literal-required]
+        self.transport.abort()  # `close` would wait for the client to read
+
+
+async def watch(connections: Iterable[object], timeout: float) -> None:
+    """Runs until it is cancelled. `connections` is the server's own set."""
+    while True:
+        await asyncio.sleep(timeout / _LOOKS)
+        stalled = [each for each in connections if isinstance(each, Connection) and each.look()]
+        for connection in stalled:
+            connection.let_go()
+        if stalled:
+            logger.warning(
+                "Let go of %d clients that had not sent or read anything for %g s. "
+                "If they were only busy, raise --stall-timeout.",
+                len(stalled),
+                timeout,
+            )
