@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
+from rollfit.core.errors import UncountableError
 from rollfit.prompts import tokenizers as libraries
 from rollfit.prompts.pieces import GENERATION, PieceCounter, choose_boundary
 from rollfit.prompts.tokenizers import choose_library
@@ -143,3 +144,19 @@ def test_the_fast_path_counts_as_transformers_does(counter, reference, text):
     assert (counter.library, counter.boundary) == ("fastokens", "<|im_start|>")
     expected = len(reference.encode(text))
     assert counter.count_prompt(text, {}) == counter.count_text(text) == expected
+
+
+def test_a_lower_bound_is_one_however_the_slices_fall():
+    def dearer_in_slices(texts):
+        return [len(text) + 16 for text in texts]
+
+    count = PieceCounter(dearer_in_slices, None).count("a" * 100_000, window=12_000)
+    assert 8 * 12_000 < count.at_least <= 100_000
+
+
+def test_a_word_too_long_to_tokenise_is_left_to_the_server_if_it_may_fit():
+    pieces = PieceCounter(lambda texts: [len(text) // 64 for text in texts], None)
+    with pytest.raises(UncountableError, match="too long to tokenise"):
+        pieces.count(" " * 2_000_000, window=100_000)
+    assert pieces.count(" " * 2_000_000, window=10_000).at_least > 10_000
+    assert pieces.count("a " * 1_000_000, window=10_000) == 2_000_000 // 64

@@ -128,6 +128,11 @@ class Server:
         self.stop()
 
 
+def peak_megabytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def _own(module, arguments, port, env=None, **options):
     port = port or free_port()
     command = [environment("dev") / "bin/python", "-m", module, *arguments, "--port", port]

@@ -28,6 +28,7 @@ RolloutMode = Literal["train", "val"]
 Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
     "count_mismatch",  # our count differed from the reply's usage
+    "count_is_lower_bound",  # `prompt_tokens_original`, of a prompt far too long to count whole
     "first_turn_too_long",  # the prompt was over the budget before it had any history
     "first_call_dropped",  # refused before its rollout had any real turn
     "refitted",  # upstream reported an overflow, and the call was fitted and sent again

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rollfit.core.record import Task
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_observations
-from rollfit.fitting.counts import Count, exact
+from rollfit.fitting.counts import Count, about, exact
 from rollfit.fitting.estimates import Calibration, measure_by_characters
 from rollfit.fitting.exchanges import Outline, chars_by_source, is_message_list
 from rollfit.fitting.opening import bare_opening
@@ -95,7 +95,7 @@ def _try_cuts(
         return servable
 
     opening, with_first_exchange = yield from _count_start(body, outline, count)
-    calibration = Calibration(exact(opening), exact(with_first_exchange), exact(count))
+    calibration = Calibration(exact(opening), exact(with_first_exchange), about(count))
     trimmer = Trimmer(outline, measure, calibration)
 
     def search(candidates: Iterable[Candidate]) -> Generator[Json, Count | None, bool]:

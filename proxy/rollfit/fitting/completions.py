@@ -5,7 +5,7 @@ from typing import Any
 
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
-from rollfit.fitting.counts import TOO_MANY, Count
+from rollfit.fitting.counts import Count, TooMany
 from rollfit.fitting.estimates import tokens_per_unit
 from rollfit.fitting.plan import low_mark
 from rollfit.fitting.result import Counts, Fitting, Unfit, clamp_reply
@@ -91,7 +91,7 @@ def _shorten(
         tokens = yield from _count(body, version, terms)
         if not isinstance(tokens, int):
             continue
-        if best_count is TOO_MANY or tokens < best_count:
+        if isinstance(best_count, TooMany) or tokens < best_count:
             best, best_count = version, tokens
         if terms.leaves_reply(best_count):
             break

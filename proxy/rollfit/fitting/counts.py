@@ -1,25 +1,49 @@
 """What a counter can say about the length of a prompt."""
 
-from enum import Enum
+from dataclasses import dataclass
 from typing import Final, TypeGuard
 
 
-class TooMany(Enum):
-    """The server would only say that the prompt is huge. It is over every limit."""
+@dataclass(frozen=True, slots=True)
+class TooMany:
+    """The prompt was not counted to its end. It is over every limit."""
 
-    TOO_MANY = "too many"
+    at_least: int | None = None
+    about: int | None = None  # if the rest is like the part that was counted
 
 
-TOO_MANY: Final = TooMany.TOO_MANY
+TOO_MANY: Final = TooMany()  # from a server, which says no more
 
 Count = int | TooMany
 
 
 def exact(count: Count | None) -> int | None:
     """The number of tokens, if the count gives one."""
-    if count is TOO_MANY:
+    if isinstance(count, TooMany):
         return None
     return count
+
+
+def at_least(count: Count) -> int | None:
+    if isinstance(count, TooMany):
+        return count.at_least
+    return count
+
+
+def about(count: Count | None) -> int | None:
+    if isinstance(count, TooMany):
+        return count.about
+    return count
+
+
+def plus(count: Count, other: Count) -> Count:
+    """Of a text that has both of these."""
+    if isinstance(count, int) and isinstance(other, int):
+        return count + other
+    return TooMany(
+        at_least=(at_least(count) or 0) + (at_least(other) or 0),
+        about=(about(count) or 0) + (about(other) or 0),
+    )
 
 
 def is_within(count: Count | None, limit: int | None) -> TypeGuard[int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rollfit.fitting import texts
 from rollfit.fitting.caps import text_sizes
-from rollfit.fitting.counts import TOO_MANY, Count
+from rollfit.fitting.counts import Count, about
 from rollfit.fitting.exchanges import RESULT_ROLES, Outline
 from rollfit.fitting.plan import ExchangeSize
 from rollfit.fitting.texts import FLOOR, OMITTED, Measure
@@ -46,9 +46,10 @@ def steady_ratio(ratio: float) -> float:
 
 def tokens_per_unit(count: Count, length: int) -> float:
     """The density of a prompt of `length` characters or ids."""
-    if count is TOO_MANY:
+    tokens = about(count)
+    if tokens is None:
         return _ASSUMED_DENSITY
-    return steady_ratio(count / max(length, 1))
+    return steady_ratio(tokens / max(length, 1))
 
 
 def measure_by_characters(count: Count, characters: int) -> Measure:
@@ -58,9 +59,9 @@ def measure_by_characters(count: Count, characters: int) -> Measure:
 
 
 class Calibration(NamedTuple):
-    """Exact counts of three prompts, where they could be had.
+    """The counts of three prompts, where they could be had.
 
-    The first two are the same on every turn, and so is whatever is learnt from them.
+    The first two are exact, and the same on every turn. So is whatever is learnt from them.
     """
 
     opening: int | None

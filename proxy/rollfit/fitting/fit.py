@@ -1,7 +1,7 @@
 """Fit a request to its budget: lower the reply's limit first, cut the prompt second, drop last.
 
 Fitting needs exact counts but does no I/O. It yields each request that it wants counted, and is
-sent the count, or TOO_MANY if it is only known to be huge, or None if there is none to be had.
+sent the count, or TooMany if it is only known to be huge, or None if there is none to be had.
 """
 
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, TypeGuard
 
 from rollfit.fitting.budget import Budget, ReplyLimit
-from rollfit.fitting.counts import TOO_MANY, Count, is_within
+from rollfit.fitting.counts import Count, TooMany, is_within
 
 Truncate = Literal["all", "history", "off"]
 
@@ -18,7 +18,7 @@ class Terms(NamedTuple):
         """The length of the prompt that the model would see."""
         if count is None or not self.server_keeps:
             return count
-        if count is TOO_MANY:
+        if isinstance(count, TooMany):
             return self.server_keeps
         return min(count, self.server_keeps)
 

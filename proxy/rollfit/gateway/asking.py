@@ -5,8 +5,10 @@ import zlib
 from msgspec.structs import replace
 
 from rollfit.core import request, sampling
+from rollfit.core.lineage import lineage_of
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
+from rollfit.fitting.exchanges import chars_by_source
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.models import Models
 from rollfit.gateway.stages import Arrival, Asked, Received
@@ -14,21 +16,37 @@ from rollfit.gateway.stages import Arrival, Asked, Received
 
 async def receive(data: bytes) -> Received:
     """Raises HttpError."""
-    document, is_strict = await in_thread_if_heavy(len(data), request.read, data)
+    return await in_thread_if_heavy(len(data), _receive, data)
+
+
+def _receive(data: bytes) -> Received:
+    document, is_strict = request.read(data)
     return Received(document, is_strict, len(data), digest_of_size(len(data)) | zlib.crc32(data))
 
 
 async def translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     """Raises HttpError."""
+    return await in_thread_if_heavy(received.size, _translate, arrival, received, engine)
+
+
+def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     api = arrival.api
     document = received.document
-    body, notes = await in_thread_if_heavy(received.size, api.read, document, engine.own_fields)
+    body, notes = api.read(document, engine.own_fields)
     if body is not document:
         body = engine.in_own_words(body)
     if arrival.pin is not None:
         body = sampling.pinned(body, arrival.pin, engine.sampling_fields)
     model_request = ModelRequest(api.form, body, received.is_strict_json)
-    return Asked(arrival, received, model_request, received.model_name, notes)
+    return Asked(
+        arrival,
+        received,
+        model_request,
+        received.model_name,
+        notes,
+        lineage=lineage_of(body),
+        prompt_chars=chars_by_source(body),
+    )
 
 
 def for_its_model(asked: Asked, models: Models) -> Asked:

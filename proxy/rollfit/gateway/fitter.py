@@ -10,11 +10,13 @@ from rollfit.core.drop import DropError, failure
 from rollfit.core.record import CountedBy
 from rollfit.fitting import fit as rules
 from rollfit.fitting.budget import Budget
+from rollfit.fitting.counts import Count, about
 from rollfit.fitting.extension import costs_only_old_history, roomy_cap
 from rollfit.fitting.fit import Fit, Fitted, Fitting, Truncate
 from rollfit.gateway import adapting
-from rollfit.gateway.counting import count_locally, count_on_server
+from rollfit.gateway.counting import count_on_server
 from rollfit.gateway.heavy import in_thread_if_heavy
+from rollfit.gateway.local_counts import count_locally, measure_of
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked, Prepared
 from rollfit.telemetry.log import Warnings
@@ -73,30 +75,30 @@ class Fitter:
     async def with_room(self, asked: Asked, usual: Prepared, new_messages: int) -> Prepared:
         """The usual fit of a chat, or a deeper cut that more turns can extend."""
         cap = roomy_cap(usual.budget, usual.fit)
-        counter = usual.model.counter
-        if cap is None or counter is None or self._truncate == "off":
+        measure = measure_of(usual.model)
+        if cap is None or measure is None or self._truncate == "off":
             return usual
         assert isinstance(usual.fit, Fitted)
         budget = replace(usual.budget, prompt_cap=cap)
         body = asked.request.body
-        fitting = rules.fit(body, "chat", budget, "history", counter.count_text, task=asked.task)
-        count = partial(count_locally, counter, "chat")
+        fitting = rules.fit(body, "chat", budget, "history", measure, task=asked.task)
+        count = partial(count_locally, usual.model, "chat")
         fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
         if not costs_only_old_history(fit, usual.fit, new_messages):
             return usual
         return structs.replace(usual, fit=fit)
 
     async def count(self, asked: Asked, model: Model) -> int | None:
-        """The prompt as it would be served, uncut."""
+        """The prompt as it would be served, uncut. One far over the window gets an estimate."""
         for version in adapting.versions(asked):
-            if count := await self._count(version, model):
+            if count := about(await self._count(version, model)):
                 return count
         return None
 
-    async def _count(self, asked: Asked, model: Model) -> int | None:
+    async def _count(self, asked: Asked, model: Model) -> Count | None:
         form, body = asked.request.form, asked.request.body
         size = asked.received.size
-        local = await in_thread_if_heavy(size, count_locally, model.counter, form, body)
+        local = await in_thread_if_heavy(size, count_locally, model, form, body)
         if local is None or model.prefer_server:
             with suppress(UpstreamError):
                 count = await count_on_server(self._upstream, asked, model, body)
@@ -105,7 +107,7 @@ class Fitter:
         return local
 
     async def _fit_locally(self, asked: Asked, model: Model) -> Prepared | None:
-        count = partial(count_locally, model.counter, asked.request.form)
+        count = partial(count_locally, model, asked.request.form)
         fitting = self._fitting(asked, model)
         fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
         return _if_counted(_prepared(asked, model, fit, "local"))
@@ -131,10 +133,8 @@ class Fitter:
         truncate = self._truncate
         if asked.arrival.identity.mode == "judge":
             truncate = "off"  # its verdict on half a transcript would pass for a whole one
-        measure = None
-        if model.counter:
-            measure = model.counter.count_text
-        elif budget.observation_cap:
+        measure = measure_of(model)
+        if measure is None and budget.observation_cap:
             message = "With no tokenizer, --max-observation-tokens is estimated from characters."
             self._warnings.once("observations", f"{message} Give --tokenizer to make it exact.")
         body, form = asked.request.body, asked.request.form

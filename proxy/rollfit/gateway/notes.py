@@ -35,6 +35,8 @@ def _of_fit(prepared: Prepared) -> Iterator[Note]:
         yield "first_turn_too_long"
     if prepared.counted_by is None:
         yield "uncounted"
+    if prepared.asked_tokens is None and prepared.least_asked_tokens:
+        yield "count_is_lower_bound"
 
 
 def _of_sample(send: Send) -> Iterator[Note]:

@@ -4,16 +4,23 @@ from rollfit.core.drop import Drop, own_drop
 from rollfit.core.errors import HttpError
 from rollfit.core.record import Mode
 from rollfit.fitting.budget import Budget
-from rollfit.fitting.counts import TOO_MANY
+from rollfit.fitting.counts import TooMany, at_least
 from rollfit.fitting.fit import Unfit
 
 
 def no_cut_fits(unfit: Unfit, budget: Budget, mode: Mode) -> Drop:
-    size = "too many"
-    if TOO_MANY not in unfit.asked:
-        size = str(max(count for count in unfit.asked if isinstance(count, int)))
-    message = f"The prompt has {size} tokens{_why_not_served(budget, mode)}"
+    message = f"The prompt has {_size(unfit)} tokens{_why_not_served(budget, mode)}"
     return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
+
+
+def _size(unfit: Unfit) -> str:
+    sizes = [at_least(count) for count in unfit.asked]
+    if None in sizes:
+        return "too many"
+    longest = max(filter(None, sizes), default=0)
+    if any(isinstance(count, TooMany) for count in unfit.asked):
+        return f"at least {longest}"
+    return str(longest)
 
 
 def _why_not_served(budget: Budget, mode: Mode) -> str:

@@ -4,12 +4,10 @@ import time
 
 import msgspec
 
-from rollfit.core.lineage import lineage_of
 from rollfit.core.record import Call, Choice, Outcome, Timing
 from rollfit.core.reply import Generation, ToolCall
 from rollfit.core.sampling import as_recorded
 from rollfit.core.wire import Json
-from rollfit.fitting.exchanges import chars_by_source
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import endings
 from rollfit.gateway.notes import notes_of
@@ -57,8 +55,8 @@ def _as_asked(progress: Progress) -> Json:
         fields["model"] = progress.asked.model_name
         fields["task"] = progress.asked.task
         fields["stream"] = progress.asked.request.stream
-        fields["lineage"] = lineage_of(progress.asked.request.body)
-        fields["prompt_chars"] = chars_by_source(progress.asked.request.body)
+        fields["lineage"] = progress.asked.lineage
+        fields["prompt_chars"] = progress.asked.prompt_chars
     return fields
 
 
@@ -73,7 +71,7 @@ def _as_fitted(progress: Progress) -> Json:
         fields["response_cap"] = budget.response_cap
     if progress.prepared:
         fields["counted_by"] = progress.prepared.counted_by
-        fields["prompt_tokens_original"] = progress.prepared.asked_tokens
+        fields["prompt_tokens_original"] = progress.prepared.least_asked_tokens
         fields["max_tokens_requested"] = progress.prepared.fit.limit.requested
     return fields
 

@@ -71,7 +71,7 @@ class Refusals:
         return []
 
     def decide(self, arrival: Arrival, prepared: Prepared, budget: Budget, drop: Drop) -> Decision:
-        tokens = prepared.asked_tokens
+        tokens = prepared.least_asked_tokens
         if arrival.identity.mode == "judge":  # it would take a placeholder's text for a verdict
             return Decision(_real_error(drop, tokens, budget, ""), [])
         memory = self._attempts.memory(arrival)
@@ -132,7 +132,7 @@ class Refusals:
     def _lose(self, arrival: Arrival, loss: Loss, prepared: Prepared) -> None:
         if arrival.identity.mode == "train":
             self._attempts.memory(arrival).loss = loss
-            self.breaker.lose(arrival.attempt, loss, prepared.asked_tokens)
+            self.breaker.lose(arrival.attempt, loss, prepared.least_asked_tokens)
             self._announce()
 
     def _announce(self) -> None:

@@ -14,12 +14,14 @@ from msgspec import Struct
 from rollfit.apis.base import Api
 from rollfit.core import sampling
 from rollfit.core.drop import Drop
+from rollfit.core.lineage import Lineage
 from rollfit.core.profiles import Profile
 from rollfit.core.record import CountedBy, Mode, Note, RenderReason, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
 from rollfit.fitting.budget import Budget
+from rollfit.fitting.counts import Count, at_least
 from rollfit.fitting.fit import Fit, Fitted
 from rollfit.gateway.models import Model
 from rollfit.gateway.token_in.memory import Prompt
@@ -102,6 +104,8 @@ class Asked(Struct, frozen=True):
     notes: tuple[Note, ...] = ()  # how the request differs from what the agent wrote
     adaptations: tuple[Note, ...] = ()  # and how it was then changed for the chat template
     task: Task | None = None
+    lineage: Lineage | None = None
+    prompt_chars: dict[str, int] = {}
 
     @property
     def document(self) -> Json:
@@ -141,14 +145,23 @@ class Prepared(Struct, frozen=True):
     @property
     def asked_tokens(self) -> int | None:
         """Of all prompts together, if each was counted to its end."""
-        if isinstance(self.fit, Fitted):
-            counts = self.fit.counts.asked if self.fit.counts else ()
-        else:
-            counts = self.fit.asked
-        exact = [count for count in counts if isinstance(count, int)]
-        if len(exact) < len(counts):
+        if all(isinstance(count, int) for count in self._asked):
+            return self.least_asked_tokens
+        return None
+
+    @property
+    def least_asked_tokens(self) -> int | None:
+        """The same, or else a lower bound."""
+        bounds = [at_least(count) for count in self._asked]
+        if None in bounds:
             return None
-        return sum(exact) or None
+        return sum(filter(None, bounds)) or None
+
+    @property
+    def _asked(self) -> tuple[Count, ...]:
+        if not isinstance(self.fit, Fitted):
+            return self.fit.asked
+        return self.fit.counts.asked if self.fit.counts else ()
 
     @property
     def forwarded_tokens(self) -> tuple[int, ...]:

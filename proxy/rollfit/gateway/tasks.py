@@ -4,9 +4,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rollfit.core.lineage import Lineage, lineage_of, reply_marks
+from rollfit.core.lineage import Lineage, reply_marks
 from rollfit.core.record import Task
-from rollfit.core.wire import Json
 from rollfit.fitting.tasks import continued_task, find_task
 from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.heavy import in_thread_if_heavy
@@ -42,15 +41,14 @@ class Tasks:
         known = list(memory.tasks)
         task = await in_thread_if_heavy(size, continued_task, messages, known)
         if task is None:
-            parent = await self._task_of_parent(episode, body) if known else None
+            parent = await self._task_of_parent(episode, asked.lineage) if known else None
             task = await in_thread_if_heavy(size, find_task, messages, known, parent)
         if task is not None:
             _remember(memory.tasks, task)
         return replace(asked, task=task)
 
-    async def _task_of_parent(self, episode: EpisodeKey, body: Json) -> Task | None:
+    async def _task_of_parent(self, episode: EpisodeKey, lineage: Lineage | None) -> Task | None:
         """A request whose last reply was sampled here is no first call, however it begins."""
-        lineage = lineage_of(body)
         if lineage is None or not lineage.reply:
             return None
         return await self._recorder.write(partial(_task_of_reply, episode=episode, lineage=lineage))

@@ -8,6 +8,8 @@ from jinja2 import TemplateError
 from rollfit.core.errors import UncountableError
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, valid_text
+from rollfit.fitting.counts import Count, plus
+from rollfit.prompts.long_texts import ANY_WINDOW
 from rollfit.prompts.pieces import PieceCounter, choose_boundary
 from rollfit.prompts.suffix import Suffixes
 from rollfit.prompts.tokenizers import choose_library
@@ -34,7 +36,10 @@ class Renderer(Protocol):
 
 
 class LocalCounter:
-    """One model's tokenizer and chat template, used as its engine uses them. Thread-safe."""
+    """One model's tokenizer and chat template, used as its engine uses them. Thread-safe.
+
+    Counts are exact, except of a text that alone is far too long for the `window`.
+    """
 
     def __init__(self, tokenizer: Any, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -64,35 +69,35 @@ class LocalCounter:
         except Exception as error:
             raise _uncountable(error) from None
 
-    def count_chat(self, body: Json) -> int:
+    def count_chat(self, body: Json, window: int = ANY_WINDOW) -> Count:
         """The prompt tokens of a chat completion. Raises only UncountableError."""
-        return self.count_rendered(self.render_chat(body), body)
+        return self.count_rendered(self.render_chat(body), body, window)
 
-    def count_rendered(self, text: str, body: Json) -> int:
+    def count_rendered(self, text: str, body: Json, window: int) -> Count:
         """The same, of a chat that has been rendered."""
         try:
-            return self._count(text, body, "chat")
+            return self._count(text, body, "chat", window)
         except Exception as error:
             raise _uncountable(error) from None
 
-    def count_prompt(self, prompt: str, body: Json) -> int:
+    def count_prompt(self, prompt: str, body: Json, window: int = ANY_WINDOW) -> Count:
         """The tokens of one text prompt of a completion. Raises only UncountableError."""
         try:
-            return self._count(prompt, body, "completions")
+            return self._count(prompt, body, "completions", window)
         except Exception as error:
             raise _uncountable(error) from None
 
-    def count_text(self, text: str) -> int:
+    def count_text(self, text: str, window: int = ANY_WINDOW) -> int:
         """The tokens of a bare text. A lone surrogate counts as a question mark."""
         try:
-            return self._pieces.count_whole(text)
+            return self._pieces.measure(text, window)
         except (TypeError, ValueError):
-            return self._pieces.count_whole(valid_text(text))
+            return self._pieces.measure(valid_text(text), window)
 
-    def _count(self, text: str, body: Json, form: Form) -> int:
-        count = self._pieces.count(text)
+    def _count(self, text: str, body: Json, form: Form, window: int) -> Count:
+        count = self._pieces.count(text, window)
         if self._renderer.adds_special_tokens(body, form):
-            count += self._special_tokens_added
+            return plus(count, self._special_tokens_added)
         return count
 
     def _sample_prompts(self) -> list[str]:

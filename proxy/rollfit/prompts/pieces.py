@@ -5,12 +5,18 @@ just before one of them and its pieces counted apart. An agent's next turn repea
 the last few.
 """
 
+from functools import reduce
 from typing import Any
 
+from rollfit.core import abandoning
+from rollfit.core.errors import UncountableError
+from rollfit.fitting.counts import Count, TooMany, plus
+from rollfit.prompts.long_texts import ANY_WINDOW, longest_unsurveyed, survey
 from rollfit.prompts.tokenizers import PROBES, CountEach
 
 # Just under a size at which CPython doubles a dict. A full generation takes about 35 MB.
 GENERATION = 349_000
+_BATCH = 16  # pieces in one call to the tokenizer, which cannot be interrupted
 
 
 class PieceCounter:
@@ -35,13 +41,42 @@ class PieceCounter:
         count = self._young.get(key)
         return self._recall([key], [text], "") if count is None else count
 
-    def count(self, text: str) -> int:
+    def measure(self, text: str, window: int) -> int:
+        """Of a bare text: exact, unless it is far too long for the window."""
+        if len(text) > longest_unsurveyed(window):
+            found = survey(text, window, self.count_whole)
+            if not found.may_count:
+                return found.about
+        return self.count_whole(text)
+
+    def count(self, text: str, window: int = ANY_WINDOW) -> Count:
+        """Raises UncountableError."""
         if self._boundary is None:
-            return self._count_each([text])[0]
+            return self._count_alone(text, window)
         head, *pieces = text.split(self._boundary)
+        longest = longest_unsurveyed(window)
+        if len(text) <= longest:
+            return self.count_whole(head) + self._count_after_boundary(pieces)
+        short = [piece for piece in pieces if len(piece) <= longest]
+        long = [self._boundary + piece for piece in pieces if len(piece) > longest]
+        counts = (self._count_alone(each, window) for each in [head, *long])
+        return reduce(plus, [*counts, self._count_after_boundary(short)])
+
+    def _count_after_boundary(self, pieces: list[str]) -> int:
+        assert self._boundary
         # Inverted, because these pieces are counted with the boundary in front.
         keys = [~(hash(piece) + len(piece)) for piece in pieces]
-        return self.count_whole(head) + self._recall(keys, pieces, self._boundary)
+        return self._recall(keys, pieces, self._boundary)
+
+    def _count_alone(self, text: str, window: int) -> Count:
+        if len(text) <= longest_unsurveyed(window):
+            return self.count_whole(text)
+        found = survey(text, window, self.count_whole)
+        if found.may_count:
+            return self.count_whole(text)
+        if found.at_least <= window:
+            raise UncountableError("it has a word that is too long to tokenise here")
+        return TooMany(found.at_least, found.about)
 
     def _recall(self, keys: list[int], pieces: list[str], prefix: str) -> int:
         total = 0
@@ -55,8 +90,9 @@ class PieceCounter:
             else:
                 new_keys.append(key)
                 new_texts.append(prefix + piece)
-        if new_keys:
-            total += sum(map(self._remember, new_keys, self._count_each(new_texts)))
+        for start in abandoning.checked(range(0, len(new_keys), _BATCH)):
+            batch = slice(start, start + _BATCH)
+            total += sum(map(self._remember, new_keys[batch], self._count_each(new_texts[batch])))
         return total
 
     def _remember(self, key: int, count: int) -> int:

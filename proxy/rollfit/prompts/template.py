@@ -2,6 +2,7 @@
 
 from jinja2 import TemplateSyntaxError
 
+from rollfit.core import abandoning
 from rollfit.core.errors import UncountableError
 from rollfit.core.wire import Json
 from rollfit.prompts.sandbox import Sandbox
@@ -26,7 +27,7 @@ class ChatTemplate:
         """`messages` are an engine's own copies: an open final one is changed."""
         variables = {**variables, "messages": messages}
         if not variables.pop("continue_final_message"):
-            return self._compiled.render(variables)
+            return self._render(variables)
         if variables["add_generation_prompt"]:
             raise UncountableError("continue_final_message needs add_generation_prompt: false")
         final = messages[-1]
@@ -34,8 +35,11 @@ class ChatTemplate:
             final["content"] += _OPEN_END
         else:
             final["content"][-1]["text"] += _OPEN_END
-        text = self._compiled.render(variables)
+        text = self._render(variables)
         end = text.rindex(_OPEN_END.strip())
         if text.startswith(_OPEN_END, end):
             return text[:end]
         return text[:end].rstrip()  # the template trims its messages
+
+    def _render(self, variables: Json) -> str:
+        return "".join(abandoning.checked(self._compiled.generate(variables)))

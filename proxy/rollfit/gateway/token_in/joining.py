@@ -1,19 +1,24 @@
 """Find the call that a request goes on from, and join the new messages to its ids."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rollfit.core.errors import UncountableError
 from rollfit.core.record import RenderReason
-from rollfit.core.wire import dumps
+from rollfit.core.wire import Json, dumps
+from rollfit.fitting import texts
+from rollfit.fitting.counts import Count, is_within
 from rollfit.fitting.extension import fit_extension
 from rollfit.fitting.result import Counts, Fitted
 from rollfit.gateway import adapting
+from rollfit.gateway.local_counts import window_of
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
 from rollfit.gateway.token_in.memory import Memory, Prompt, Sampled, Served
 from rollfit.gateway.token_in.sampled import as_piece
 from rollfit.prompts.history import History, history_of
+from rollfit.prompts.long_texts import longest_unsurveyed
 from rollfit.prompts.suffix import Joint
 
 
@@ -78,8 +83,9 @@ def join(
     budget = model.budget_for(asked.arrival.identity.mode)
     body = asked.request.body
     messages = body["messages"]
+    measure = partial(counter.count_text, window=window_of(model))
     losses = parent.prompt.losses.with_observations_capped(
-        messages, history.reply_at + 1, budget, counter.count_text, asked.task
+        messages, history.reply_at + 1, budget, measure, asked.task
     )
     rendered = chat.rendered
     if losses.cut:
@@ -91,15 +97,19 @@ def join(
             return "template_differs"
 
     reply_at = history.reply_at - len(messages) + len(body["messages"])
+    if _is_far_too_long(body["messages"][reply_at + 1 :], rendered, body, model):
+        return "too_long"
     joint = _joint(parent, reply_at, history.setup, keep_reasoning=keep_reasoning)
     suffix = counter.suffixes.find(body, rendered, joint)
     if isinstance(suffix, str):
         return suffix
 
     tokens = parent.prompt.tokens + parent.reply.tokens + len(suffix)
-    asked_tokens = tokens
+    asked_tokens: Count | None = tokens
     if losses.cut:
-        asked_tokens = counter.count_rendered(chat.rendered, body)
+        asked_tokens = _count(chat.rendered, body, model)
+    if asked_tokens is None:
+        return "unsupported_request"
     fit = fit_extension(body, budget, Counts((asked_tokens,), (tokens,)), losses)
     if fit is None:
         return "too_long"
@@ -111,6 +121,22 @@ def join(
         reasonings=_reasonings(parent),
     )
     return Joined(prompt, fit)
+
+
+def _is_far_too_long(new: list[Json], rendered: str, body: Json, model: Model) -> bool:
+    """The new messages are about to be tokenised in one piece, which cannot be interrupted."""
+    characters = sum(texts.size(message, len) for message in new)
+    if characters <= longest_unsurveyed(window_of(model)):
+        return False
+    return not is_within(_count(rendered, body, model), window_of(model))
+
+
+def _count(rendered: str, body: Json, model: Model) -> Count | None:
+    assert model.counter
+    try:
+        return model.counter.count_rendered(rendered, body, window_of(model))
+    except UncountableError:
+        return None
 
 
 def _parent(calls: Sequence[Served], history: History) -> _Parent | None:
