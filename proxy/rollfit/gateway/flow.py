@@ -130,7 +130,7 @@ class Flow:
         while True:
             await self._wait_out_pause()
             self._services.recorder.refuse_if_unwritable()
-            with gate.passage():
+            with gate.passage(self._arrival):
                 pauses = gate.pauses
                 await self._prepare(asked)
                 if gate.pauses != pauses:

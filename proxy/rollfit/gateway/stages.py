@@ -171,7 +171,7 @@ class Prepared(Struct, frozen=True):
         return ()
 
 
-Setback = Literal["unreachable", "connection_lost", "empty_reply"]
+Setback = Literal["unreachable", "connection_lost", "sent_late", "model_missing", "empty_reply"]
 
 
 class Send(Struct, frozen=True, kw_only=True):
