@@ -8,6 +8,7 @@ are checked against.
 """
 
 import argparse
+import asyncio
 import functools
 import json
 
@@ -25,6 +26,7 @@ load = functools.cache(AutoTokenizer.from_pretrained)
 class Qwen(Fake):
     def __init__(self):
         self.defaults = {"version": "0.35.0", "api_key": None, "tokenize": True, "models": []}
+        self.changed = asyncio.Event()
         self.reset()
         self.running, self.connections = 0, set()
 
