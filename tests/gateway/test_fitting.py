@@ -196,7 +196,7 @@ def test_a_lora_has_its_parents_window_and_tokenizer(serve, fake, monkeypatch):
     fake.configure(models=[base, {"id": "lora-7", "root": "/adapter", "parent": MODEL}])
     agent.chat(tool_loop(20), model="lora-7")
     assert (agent.call()["outcome"], agent.call()["counted_by"]) == ("truncated", "local")
-    assert agent.metric("rollfit_requests_total", model_name="lora-7") == 1
+    assert agent.metric("rollfit_requests_total", model_name=MODEL) == 1
 
 
 def test_a_mismatch_is_counted_said_once_and_moves_counting_to_the_server(serve, fake, caplog):

@@ -64,7 +64,7 @@ def test_replicas_that_cannot_be_reached_are_passed_over_with_no_note(serve, fak
     monkeypatch.setattr("rollfit.gateway.service._UPKEEP_SECONDS", 600)
     agent = serve([*(f"http://127.0.0.1:{free_port()}" for _ in range(3)), fake.url])
     for replica in agent.gateway.upstream.replicas.all:
-        replica.up = True  # as if they had died since the last probe
+        replica.up, replica.models = True, [MODEL]  # as if they had died since the last probe
     assert (agent.chat().status_code, fake.state["calls"]) == (200, 1)
     assert (agent.call()["notes"], agent.metric("rollfit_upstreams", state="down")) == ([], 3)
 

@@ -622,6 +622,62 @@ def test_a_probe_that_fails_for_another_cause_than_its_ids_holds_no_call_up(agen
     assert reasons(agent) == ["first_turn", None, None]
 
 
+@pytest.mark.parametrize("fault", ["ignores_ids", "refuses_ids"])
+def test_a_server_that_is_mended_gets_ids_again(agent, fake, monkeypatch, caplog, fault):
+    monkeypatch.setattr("rollfit.gateway.token_in.probes._RETRY_SECONDS", (0, 0))
+    caplog.set_level(logging.INFO, "rollfit")
+    fake.configure(**{fault: True})
+    Talk(agent).ask().answer().ask().answer().ask()
+    fake.configure(**{fault: False})
+    Talk(agent, rollout="later").ask().answer().ask().answer().ask()
+    assert reasons(agent, rollout_id="r")[1:] == ["unsupported_server"] * 2
+    assert reasons(agent, rollout_id="later") == ["first_turn", None, None]
+    assert caplog.text.count("--token-in does not apply") == 1
+    assert caplog.text.count("now runs prompt ids") == 1
+
+
+def test_a_probe_with_no_verdict_is_repeated_until_there_is_one(agent, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.token_in.probes._RETRY_SECONDS", (0, 0))
+    fake.configure(probe={"status": 503})
+    talk = Talk(agent).ask().answer().ask().answer()
+    fake.configure(probe={})
+    talk.ask().answer().ask()
+    assert fake.state["probes"] == 2
+
+
+def test_a_server_that_is_upgraded_unseen_gets_ids(start, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.discovery._RETRY_SECONDS", (0.1, 0.1))
+    agent = start()
+    for version, has_obstacle in (("0.26.1", True), ("0.32.0", False)):
+        fake.configure(version=version)
+        status = functools.partial(agent.get, "/rollfit/status")
+        wait_for(lambda: status().json()["models"][0]["server_version"] == version)  # noqa: B023
+        Talk(agent, rollout=version).ask().answer().ask()
+        assert bool(reasons(agent, rollout_id=version)[1]) == has_obstacle
+
+
+def test_token_in_returns_once_the_counts_agree_again(agent):
+    talk = Talk(agent).ask(says("Done.", prompt_tokens=500))
+    talk.answer().ask()
+    assert reasons(agent) == ["first_turn", "no_template"]
+
+    def extends_again():
+        Talk(agent).ask().answer().ask()
+        return reasons(agent)[-1] is None
+
+    wait_for(extends_again)
+
+
+def test_the_probe_goes_to_the_replica_that_lists_the_model(start, fake, other_fake):
+    base = {"id": MODEL, "root": MODEL, "max_model_len": 1024}
+    other_fake.configure(models=[base, {"id": "lora", "root": "/lora", "parent": MODEL}])
+    agent = start(fakes=[fake, other_fake])
+    for number in range(8):
+        Talk(agent, rollout=f"r{number}", model="lora").ask().answer().ask()
+    assert reasons(agent) == ["first_turn", None] * 8
+    assert (fake.state["probes"], other_fake.state["probes"]) == (0, 1)
+
+
 def test_ids_that_are_refused_are_followed_by_messages(agent, fake):
     talk = Talk(agent).ask().answer()
     fake.script({"status": 400, "body": "Token id 7 is out of vocabulary"}, says("Done."))

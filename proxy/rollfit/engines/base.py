@@ -95,10 +95,9 @@ class Engine(ABC):
     async def discover(cls, cards: Mapping[str, Card], get: Get) -> Self:
         """Ask the server whatever else decides how it behaves."""
 
-    @property
-    def is_discovered(self) -> bool:
-        """False if the server has yet to answer something, and should be asked again."""
-        return True
+    def improves_on(self, known: Self) -> bool:
+        """Whether this later answer of a server that seemed to keep running should replace that."""
+        return self != known
 
     def completed(self, card: Card) -> Card:
         """The card, with what only `discover` could find out."""
@@ -194,6 +193,10 @@ class Engine(ABC):
         self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
     ) -> Drop:
         """Why the server refused or failed a call. For an error inside a stream, status is 200."""
+
+    def may_lack_model(self, drop: Drop) -> bool:
+        """Whether this may be the refusal of a model that the server does not have."""
+        return drop.error.status == 404
 
     @abstractmethod
     def without_limit(self, request: ModelRequest) -> Json | None:

@@ -1,6 +1,7 @@
 """Load tokenizers in the background, each once for all the models that share it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from threading import Thread
@@ -11,47 +12,85 @@ from rollfit.prompts.local import LocalCounter
 from rollfit.prompts.options import PromptOptions
 from rollfit.settings import Settings
 from rollfit.telemetry.log import logger, printable
+from rollfit.upstream.backoff import Backoff
 
-Loading = asyncio.Future[LocalCounter | None]  # None if it cannot be loaded
+_RETRY_SECONDS = (2, 300)
+
+
+class Loading:
+    """One tokenizer, which is tried until it loads."""
+
+    def __init__(self, source: str, load: Callable[[], LocalCounter]) -> None:
+        self.counter: LocalCounter | None = None
+        self.began = time.monotonic()
+        # Calls wait for no later try.
+        self.first_try: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._source = source
+        self._load = load
+        self._retries = Backoff(*_RETRY_SECONDS)
+        self._start()
+
+    def retry_if_due(self) -> None:
+        if self.counter is None and not self._is_running and self._retries.is_due:
+            self._start()
+
+    def _start(self) -> None:
+        self._is_running = True
+        # A daemon thread, so that a download that hangs cannot hold up shutdown.
+        Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        counter = None
+        try:
+            counter = self._load()
+            source = printable(self._source)
+            logger.info("Counting with the tokenizer %s (%s).", source, counter.library)
+        except UncountableError as error:
+            if not self.first_try.done():
+                logger.warning(
+                    "Cannot count locally: %s. Until it loads, the server's /tokenize counts "
+                    "instead, which is slower. Give --tokenizer a hub id or a folder.",
+                    printable(str(error)),
+                )
+        finally:
+            loop = self.first_try.get_loop()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._end, counter)
+
+    def _end(self, counter: LocalCounter | None) -> None:
+        self.counter = counter
+        self._is_running = False
+        self._retries.put_off()
+        if not self.first_try.done():
+            self.first_try.set_result(None)
 
 
 class Tokenizers:
     def __init__(self, settings: Settings) -> None:
         """Raises ConfigError."""
-        self._options = PromptOptions(
+        self._flagged = PromptOptions(
             _read_template(settings),
             settings.chat_template_kwargs,
             settings.chat_template_content_format,
             settings.trust_remote_code,
         )
-        self._loadings: dict[tuple[str, Engine], Loading] = {}
+        self._plain = PromptOptions(trust_remote_code=settings.trust_remote_code)
+        self._loadings: dict[tuple[str, Engine, bool], Loading] = {}
 
-    def load(self, source: str, engine: Engine) -> Loading:
-        if (source, engine) not in self._loadings:
-            loading = self._loadings[source, engine] = asyncio.get_running_loop().create_future()
-            load = partial(engine.load_counter, source, self._options)
-            # A daemon thread, so that a download that hangs cannot hold up shutdown.
-            Thread(target=_load_into, args=(loading, source, load), daemon=True).start()
-        return self._loadings[source, engine]
+    def load(self, source: str, engine: Engine, *, with_flags: bool) -> Loading:
+        """`with_flags` applies --chat-template and the other flags that repeat the server's."""
+        options = self._flagged if with_flags else self._plain
+        key = (source, engine, options == self._plain)
+        if key not in self._loadings:
+            self._loadings[key] = Loading(source, partial(engine.load_counter, source, options))
+        return self._loadings[key]
+
+    def retry_failed(self) -> None:
+        for loading in self._loadings.values():
+            loading.retry_if_due()
 
     def keep_only(self, in_use: Collection[Loading | None]) -> None:
         self._loadings = {key: each for key, each in self._loadings.items() if each in in_use}
-
-
-def _load_into(loading: Loading, source: str, load: Callable[[], LocalCounter]) -> None:
-    counter = None
-    try:
-        counter = load()
-        logger.info("Counting with the tokenizer %s (%s).", printable(source), counter.library)
-    except UncountableError as error:
-        logger.warning(
-            "Cannot count locally: %s. The server's /tokenize will count instead, which is slower. "
-            "Give --tokenizer a hub id or a folder.",
-            printable(str(error)),
-        )
-    finally:
-        if not loading.get_loop().is_closed():
-            loading.get_loop().call_soon_threadsafe(loading.set_result, counter)
 
 
 def _read_template(settings: Settings) -> str | None:

@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+
+from cachetools import LRUCache
 
 from rollfit import engines
 from rollfit.core.drop import Drop
@@ -12,30 +15,48 @@ from rollfit.core.errors import HttpError
 from rollfit.core.record import CountedBy, Mode
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
-from rollfit.gateway import discovery
+from rollfit.gateway import catalogue
+from rollfit.gateway.catalogue import Entry
+from rollfit.gateway.discovery import Discovery
 from rollfit.gateway.loading import Loading, Tokenizers
+from rollfit.gateway.trust import Trust
 from rollfit.prompts.local import LocalCounter
 from rollfit.settings import Settings
 from rollfit.telemetry.log import Warnings, logger, printable
 from rollfit.upstream.client import Upstream
 from rollfit.upstream.keys import key_headers
+from rollfit.upstream.replicas import Replica, Replicas
 
 UNLISTED = "unknown"  # the metrics label of a name that the server does not list
 _LOAD_PATIENCE = 30  # seconds that calls wait for a tokenizer which the server could stand in for
 _MOST_NAMES_SHOWN = 10
-_FRESH = 0.25  # seconds for which a list of models is trusted to lack a name
+_MOST_NAMES_SOUGHT = 1024
+_FRESH = 0.25  # seconds for which the lists are trusted to lack a name that was sought in them
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Model:
-    label: str
+    name: str  # as listed
+    label: str  # in metrics and warnings: an adapter has its base's, since each step may bring one
     card: Card
     budget: Budget
     engine: Engine
     loading: Loading | None
-    patient_until: float | None  # None: nobody else can count, so wait for the tokenizer
-    server_counts: bool = True  # until /tokenize proves to be missing
-    prefer_server: bool = False  # after a mismatch
+    trust: Trust  # shared with its aliases and adapters
+    all_replicas: Replicas
+    look_again: Callable[[], Awaitable[None]]  # at which replicas list it
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return self.all_replicas.serving(None if self.label == UNLISTED else self.name)
+
+    @property
+    def prefer_server(self) -> bool:
+        return self.trust.is_lost
+
+    @property
+    def server_counts(self) -> bool:
+        return any(replica.counts for replica in self.replicas)
 
     def budget_for(self, mode: Mode) -> Budget:
         if mode == "judge":  # no trainer reads its tokens, so no trainer's cap applies
@@ -45,9 +66,7 @@ class Model:
 
     @property
     def counter(self) -> LocalCounter | None:
-        if self.loading and self.loading.done():
-            return self.loading.result()
-        return None
+        return self.loading.counter if self.loading else None
 
     @property
     def _trusted_counter(self) -> LocalCounter | None:
@@ -68,13 +87,21 @@ class Model:
         return counter is None or max(ids) < counter.vocabulary_size
 
     @property
+    def patience(self) -> float | None:
+        """Seconds that a call may still wait for the tokenizer. None: nobody else can count."""
+        if self.loading is None or self.loading.first_try.done():
+            return 0
+        if not self.card.window:  # a server that states its window can count too
+            return None
+        return max(0, self.loading.began + _LOAD_PATIENCE - time.monotonic())
+
+    @property
     def settled(self) -> bool:
-        impatient = self.patient_until is not None and time.monotonic() >= self.patient_until
-        return self.loading is None or self.loading.done() or impatient
+        return self.patience == 0
 
     @property
     def counted_by(self) -> CountedBy | None:
-        if self.server_counts and (self.prefer_server or not self.counter):
+        if (self.prefer_server or not self.counter) and self.server_counts:
             return "server"
         return "local" if self.counter else None
 
@@ -95,14 +122,14 @@ class Models:
         self._key: dict[str, str] = {}
         if settings.upstream_key:
             self._key["authorization"] = f"Bearer {settings.upstream_key.get_secret_value()}"
-        self.engine = engines.undiscovered(settings.engine)
-        self._cards: dict[str, Card] = {}
+        self._discovery = Discovery(upstream, settings.engine, self._key, self._adopt)
+        self.engine = engines.undiscovered(settings.engine)  # of the first model
+        self._entries: dict[str, Entry] = {}
         self._listed: dict[str, Model] = {}
         self._unlisted: Model | None = None
-        self._refreshing: asyncio.Task[None] | None = None
-        self._refreshed = 0.0
-        self._unauthorized = False
-        self._may_have_restarted = False
+        self._trusts: dict[tuple[str | None, Loading | None], Trust] = {}
+        self._sought: LRUCache[str | None, float] = LRUCache(_MOST_NAMES_SOUGHT)
+        self._has_looked = False
 
     @property
     def known(self) -> list[Model]:
@@ -115,13 +142,15 @@ class Models:
     def unlisted(self) -> Model:
         """Stands for any other name: a gateway upstream may well override it."""
         if self._unlisted is None:
-            self._unlisted = self._build(UNLISTED, Card())
+            self._unlisted = self._build(UNLISTED, Entry(Card(), self.engine, UNLISTED))
         return self._unlisted
 
     def not_ready(self) -> str | None:
         if not any(replica.up for replica in self._upstream.replicas.all):
             return "no upstream answers: start the server, or check --upstream"
-        if self._unauthorized and not self.known:
+        if not self._has_looked:
+            return "upstream is being asked for its models"
+        if self._wants_key and not self.known:
             return "upstream wants a key to list its models: set --upstream-key"
         if not self.known or any(model.budget.window is None for model in self.known):
             return "upstream does not state its window: set --max-model-len and --tokenizer"
@@ -130,15 +159,20 @@ class Models:
         return None
 
     async def get(self, name: str | None, headers: Mapping[str, str]) -> Model:
-        model = self._find(name)
-        if model is None and self._is_worth_refreshing:  # perhaps a LoRA that was just loaded
-            await self.refresh(headers)
-            model = self._find(name)
-        model = model or self.unlisted
+        model = self._listed.get(name) if name else self._find(None)
+        if model is None or not self._has_looked:
+            await self._seek(name, headers)
+            model = self._find(name) or self.unlisted
         if model.loading and not model.settled:
-            patience = model.patient_until and model.patient_until - time.monotonic()
-            await asyncio.wait([model.loading], timeout=patience)
+            await asyncio.wait([model.loading.first_try], timeout=model.patience)
         return model
+
+    def engine_for(self, name: str | None, opened: str | None) -> Engine:
+        """Of the model that a call will go to, as far as that is known without asking."""
+        if opened and self.stands_in_for(opened, name):
+            name = opened
+        model = self._listed.get(name or "")
+        return model.engine if model else self.engine
 
     def stands_in_for(self, opened: str, name: str | None) -> bool:
         """Whether an opened rollout's model is called in place of the one that the agent named.
@@ -172,86 +206,100 @@ class Models:
     async def refresh(
         self, headers: Mapping[str, str] | None = None, *, anew: bool = False
     ) -> None:
-        """Read the model lists again. Callers share one request, lending their key if it needs one.
+        """Read the lists again, lending a call's key to a replica that wants one.
 
-        With `anew`, a request that began before this one does not count.
+        `anew` is for a new set of replicas, and forgets that any has been running all along.
         """
-        if anew and self._refreshing:
-            self._may_have_restarted = True
-            await asyncio.shield(self._refreshing)
-        lent = key_headers(headers or {})
-        if self._refreshing is None or self._refreshing.done():
-            self._refreshing = asyncio.create_task(self._refresh(self._key))
-        await asyncio.shield(self._refreshing)
-        if self._unauthorized and lent and lent != self._key:
-            await self._refresh(lent)
+        self._tokenizers.retry_failed()
+        if anew:
+            await self._discovery.start_over()
+            self._adopt()  # even if none of them has answered
+        else:
+            await self._look(headers or {}, anew=False)
 
     def close(self) -> None:
-        if self._refreshing:
-            self._refreshing.cancel()
+        """Its requests end with the upstream client."""
 
     @property
     def _described(self) -> bool:
         return bool(self._settings.max_model_len and self._settings.tokenizer)
 
     @property
-    def _is_worth_refreshing(self) -> bool:
-        if self._described and not any(card.window for card in self._cards.values()):
-            return False  # upstream has nothing to add to the flags
-        return self._unauthorized or time.monotonic() - self._refreshed > _FRESH
+    def _wants_key(self) -> bool:
+        return any(server.wants_key for server in self._discovery.servers)
+
+    async def _look(self, headers: Mapping[str, str], *, anew: bool) -> None:
+        lent = key_headers(headers)
+        await self._discovery.look({} if lent == self._key else lent, anew=anew)
+        self._has_looked = True
+
+    async def _seek(self, name: str | None, headers: Mapping[str, str]) -> None:
+        """It may be an adapter that was loaded a moment ago, so no earlier list will do."""
+        if self._described and not any(each.card.window for each in self._entries.values()):
+            return  # upstream has nothing to add to the flags
+        sought = self._sought.get(name)
+        if sought is not None:
+            if self._find(name):
+                return  # another name for a listed model
+            if time.monotonic() - sought <= _FRESH and not self._wants_key:
+                return
+        await self._look(headers, anew=sought is None and self._has_looked)
+        self._sought[name] = time.monotonic()
 
     def _find(self, name: str | None) -> Model | None:
         if name is None:
             return next(iter(self._listed.values()), None)
-        if name not in self._listed:
-            name = self.engine.answers_as(name, self._listed)
-        return self._listed.get(name)
+        if name in self._listed:
+            return self._listed[name]
+        for server in self._discovery.servers:
+            if model := self._listed.get(server.engine.answers_as(name, server.cards)):
+                return model
+        return None
 
-    async def _refresh(self, key: dict[str, str]) -> None:
-        choice = self._settings.engine
-        listing, self._unauthorized = await discovery.list_models(self._upstream, key, choice)
-        if listing:
-            self._key = key
-            is_known = self.engine.is_discovered and isinstance(self.engine, listing.kind)
-            if listing.cards != self._cards or self._may_have_restarted or not is_known:
-                engine = await discovery.find_engine(self._upstream, listing, key)
-                self._adopt(listing.cards, engine)
-        self._may_have_restarted = listing is None
-        self._refreshed = time.monotonic()
-
-    def _adopt(self, cards: dict[str, Card], engine: Engine) -> None:
+    def _adopt(self) -> None:
         """A model that has not changed keeps what has been learnt of it."""
-        unchanged = {}
-        if engine == self.engine:
-            unchanged = {
-                name: model
-                for name, model in self._listed.items()
-                if self._cards[name] == cards.get(name)
-            }
-        self._cards = cards
-        self.engine = engine
-        for message, remedy in engine.shortcomings():
-            self._warnings.once(message, f"{message} {remedy}")
-        self._listed = {
-            name: unchanged.get(name) or self._build(name, card) for name, card in cards.items()
+        entries = catalogue.entries(self._discovery.servers)
+        if not entries or (entries == self._entries and list(entries) == list(self._entries)):
+            return
+        unchanged = {
+            name: self._listed[name]
+            for name, entry in entries.items()
+            if entry == self._entries.get(name)
         }
-        if self._unlisted and self._unlisted.engine != engine:
+        self._entries = entries
+        self.engine = next(iter(entries.values())).engine
+        for engine in {entry.engine for entry in entries.values()}:
+            for message, remedy in engine.shortcomings():
+                self._warnings.once(message, f"{message} {remedy}")
+        self._listed = {
+            name: unchanged.get(name) or self._build(name, entry) for name, entry in entries.items()
+        }
+        if self._unlisted and self._unlisted.engine != self.engine:
             self._unlisted = None
-        models = [*self._listed.values(), self._unlisted]
-        self._tokenizers.keep_only({model.loading for model in models if model})
+        models = [model for model in (*self._listed.values(), self._unlisted) if model]
+        self._tokenizers.keep_only({model.loading for model in models})
+        self._trusts = {(model.card.base_model, model.loading): model.trust for model in models}
 
-    def _build(self, label: str, card: Card) -> Model:
-        card = self.engine.completed(card)
+    def _build(self, name: str, entry: Entry) -> Model:
+        card, engine, label, follows_flags = entry
         budget = self._settings.budget(card.window, card.longest_prompt)
         loading = None
-        if source := self._settings.tokenizer or card.tokenizer:
-            loading = self._tokenizers.load(source, self.engine)
-        patient_until = None
-        if card.window:  # a server that states its window can count too
-            patient_until = time.monotonic() + _LOAD_PATIENCE
-        self._on_model(label)
-        self._announce(label, card, budget)
-        return Model(label, card, budget, self.engine, loading, patient_until)
+        if source := (follows_flags and self._settings.tokenizer) or card.tokenizer:
+            loading = self._tokenizers.load(source, engine, with_flags=follows_flags)
+        if name == label:
+            self._on_model(label)
+            self._announce(label, card, budget)
+        return Model(
+            name=name,
+            label=label,
+            card=card,
+            budget=budget,
+            engine=engine,
+            loading=loading,
+            trust=self._trusts.setdefault((card.base_model, loading), Trust()),
+            all_replicas=self._upstream.replicas,
+            look_again=partial(self._look, {}, anew=True),
+        )
 
     def _announce(self, label: str, card: Card, budget: Budget) -> None:
         if budget.window is None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from rollfit.core.record import Note
 from rollfit.gateway.stages import Progress, Send
-from rollfit.upstream.replicas import Replica, Replicas
+from rollfit.upstream.client import MOST_LATE_SENDS
+from rollfit.upstream.replicas import Replica, Replicas, choose
 
 
 class Rule(NamedTuple):
@@ -21,6 +22,14 @@ class Rule(NamedTuple):
 
 def _has_another_replica_to_try(send: Send) -> bool:
     return send.setback == "unreachable" and send.had_alternative
+
+
+def _model_is_elsewhere(send: Send) -> bool:
+    return send.setback == "model_missing" and send.had_alternative
+
+
+def _was_sent_late(send: Send) -> bool:
+    return send.setback == "sent_late"
 
 
 def _lost_its_connection(send: Send) -> bool:
@@ -52,6 +61,10 @@ def _was_stopped_by_a_pause(send: Send) -> bool:
 RULES = (
     # No server saw the call, so there is nothing to note. Each replica gets one try.
     Rule(_has_another_replica_to_try, times=None, note=None),
+    # An adapter was unloaded there, or loaded on another. The lists have been read again since.
+    Rule(_model_is_elsewhere, times=3, note=None),
+    # rollfit's own stall left a new connection idle, and upstream closed it.
+    Rule(_was_sent_late, times=MOST_LATE_SENDS, note="rerun"),
     # An idle connection that upstream was closing looks just like a server that died of this call.
     Rule(_lost_its_connection, times=1, note="rerun"),
     Rule(_sampled_nothing, times=1, note="rerun"),
@@ -112,22 +125,25 @@ def needs_fresh_connection(sends: Sequence[Send]) -> bool:
 
 
 def next_replica(progress: Progress, replicas: Replicas, pauses: int) -> Replica:
+    candidates = progress.model.replicas if progress.model else replicas.all
     replica = _replica_to_keep(progress.sends)
-    if replica is not None and replica in replicas.all:  # the list may be a new one
+    if replica is not None and replica in candidates:  # the list may be a new one
         return replica
-    avoided = unreachable_replicas(progress.sends, pauses)
-    return replicas.choose(progress.arrival.identity.rollout_id, avoided)
+    avoided = passed_over(progress.sends, pauses)
+    return choose(candidates, progress.arrival.identity.rollout_id, avoided)
 
 
 def _replica_to_keep(sends: Sequence[Send]) -> Replica | None:
     """A call that may have broken one server must not go on to a second, while the first is up."""
-    if sends and _lost_its_connection(sends[-1]) and sends[-1].replica.up:
+    if sends and sends[-1].setback in ("connection_lost", "sent_late") and sends[-1].replica.up:
         return sends[-1].replica
     return None
 
 
-def unreachable_replicas(sends: Sequence[Send], pauses: int) -> list[Replica]:
-    """Since the latest pause, during which servers may have been started again."""
+def passed_over(sends: Sequence[Send], pauses: int) -> list[Replica]:
+    """Those out of reach or without the model, since the latest pause, which may change both."""
     return [
-        send.replica for send in sends if send.setback == "unreachable" and send.pauses == pauses
+        send.replica
+        for send in sends
+        if send.setback in ("unreachable", "model_missing") and send.pauses == pauses
     ]

@@ -12,19 +12,22 @@ from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.wire import compact_ids
 from rollfit.fitting.fit import Fitted
-from rollfit.gateway import adapting, endings, flaws, resends
+from rollfit.gateway import adapting, endings, flaws, resends, trials
 from rollfit.gateway.gate import Gate
 from rollfit.gateway.headers import outcome_headers
+from rollfit.gateway.models import UNLISTED
 from rollfit.gateway.outbox import Outbox
 from rollfit.gateway.stages import Progress, Send, Setback
 from rollfit.upstream.client import (
     ConnectionLostError,
     Response,
+    SentLateError,
     UnreachableError,
     Upstream,
     UpstreamError,
 )
 from rollfit.upstream.keys import without_keys
+from rollfit.upstream.replicas import has_others
 
 
 class Sending:
@@ -37,6 +40,7 @@ class Sending:
         self._gate = gate
         self._outbox = outbox
         self._arrival = progress.arrival
+        self._asked = asked
         self._prepared = prepared
         self._engine = prepared.model.engine
         self._weights = gate.weights
@@ -52,14 +56,16 @@ class Sending:
 
         replica = prepared.source.replica if prepared.source else None
         self._replica = replica or resends.next_replica(progress, upstream.replicas, gate.pauses)
-        avoided = resends.unreachable_replicas(progress.sends, gate.pauses)
-        self._had_alternative = upstream.replicas.has_others([*avoided, self._replica])
+        self._tried = [*resends.passed_over(progress.sends, gate.pauses), self._replica]
+        self._had_alternative = has_others(prepared.model.replicas, self._tried)
         self._fresh = resends.needs_fresh_connection(progress.sends)
         self._pauses = gate.pauses
 
         self._gatherer = Gatherer(self._request.choices)
         self._seconds = 0.0
+        self._was_answered = False
         self._was_read = False
+        self._is_relaying = False  # so it is the agent who keeps it waiting
         self._drop: Drop | None = None
         self._setback: Setback | None = None
         outbox.start_reply(asked)
@@ -68,6 +74,8 @@ class Sending:
         arrival = self._arrival
         post = self._engine.encode(self._request, arrival.base_path, arrival.headers, arrival.id)
         exchange = self._upstream.open(self._replica, *post, fresh=self._fresh)
+        model = self._prepared.model
+        trials.start_due(self._upstream, self._gate, self._asked, model, self._replica)
         since = time.perf_counter()
         try:
             async with asyncio.timeout(timeout), exchange as response:
@@ -75,17 +83,33 @@ class Sending:
             self._was_read = True
         except DropError as error:
             self._drop = error.drop
+            if error.drop.error.status >= 500:
+                self._blame(f"failed with {error.drop.error.status}")
         except TimeoutError:
             message = f"Upstream took over {timeout:g} s. Raise --timeout, or unset it."
             self._drop = failure("timeout", message)
+            if self._can_blame_the_wait:
+                self._replica.health.timed_out(time.perf_counter() - since)
+        except asyncio.CancelledError:
+            if self._can_blame_the_wait:
+                self._replica.health.was_given_up(time.perf_counter() - since)
+            raise
         except UpstreamError as error:
             self._drop = failure("upstream_error", str(error))
             if isinstance(error, UnreachableError):
                 self._setback = "unreachable"
+            elif isinstance(error, SentLateError):
+                self._setback = "sent_late"
             elif isinstance(error, ConnectionLostError):
                 self._setback = "connection_lost"
+                if self._fresh:
+                    self._blame("lost its connection")
+            elif self._was_answered:
+                self._blame("was broken off")
         finally:
             self._seconds = time.perf_counter() - since
+        if self._drop and self._engine.may_lack_model(self._drop):
+            await self._look_for_the_model()
 
     def result(self) -> Send:
         reply = self._engine.settle(self._request, self._gatherer.reply())
@@ -93,6 +117,10 @@ class Sending:
         setback = self._setback
         if self._was_read:
             drop, setback = self._judge(reply)
+            if drop is None:
+                self._replica.health.served()
+            elif drop.reason == "bad_output":
+                self._blame("had an unusable reply")
         return Send(
             prepared=self._prepared,
             replica=self._replica,
@@ -100,7 +128,7 @@ class Sending:
             weights=self._weights,
             weights_at_end=None if self._gate.left_calls_running else self._gate.weights,
             pauses=self._pauses,
-            met_pause=self._gate.pauses != self._pauses,
+            met_pause=self._met_a_pause,
             seconds=self._seconds,
             reply=reply,
             was_relayed=self._outbox.has_begun,
@@ -109,6 +137,32 @@ class Sending:
             adaptation=self._adaptation(drop),
             ignored_ids=self._ran_another_prompt(reply),
         )
+
+    @property
+    def _met_a_pause(self) -> bool:
+        """A trainer stops its servers then, so what they do says nothing of their health."""
+        return self._gate.pauses != self._pauses
+
+    @property
+    def _can_blame_the_wait(self) -> bool:
+        return not self._is_relaying and not self._met_a_pause
+
+    def _blame(self, how: str) -> None:
+        if not self._met_a_pause:
+            self._replica.health.failed(how)
+
+    async def _look_for_the_model(self) -> None:
+        """The lists are up to two seconds old, and adapters come and go."""
+        replicas = self._upstream.replicas.all
+        if len(replicas) == 1:
+            return
+        model = self._prepared.model
+        await model.look_again()
+        name = self._asked.model_name if model.label == UNLISTED else model.name
+        listing = [replica for replica in replicas if name in replica.models]
+        if self._replica not in listing:
+            self._setback = "model_missing"
+            self._had_alternative = has_others(listing, self._tried)
 
     def _ran_another_prompt(self, reply: Reply) -> bool:
         sent, ran = self._prepared.prompt_ids, reply.prompt_ids
@@ -133,7 +187,9 @@ class Sending:
         return adapting.called_for(drop.cause, self._request.body)
 
     async def _read(self, response: Response) -> None:
-        self._replica.replied(response.status)
+        self._was_answered = True
+        if response.status < 500:
+            self._replica.up = True
         is_stream = self._request.stream and self._engine.can_stream(self._request)
         if response.status == 200 and is_stream:
             await self._read_stream(response)
@@ -163,7 +219,10 @@ class Sending:
                         outbox.release()
             finally:  # what came before an error in the same piece is the agent's all the same
                 if outbox.has_released:
+                    self._replica.health.gave_output()
+                    self._is_relaying = True
                     await outbox.relay(headers)
+                    self._is_relaying = False
         if gatherer.is_finished:
             return
         if gatherer.has_output:

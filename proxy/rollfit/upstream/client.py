@@ -1,22 +1,26 @@
 """HTTP to the replicas. A call is sent exactly once here: only the gateway may send it again."""
 
 import asyncio
-import socket
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
 from rollfit.core.errors import RollfitError
-from rollfit.upstream.replicas import Replica, Replicas
+from rollfit.upstream import lists
+from rollfit.upstream.connections import OutOfFilesError, session
+from rollfit.upstream.patience import Patience
+from rollfit.upstream.replicas import Replica, Replicas, choose, has_others
 
-# There is no read timeout: it would kill exactly the longest trajectories.
-_EXTENSIONS = {"timeout": {"connect": 30.0}}
-_IDLE_SECONDS = 3  # vLLM and SGLang close an idle connection after 5
+T = TypeVar("T")
+
+MOST_LATE_SENDS = 10  # of one request
+_LATE_SECONDS = 1  # no server closes a new connection sooner for being idle
 _PROBE_SECONDS = 10
 _FAILURES = (httpx.TransportError, aiohttp.ClientError, OSError)
 _url = lru_cache(maxsize=1024)(httpx.URL)
@@ -35,6 +39,10 @@ class ConnectionLostError(UpstreamError):
 
     The server may have been closing it as idle, or may have died of the request.
     """
+
+
+class SentLateError(ConnectionLostError):
+    """A new connection broke, and rollfit was so busy that it had left it idle for a while."""
 
 
 class Answer(NamedTuple):
@@ -69,12 +77,38 @@ class Response:
         return Answer(self.url, self.status, retry_after, data)
 
 
+class _TimedBody:
+    """It knows when it was written."""
+
+    def __init__(self, data: bytes | None) -> None:
+        self.data = data
+        self._made = time.monotonic()
+        self._written: float | None = None
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._written = time.monotonic()
+        yield self.data or b""
+
+    @property
+    def was_late(self) -> bool:
+        return (self._written or time.monotonic()) - self._made > _LATE_SECONDS
+
+
 class Upstream:
     def __init__(self, urls: Iterable[str], transport: httpx.AsyncBaseTransport | None) -> None:
         self.replicas = Replicas(urls)
         # httpx's own transport costs four times the CPU, and its pool collapses under 1,000 calls.
-        self._pooled = transport or AiohttpTransport(client=partial(_session, pooled=True))
-        self._fresh = transport or AiohttpTransport(client=partial(_session, pooled=False))
+        self._pooled = transport or AiohttpTransport(client=partial(session, pooled=True))
+        self._fresh = transport or AiohttpTransport(client=partial(session, pooled=False))
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._rechecks: dict[Replica, asyncio.Task[Answer | None]] = {}
+
+    def in_background(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """For requests of rollfit's own, which outlive whoever asked and end with `close`."""
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     @asynccontextmanager
     async def open(
@@ -90,15 +124,17 @@ class Upstream:
 
         `fresh` takes a new connection, where one from the pool may be one that upstream is closing.
         """
-        request = _request(replica.url + path, body, headers)
+        timed = _TimedBody(body) if fresh else None
+        request = _request(replica.url + path, body, headers, timed)
         transport = self._fresh if fresh else self._pooled
         replica.in_flight += 1
         try:
             try:
                 response = await transport.handle_async_request(request)
             except _FAILURES as error:
-                failure = _no_answer(replica, error)
-                if fresh or isinstance(failure, UnreachableError):
+                failure = _no_answer(replica, error, was_late=bool(timed and timed.was_late))
+                kind = type(failure)
+                if kind is UnreachableError or (fresh and kind is ConnectionLostError):
                     replica.up = False
                 raise failure from None
             try:
@@ -111,50 +147,102 @@ class Upstream:
     async def probe(self, replica: Replica, headers: Mapping[str, str]) -> Answer | None:
         """Ask a replica for its models, and learn by that whether it is up."""
         # Not /health: a gateway may lack it, and LiteLLM's runs a completion on every model.
-        answer = await self.get(replica, "/v1/models", headers)
-        replica.up = answer is not None and answer.status < 500
+        began = time.monotonic()
+        try:
+            answer = await self._get(replica, "/v1/models", headers)
+        except UpstreamError:  # and `open` has judged whose fault that was
+            replica.lists_slowly = False
+            return None
+        except TimeoutError:
+            replica.lists_slowly = True
+            replica.up = replica.health.gave_output_since(began)
+            return None
+        replica.lists_slowly = False
+        replica.up = answer.status < 500
         return answer
 
     async def get(self, replica: Replica, path: str, headers: Mapping[str, str]) -> Answer | None:
         """Ask a replica about itself. None if it does not answer in time."""
         try:
-            async with asyncio.timeout(_PROBE_SECONDS):
-                return await self._ask(replica, path, None, headers, fresh=True)
+            return await self._get(replica, path, headers)
         except (UpstreamError, TimeoutError):
             return None
 
     async def fetch(
         self, path: str, body: bytes | None, headers: Mapping[str, str], rollout_id: str | None
     ) -> Answer:
-        """A request that generates nothing, and so needs no record and no pause.
+        """Relay a request that generates nothing, and so needs no record and no pause.
 
-        It follows the rules for a call: it passes over replicas that cannot be reached, and is
-        sent once more after a lost connection. Raises UpstreamError.
+        With no body it is for the list of models, and gets those of all replicas. Otherwise it
+        passes over replicas that cannot be reached, as a call does. Raises UpstreamError.
         """
+        replicas = self.replicas.all
+        if body is None:
+            return await self._list_models(path, headers)
         unreachable: list[Replica] = []
-        was_lost = False
         while True:
-            replica = self.replicas.choose(rollout_id, avoid=unreachable)
+            replica = choose(replicas, rollout_id, avoid=unreachable)
             try:
-                return await self._ask(replica, path, body, headers, fresh=was_lost)
-            except UnreachableError:
+                return await self.ask(replica, path, body, headers)
+            except UpstreamError:
                 unreachable.append(replica)
-                if not self.replicas.has_others(unreachable):
+                if replica.up or not has_others(replicas, unreachable):
                     raise
-            except ConnectionLostError:
-                if was_lost:
-                    raise
-                was_lost = True
-                await self.recheck(replica, headers)
+
+    async def ask(
+        self, replica: Replica, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> Answer:
+        """A request that generates nothing, sent again after a lost connection as a call is."""
+        try:
+            return await self._ask(replica, path, body, headers, fresh=False)
+        except ConnectionLostError:
+            return await self._ask_afresh(replica, path, body, headers)
 
     async def recheck(self, replica: Replica, headers: Mapping[str, str]) -> None:
         """After a lost connection: a rollout should leave its prefix cache only if that is gone."""
-        if self.replicas.has_others([replica]):
-            await self.probe(replica, headers)
+        if replica.lists_slowly or not has_others(self.replicas.all, [replica]):
+            return
+        if replica not in self._rechecks:  # thousands of calls may have lost theirs together
+            self._rechecks[replica] = self.in_background(self.probe(replica, headers))
+            self._rechecks[replica].add_done_callback(lambda _: self._rechecks.pop(replica))
+        await asyncio.shield(self._rechecks[replica])
 
     async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
         await self._pooled.aclose()
         await self._fresh.aclose()
+
+    async def _list_models(self, path: str, headers: Mapping[str, str]) -> Answer:
+        replicas = self.replicas.all
+        asked = [each for each in replicas if each.up and not each.lists_slowly] or replicas
+        tasks = [self.in_background(self._get(each, path, headers)) for each in asked]
+        try:
+            await lists.wait_for_most(tasks, lambda task: not task.exception())
+            done = [task for task in tasks if task.done()]
+        finally:
+            for task in tasks:
+                task.cancel()
+        answers = [task.result() for task in done if not task.exception()]
+        if not answers:
+            error = done[0].exception()
+            if isinstance(error, TimeoutError):
+                raise UpstreamError(f"{asked[0].url} does not list its models. See its log.")
+            return done[0].result()
+        good = [answer for answer in answers if answer.status == 200] or answers[:1]
+        return good[0]._replace(data=lists.merged([answer.data for answer in good]))
+
+    async def _get(self, replica: Replica, path: str, headers: Mapping[str, str]) -> Answer:
+        async with Patience(_PROBE_SECONDS):
+            return await self._ask_afresh(replica, path, None, headers)
+
+    async def _ask_afresh(
+        self, replica: Replica, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> Answer:
+        for _ in range(MOST_LATE_SENDS - 1):
+            with suppress(SentLateError):
+                return await self._ask(replica, path, body, headers, fresh=True)
+        return await self._ask(replica, path, body, headers, fresh=True)
 
     async def _ask(
         self,
@@ -169,15 +257,25 @@ class Upstream:
             return await response.read()
 
 
-def _request(url: str, body: bytes | None, headers: Mapping[str, str]) -> httpx.Request:
+def _request(
+    url: str, body: bytes | None, headers: Mapping[str, str], timed: _TimedBody | None
+) -> httpx.Request:
+    """It has no read timeout, which would kill exactly the longest trajectories."""
     encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
     if body is None:
-        return httpx.Request("GET", _url(url), headers=encoded, extensions=_EXTENSIONS)
+        return httpx.Request("GET", _url(url), headers=encoded)
     encoded.append((b"content-type", b"application/json"))
-    return httpx.Request("POST", _url(url), content=body, headers=encoded, extensions=_EXTENSIONS)
+    if timed:
+        encoded.append((b"content-length", b"%d" % len(body)))
+    return httpx.Request("POST", _url(url), content=timed or body, headers=encoded)
 
 
-def _no_answer(replica: Replica, error: BaseException) -> UpstreamError:
+def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> UpstreamError:
+    if isinstance(error, OutOfFilesError):
+        return UpstreamError(
+            f"rollfit has no file descriptor left for a connection to {replica.url}. Each call "
+            "takes two: raise the hard limit of `ulimit -n`, or lower --max-in-flight."
+        )
     # aiohttp's transport calls every broken connection a ConnectError, so its own error decides.
     if isinstance(error.__cause__, aiohttp.ClientError):
         never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -189,6 +287,11 @@ def _no_answer(replica: Replica, error: BaseException) -> UpstreamError:
             f"No reply from {replica.url} ({_name(error)}). Check that the server runs, and "
             "check --upstream."
         )
+    if was_late:
+        return SentLateError(
+            f"{replica.url} closed a new connection while rollfit was too busy to write to it. "
+            "Give rollfit more CPU, or lower --max-in-flight."
+        )
     return ConnectionLostError(
         f"No reply from {replica.url}, which closed the connection ({_name(error)}). See its log."
     )
@@ -197,23 +300,3 @@ def _no_answer(replica: Replica, error: BaseException) -> UpstreamError:
 def _name(error: BaseException) -> str:
     # Only the kind: aiohttp's own messages can hold the request's headers.
     return type(error.__cause__ or error).__name__
-
-
-def _session(*, pooled: bool) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(
-        limit=0,
-        force_close=not pooled,
-        keepalive_timeout=_IDLE_SECONDS if pooled else None,
-        socket_factory=_keepalive_socket,
-    )
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-
-
-def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """With no read timeout, only TCP's own probes notice a node that has vanished."""
-    sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 15), ("TCP_KEEPCNT", 8)):
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return sock

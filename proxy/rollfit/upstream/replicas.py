@@ -1,35 +1,22 @@
 """Which replica gets a call."""
 
-import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from hashlib import blake2b
 
-_AVOID_SECONDS = 5
+from rollfit.upstream.health import Health
 
 
-@dataclass(eq=False, slots=True)
 class Replica:
-    url: str
-    up: bool = False
-    in_flight: int = 0
-    _errors: int = 0  # 5xx replies in a row
-    _last_error: float = 0.0
-
-    def replied(self, status: int) -> None:
-        """Of a call, not of a probe: a server whose engine has died still lists its models."""
-        if status < 500:
-            self.up = True
-            self._errors = 0
-        else:
-            self._errors += 1
-            self._last_error = time.monotonic()
-
-    @property
-    def trouble(self) -> tuple[bool, bool]:
-        """Sorts the healthy first. One error alone is no reason to give up a prefix cache."""
-        failing = self._errors > 1 and time.monotonic() - self._last_error < _AVOID_SECONDS
-        return not self.up, failing
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.up = False  # it takes connections and answers; `health` says whether it generates
+        self.health = Health(url)
+        self.in_flight = 0
+        self.models: Collection[str] = ()  # as last listed, also while it is down
+        self.lists_slowly = False  # so nobody waits for its list
+        self.counts = True  # its /tokenize works, as far as is known
+        self.count_is_doubted = False  # by an error that a request may have caused
+        self.counts_given = 0
 
 
 class Replicas:
@@ -46,21 +33,37 @@ class Replicas:
     def down(self) -> list[Replica]:
         return [replica for replica in self.all if not replica.up]
 
-    def has_others(self, replicas: Collection[Replica]) -> bool:
-        return any(replica not in replicas for replica in self.all)
+    @property
+    def failing(self) -> list[Replica]:
+        """Those that answer, but fail their calls."""
+        return [replica for replica in self.all if replica.up and replica.health.is_failing]
 
-    def choose(self, rollout_id: str | None, avoid: Collection[Replica] = ()) -> Replica:
-        """One that is down or to be avoided is still chosen, if there is no better.
-
-        A rollout ranks them by a hash of both names, so it keeps its replica's prefix cache, moves
-        only while that one is down, and agrees with every other sidecar.
-        """
+    def serving(self, model: str | None) -> list[Replica]:
+        """Those that list it. A name that none lists may be served by any."""
         if len(self.all) == 1:
-            return self.all[0]
+            return self.all
+        return [replica for replica in self.all if model in replica.models] or self.all
 
-        def preference(replica: Replica) -> int | bytes:
-            if rollout_id is None:
-                return replica.in_flight
-            return blake2b(f"{replica.url} {rollout_id}".encode(), digest_size=8).digest()
 
-        return min(self.all, key=lambda each: (each in avoid, each.trouble, preference(each)))
+def choose(
+    replicas: list[Replica], rollout_id: str | None, avoid: Collection[Replica] = ()
+) -> Replica:
+    """One that is down, failing or to be avoided is still chosen, if there is no better.
+
+    A rollout ranks them by a hash of both names, so it keeps its replica's prefix cache, moves
+    only while that one is in trouble, and agrees with every other sidecar.
+    """
+    if len(replicas) == 1:
+        return replicas[0]
+
+    def rank(replica: Replica) -> tuple[bool, bool, bool, int | bytes]:
+        preference: int | bytes = replica.in_flight
+        if rollout_id is not None:
+            preference = blake2b(f"{replica.url} {rollout_id}".encode(), digest_size=8).digest()
+        return replica in avoid, not replica.up, replica.health.is_failing, preference
+
+    return min(replicas, key=rank)
+
+
+def has_others(replicas: list[Replica], tried: Collection[Replica]) -> bool:
+    return any(replica not in tried for replica in replicas)

@@ -63,9 +63,9 @@ class Sglang(Engine):
         info = await discovery.server_info(get)
         return cls(info.version, info)
 
-    @property
-    def is_discovered(self) -> bool:
-        return self.version is not None
+    def improves_on(self, known: Self) -> bool:
+        # Its model path follows each weight update from the disk, and that is no other model.
+        return self.version != known.version
 
     def completed(self, card: Card) -> Card:
         return discovery.completed(card, self.info)
@@ -153,6 +153,9 @@ class Sglang(Engine):
         self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
     ) -> Drop:
         return errors.classify(status, data, retry_after)
+
+    def may_lack_model(self, drop: Drop) -> bool:
+        return drop.error.status in (400, 404) and "lora" in drop.cause.lower()
 
     def without_limit(self, request: ModelRequest) -> Json | None:
         return without_limit(request)

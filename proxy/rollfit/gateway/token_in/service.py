@@ -12,7 +12,7 @@ from rollfit.gateway.stages import Asked, Prepared, Send, Source
 from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.joining import Chat, Joined
 from rollfit.gateway.token_in.memory import Memory, Served
-from rollfit.gateway.token_in.probes import Probes
+from rollfit.gateway.token_in.probes import Probes, does_not_apply
 from rollfit.gateway.token_in.sampled import as_rendered, filtered_tools, sampled
 from rollfit.prompts.history import reasoning_shown
 from rollfit.telemetry.log import Warnings
@@ -24,7 +24,6 @@ class TokenIn:
     def __init__(
         self, upstream: Upstream, fitter: Fitter, warnings: Warnings, *, keep_reasoning: bool
     ) -> None:
-        self._upstream = upstream
         self._fitter = fitter
         self._warnings = warnings
         self._keep_reasoning = keep_reasoning
@@ -33,7 +32,7 @@ class TokenIn:
 
     def obstacle(self, model: Model) -> str | None:
         """Why this model's prompts are not extended, on some replica or on all, as a clause."""
-        faults = [self.probes.known_fault(each, model) for each in self._upstream.replicas.all]
+        faults = [self.probes.known_fault(each, model) for each in model.replicas]
         return plain_obstacle(model) or next(filter(None, faults), None)
 
     async def prepare(
@@ -42,15 +41,14 @@ class TokenIn:
         """`replica` is the one that the call will be sent to. Raises DropError."""
         if asked.request.form != "chat":
             return await self._fitter.fit(asked, model)
-        if reason := self._ruled_out(asked, model, replica):
+        if reason := await self._ruled_out(asked, model, replica):
             return rendered(await self._fitter.fit(asked, model), reason)
 
         size = asked.received.size
         chat, joined = await in_thread_if_heavy(size, self._join, asked, model)
         if isinstance(joined, Joined) and ids_refused:
             joined = "ids_refused"
-        if isinstance(joined, Joined) and (fault := await self.probes.fault(replica, asked, model)):
-            self._say_once(fault)
+        if isinstance(joined, Joined) and await self.probes.fault(replica, asked, model):
             joined = "unsupported_server"
         if isinstance(joined, str):
             return await self._render(asked, model, chat, joined)
@@ -65,7 +63,7 @@ class TokenIn:
         """Keep a sample's ids. Call this before the agent has all of it, and can go on from it."""
         model, source = send.prepared.model, send.prepared.source
         if send.ignored_ids:
-            self._say_once(self.probes.found_ignoring(send.replica, model))
+            self.probes.found_ignoring(send.replica, model)
             return
         episode = asked.arrival.identity.episode
         ids = send.reply.prompt_ids
@@ -80,19 +78,22 @@ class TokenIn:
         replies = [sampled(each, end, model, filtered) for each in send.reply.generations]
         self.memory.remember(episode, source.history.whole, Served(prompt, tuple(replies)))
 
-    def _ruled_out(self, asked: Asked, model: Model, replica: Replica) -> RenderReason | None:
+    async def _ruled_out(self, asked: Asked, model: Model, replica: Replica) -> RenderReason | None:
         """What shows without a look at the history."""
         identity = asked.arrival.identity
         if identity.mode == "judge":
             return "judge"
         if identity.rollout_id is None:
             return "no_rollout"
-        if fault := model.engine.lacks_token_in() or self.probes.known_fault(replica, model):
+        if fault := model.engine.lacks_token_in():
             self._say_once(fault)
             return "unsupported_server"
         if lack := _lack_of_template(model):
             self._say_once(lack)
             return "no_template"
+        probes = self.probes
+        if probes.known_fault(replica, model) and await probes.fault(replica, asked, model):
+            return "unsupported_server"
         if not _asks_for_a_new_turn(asked) or not _may_have_ids(asked, model):
             return "unsupported_request"
         return None
@@ -119,11 +120,7 @@ class TokenIn:
         return replace(prepared, source=Source(reason, chat.history, reasons))
 
     def _say_once(self, obstacle: str) -> None:
-        self._warnings.once(
-            ("token_in", obstacle),
-            f"--token-in does not apply: {obstacle}. Those prompts are rendered from messages, so "
-            "a rollout may take more than one row.",
-        )
+        self._warnings.once(("token_in", obstacle), does_not_apply(obstacle))
 
 
 def plain_obstacle(model: Model) -> str | None:

@@ -1,0 +1,61 @@
+"""Try a failing replica with one token of rollfit's own, so that no call is spent on it.
+
+A passing call lends its model and its key. So nothing is sampled while the trainer sends no calls,
+when its servers may be asleep, and a pause ends a trial.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from rollfit.core.request import ModelRequest
+from rollfit.core.wire import Json
+from rollfit.engines.base import Post
+from rollfit.gateway.gate import Gate
+from rollfit.gateway.models import Model
+from rollfit.gateway.stages import Asked
+from rollfit.upstream.client import Upstream, UpstreamError
+from rollfit.upstream.keys import key_headers
+from rollfit.upstream.replicas import Replica
+
+_TRIAL_SECONDS = 10
+_STEP_SECONDS = 0.1  # between looks at the gate
+
+
+def start_due(upstream: Upstream, gate: Gate, asked: Asked, model: Model, used: Replica) -> None:
+    """`used` gets the call itself, which tests it as well."""
+    for replica in upstream.replicas.failing:
+        if replica is not used and replica in model.replicas and replica.health.begin_trial():
+            upstream.in_background(_hold_trial(upstream, gate, replica, _one_token(asked, model)))
+
+
+def encode_probe(asked: Asked, model: Model, request: ModelRequest) -> Post:
+    """A request of rollfit's own, for the model of this call and with its key."""
+    if name := model.card.called_as or asked.model_name:
+        request = request.with_body(request.body | {"model": name})
+    headers = key_headers(asked.arrival.headers)
+    return model.engine.encode(request, "/v1", headers, f"rollfit-probe-{asked.arrival.id}")
+
+
+def _one_token(asked: Asked, model: Model) -> Post:
+    # Not a chat, which a template could refuse before it reached the engine.
+    body: Json = {"prompt": "Hi.", "max_tokens": 1}
+    return encode_probe(asked, model, ModelRequest("completions", body))
+
+
+async def _hold_trial(upstream: Upstream, gate: Gate, replica: Replica, post: Post) -> None:
+    answered = upstream.in_background(_answers(upstream, replica, post))
+    with gate.passage():
+        for _ in range(round(_TRIAL_SECONDS / _STEP_SECONDS)):
+            if answered.done() or gate.paused:
+                break
+            await asyncio.wait([answered], timeout=_STEP_SECONDS)
+        replica.health.end_trial(passed=answered.done() and answered.result())
+        answered.cancel()
+
+
+async def _answers(upstream: Upstream, replica: Replica, post: Post) -> bool:
+    """A refusal passes too: it may be the trial's own fault, and would be repeated for ever."""
+    with suppress(UpstreamError):
+        async with upstream.open(replica, *post, fresh=True) as response:
+            return (await response.read()).status < 500
+    return False

@@ -1,0 +1,47 @@
+"""A time limit that does not blame a server for the time in which rollfit was not looking.
+
+A busy or starved event loop sees an expired timer and the answer that came long before it in the
+same turn, and asyncio's own limit then cancels the wait. This one counts steps. A stall costs one
+step however long it is, and there are more steps than an exchange needs turns of the loop.
+"""
+
+import asyncio
+from collections.abc import Callable
+from types import TracebackType
+
+_STEPS = 40
+
+
+class Patience:
+    """Use it as `asyncio.timeout`. It starts over whenever `progress` returns another value."""
+
+    __slots__ = ("_limit", "_progress", "_step", "_timer")
+
+    def __init__(self, seconds: float, progress: Callable[[], object] = lambda: None) -> None:
+        self._step = seconds / _STEPS
+        self._progress = progress
+        self._limit = asyncio.timeout(None)
+
+    async def __aenter__(self) -> None:
+        await self._limit.__aenter__()
+        self._wait(_STEPS, self._progress())
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._timer.cancel()
+        await self._limit.__aexit__(kind, error, traceback)
+
+    def _wait(self, steps: int, seen: object) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._step, self._look, steps, seen)
+
+    def _look(self, steps: int, seen: object) -> None:
+        if (progress := self._progress()) != seen:
+            self._wait(_STEPS, progress)
+        elif steps > 1:
+            self._wait(steps - 1, seen)
+        else:
+            self._limit.reschedule(0)
