@@ -1,27 +1,13 @@
-"""The two who can count a prompt: the local tokenizer, and the server."""
+"""Have a prompt counted by a replica of its model."""
 
-from rollfit.core.errors import UncountableError
-from rollfit.core.request import Form
 from rollfit.core.wire import Json
 from rollfit.engines.base import CannotCountError
 from rollfit.fitting.counts import Count
 from rollfit.gateway import server_counts
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
-from rollfit.prompts.local import LocalCounter
 from rollfit.upstream.client import Upstream, UpstreamError
 from rollfit.upstream.replicas import choose
-
-
-def count_locally(counter: LocalCounter | None, form: Form, body: Json) -> int | None:
-    if counter is None:
-        return None
-    try:
-        if form == "chat":
-            return counter.count_chat(body)
-        return counter.count_prompt(body["prompt"], body)
-    except UncountableError:
-        return None
 
 
 async def count_on_server(

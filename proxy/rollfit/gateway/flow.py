@@ -114,7 +114,9 @@ class Flow:
         try:
             received = await asking.receive(await self._agent.read())
             self._advance(received=received)
-            asked = await asking.translate(self._arrival, received, self._services.models.engine)
+            models = self._services.models
+            engine = models.engine_for(received.model_name, self._arrival.opened_model)
+            asked = await asking.translate(self._arrival, received, engine)
         except HttpError as error:
             if self._agent.has_stalled:
                 raise DropError(_stalled()) from None

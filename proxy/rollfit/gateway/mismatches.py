@@ -1,16 +1,15 @@
 """Compare rollfit's counts with the server's, and decide whose to trust."""
 
 import asyncio
-from contextlib import suppress
-from functools import partial
 
-from rollfit.core.errors import UncountableError
 from rollfit.core.record import CountedBy, Note
-from rollfit.core.request import ModelRequest
+from rollfit.core.request import Form
+from rollfit.core.wire import Json
 from rollfit.fitting.fit import Fitted
+from rollfit.gateway.heavy import in_thread_if_heavy
+from rollfit.gateway.local_counts import count_locally
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked, Prepared, Send
-from rollfit.prompts.local import LocalCounter
 from rollfit.telemetry.log import Warnings, logger, printable
 
 
@@ -27,7 +26,7 @@ class Mismatches:
         model = send.prepared.model
         stated = model.engine.stated_prompt_tokens(asked.request, send.reply)
         if stated and model.trust.is_due_for_a_test:
-            _test_trust(asked, send.prepared, stated)
+            model.trust.test = asyncio.create_task(_test_trust(asked, send.prepared, stated))
         counted = sum(send.prepared.forwarded_tokens)
         return self._check(asked, model, send.prepared.counted_by, counted, stated)
 
@@ -61,39 +60,38 @@ class Mismatches:
         return ["count_mismatch"]
 
 
-def _test_trust(asked: Asked, prepared: Prepared, stated: int) -> None:
-    """Count a prompt that has been served, beside the call and with no effect on it."""
+async def _test_trust(asked: Asked, prepared: Prepared, stated: int) -> None:
+    """Count a prompt that has been served, beside its call and with no effect on it."""
     model, fit = prepared.model, prepared.fit
     assert isinstance(fit, Fitted)
     engine = model.engine
-    if not model.counter or prepared.prompt_ids:
+    if prepared.prompt_ids or engine.makes_own_prompt(fit.body):
         return
-    if engine.makes_own_prompt(fit.body) or engine.prompt_tokens_kept(fit.body):
+    if engine.prompt_tokens_kept(fit.body):
         return
-    model.trust.is_being_tested = True
-    count = partial(_count, model.counter, asked.request.with_body(fit.body))
-    counting = asyncio.get_running_loop().run_in_executor(None, count)
-    counting.add_done_callback(partial(_judge_trust, model, stated))
-
-
-def _count(counter: LocalCounter, request: ModelRequest) -> int | None:
-    with suppress(UncountableError):
-        if request.form == "chat":
-            return counter.count_chat(request.body)
-        if isinstance(prompt := request.body.get("prompt"), str):
-            return counter.count_prompt(prompt, request.body)
-    return None
-
-
-def _judge_trust(model: Model, stated: int, counting: "asyncio.Future[int | None]") -> None:
-    trust = model.trust
-    trust.is_being_tested = False
-    if counting.cancelled() or (ours := counting.result()) is None:
+    ours = await in_thread_if_heavy(
+        asked.received.size, _count, model, asked.request.form, fit.body
+    )
+    if ours is None:
         return
     if ours != stated:
-        trust.lose()
+        model.trust.lose()
         return
-    trust.agreed()
-    if not trust.is_lost:
+    model.trust.agreed()
+    if not model.trust.is_lost:
         label = printable(model.label)
         logger.info("The counts of %s agree again, so rollfit counts its prompts itself.", label)
+
+
+def _count(model: Model, form: Form, body: Json) -> int | None:
+    """Of all its prompts together. None unless each is a chat or a text that is counted here."""
+    bodies = [body]
+    if form == "completions":
+        prompt = body.get("prompt")
+        prompts = prompt if isinstance(prompt, list) else [prompt]
+        if not all(isinstance(each, str) for each in prompts):
+            return None
+        bodies = [body | {"prompt": each} for each in prompts]
+    counts = [count_locally(model, form, each) for each in bodies]
+    exact = [count for count in counts if isinstance(count, int)]
+    return sum(exact) if len(exact) == len(counts) else None

@@ -20,7 +20,7 @@ def placeholder_for(asked: Asked, model: Model, drop: Drop) -> Placeholder:
         drop=drop,
         call_id=arrival.id,
         created=int(arrival.started_at),
-        model=asked.model_name or model.label,
+        model=asked.model_name or model.name,
         prompt_ids=prompt_ids,
         reply_ids=reply_ids,
     )
