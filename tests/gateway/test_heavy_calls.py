@@ -108,9 +108,9 @@ def test_token_in_does_not_tokenise_a_huge_observation(serve, fake, monkeypatch)
 
 def test_a_word_of_60_mb_takes_a_few_times_its_size(fake, tmp_path):
     with servers.rollfit(fake.url, tmp_path / "s.db") as server, Agent(server.url) as agent:
-        before = servers.peak_megabytes(server)
+        before = servers.megabytes(server, "VmHWM")
         assert agent.chat([user("a" * 60 * MB)]).headers["x-rollfit-outcome"] == "truncated"
-        assert servers.peak_megabytes(server) - before < 10 * 60
+        assert servers.megabytes(server, "VmHWM") - before < 10 * 60
 
 
 def many_words(seed):

@@ -9,14 +9,11 @@ import pytest
 
 from rollfit.store.reader import Reader
 from tests.support import servers
-from tests.support.clients import Agent, unread_request
+from tests.support.clients import FLOOD, Agent, unread_request
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import user
 
 PATIENCE = 2
-PIECE = {"choices": [{"index": 0, "delta": {"content": "a" * 100_000}, "token_ids": [5]}]}
-# More than the sockets' buffers hold.
-FLOOD = {"events": [json.dumps(PIECE)] * 200}
 HELLO = {"model": MODEL, "messages": [user("Hi.")]}
 
 

@@ -11,6 +11,8 @@ from tests.support.servers import MODEL, fetch, wait_for
 from tests.support.words import user, w
 
 CHAT = "/v1/chat/completions"
+_PIECE = {"choices": [{"index": 0, "delta": {"content": "a" * 100_000}, "token_ids": [5]}]}
+FLOOD = {"events": [json.dumps(_PIECE)] * 100}  # a stream of more than sockets' buffers hold
 _TEMPLATE_TOKENS = 30  # SmolLM2's default system message and markers, around one user message
 
 

@@ -128,9 +128,10 @@ class Server:
         self.stop()
 
 
-def peak_megabytes(server):
+def megabytes(server, kind):
+    """`kind` is VmRSS for what it holds now, and VmHWM for the most that it has held."""
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return int(status.partition(f"{kind}:")[2].split()[0]) / 1024
 
 
 def _own(module, arguments, port, env=None, **options):
