@@ -261,7 +261,7 @@ BAD_OPENINGS = [
     ({"sampling": []}, "sampling"),
     ({"mode": "judge"}, "mode"),
     ({"run": ""}, "run"),
-    ({"rollout_id": "a\nb"}, "rollout_id"),
+    ({"run": "a\nb"}, "run"),
     ({"group_id": "\ud800"}, "group_id"),
     ({"steps": 1}, "steps"),
 ]
