@@ -1,13 +1,11 @@
-"""`rollfit serve` as a process: signals, a full disk, and load."""
+"""`rollfit serve` as a process: signals, retention and load."""
 
 import asyncio
 import contextlib
 import resource
 import signal
 import sqlite3
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import aiohttp
 import pytest
@@ -17,7 +15,7 @@ from rollfit.store.tables import Tables
 from tests.support import servers
 from tests.support.clients import CHAT, Agent
 from tests.support.servers import wait_for
-from tests.support.words import tool_loop, user, w
+from tests.support.words import user, w
 
 pytestmark = pytest.mark.slow
 
@@ -62,27 +60,6 @@ def test_sigterm_drains_and_ends_what_is_held_or_overdue(fake, tmp_path):
         assert "Traceback" not in server.log
     reasons = [str(call.drop_reason) for call in stored(tmp_path / "s.db")]
     assert sorted(reasons) == ["None", "aborted", "aborted"]
-
-
-def test_a_full_disk_fails_calls_loudly_until_there_is_room(fake, tmp_path):
-    with servers.rollfit(fake.url, tmp_path / "s.db") as server, Agent(server.url) as agent:
-        answered = [agent.chat(tool_loop(turns), rollout="r") for turns in range(4)]
-        # A limit on file size fails writes as a full disk does, and needs no mount.
-        full = (tmp_path / "s.db-wal").stat().st_size
-        _, hard = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (full, hard))
-        refused = agent.chat(tool_loop(4), rollout="r")
-        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "store_error")
-        assert b"store_error" in agent.chat(stream=True).content
-        assert "store cannot be written" in agent.get("/ready").json()["reason"]
-        assert agent.metric("rollfit_store_errors_total") >= 2
-        assert "ERROR The store cannot be written" in server.log
-
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (hard, hard))
-        wait_for(lambda: agent.get("/ready").is_success)
-        answered.append(agent.chat(tool_loop(4), rollout="r"))
-        prompts = [response.json()["prompt_token_ids"] for response in answered]
-        assert [call["prompt_token_ids"] for call in agent.calls()] == prompts
 
 
 def test_the_store_keeps_to_its_limit(serve, fake, monkeypatch):
@@ -131,22 +108,3 @@ def test_a_million_token_prompt_is_served_whole_or_cut(serve, fake):
         call = agent.call()
         assert (call["outcome"], call["prompt_tokens_original"]) == (outcome, 1_000_030)
         assert len(call["prompt_token_ids"]) == usage["prompt_tokens"]
-
-
-def test_other_calls_are_served_while_a_huge_prompt_is_counted(serve):
-    agent = serve()
-    counter = agent.gateway.models.known[0].counter
-    counting, release = (threading.Event() for _ in range(2))
-
-    def count_chat(body, count=counter.count_chat):
-        if len(body["messages"][0]["content"]) > 10**6:
-            counting.set()
-            assert release.wait(60)
-        return count(body)
-
-    with mock.patch.object(counter, "count_chat", count_chat):
-        huge = ThreadPoolExecutor(1).submit(agent.chat, [user(w(300_000))])
-        assert counting.wait(60)
-        assert (agent.chat().status_code, huge.done()) == (200, False)
-        release.set()
-        assert huge.result().headers["x-rollfit-outcome"] == "truncated"

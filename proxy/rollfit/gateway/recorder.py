@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from rollfit.core.errors import StoreError
@@ -12,17 +14,22 @@ from rollfit.core.record import Call
 from rollfit.core.reply import Reply
 from rollfit.core.wire import Json, dumps
 from rollfit.gateway.asking import digest_of_size
-from rollfit.gateway.models import UNLISTED
+from rollfit.gateway.models import UNLISTED, Model
 from rollfit.gateway.record import forwarded_tokens
 from rollfit.gateway.stages import Progress
 from rollfit.settings import Settings
 from rollfit.store import retention
+from rollfit.store.causes import has_little_room
+from rollfit.store.damage import DamageError
+from rollfit.store.reader import Reader
 from rollfit.store.tables import NewCall, Tables
 from rollfit.store.writer import Writer
-from rollfit.telemetry.log import Warnings
+from rollfit.telemetry.log import Warnings, logger, printable
 from rollfit.telemetry.metrics import Metrics
 
 T = TypeVar("T")
+_LEAST_PROBE_BYTES = 256 << 10
+_BYTES_PER_REPLY_TOKEN = 16  # its id, its logprob and its text
 
 
 class Recorder:
@@ -30,13 +37,16 @@ class Recorder:
         self._settings = settings
         self._metrics = metrics
         self._warnings = warnings
-        self.writer = Writer(settings.store)
-        self.failure: str | None = None  # of the latest write
+        self.writer = Writer(settings.store, self._alert)
+        self.failure: str | None = None  # from a write that failed, until a probe succeeds
+        self._probe_bytes = _LEAST_PROBE_BYTES
         self._prune_again = 0.0
+        self._tokenizers: set[tuple[str, str]] = set()  # those that the store has been told of
 
     def refuse_if_unwritable(self) -> None:
         """Raises StoreError, so that no reply is generated that could not be recorded."""
         if self.failure:
+            self._metrics.store_errors.inc()  # the only trace of this call, which gets no record
             raise StoreError(self.failure)
 
     def commit(self, call: Call, progress: Progress, reply: Reply | None) -> "asyncio.Future[None]":
@@ -52,23 +62,41 @@ class Recorder:
         new_call = NewCall(
             call, prompt_ids, request_text, digest, arrival.retry_count, arrival.identity.era
         )
+        label = UNLISTED
+        if progress.model:
+            label = progress.model.label
+            self._note_tokenizer(progress.model)
         written = self.writer.submit(lambda tables: tables.insert(new_call))
-        label = progress.model.label if progress.model else UNLISTED
         prompts = list(forwarded_tokens(progress))
-        written.add_done_callback(partial(self._written, call, label, prompts))
+        written.add_done_callback(partial(self._written, new_call, label, prompts))
         return asyncio.shield(written)
 
     def submit(self, job: Callable[[Tables], T]) -> "asyncio.Future[T]":
         """Any other job for the writer. Its future must not be cancelled."""
-        written = self.writer.submit(job)
-        written.add_done_callback(self._notice_failure)
-        return written
+        return self._watched(self.writer.submit(job))
 
     async def write(self, job: Callable[[Tables], T]) -> T:
         return await asyncio.shield(self.submit(job))
 
+    async def read(self, read: Callable[[Reader], T]) -> T:
+        """On a thread. Damage that it meets is repaired, and then it runs again."""
+
+        def with_reader() -> T:
+            with Reader(self.writer.path, salvages=False) as reader:
+                return read(reader)
+
+        await self.write(lambda _: None)  # which fails if the path now leads to another file
+        repairs = self.writer.repairs
+        with suppress(DamageError):
+            return await asyncio.to_thread(with_reader)
+        await asyncio.shield(self._watched(self.writer.repair(repairs)))
+        return await asyncio.to_thread(with_reader)
+
     async def maintain(self) -> None:
-        """Notice that a failed store has room again, and apply the retention limit."""
+        """Apply the retention limit, and notice that the store fails or works again.
+
+        Any job has the writer look at the files, so these also keep an idle store watched.
+        """
         limit = self._settings.max_store_bytes
         after = 0
         while limit and time.monotonic() >= self._prune_again:
@@ -80,10 +108,28 @@ class Recorder:
                     self._prune_again = time.monotonic() + 60
                 break
             after = done.resume_after
-        if self.failure:
-            await self.write(lambda tables: tables.set_state("probe", time.time()))
-            self.failure = None
+        if self.failure or has_little_room(self.writer.path):
+            await self._probe()
         self._metrics.store_bytes.set(await self.write(Tables.used_bytes))
+
+    async def _probe(self) -> None:
+        """Only this ends a failure: a small record can fit where most would not."""
+        await asyncio.shield(self._watched(self.writer.probe(self._probe_bytes)))
+        if self.failure:
+            logger.warning("The store can be written again, and calls are served.")
+        self.failure = None
+        self._probe_bytes = _LEAST_PROBE_BYTES
+
+    def _note_tokenizer(self, model: Model) -> None:
+        """For the commands that show a store's ids as text."""
+        source = self._settings.tokenizer or model.card.tokenizer
+        name = model.card.base_model or ""
+        if not source or (name, source) in self._tokenizers:
+            return
+        self._tokenizers.add((name, source))
+        if Path(source).is_dir():
+            source = str(Path(source).resolve())
+        self.submit(lambda tables: tables.set_state(f"tokenizer:{name}", source))
 
     def _report(self, done: retention.Pass) -> None:
         for state, calls in done.removed.items():
@@ -99,23 +145,39 @@ class Recorder:
             )
 
     def _written(
-        self, call: Call, label: str, prompts: list[int], written: "asyncio.Future[None]"
+        self, new: NewCall, label: str, prompts: list[int], written: "asyncio.Future[None]"
     ) -> None:
-        if error := written.exception():
+        error = written.exception()
+        if error is None:
+            self._metrics.observe(new.call, label, prompts, new.prompt_ids)
+            self._warnings.observe(new.call)
+        elif isinstance(error, StoreError):
+            self._probe_bytes = max(self._probe_bytes, _most_bytes(new))
             self._failed(error)
-            return
-        self.failure = None
-        self._metrics.observe(call, label, prompts)
-        self._warnings.observe(call)
+        else:  # it is this record that cannot be stored, so other calls go on
+            self._metrics.store_errors.inc()
+
+    def _watched(self, written: "asyncio.Future[T]") -> "asyncio.Future[T]":
+        written.add_done_callback(self._notice_failure)
+        return written
 
     def _notice_failure(self, written: "asyncio.Future[T]") -> None:
         if isinstance(error := written.exception(), StoreError):
             self._failed(error)
 
-    def _failed(self, error: BaseException) -> None:
+    def _failed(self, error: StoreError) -> None:
         self.failure = str(error)
         self._metrics.store_errors.inc()
-        self._warnings.warn("store", f"{error} Calls fail until then.", logging.ERROR)
+        self._warnings.warn(self.failure, f"{error} Calls fail until then.", logging.ERROR)
+
+    def _alert(self, message: str) -> None:
+        self._metrics.store_errors.inc()
+        logger.error(printable(message))
+
+
+def _most_bytes(new: NewCall) -> int:
+    reply = new.call.reply_tokens * _BYTES_PER_REPLY_TOKEN
+    return len(new.prompt_ids or b"") + len(new.request or b"") + reply
 
 
 def _request_text(document: Json) -> bytes:

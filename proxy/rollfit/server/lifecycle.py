@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from rollfit.core.errors import HttpError
 from rollfit.core.record import LARGEST_REWARD, Opening, Rollout, RolloutMode
@@ -23,7 +24,7 @@ TurnRewards = Annotated[list[Reward | None], Meta(max_length=16_384)]
 
 
 class OpenBody(Struct, forbid_unknown_fields=True):
-    rollout_id: Name | None = None
+    rollout_id: Annotated[str, Meta(min_length=1)] | None = None
     run: Name | None = None
     step: Int | None = None
     group_id: Id | Int | None = None
@@ -52,6 +53,11 @@ class DiscardBody(Struct, forbid_unknown_fields=True):
     cache_salt: Salt | None = None
 
 
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # `path` would stop at a newline, which an agent's base URL may hold
+
+
+register_url_convertor("any_text", _AnyText())
 router = APIRouter(prefix="/rollfit")
 
 
@@ -59,7 +65,9 @@ router = APIRouter(prefix="/rollfit")
 async def open_rollout(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, OpenBody)
     opening = Opening(
-        rollout_id=_printable("rollout_id", body.rollout_id or secrets.token_hex(16)),
+        rollout_id=_printable(
+            "rollout_id", checked_id("rollout id", body.rollout_id) or secrets.token_hex(16)
+        ),
         run=body.run and _printable("run", body.run),
         step=body.step,
         group_id=_as_text(body.group_id),
@@ -73,7 +81,7 @@ async def open_rollout(gateway: Admin, request: Request) -> Response:
     return json_reply({"rollout_id": opening.rollout_id})
 
 
-@router.post("/rollouts/{rollout_id:path}/finish")
+@router.post("/rollouts/{rollout_id:any_text}/finish")
 async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
     body = await read_body(request, FinishBody)
     if not checked_id("rollout id", rollout_id):
@@ -94,8 +102,10 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
         turn_rewards=body.turn_rewards or [],
         metadata=_metadata(body.metadata),
     )
-    attempt_id, calls = await gateway.finish(rollout, was_opened=body.opened)
-    return json_reply({"rollout_id": rollout_id, "attempt_id": attempt_id, "calls": calls})
+    finished = await gateway.finish(rollout, was_opened=body.opened)
+    return json_reply(
+        {"rollout_id": rollout_id, "attempt_id": finished.attempt_id, "calls": finished.calls}
+    )
 
 
 @router.post("/discard")

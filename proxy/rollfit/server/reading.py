@@ -1,6 +1,5 @@
 """The routes by which a trainer reads calls and rollouts, a page at a time."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
@@ -54,7 +53,9 @@ async def rollouts(
     values: Values = None,
 ) -> Response:
     def read(reader: Reader) -> Iterator[tuple[int, Rollout]]:
-        found = reader.rollouts(step, after, run=run or None, ids=ids, only_validation=bool(mode))
+        found = reader.rollouts(
+            step, after, run=run or None, ids=ids, only_validation=bool(mode), for_training=True
+        )
         for cursor, rollout in found:
             if values:
                 yield cursor, rollout
@@ -78,32 +79,31 @@ async def packed(
     A page may end inside a rollout. The next is asked for with its `next` and `next_call`.
     """
 
-    def read() -> Response:
+    def read(reader: Reader) -> Response:
         page = []
         size = 0
         cursor = after
         next_call = 0
-        with Reader(gateway.settings.store) as reader:
-            for part in reader.packed(
-                step,
-                after,
-                run=run or None,
-                rollout_ids=rollout_id or (),
-                from_call=from_call,
-                most_bytes=_PACKED_PAGE_BYTES,
-            ):
-                encoded = msgpack.encode(part.packed)
-                page.append(Raw(encoded))
-                size += len(encoded)
-                next_call = part.next_call
-                if not next_call:
-                    cursor = part.cursor
-                if size >= _PACKED_PAGE_BYTES:
-                    break
-        body = msgpack.encode({"rollouts": page, "next": cursor, "next_call": next_call})
-        return Response(body, media_type="application/msgpack")
+        for part in reader.packed(
+            step,
+            after,
+            run=run or None,
+            rollout_ids=rollout_id or (),
+            from_call=from_call,
+            most_bytes=_PACKED_PAGE_BYTES,
+        ):
+            encoded = msgpack.encode(part.packed)
+            page.append(Raw(encoded))
+            size += len(encoded)
+            next_call = part.next_call
+            if not next_call:
+                cursor = part.cursor
+            if size >= _PACKED_PAGE_BYTES:
+                break
+        body = {"rollouts": page, "next": cursor, "next_call": next_call, **_losses(reader)}
+        return Response(msgpack.encode(body), media_type="application/msgpack")
 
-    return await asyncio.to_thread(read)
+    return await gateway.recorder.read(read)
 
 
 async def _page(
@@ -113,18 +113,22 @@ async def _page(
     after: int,
     limit: int,
 ) -> Response:
-    def read() -> Response:
+    def read(reader: Reader) -> Response:
         page = []
         size = 0
         last_cursor = after
-        with Reader(gateway.settings.store) as reader:
-            for cursor, item in items(reader):
-                encoded = dumps(item)
-                page.append(Raw(encoded))
-                size += len(encoded)
-                last_cursor = cursor
-                if len(page) >= limit or size >= _PAGE_BYTES:
-                    break
-        return json_reply({name: page, "next": last_cursor})
+        for cursor, item in items(reader):
+            encoded = dumps(item)
+            page.append(Raw(encoded))
+            size += len(encoded)
+            last_cursor = cursor
+            if len(page) >= limit or size >= _PAGE_BYTES:
+                break
+        return json_reply({name: page, "next": last_cursor, **_losses(reader)})
 
-    return await asyncio.to_thread(read)
+    return await gateway.recorder.read(read)
+
+
+def _losses(reader: Reader) -> dict[str, list[str]]:
+    lines = reader.losses.lines()
+    return {"lost": lines} if lines else {}

@@ -31,7 +31,7 @@ class Codec:
         words = zstandard.ZstdCompressionDict(_DICTIONARY, zstandard.DICT_TYPE_RAWCONTENT)
         words.precompute_compress(level=1)
         self._compress = zstandard.ZstdCompressor(level=1, dict_data=words).compress
-        self._decompress = zstandard.ZstdDecompressor(dict_data=words).decompress
+        self.decompress = zstandard.ZstdDecompressor(dict_data=words).decompress
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(_Stored).decode
 
@@ -48,7 +48,7 @@ class Codec:
         return self._compress(self._encode(stored))
 
     def decode(self, data: bytes) -> Call:
-        call, packed = self._decode(self._decompress(data))
+        call, packed = self._decode(self.decompress(data))
         choices = []
         for choice, singles in zip(call.choices, packed, strict=True):
             if singles:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
-from rollfit.core.record import Call, Opening, Rollout
+from rollfit.core.record import Call, Opening, Rollout, RolloutMode
 from rollfit.store import rollout_rows
 from rollfit.store.rollout_rows import ERA, RolloutRow
 from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
@@ -31,6 +31,8 @@ class Opened(NamedTuple):
 class Finished(NamedTuple):
     attempt_id: str | None
     calls: int
+    mode: RolloutMode
+    is_repeat: bool
 
 
 class Discarded(NamedTuple):
@@ -98,7 +100,9 @@ def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> F
         if rollout.attempt_id is None:
             rollout = replace(rollout, attempt_id=_only_attempt(tables, rollout_id, era))
     attempt_id = rollout.attempt_id or ""
-    if row := _finished_row(tables, rollout_id, attempt_id):
+    row = _finished_row(tables, rollout_id, attempt_id)
+    is_repeat = row is not None
+    if row:
         if row.is_marker:
             raise ConflictError(
                 f"Rollout {rollout_id!r} was already finished, and that record was lost when the "
@@ -116,7 +120,7 @@ def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> F
     query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
     episode = EpisodeKey(rollout_id, attempt_id, row.era)
     (calls,) = tables.db.execute(query, (*episode, row.last_call)).fetchone()
-    return Finished(attempt_id or None, calls)
+    return Finished(attempt_id or None, calls, rollout_rows.mode_of(tables.db, row), is_repeat)
 
 
 def _finished_row(tables: Tables, rollout_id: str, attempt_id: str) -> RolloutRow | None:

@@ -10,6 +10,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 PAGE_SIZE = 1024  # of every store
@@ -21,7 +23,7 @@ _INDEX_LEAF = 10
 _INDEX_INNER = 2
 _PAGES_PER_READ = 256
 _LOG_HEADER = 32
-_FRAME = struct.Struct(">II8s8x")  # the page's number, the file's size if it commits, and the salt
+_FRAME = struct.Struct(">II8s8x")
 _INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8}
 _CONSTANTS = {0: None, 8: 0, 9: 1}
 _GARBLED = (ValueError, IndexError, struct.error)
@@ -32,12 +34,18 @@ class Cell(NamedTuple):
     values: list[Any]
 
 
-class Pages:
-    """Takes open files, since they may have no name any more. Either may be None."""
+class Log(NamedTuple):
+    """What a write-ahead log has committed, past any damaged frame."""
 
-    def __init__(self, file: int | None, log: int | None) -> None:
+    pages: dict[int, bytes]  # the latest version of each
+    page_count: int  # of the whole store, after its last commit
+
+
+class Pages:
+    def __init__(self, file: int | None, log: Log) -> None:
+        """Takes an open file, since that may have no name any more."""
         self._file = file
-        self._logged = _committed_pages(log) if log is not None else {}
+        self._logged = log.pages
         in_file = -(-os.fstat(file).st_size // PAGE_SIZE) if file is not None else 0
         self._numbers = range(1, in_file + 1)
         self._count = in_file + len(self._logged)
@@ -118,21 +126,50 @@ class Pages:
         return os.pread(self._file, size, stretch * size)
 
 
-def _committed_pages(log: int) -> dict[int, bytes]:
-    """The latest version of each page in the write-ahead log, past any damaged frame."""
-    salt = os.pread(log, _LOG_HEADER, 0)[16:24]
-    size = _FRAME.size + PAGE_SIZE
+def log_of(path: Path) -> Log:
+    try:
+        with open(f"{path}-wal", "rb") as file:
+            return read_log(file.fileno())
+    except FileNotFoundError:
+        return Log({}, 0)
+
+
+def read_log(file: int) -> Log:
+    salt = _salt(file)
     committed: dict[int, bytes] = {}
     pending: dict[int, bytes] = {}
-    for start in range(_LOG_HEADER, os.fstat(log).st_size - size + 1, size):
-        frame = os.pread(log, size, start).ljust(size, b"\0")
-        number, commits, its_salt = _FRAME.unpack_from(frame)
-        if number and its_salt == salt:  # others are from before the log last began anew
-            pending[number] = frame[_FRAME.size :]
-            if commits:
+    page_count = 0
+    for frame in _frames(file):
+        if frame.number and frame.salt == salt:  # others are from before the log last began anew
+            pending[frame.number] = frame.page
+            if frame.page_count:
                 committed |= pending
                 pending = {}
-    return committed
+                page_count = frame.page_count
+    return Log(committed, page_count)
+
+
+class _Frame(NamedTuple):
+    number: int
+    page_count: int  # 0 unless it ends a commit
+    salt: bytes
+    page: bytes
+
+
+def _frames(log: int) -> Iterator[_Frame]:
+    size = _FRAME.size + PAGE_SIZE
+    for start in range(_LOG_HEADER, os.fstat(log).st_size - size + 1, size):
+        frame = os.pread(log, size, start).ljust(size, b"\0")
+        yield _Frame._make((*_FRAME.unpack_from(frame), frame[_FRAME.size :]))
+
+
+def _salt(log: int) -> bytes | None:
+    """The header's. If that is garbled, the one on which the first two whole frames agree."""
+    header = os.pread(log, _LOG_HEADER, 0)
+    if header.startswith(LOG_MAGIC) and any(header[24:]):
+        return header[16:24]
+    alike = (one for one, other in pairwise(_frames(log)) if one.salt == other.salt)
+    return next((frame.salt for frame in alike if len(set(frame.salt)) > 1), None)
 
 
 def _values(record: bytes) -> list[Any]:

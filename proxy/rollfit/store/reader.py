@@ -25,7 +25,7 @@ from rollfit.store.codec import Codec
 from rollfit.store.damage import DamageError, Losses, LostError, is_damage
 from rollfit.store.packing import Prompts, StoredPrompt
 from rollfit.store.rollout_rows import ERA, RolloutRow
-from rollfit.store.salvage import temporary_copy
+from rollfit.store.salvage import check_log, temporary_copy
 from rollfit.store.tables import OF_EPISODE, EpisodeKey
 
 T = TypeVar("T")
@@ -77,6 +77,8 @@ class Reader:
         try:
             try:
                 with self._reading():
+                    if salvages:  # otherwise its gateway has done this
+                        check_log(self._db, path)
                     schema.view(self._db, path)
             except DamageError as damage:
                 self._salvage(damage)
@@ -310,12 +312,7 @@ class Reader:
         return members, late_calls
 
     def _is_validation(self, row: RolloutRow) -> bool:
-        """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
-        if row.rollout.mode:
-            return row.rollout.mode == "val"
-        query = f"""SELECT DISTINCT mode FROM calls
-            {OF_EPISODE} AND seq <= ? AND mode NOT IN ('judge', '')"""
-        return self._db.execute(query, (*_episode(row), row.last_call)).fetchall() == [("val",)]
+        return rollout_rows.mode_of(self._db, row) == "val"
 
     def _call(self, seq: int, ids: bool) -> Call | None:
         """None if it is lost, or if retention took it since it was listed."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollfit.core.record import Rollout
+from rollfit.core.record import Rollout, RolloutMode
 from rollfit.store.damage import LOST, DamageError, checksum
 
 _FIELDS = ("rollout_id", "attempt_id", "group_id", "step", "reward", "finished_at", "run")
@@ -62,6 +62,16 @@ def select(db: sqlite3.Connection, condition: str, *arguments: object) -> Rollou
     if values is None:
         return None
     return decode(dict(zip(COLUMNS, values, strict=True)))
+
+
+def mode_of(db: sqlite3.Connection, row: RolloutRow) -> RolloutMode:
+    """As the trainer stated it. Otherwise its calls tell, and a judge's have no say."""
+    if row.rollout.mode:
+        return row.rollout.mode
+    query = """SELECT DISTINCT mode FROM calls WHERE rollout_id = ? AND attempt_id = ? AND era = ?
+        AND seq <= ? AND mode NOT IN ('judge', '')"""
+    arguments = (row.rollout.rollout_id, row.rollout.attempt_id or "", row.era, row.last_call)
+    return "val" if db.execute(query, arguments).fetchall() == [("val",)] else "train"
 
 
 def decode(row: Mapping[str, Any]) -> RolloutRow:

@@ -7,7 +7,7 @@ how many calls it had.
 
 import sqlite3
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from rollfit.store import call_rows, rollout_rows, schema
 from rollfit.store.call_rows import CallRow
 from rollfit.store.codec import Codec
 from rollfit.store.damage import LOST, DamageError
-from rollfit.store.pages import Cell, Pages
+from rollfit.store.pages import Cell, Pages, log_of
 from rollfit.store.rollout_rows import ERA
 from rollfit.store.tables import EpisodeKey, Tables
 
@@ -45,19 +45,22 @@ CREATE TEMP TABLE step_clues (seq INTEGER PRIMARY KEY, step);
 """
 
 
+def check_log(db: sqlite3.Connection, path: Path) -> None:
+    """Raises DamageError. After a kill, SQLite silently ignores a log from a garbled frame on."""
+    logged = log_of(path.resolve()).page_count  # first, since a live store grows
+    if logged > db.execute("PRAGMA page_count").fetchone()[0]:
+        raise DamageError("the log has commits past a garbled frame")
+
+
 def temporary_copy(path: Path) -> sqlite3.Connection | None:
     """A store that goes when it is closed. None if the file has no whole record.
 
     Never call this where the file is served: closing it would drop that process's locks on it.
     """
     path = path.resolve()
-    with ExitStack() as stack:
-        file = stack.enter_context(path.open("rb")).fileno()
-        log = None
-        with suppress(FileNotFoundError):
-            log = stack.enter_context(open(f"{path}-wal", "rb")).fileno()
-        db = sqlite3.connect("", isolation_level=None)
-        if salvage(Pages(file, log), db):
+    db = sqlite3.connect("", isolation_level=None)
+    with path.open("rb") as file:
+        if salvage(Pages(file.fileno(), log_of(path)), db):
             return db
     db.close()
     return None
@@ -175,11 +178,12 @@ def _mark_calls(db: sqlite3.Connection, last: int) -> int:
     """Returns the number of those that no index names."""
     is_format_1 = not _number(db, "SELECT count(*) FROM call_clues")
     if is_format_1 and not _number(db, "SELECT count(checksum) FROM calls"):
-        # That index names no attempt, so the loss is put down to the rollout's latest.
+        # That index names no attempt, so the loss is put down to the one that was running.
         db.execute(
             """INSERT INTO call_clues SELECT seq, rollout_id, coalesce((
-                SELECT attempt_id FROM calls WHERE rollout_id = clues.rollout_id
-                ORDER BY seq > clues.seq, seq DESC), ''), 0
+                SELECT attempt_id FROM calls WHERE rollout_id = clues.rollout_id AND seq < clues.seq
+                ORDER BY seq DESC
+            ), (SELECT attempt_id FROM calls WHERE rollout_id = clues.rollout_id), ''), 0
             FROM format_1_clues AS clues WHERE seq NOT IN (SELECT seq FROM calls)
                 AND rollout_id NOT IN (SELECT name FROM state)"""
         )

@@ -1,117 +1,148 @@
 """The one thread that writes. Whatever queues up during a commit shares the next one."""
 
 import asyncio
-import fcntl
 import queue
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rollfit.core.errors import StoreError
-from rollfit.store import schema
+from rollfit.store.damage import is_damage
+from rollfit.store.served import ServedStore
 from rollfit.store.tables import Tables
 
 T = TypeVar("T")
-_Job = tuple[Callable[[Tables], Any], "asyncio.Future[Any]"]
 _MOST_PER_COMMIT = 256
+_LOOK_SECONDS = 0.25  # between looks at the files, so that a busy store pays nothing for them
+
+
+class _Job(NamedTuple):
+    run: Callable[[Tables], Any]
+    future: "asyncio.Future[Any]"
+    is_upkeep: bool  # it runs alone, and in no transaction
 
 
 class Writer:
-    def __init__(self, path: Path) -> None:
-        """Open or create the store, and prove that it can be written. Raises StoreError."""
-        self.path = path
+    def __init__(self, path: Path, alert: Callable[[str], None] = lambda _: None) -> None:
+        """Raises StoreError. `alert` is told of repairs, on any thread."""
+        self._store = ServedStore(path, alert)
+        self.path = self._store.path
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        with ExitStack() as stack:
-            try:
-                self._tables = self._open(stack)
-            except BlockingIOError:
-                raise StoreError(
-                    f"another rollfit is serving from {path}. Give each its own --store."
-                ) from None
-            except OSError as error:
-                raise _unwritable(path, error.strerror) from None
-            except sqlite3.Error as error:
-                raise _unwritable(path, error) from None
-            self._resources = stack.pop_all()
+        self._look_at = 0.0
         self._thread = threading.Thread(target=self._commit_until_closed, name="store", daemon=True)
         self._thread.start()
 
-    def _open(self, stack: ExitStack) -> Tables:
-        if self.path.is_dir():
-            raise IsADirectoryError(0, "it is a folder")
-        # Stored prompts point at earlier rows, which a second writer could remove.
-        lock = stack.enter_context(open(f"{self.path}-lock", "w"))  # noqa: SIM115
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        db = sqlite3.connect(self.path.absolute(), isolation_level=None, check_same_thread=False)
-        stack.enter_context(closing(db))
-        schema.prepare(db, self.path)
-        tables = Tables(db)
-        tables.set_state("probe", True)
-        return tables
+    @property
+    def repairs(self) -> int:
+        return self._store.repairs
 
     def submit(self, job: Callable[[Tables], T]) -> "asyncio.Future[T]":
         """The future resolves after the commit. Cancelling it does not cancel the write."""
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.put((job, future))
-        return future
+        return self._queue(job, is_upkeep=False)
+
+    def probe(self, size: int) -> "asyncio.Future[None]":
+        """Fails unless records of this many bytes can be written."""
+        return self._queue(lambda _: self._store.probe(size), is_upkeep=True)
+
+    def repair(self, repairs: int) -> "asyncio.Future[None]":
+        """For damage that a reader met after that many repairs."""
+
+        def job(_: Tables) -> None:
+            if self.repairs == repairs:
+                self._store.repair()
+
+        return self._queue(job, is_upkeep=True)
 
     def close(self) -> None:
         """Commit what is queued, then close."""
         self._jobs.put(None)
         self._thread.join()
-        self._resources.close()
+        self._store.close()
+
+    def _queue(self, run: Callable[[Tables], T], *, is_upkeep: bool) -> "asyncio.Future[T]":
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put(_Job(run, future, is_upkeep))
+        return future
 
     def _commit_until_closed(self) -> None:
         while True:
             taken = [self._jobs.get()]
             while not self._jobs.empty() and len(taken) < _MOST_PER_COMMIT:
                 taken.append(self._jobs.get())
-            if jobs := [job for job in taken if job]:
-                results = self._commit(jobs)
-                _, future = jobs[0]
-                with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                    future.get_loop().call_soon_threadsafe(_resolve, jobs, results)
+            if jobs := [job for job in taken if job and not job.is_upkeep]:
+                self._settle(jobs, partial(self._commit, jobs))
+            for job in taken:
+                if job and job.is_upkeep:
+                    self._look_at = 0.0
+                    self._settle([job], partial(self._run_alone, job))
             if None in taken:
+                self._store.look_for_the_last_time()
                 return
 
-    def _commit(self, jobs: list[_Job]) -> list[Any]:
-        db = self._tables.db
+    def _settle(self, jobs: list[_Job], work: Callable[[], list[Any]]) -> None:
         try:
-            db.execute("BEGIN")
-            results = [self._run(job) for job, _ in jobs]
-            db.execute("COMMIT")
-        except sqlite3.Error as error:
-            self._tables.forget_prefixes()
+            results = self._despite_damage(work)
+        except Exception as error:
+            if not isinstance(error, StoreError) or is_damage(error):
+                error = self._store.failure(error)
+            results = [StoreError(str(error)) for _ in jobs]
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            jobs[0].future.get_loop().call_soon_threadsafe(_resolve, jobs, results)
+
+    def _despite_damage(self, work: Callable[[], list[Any]]) -> list[Any]:
+        store = self._store
+        if time.monotonic() >= self._look_at:
+            store.look()
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+        store.check()
+        repairs = store.repairs
+        try:
+            return work()
+        except Exception as error:
+            store.look()  # which may know the true cause
+            store.check()
+            if not is_damage(error):
+                raise
+        if store.repairs == repairs:
+            store.repair()
+        return work()
+
+    def _commit(self, jobs: list[_Job]) -> list[Any]:
+        tables = self._store.tables
+        try:
+            tables.db.execute("BEGIN")
+            results = [_run(job, tables) for job in jobs]
+            tables.db.execute("COMMIT")
+        except Exception:
+            tables.forget_prefixes()
             with suppress(sqlite3.Error):
-                db.rollback()
-            message = f"The store cannot be written: {error}. Free some space on its volume."
-            return [StoreError(message) for _ in jobs]
+                tables.db.rollback()
+            raise
         return results
 
-    def _run(self, job: Callable[[Tables], Any]) -> Any:
-        try:
-            return job(self._tables)
-        except sqlite3.Error:
+    def _run_alone(self, job: _Job) -> list[Any]:
+        return [job.run(self._store.tables)]
+
+
+def _run(job: _Job, tables: Tables) -> Any:
+    try:
+        return job.run(tables)
+    except Exception as error:
+        if isinstance(error, sqlite3.Error) or is_damage(error):
             raise
-        except Exception as error:  # one job's own failure must not fail its neighbours
-            return error
-
-
-def _unwritable(path: Path, cause: object) -> StoreError:
-    return StoreError(
-        f"cannot write the store {path}: {cause}. Give --store a file in a folder "
-        "that exists and is writable."
-    )
+        return error  # one job's own failure must not fail its neighbours
 
 
 def _resolve(jobs: list[_Job], results: list[Any]) -> None:
-    for (_, future), result in zip(jobs, results, strict=True):
-        if future.cancelled():
+    for job, result in zip(jobs, results, strict=True):
+        if job.future.cancelled():
             continue
         if isinstance(result, Exception):
-            future.set_exception(result)
+            job.future.set_exception(result)
         else:
-            future.set_result(result)
+            job.future.set_result(result)
