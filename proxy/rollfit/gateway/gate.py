@@ -22,7 +22,7 @@ class Gate:
         self.pause_lost = False  # a restart ended one, and the trainer has not resumed since
         self.left_calls_running = False  # the pause returned before they had drained, or was lost
         self.held = 0
-        self.passing: dict[object, Arrival | None] = {}  # the calls in flight
+        self.passing: dict[object, Arrival | None] = {}  # calls in flight, or trials of replicas
         self._paused_at = 0.0
         self._closing = False
         self._changed = asyncio.Event()

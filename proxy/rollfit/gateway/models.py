@@ -217,9 +217,6 @@ class Models:
         else:
             await self._look(headers or {}, anew=False)
 
-    def close(self) -> None:
-        """Its requests end with the upstream client."""
-
     @property
     def _described(self) -> bool:
         return bool(self._settings.max_model_len and self._settings.tokenizer)

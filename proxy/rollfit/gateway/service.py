@@ -54,6 +54,7 @@ class Gateway:
         self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
         self.recorder = Recorder(settings, self.metrics, self._warnings)
         self.gate = Gate()
+        self._switching = asyncio.Lock()  # so that the store and the gate agree on a pause
         self._pause_watch = PauseWatch(self.gate, settings.long_pause)
         self.rollouts = Rollouts(settings, self.recorder)
         attempts = Attempts()
@@ -96,9 +97,6 @@ class Gateway:
         finally:
             for loop in loops:
                 loop.cancel()
-            self.models.close()
-            if self.token_in:
-                self.token_in.probes.close()
             await self._let_calls_record()
             await asyncio.to_thread(self.recorder.writer.close)
             await self.upstream.close()
@@ -145,7 +143,8 @@ class Gateway:
         """The exact size of a prompt as asked. It is no call, so it has no record."""
         arrival, _ = await self.rollouts.admit(arrival)
         received = await asking.receive(data)
-        asked = await asking.translate(arrival, received, self.models.engine)
+        engine = self.models.engine_for(received.model_name, arrival.opened_model)
+        asked = await asking.translate(arrival, received, engine)
         asked = asking.for_its_model(asked, self.models)
         model = await self.models.get(asked.model_name, arrival.headers)
         count = await self._services.fitter.count(asked, model)
@@ -159,19 +158,20 @@ class Gateway:
 
     async def pause(self, timeout: float) -> None:
         """Waits that long for the calls in flight. It holds calls even if the store fails."""
-        self.gate.pause()
-        with suppress(StoreError):
-            await self.recorder.write(weights.expect_update)
+        async with self._switching:
+            self.gate.pause()
+        await self._store_pause()
         await self.gate.drain(timeout)
         if timeout and self.gate.left_calls_running:
             self._warnings.warn("undrained", self._pause_watch.why_undrained())
 
     async def resume(self, version: str | int | None, cache_salt: str | None) -> weights.Ended:
-        found = weights.Ended(self.gate.paused, self.gate.pause_lost)
-        job = partial(weights.resume, version=version, offer=cache_salt, ended=found)
-        self.gate.weights, ended = await self.recorder.write(job)
-        self._pause_watch.announce_resume()
-        self.gate.resume()
+        async with self._switching:
+            found = weights.Ended(self.gate.paused, self.gate.pause_lost)
+            job = partial(weights.resume, version=version, offer=cache_salt, ended=found)
+            self.gate.weights, ended = await self.recorder.write(job)
+            self._pause_watch.announce_resume()
+            self.gate.resume()
         return ended
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
@@ -196,6 +196,7 @@ class Gateway:
         metrics.pause_lost.set_function(lambda: self.gate.pause_lost)
         metrics.upstreams.labels("up").set_function(lambda: len(replicas.all) - len(replicas.down))
         metrics.upstreams.labels("down").set_function(lambda: len(replicas.down))
+        metrics.upstreams_failing.set_function(lambda: len(replicas.failing))
 
     def _show_models(self) -> None:
         models = self.models.known
@@ -218,7 +219,14 @@ class Gateway:
     async def _keep_store(self) -> float:
         with suppress(StoreError):  # the recorder has counted and logged it
             await self.recorder.maintain()
+        await self._store_pause()  # the store may have been failing when it began
         return _UPKEEP_SECONDS
+
+    async def _store_pause(self) -> None:
+        async with self._switching:
+            if self.gate.paused:
+                with suppress(StoreError):
+                    await self.recorder.write(weights.expect_update)
 
     async def _summarise(self) -> float:
         self._warnings.summarise()

@@ -97,7 +97,7 @@ async def replace_upstreams(gateway: Admin, request: Request) -> Response:
 async def status(gateway: Admin) -> Response:
     models = [
         {
-            "name": model.label,
+            "name": model.name,
             "window": model.budget.window,
             "counted_by": model.counted_by,
             "engine": model.engine.name,
@@ -106,6 +106,11 @@ async def status(gateway: Admin) -> Response:
             "token_in_obstacle": gateway.token_in_obstacle(model),
         }
         for model in gateway.models.known
+    ]
+    replicas = gateway.upstream.replicas
+    upstreams = [
+        {"url": each.url, "up": each.up, "failing": each in replicas.failing}
+        for each in replicas.all
     ]
     return json_reply(
         {
@@ -118,7 +123,7 @@ async def status(gateway: Admin) -> Response:
             "weight_version": gateway.gate.weights.version,
             "breaker_open": gateway.refusals.breaker.is_open,
             **gateway.settings.model_dump(include=_SHOWN_SETTINGS),
-            "upstreams": [{"url": r.url, "up": r.up} for r in gateway.upstream.replicas.all],
+            "upstreams": upstreams,
             "models": models,
         }
     )

@@ -107,8 +107,9 @@ class Metrics:
         self.long_pause = gauge("long_pause_seconds", "The age at which a pause is warned about.")
         self.pause_lost = gauge("pause_lost", "1 from a restart in a pause until the next resume.")
         self.upstreams = gauge("upstreams", "Replicas, by whether they answer.", "state")
+        self.upstreams_failing = gauge("upstreams_failing", "Those that answer, but fail calls.")
         self.store_bytes = gauge("store_bytes", "Bytes of the store that are in use.")
-        self.store_errors = counter("store_errors", "Writes to the store that failed.")
+        self.store_errors = counter("store_errors", "Failed writes, refused calls and repairs.")
         self.store_removed = counter("store_removed_calls", "Calls that retention took.", "state")
 
         self._counted = gauge(

@@ -79,9 +79,6 @@ class Probes:
             finding.retries.put_off()
         self._decide(finding, replica, _ignores(replica))
 
-    def close(self) -> None:
-        """Its requests end with the upstream client."""
-
     def _finding(self, replica: Replica, model: Model) -> _Finding:
         # A server that comes back as another version is another engine.
         key = (replica.url, model.engine)

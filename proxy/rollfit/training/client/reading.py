@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 from msgspec import Struct
 
 from rollfit.core.record import Call, Rollout
+from rollfit.training.client.alerts import alert
 from rollfit.training.client.arguments import given
 from rollfit.training.client.connection import Connection, OldGatewayError
 from rollfit.training.samples.members import is_validation
@@ -16,6 +17,7 @@ class Page(Struct):
     next: int
     rollouts: list[Rollout] = []
     calls: list[Call] = []
+    lost: list[str] = []  # to damage in the store
 
 
 def calls(connection: Connection, url: str, rollout_id: str, *, ids: bool) -> list[Call]:
@@ -55,6 +57,8 @@ def _pages(
     while True:
         search = urlencode({"after": after, "values": "all", **query}, errors="replace")
         page = connection.request("GET", f"{route}?{search}", Page)
+        for line in page.lost:
+            alert(f"{route}: {line}")
         if not page.rollouts and not page.calls:
             return
         yield page

@@ -14,6 +14,7 @@ from msgspec import Struct
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.client import reading
+from rollfit.training.client.alerts import alert
 from rollfit.training.client.arguments import given
 from rollfit.training.client.connection import Connection, OldGatewayError
 from rollfit.training.client.fleet import on_all
@@ -27,6 +28,7 @@ class _PackedPage(Struct):
     rollouts: list[PackedRollout]
     next: int
     next_call: int  # if not 0, the last rollout goes on at this call in the next page
+    lost: list[str] = []  # to damage in the store
 
 
 def stream(
@@ -83,6 +85,8 @@ def _packed_pages(
         from_call = len(begun.calls) if begun else 0
         query = urlencode({**wanted, "after": after, "from_call": from_call}, doseq=True)
         page = connection.request("GET", f"{url}/rollfit/packed?{query}", _PackedPage)
+        for line in page.lost:
+            alert(f"{url}: {line}")
         if begun:
             page.rollouts[0] = _continued(begun, page, url)
         if not page.rollouts:

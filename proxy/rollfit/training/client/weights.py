@@ -43,9 +43,8 @@ class _Paused(Struct):
 
 class _Resumed(Struct):
     cache_salt: str | None = None
-    was_paused: bool = True
+    was_paused: bool = True  # a gateway that does not say is trusted
     pause_lost: bool = False
-    is_too_old: bool = False  # to take a salt
 
 
 def new_salt() -> str:
@@ -71,18 +70,19 @@ class Updates:
 
     def resume(self, version: str | int | None) -> None:
         offer = new_salt()
-        answers: dict[str, _Resumed] = {}
+        salts: dict[str, str] = {}
         problems: dict[str, str] = {}
 
         def resume_one(url: str) -> None:
-            answers[url] = answer = self._resume(url, version, offer)
+            answer = self._resume(url, version, offer)
+            if answer and answer.cache_salt:
+                salts[url] = answer.cache_salt
             if problem := _problem(answer, url in self._paused):
                 problems[url] = problem
             self._paused.discard(url)
 
         try:
             on_all(self._urls, resume_one)
-            salts = {url: each.cache_salt for url, each in answers.items() if each.cache_salt}
             if len(set(salts.values())) > 1:
                 # One that saw no change has kept its salt. Told no version, it takes the offer.
                 behind = [url for url, salt in salts.items() if salt != offer]
@@ -91,18 +91,19 @@ class Updates:
             for message in _messages(problems):
                 alert(message)
 
-    def _resume(self, url: str, version: str | int | None, offer: str) -> _Resumed:
+    def _resume(self, url: str, version: str | int | None, offer: str) -> _Resumed | None:
+        """None if the gateway is too old to take a salt."""
         target = f"{url}/rollfit/resume"
         body = {"weight_version": version}
         try:
             return self._connection.request("POST", target, _Resumed, body | {"cache_salt": offer})
         except OldGatewayError:
             self._connection.request("POST", target, _Resumed, body)
-            return _Resumed(is_too_old=True)
+            return None
 
 
-def _problem(answer: _Resumed, should_be_paused: bool) -> str | None:
-    if answer.is_too_old:
+def _problem(answer: _Resumed | None, should_be_paused: bool) -> str | None:
+    if answer is None:
         return _UNSALTED
     if answer.pause_lost:
         return _RESTARTED
