@@ -17,6 +17,8 @@ _COMMANDS = {
     "doctor": "check a live set-up before a run",
     "batch": "build a training batch from a store",
     "export": "write a store as JSON lines",
+    "show": "read a rollout in the terminal, or list a step's",
+    "view": "browse stores as local web pages",
     "report": "summarise a store, in the terminal or as a page",
 }
 

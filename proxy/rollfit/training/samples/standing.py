@@ -41,12 +41,12 @@ def standings_of(episodes: Sequence[Episode], options: BatchOptions) -> list[Sta
                     newest[run] = max(newest.get(run, 0), version)
     sampling = trainers_sampling(options)
     return [
-        _standing(episode, options, others[episode], sampling, newest.get(episode.rollout.run))
+        standing_of(episode, options, others[episode], sampling, newest.get(episode.rollout.run))
         for episode in episodes
     ]
 
 
-def _standing(
+def standing_of(
     episode: Episode,
     options: BatchOptions,
     others: frozenset[int],

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollfit.core.record import Call, Choice
-from rollfit.core.sampling import NEUTRAL
+from rollfit.core.shaping import shaping
 from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions
 from rollfit.training.samples.packing import ID, LOGPROB
@@ -85,16 +85,4 @@ def has_other_sampling(call: Call, trainers: Json | None) -> bool:
         return False
     if "temperature" not in call.sampling:
         return True  # the model's own defaults applied, and nothing says what they are
-    return _shaping(call.sampling) != _shaping(trainers or {})
-
-
-def _shaping(sampling: Json) -> Json:
-    """The fields that change the distribution. A top_k of 0 or -1 is off."""
-    return {
-        name: value
-        for name, value in sampling.items()
-        if name != "seed"
-        and value != NEUTRAL.get(name, 0)
-        and (name, value) != ("top_k", 0)
-        and value not in ("{}", "[]")
-    }
+    return shaping(call.sampling) != shaping(trainers or {})

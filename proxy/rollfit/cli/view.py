@@ -1,0 +1,27 @@
+"""`rollfit view`: the stores as web pages, on loopback."""
+
+from pathlib import Path
+
+import click
+
+from rollfit.cli import flags
+from rollfit.cli.decoding import tokenizer_flags
+from rollfit.cli.files import store_flag
+from rollfit.review.decoding import Decoders
+from rollfit.review.stores import Stores
+from rollfit.viewer.app import serve
+
+
+@click.command(cls=flags.Command)
+@store_flag
+@tokenizer_flags
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8077,
+    metavar="N",
+    help="on 127.0.0.1; 0 takes a free one (default: 8077)",
+)
+def view(stores: list[Path], tokenizer: str | None, trust_remote_code: bool, port: int) -> None:
+    with Stores(stores) as opened:
+        serve(opened, Decoders(tokenizer, trust_remote_code), port)

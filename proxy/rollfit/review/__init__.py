@@ -1,0 +1,14 @@
+"""Read stores for a person: what `show`, `view` and `report` have in common.
+
+    stores      several stores as one, and the episodes that an id names
+    ruling      the trainer's own code, run on one rollout at a time
+    steps       a step's rollouts as lines, and its figures
+    transcript  one rollout, turn by turn
+    changes     what a prompt kept, lost and added
+    decoding    the tokenizer, and ids as text
+    words       how values are put, the same in the terminal and on a page
+    chart       figures over steps
+
+Nothing here decides what is trained: every verdict, conversation and advantage is that of
+`training.samples`, under default options and with no limit on a row's width.
+"""

@@ -1,0 +1,147 @@
+"""Find a call's tokenizer, and turn its ids into text."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from rollfit.core.errors import ConfigError, UncountableError
+from rollfit.core.record import Call
+from rollfit.prompts.pretrained import load_tokenizer
+from rollfit.store.browser import Browser
+
+_FILE = "tokenizer.json"
+_UNFINISHED = "\ufffd"  # what the first bytes of a character are decoded to
+_MOST_IDS_IN_A_PIECE = 8
+_REMEDY = "Give --tokenizer the model's hub id or folder."
+
+
+class Piece(NamedTuple):
+    """One id's text, or that of the few which share a character."""
+
+    text: str
+    start: int
+    stop: int
+
+
+class Decoder:
+    def __init__(self, name: str, decode: Callable[[Sequence[int]], str], size: int) -> None:
+        self.name = name
+        self._decode = decode
+        self._size = size
+
+    def text(self, ids: list[int]) -> str:
+        """An id that the vocabulary lacks is shown by its number."""
+        if not ids or (min(ids) >= 0 and max(ids) < self._size):
+            return self._decode(ids)
+        texts = []
+        start = 0
+        for position, token in enumerate(ids):
+            if not 0 <= token < self._size:
+                texts += [self._decode(ids[start:position]), f"<id {token}>"]
+                start = position + 1
+        return "".join([*texts, self._decode(ids[start:])])
+
+    def pieces(self, ids: list[int]) -> Iterator[Piece]:
+        """Each is decoded after the one before it, since some tokenizers drop a first space."""
+        context = start = 0
+        before = ""
+        for stop in range(1, len(ids) + 1):
+            text = self.text(ids[context:stop])
+            may_go_on = stop < len(ids) and stop - start < _MOST_IDS_IN_A_PIECE
+            if text.endswith(_UNFINISHED) and may_go_on:
+                continue
+            yield Piece(text[len(before) :], start, stop)
+            before = self.text(ids[start:stop])
+            context, start = start, stop
+
+
+class Decoders:
+    """Loads each tokenizer once. One that was named is loaded at once, or raises ConfigError."""
+
+    def __init__(self, named: str | None = None, trust_remote_code: bool = False) -> None:
+        self._named = named
+        self._trust_remote_code = trust_remote_code
+        self._loaded: dict[str, Decoder | str] = {}
+        if named and isinstance(problem := self.load(named), str):
+            raise ConfigError(f"{problem}. {_REMEDY}")
+
+    def source(self, browser: Browser, call: Call) -> str | None:
+        return self._named or browser.tokenizer_of(call) or call.base_model or call.model
+
+    def has_tried(self, source: str) -> bool:
+        return source in self._loaded
+
+    def load(self, source: str) -> Decoder | str:
+        """The text says why it cannot be loaded."""
+        if source not in self._loaded:
+            # Code is trusted only for a name that the user gave. An agent can put any in a store.
+            trusted = self._trust_remote_code and source == self._named
+            try:
+                self._loaded[source] = _load(source, trusted)
+            except UncountableError as error:
+                self._loaded[source] = str(error).rstrip(".")
+        return self._loaded[source]
+
+
+def missing(problem: str) -> str:
+    return (
+        f"No tokenizer: {problem}. So prompts, removed text and single tokens are missing, and "
+        f"replies are the server's text. {_REMEDY}"
+    )
+
+
+def _load(source: str, trust_remote_code: bool) -> Decoder:
+    """transformers takes seconds to import, so it is left for models with no tokenizer.json."""
+    try:
+        file = _tokenizer_file(source)
+        if file is not None:
+            fast = Tokenizer.from_file(str(file))
+            decode = partial(fast.decode, skip_special_tokens=False)
+            size = max([fast.get_vocab_size(False) - 1, *fast.get_added_tokens_decoder()]) + 1
+            return Decoder(source, decode, size)
+    except UncountableError:
+        raise
+    except Exception as error:  # tokenizers raises no narrower kind
+        cause = " ".join(str(error).split())[:200]
+        raise UncountableError(f"the tokenizer {source} cannot be loaded: {cause}") from error
+    slow: Any = load_tokenizer(source, rebuilt=True, trust_remote_code=trust_remote_code)
+    return Decoder(source, partial(slow.decode, clean_up_tokenization_spaces=False), len(slow))
+
+
+def _tokenizer_file(source: str) -> Path | None:
+    folder = Path(source)
+    if not folder.is_dir():
+        if source.startswith(("/", ".", "~")):
+            raise UncountableError(f"the tokenizer {source} is not a folder on this machine")
+        return _cached(source) or _downloaded(source)
+    if (folder / _FILE).is_file():
+        return folder / _FILE
+    return None
+
+
+def _cached(repository: str) -> Path | None:
+    """By the cache's documented layout: importing the hub's own lookup takes half a second."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    main = folder / "refs" / "main"
+    if not main.is_file():
+        return None
+    file = folder / "snapshots" / main.read_text().strip() / _FILE
+    return file if file.is_file() else None
+
+
+def _downloaded(repository: str) -> Path | None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from huggingface_hub import file_exists, hf_hub_download, repo_exists
+
+    # Unlike a download, these two do not try again for half a minute when there is no network.
+    if file_exists(repository, _FILE):
+        return Path(hf_hub_download(repository, _FILE))
+    if repo_exists(repository):
+        return None
+    raise UncountableError(f"{repository} is neither a folder nor a model on the hub")

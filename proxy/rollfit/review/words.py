@@ -1,0 +1,165 @@
+"""How values are put, the same in the terminal and on a page."""
+
+from collections.abc import Sequence
+
+from rollfit.core.record import Call, Choice, Cut
+from rollfit.store.browser import StepKey
+from rollfit.telemetry.log import printable
+
+DEFAULT_OPTIONS = (
+    "Loss, advantages and the ledger are those of a batch with default options and rows of any "
+    "width."
+)
+# Every verdict that default options can give, and then the states that are in no batch.
+NO_LOSS = {
+    "judge": "it is a judge's call, or validation in a training rollout",
+    "unknown_mode": "only a newer rollfit knows its mode",
+    "superseded": "the agent's SDK sent the call again",
+    "fragment": "the call was dropped",
+    "other_model": "it is not the policy's",
+    "server_fault": "a fault of the server ended the rollout",
+    "no_reward": "the rollout has no reward",
+    "ids_missing": "the ids of its prompt or its reply are missing",
+    "unknown_token": "it has an id that the vocabulary lacks",
+    "saw_media": "its prompt had an image, audio or video",
+    "task_cut": "the task was cut in its prompt",
+    "logprobs_missing": "it lacks a logprob for some token",
+    "impossible_logprobs": "it has a logprob that no sampled token can have",
+    "placeholder": "rollfit made this reply up for a refused call",
+    "validation": "validation is not trained on",
+    "unfinished": "the rollout has not been finished",
+    "discarded": "the rollout was discarded",
+    "damaged": "part of the rollout was lost when the store was damaged",
+    "no_rollout": "the call names no rollout",
+}
+_MOST_POSITIONS = 12
+
+
+def visible(text: str) -> str:
+    """With its lines and tabs, and every other control character or direction mark as an escape."""
+    if text.isprintable():
+        return text
+    return "\n".join(map(_visible_line, text.split("\n")))
+
+
+def _visible_line(line: str) -> str:
+    if line.isprintable():
+        return line
+    return "\t".join(map(printable, line.split("\t")))
+
+
+def exact(number: float | None) -> str:
+    """Unrounded: 0.9999999 is not 1."""
+    return "none" if number is None else repr(number)
+
+
+def rounded(number: float | None) -> str:
+    return "-" if number is None else f"{number:.4g}"
+
+
+def close(number: float | None) -> str:
+    """Short enough for a column, and marked if that is not the exact number."""
+    if number is None:
+        return "none"
+    short = f"{number:.6g}"
+    return short if float(short) == number else f"≈ {short}"
+
+
+def signed(number: float | None) -> str:
+    return "-" if number is None else f"{number:+.3f}"
+
+
+def share(fraction: float | None) -> str:
+    """Only none is 0%, and only all is 100%."""
+    if fraction is None:
+        return "-"
+    if 0 < fraction < 1:
+        fraction = min(max(fraction, 0.001), 0.999)
+    return f"{round(100 * fraction, 1):g}%"
+
+
+def late(calls: int) -> str:
+    return (
+        f"Calls that ended after the finish: {calls:,}. They are in no batch, and `rollfit export` "
+        "has them."
+    )
+
+
+def finished_twice(rollouts: int) -> str:
+    return (
+        f"Rollouts that two stores finished: {rollouts:,}. They count twice here, and a batch "
+        "would refuse them. Give each episode its own id, and each run new stores."
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def step_name(key: StepKey) -> str:
+    name = "no step" if key.step is None else f"step {key.step}"
+    return name if key.run is None else f"{name} of run {key.run}"
+
+
+def no_loss(reason: str) -> str:
+    return f"{reason} ({NO_LOSS[reason]})" if reason in NO_LOSS else reason
+
+
+def outcome(call: Call) -> str:
+    return f"{call.outcome}: {call.drop_reason}" if call.drop_reason else call.outcome
+
+
+def call_facts(call: Call) -> list[str]:
+    """The record's fields that say something, by the record's names."""
+    facts = []
+    asked, forwarded = call.prompt_tokens_original, call.prompt_tokens
+    if forwarded is not None and asked not in (None, forwarded):
+        facts.append(f"prompt {forwarded:,} tokens of {asked:,} asked")
+    elif forwarded or asked:
+        facts.append(f"prompt {forwarded or asked:,} tokens")
+    if call.max_tokens and call.max_tokens_requested not in (None, call.max_tokens):
+        facts.append(f"max_tokens {call.max_tokens:,} of {call.max_tokens_requested:,} asked")
+    elif call.max_tokens:
+        facts.append(f"max_tokens {call.max_tokens:,}")
+    if call.status != 200:
+        facts.append(f"status {call.status}")
+    if call.weight_version is not None:
+        facts.append(f"weight_version {call.weight_version}")
+    if call.rendered_because:
+        facts.append(f"rendered_because {call.rendered_because}")
+    elif call.prompt_source:
+        facts.append(call.prompt_source)
+    facts.append(f"{call.timing.total:.2f} s")
+    return facts
+
+
+def ending(choice: Choice) -> str:
+    reason = choice.finish_reason or "unfinished"
+    return f"{reason}, cut_by {choice.cut_by}" if choice.cut_by else reason
+
+
+def cut(done: Cut, api: str) -> str:
+    """By positions in the request, as the record has them."""
+    noun = "prompt" if api == "completions" else "message"
+    removed = [_span(start, stop) for start, stop in done.removed]
+    parts = [
+        _listed("removed", noun, removed),
+        _listed("replaced by the marker", noun, list(map(str, done.replaced))),
+        _listed("shortened", noun, list(map(str, done.shortened))),
+    ]
+    return "; ".join(filter(None, parts))
+
+
+def _span(start: int, stop: int) -> str:
+    return str(start) if stop == start + 1 else f"{start} to {stop - 1}"
+
+
+def _listed(verb: str, noun: str, positions: Sequence[str]) -> str:
+    if not positions:
+        return ""
+    if len(positions) > 1 or not positions[0].isdigit():
+        noun += "s"
+    names = ", ".join(positions[-_MOST_POSITIONS:])
+    if len(positions) > _MOST_POSITIONS:
+        names += f" and {len(positions) - _MOST_POSITIONS} earlier ones"
+    return f"{noun} {names} {verb}"

@@ -1,0 +1,259 @@
+"""What a person asks of a store: its steps, their rollouts, and whatever is in no step."""
+
+import math
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from rollfit.core.packed import PackedCall, PackedRollout
+from rollfit.core.record import Call, Opening, Rollout
+from rollfit.store.damage import LostError
+from rollfit.store.reader import ANY_RUN, Reader
+from rollfit.store.rollout_rows import ERA
+from rollfit.store.tables import OF_EPISODE, EpisodeKey
+
+T = TypeVar("T")
+
+_DETAILS = "CASE WHEN json_valid(CAST(details AS TEXT)) THEN CAST(details AS TEXT) END"
+_REWARD = f"reward + (SELECT total(value) FROM json_each({_DETAILS}, '$.turn_rewards'))"
+_ITS_CALLS = """SELECT 1 FROM calls WHERE rollout_id = rollouts.rollout_id
+    AND attempt_id = rollouts.attempt_id AND era = rollouts.era AND seq <= rollouts.last_call"""
+_MODE = f"""coalesce(json_extract({_DETAILS}, '$.mode'), CASE
+    WHEN EXISTS ({_ITS_CALLS} AND mode = 'train') THEN 'train'
+    WHEN EXISTS ({_ITS_CALLS} AND mode = 'val') THEN 'val'
+    ELSE 'train' END)"""
+_HEAD = f"""SELECT seq, rollout_id, attempt_id, era, run, step, group_id, finished_at,
+    discarded_at NOTNULL, {_MODE}, {_REWARD} FROM rollouts"""
+_IN_STEP = "run IS ?1 AND step IS ?2"
+_KEPT_IN_STEP = f"{_IN_STEP} AND discarded_at ISNULL"
+
+
+class StepKey(NamedTuple):
+    run: str | None
+    step: int | None
+
+
+class StepSize(NamedTuple):
+    """Equal for as long as the step has the same rollouts."""
+
+    kept: int
+    discarded: int
+    cursor_sum: float
+    last_finished_at: float
+
+
+class Head(NamedTuple):
+    """A finished rollout, as far as it is known without reading its calls."""
+
+    cursor: int
+    rollout_id: str
+    attempt_id: str
+    era: int
+    run: str | None
+    step: int | None
+    group_id: str | None
+    finished_at: float
+    is_discarded: bool
+    mode: str
+    reward: float | None  # with its turns' rewards
+
+
+class Unfinished(NamedTuple):
+    key: EpisodeKey
+    calls: int
+    last_call: int  # its `seq`, or 0
+    is_discarded: bool
+
+
+class CalledModel(NamedTuple):
+    name: str | None
+    base: str | None
+    is_adapter: bool
+
+
+class _ModelFields(msgspec.Struct, frozen=True):
+    """Of a record. Decoding so little is several times as quick as decoding it all."""
+
+    model: str | None = None
+    base_model: str | None = None
+    is_adapter: bool = False
+
+
+_decode_model = msgspec.msgpack.Decoder(tuple[_ModelFields, msgspec.Raw]).decode
+
+
+class Browser(Reader):
+    def revision(self) -> tuple[int, bool]:
+        """Changes whenever a gateway has written, and when damage has the store salvaged."""
+        ((version,),) = self._rows(tuple[int], "PRAGMA data_version")
+        return version, self.is_salvaged
+
+    @property
+    def is_salvaged(self) -> bool:
+        """A copy is then read, which later records do not reach."""
+        return self.losses.cause is not None
+
+    def steps(self) -> dict[StepKey, StepSize]:
+        query = """SELECT run, step, sum(discarded_at ISNULL), sum(discarded_at NOTNULL),
+            total(seq * (discarded_at ISNULL)), max(finished_at) FROM rollouts GROUP BY 1, 2"""
+        rows = self._rows(tuple[str | None, int | None, int, int, float, float], query)
+        return {StepKey(*row[:2]): StepSize(*row[2:]) for row in rows}
+
+    def mean_rewards(self) -> dict[StepKey, tuple[float, int]]:
+        """Of each step's training rollouts as they were finished, with their number."""
+        query = f"""SELECT run, step, avg({_REWARD}), count(*) FROM rollouts
+            WHERE discarded_at ISNULL AND reward NOTNULL AND {_MODE} = 'train' GROUP BY 1, 2"""
+        rows = self._rows(tuple[str | None, int | None, float, int], query)
+        return {StepKey(run, step): (mean, count) for run, step, mean, count in rows}
+
+    def kept(self, key: StepKey, group_id: str | None = None) -> list[int]:
+        """The cursors of the step's rollouts that were not discarded, or of one group's."""
+        query = f"SELECT seq FROM rollouts WHERE {_KEPT_IN_STEP} AND (?3 ISNULL OR group_id = ?3)"
+        return sorted(seq for (seq,) in self._rows(tuple[int], query, *key, group_id))
+
+    def heads(self, key: StepKey, *, discarded: bool = False) -> list[Head]:
+        query = f"{_HEAD} WHERE {_IN_STEP} AND (discarded_at NOTNULL) = ?3 ORDER BY seq"
+        return self._rows(Head, query, *key, discarded)
+
+    def heads_named(self, rollout_id: str) -> list[Head]:
+        return self._rows(Head, f"{_HEAD} WHERE rollout_id = ? ORDER BY seq", rollout_id)
+
+    def called_models(self, key: StepKey) -> set[CalledModel]:
+        """By the step's training calls. Those that its rollouts were opened with count too."""
+        opened_with = f"json_extract({_DETAILS}, '$.model')"
+        query = f"SELECT DISTINCT {opened_with}, NULL, 0 FROM rollouts WHERE {_KEPT_IN_STEP}"
+        found = set(self._rows(CalledModel, query, *key))
+        for cursor in self.kept(key):
+            found |= self._read(partial(self._called_by, cursor))
+        return found
+
+    def _called_by(self, cursor: int) -> set[CalledModel]:
+        query = """SELECT record FROM rollouts JOIN calls USING (rollout_id, attempt_id, era)
+            WHERE rollouts.seq = ? AND calls.seq <= last_call AND mode = 'train'"""
+        records = (record for (record,) in self._db.execute(query, (cursor,)))
+        fields = {_decode_model(self._codec._decompress(record))[0] for record in records}
+        return {CalledModel(each.model, each.base_model, each.is_adapter) for each in fields}
+
+    def finished(self, cursor: int) -> tuple[int, PackedRollout] | None:
+        """As a trainer gets it, with its era. None if retention has taken it."""
+
+        def read() -> tuple[int, PackedRollout] | None:
+            row = self._wanted(cursor, None, ANY_RUN, discarded=True)
+            part = row and self._part(cursor, row, 0, math.inf)
+            return (row.era, part.packed) if row and part else None
+
+        return self._read(read)
+
+    def readable(self, cursor: int) -> PackedRollout | None:
+        """The same, but with the calls that damage has left of it, of which a trainer gets none."""
+
+        def read() -> PackedRollout | None:
+            row = self._wanted(cursor, None, ANY_RUN, discarded=True)
+            if row is None:
+                return None
+            members, late_calls = self._members(row)
+            calls = self._surviving(members)
+            self._account(cursor, row, len(members) - len(calls))
+            return PackedRollout(replace(row.rollout, late_calls=late_calls), calls)
+
+        return self._read(read)
+
+    def unfinished_episodes(self, rollout_id: str | None = None) -> list[Unfinished]:
+        """Opened or called, and not finished. Calls that came after a finish are no episode."""
+        named = "rollout_id NOTNULL AND ?1 ISNULL"
+        if rollout_id is not None:
+            named = "rollout_id = ?1"
+        query = f"""
+            SELECT rollout_id, attempt_id, era, sum(calls), max(last),
+                era < {ERA} AND NOT max(is_open)
+            FROM (
+                SELECT rollout_id, attempt_id, era, count(*) AS calls, max(seq) AS last,
+                    0 AS is_open FROM calls WHERE {named} GROUP BY 1, 2, 3
+                UNION ALL SELECT rollout_id, '', era, 0, 0, 1 FROM openings WHERE {named}
+            ) AS own
+            WHERE NOT EXISTS (
+                SELECT 1 FROM rollouts
+                WHERE rollout_id = own.rollout_id AND attempt_id = own.attempt_id
+                    AND (era = own.era OR (era < own.era AND discarded_at ISNULL)))
+            GROUP BY 1, 2, 3 ORDER BY 5 DESC"""
+        rows = self._rows(tuple[str, str, int, int, int, bool], query, rollout_id)
+        return [Unfinished(EpisodeKey(*row[:3]), *row[3:]) for row in rows]
+
+    def opening(self, key: EpisodeKey) -> Opening | None:
+        query = "SELECT opening FROM openings WHERE rollout_id = ? AND '' = ? AND era = ?"
+        return self._document(Opening, query, *key)
+
+    def so_far(self, key: EpisodeKey) -> PackedRollout:
+        """An unfinished episode, with what its opening says."""
+        head = Rollout(rollout_id=key.rollout_id, attempt_id=key.attempt_id or None)
+        if opening := self.opening(key):
+            stated = msgspec.structs.asdict(opening)
+            head = replace(head, opened_at=stated.pop("at"), **stated)
+        return self._with_calls(head, f"SELECT seq FROM calls {OF_EPISODE} ORDER BY seq", *key)
+
+    def lone_calls(self, before: int, most: int) -> list[tuple[int, Call]]:
+        """Calls that name no rollout, newest first and without their prompts."""
+        query = "SELECT seq FROM calls WHERE rollout_id ISNULL AND seq < ? ORDER BY 1 DESC LIMIT ?"
+        calls = [(seq, self.call(seq)) for (seq,) in self._rows(tuple[int], query, before, most)]
+        return [(seq, call) for seq, call in calls if call]
+
+    def call_cursor(self, rollout_id: str | None, call_id: str) -> int | None:
+        named = "rollout_id ISNULL AND ?1 ISNULL" if rollout_id is None else "rollout_id = ?1"
+        query = f"SELECT seq FROM calls WHERE {named} AND id = ?2"
+        return next((seq for (seq,) in self._rows(tuple[int], query, rollout_id, call_id)), None)
+
+    def lone_call(self, cursor: int) -> PackedRollout:
+        """As a rollout with no id."""
+        return self._with_calls(
+            Rollout(rollout_id=""), "SELECT seq FROM calls WHERE seq = ?", cursor
+        )
+
+    def call(self, cursor: int) -> Call | None:
+        return self._read(lambda: self._call(cursor, ids=False))
+
+    def request(self, call: Call) -> Any:
+        """As it was asked. None unless the gateway ran with --store-text."""
+        with suppress(LostError):
+            if cursor := self.call_cursor(call.rollout_id, call.id):
+                return self._read(lambda: self._json("request", cursor))
+        return None
+
+    def tokenizer_of(self, call: Call) -> str | None:
+        """Where the gateway loaded it from, if it has noted that."""
+        query = "SELECT value FROM state WHERE name = ?"
+        return self._document(str, query, f"tokenizer:{call.base_model or ''}")
+
+    def _with_calls(self, head: Rollout, query: str, *arguments: object) -> PackedRollout:
+        members = [seq for (seq,) in self._rows(tuple[int], query, *arguments)]
+        return PackedRollout(head, self._read(lambda: self._surviving(members)))
+
+    def _surviving(self, members: list[int]) -> list[PackedCall]:
+        """A prompt builds only on earlier ones, so a lost call moves no position that is in use."""
+        calls: list[PackedCall] = []
+        while True:
+            try:
+                self._pack(members, len(calls), math.inf, calls)
+                return calls
+            except LostError:
+                lost = members[len(calls)]
+                self.losses.calls.setdefault(lost, None)
+                members = [seq for seq in members if seq != lost]
+
+    def _rows(self, shape: type[T], query: str, *arguments: object) -> list[T]:
+        """A value of the wrong type is a sign of damage, which no checksum covers here."""
+
+        def read() -> list[T]:
+            rows = self._db.execute(query, arguments)
+            return [msgspec.convert(row, shape, strict=False) for row in rows]
+
+        return self._read(read)
+
+    def _document(self, shape: type[T], query: str, *arguments: object) -> T | None:
+        def read() -> T | None:
+            row = self._db.execute(query, arguments).fetchone()
+            return None if row is None else msgspec.json.decode(row[0], type=shape)
+
+        return self._read(read)

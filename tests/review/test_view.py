@@ -1,0 +1,250 @@
+"""The viewer's pages over HTTP. tests/peers/browser has them in Chromium."""
+
+import asyncio
+import html
+import re
+import shutil
+import socket
+import types
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from benchmarks import viewer, viewer_store
+from rollfit.review.decoding import Decoders
+from rollfit.review.stores import Stores
+from rollfit.store import lifecycle
+from rollfit.store.browser import StepKey
+from rollfit.viewer import app, library, pages
+from rollfit.viewer.filters import Filters
+from tests.review.stored import HOSTILE, add_calls, garble, said, write, writing
+from tests.support.servers import ROOT
+from tests.training.records import healthy, placeholder, rollout
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store.db"
+
+
+@contextmanager
+def viewing(*paths):
+    """On this thread, which a store's connection belongs to. Nothing is read in the background."""
+    with Stores(paths) as stores, asyncio.Runner() as runner:
+        transport = httpx.ASGITransport(app.create_app(stores, Decoders()))
+        client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:1234")
+        yield types.SimpleNamespace(
+            get=lambda url, **options: runner.run(client.get(url, **options)),
+            post=lambda url: runner.run(client.post(url)),
+        )
+
+
+def whole(client, url):
+    """However slow the machine."""
+    while 'id="reading"' in (text := client.get(url).raise_for_status().text):
+        pass
+    return text
+
+
+def listed(client, query):
+    return re.findall(
+        r'<td class="id"><a href="/rollout\?id=(\w+)', whole(client, f"/step?{query}")
+    )
+
+
+def crawl(client):
+    """Each page that links lead to, but for the endless combinations of filters."""
+    texts, waiting = {}, {"/"}
+    while waiting:
+        url = waiting.pop()
+        texts[url] = whole(client, url)
+        links = {html.unescape(link) for link in re.findall(r'href="([^"#]+)', texts[url])}
+        waiting |= {link for link in links if link.count("&") < 5 and "sort=" not in link}
+        waiting -= texts.keys()
+    return texts
+
+
+def test_filters_and_sorting_are_in_the_address(store):
+    noted = said("a", " b c d", notes=["rerun"], outcome="clamped")
+    write(
+        store,
+        healthy(0.9, rollout_id="a1", group_id="a", step=1),
+        rollout(0.5, noted, rollout_id="a2", group_id="a", step=1),
+        healthy(1.0, rollout_id="b1", group_id="b", step=1),
+        rollout(-1.0, placeholder(), rollout_id="b2", group_id="b", step=1),
+        healthy(0.0, rollout_id="v", group_id="a", step=1, mode="val"),
+    )
+    expected = {
+        "": "b2 b1 a2 a1",
+        "order=down": "a1 a2 b1 b2",
+        "by=rollout": "b2 a2 a1 b1",
+        "by=rollout&sort=tokens&order=down&max=0.95": "a2 a1 b2",
+        "by=rollout&sort=reason&order=down&max=0.5": "b2 a2",
+        "by=rollout&sort=notes&order=down&max=0.5": "a2 b2",
+        "min=0.5&max=0.9&reason=&note=": "a2 a1",
+        "reason=prompt_too_long": "b2",
+        "note=rerun": "a2",
+        "outcome=clamped": "a2",
+        "group=b": "b2 b1",
+        "mode=val": "v",
+    }
+    with viewing(store) as client:
+        assert {
+            query: " ".join(listed(client, f"step=1&{query}")) for query in expected
+        } == expected
+
+
+def test_every_link_leads_to_a_page_on_which_no_text_is_markup(store):
+    named = {"attempt_id": HOSTILE, "group_id": HOSTILE, "run": HOSTILE, "step": 1}
+    stated = {"scores": {HOSTILE: 1}, "metadata": {HOSTILE: HOSTILE}}
+    with writing(store) as tables:
+        add_calls(tables, [said(HOSTILE, HOSTILE, weight_version=HOSTILE)])
+        add_calls(tables, [said(HOSTILE, HOSTILE)], f"running{HOSTILE}")
+    write(store, healthy(rollout_id="gone", step=2), healthy(rollout_id="stepless"))
+    with writing(store) as tables:
+        lifecycle.discard(tables, None, 2)
+    for name in "ab":
+        call = said(HOSTILE, HOSTILE, message=HOSTILE)
+        write(store, rollout(1.0, call, rollout_id=f"{name}/../{HOSTILE}#?", **named, **stated))
+    with viewing(store) as client:
+        texts = crawl(client)
+    kinds = {url.partition("?")[0] for url in texts}
+    assert kinds >= {"/", "/run", "/step", "/rollout", "/unfinished", "/calls", "/call"}
+    assert len({re.search("id=[^&]*", url)[0] for url in texts if "id=" in url}) == 5
+    for url, text in texts.items():
+        shown = re.sub('<input type="hidden"[^>]*>', "", text)
+        assert shown.replace("\n", "").isprintable(), url
+        assert "<script>" not in text
+
+
+def test_other_sites_get_nothing(store):
+    write(store, healthy(rollout_id="secret"))
+    with viewing(store) as client:
+        page = client.get("/step", headers={"origin": "https://other.example"})
+        assert "secret" in page.text
+        assert not [name for name in page.headers if name.startswith("access-control")]
+        assert "frame-ancestors 'none'" in page.headers["content-security-policy"]
+        assert "unsafe" not in page.headers["content-security-policy"]
+        for host in "other.example", "127.0.0.1.other.example", "localhost.other.example:1234":
+            assert client.get("/step", headers={"host": host}).status_code == 400
+        assert client.get("/step", headers={"host": "localhost:9"}).status_code == 200
+        for site in "cross-site", "same-site":
+            for kind, status in [("empty", 403), ("iframe", 403), ("document", 200)]:
+                headers = {"sec-fetch-site": site, "sec-fetch-dest": kind}
+                assert client.get("/step", headers=headers).status_code == status
+        assert client.post("/step").status_code == 405
+
+
+@pytest.mark.parametrize(
+    ("url", "status", "said"),
+    [
+        ("/step?step=x", 400, "at `step`"),
+        (f"/step?step={2**63}", 400, "at `step`"),
+        ("/step?sort=colour", 400, "at `sort`"),
+        ("/step?step=9", 404, "with step 9"),
+        ("/run?name=none", 404, "in this run"),
+        ("/rollout?id=%ff", 404, "no rollout"),
+        ("/rollout?id=r&turn=2", 404, "no turn 2"),
+        ("/call?cursor=1", 404, "no such call"),
+        ("/calls?store=-1", 404, "more stores"),
+        ("/nowhere", 404, "no such page"),
+    ],
+)
+def test_a_wrong_address_says_what_is_wrong(store, url, status, said):
+    with viewing(write(store, healthy(rollout_id="r"))) as client:
+        page = client.get(url)
+    assert page.status_code == status
+    assert said in page.text
+
+
+def test_it_follows_a_store_from_empty_through_a_discard(store):
+    with viewing(write(store)) as client:
+        assert "No rollout has finished yet" in client.get("/").text
+        write(store, healthy(0.0, rollout_id="a", step=1))
+        assert listed(client, "step=1") == ["a"]
+        write(store, healthy(1.0, rollout_id="b", step=1))
+        assert "-0.707" in whole(client, "/rollout?id=a")
+        with writing(store) as tables:
+            lifecycle.discard(tables, None, 1)
+        write(store, healthy(1.0, rollout_id="b", step=1), healthy(1.0, rollout_id="c", step=1))
+        assert listed(client, "step=1") == ["b", "c"]
+        assert listed(client, "step=1&mode=discarded") == ["a", "b"]
+        assert "No loss: discarded" in whole(client, "/rollout?id=b&era=0")
+        assert "Carries loss" in whole(client, "/rollout?id=b")
+
+
+def test_a_step_that_is_partly_read_has_no_figures(store, monkeypatch):
+    write(store, *(healthy(float(step), step=step) for step in (1, 2) for _ in range(3)))
+    clock = iter(range(10**6))  # so that each request has time for one rollout
+    monkeypatch.setattr(library, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    with Stores([store]) as stores:
+        shelf = library.Library(stores)
+        shelf.refresh()
+        values = pages.overview(shelf, pages.RunQuery()).values
+        assert (values["unread"], shelf.progress(StepKey(None, 2))) == (2, 1)
+        assert not values["charts"]["ledger"].series
+        assert [each.tone for each in values["charts"]["reward"].series] == ["unread"]
+        assert pages.step(shelf, Filters(step=2)).template == "step_heads.html"
+        pages.step(shelf, Filters(step=2))
+        assert pages.step(shelf, Filters(step=2)).values["figures"].rollouts == 3
+        series = pages.overview(shelf, pages.RunQuery()).values["charts"]["reward"].series
+        assert [each.values for each in series] == [[None, 2.0], [1.0, None]]
+
+
+@pytest.mark.parametrize("rewards", [(0.0, 0.0), (-3e38, 3e38), (5e-324, 1e-323), (None, None)])
+def test_any_rewards_can_be_charted(store, rewards):
+    write(store, *(healthy(reward, step=step) for step, reward in enumerate(rewards)))
+    with viewing(store) as client:
+        assert not re.search(r'="[^"]*(nan|inf)\b', whole(client, "/"))
+
+
+def test_a_step_that_no_batch_could_hold_costs_only_its_own_figures(store):
+    write(store, healthy(3e38, step=1, turn_rewards=[3e38]), healthy(step=2))
+    with viewing(store) as client:
+        assert "There are no figures for step 1: The reward of rollout" in whole(client, "/")
+        assert len(listed(client, "step=1")) == len(listed(client, "step=2")) == 1
+
+
+def test_format_1_and_a_damaged_store_are_browsed_together(store, tmp_path):
+    released = shutil.copyfile(ROOT / "tests/data/store-format-1.db", tmp_path / "released.db")
+    calls = [said("First", " kept"), said("Second", " lost", id="hit")]
+    write(store, rollout(1.0, *calls, rollout_id="r", step=0))
+    garble(store, "hit")
+    with viewing(released, store) as client:
+        crawl(client)
+        assert sorted(listed(client, "step=0")) == ["a", "b", "r"]
+        assert "Find the bug." in whole(client, "/rollout?id=a")
+        page = whole(client, "/rollout?id=r")
+    assert "> kept<" in page
+    assert "is damaged. All that is whole in it was read." in page
+
+
+def test_400_turns_come_in_pages_with_a_map_that_leads_to_each(store):
+    viewer_store.write(store, viewer_store.Shape(steps=1, rollouts=1, turns=1))
+    with viewing(store) as client:
+        first = whole(client, "/rollout?id=long")
+        links = dict(re.findall(r'href="([^"]*)#turn-(\d+)" title="Turn', first))
+        assert first.count('title="Turn ') == 400
+        assert first.count("<article") == 20
+        url = next(url for url, last in links.items() if last == "320")
+        page = whole(client, html.unescape(url))
+    assert 'id="turn-301"' in page
+    assert len(re.findall("Cut: [\\d,]+ tokens at token", page)) == 1
+    assert len(page) < 400_000
+
+
+def test_a_port_that_is_taken_gets_a_remedy(command, store):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _ = command("view", "--store", write(store), "--port", taken.getsockname()[1])
+    assert status.endswith("Address already in use. Choose another --port.")
+
+
+@pytest.mark.slow
+def test_the_benchmark_measures_each_view_and_show(store):
+    shape = viewer_store.Shape(steps=3, rollouts=9, turns=5, long_turns=30)
+    assert viewer_store.write(store, shape) == 26 * 5 + 30 + 16
+    costs = list(viewer.measure(store, shape, repeats=1))
+    assert all(cost.is_whole for _, state, cost in costs if state == "warm")
+    assert all(cost.seconds > 0 and cost.peak_mb > 30 for _, _, cost in costs)
+    assert len(viewer.results(costs).splitlines()) == 2 + 12
