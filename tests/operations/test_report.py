@@ -11,7 +11,9 @@ from rollfit.report import page, terminal
 from rollfit.report.summary import LAST_TURN, Caps, Offender, TurnLengths, summarise
 from rollfit.store import schema
 from rollfit.store.tables import NewCall, Tables
+from tests.review import stored
 from tests.support.servers import ROOT
+from tests.training import records
 
 _ids = map(str, itertools.count())
 
@@ -176,3 +178,28 @@ def test_memory_does_not_grow_with_the_store(tmp_path):
     small, large = peak_megabytes(20_000), peak_megabytes(200_000)
     print(f"Peak memory: {small:.0f} MB at 20,000 calls, {large:.0f} MB at 200,000.")
     assert large < small + 10
+
+
+def test_rewards_steps_and_the_ledger_are_by_run_with_validation_apart(command, tmp_path):
+    judged = [records.call([1], [2, 3, 4]), records.call([5], [6], mode="judge")]
+    store = stored.write(
+        tmp_path / "store.db",
+        records.rollout(0.25, *judged, step=1, run="a"),
+        records.rollout(-1.0, records.placeholder(), step=1, run="a"),
+        records.rollout(None, records.call([1], [2, 3], outcome="truncated"), step=2, run="a"),
+        records.healthy(1.0, step=2, run="a"),
+        records.rollout(9.0, records.call([1], [2], mode="val"), step=2, run="a"),
+        records.rollout(0.5, step=1, run="b"),
+    )
+
+    def rows(*flags):
+        text = command("report", "--store", store, "--html", tmp_path / "out.html", *flags)[1]
+        return [" ".join(line.split()) for line in text.split("\n")]
+
+    expected = ["a 2 4 3 0.08333 -1 1 -0.375 1", "b 1 1 1 0.5 0.5 0.5 0.5 0.5"]
+    expected += ["a 1 2 -0.375 50.0% 0.0% 4 75.0%", "a 2 2 1 50.0% 50.0% 4 50.0%"]
+    expected += ["trained 5 62.5%", "no_reward 2 25.0%", "judge 1 12.5%"]
+    assert set(expected) <= set(rows())
+    assert "Mean reward, in run a" in (tmp_path / "out.html").read_text()
+    assert "a 2 1 9 0.0% 0.0%" in rows("--mode", "val")
+    assert rows("--mode", "judge")[0] == "1 judge calls in 1 rollouts."

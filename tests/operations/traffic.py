@@ -31,6 +31,17 @@ def gateway(store):
         yield server
 
 
+def _quoted_id(number):
+    return quote(f"task-{number // 4}/{number % 4}", safe="")
+
+
+def finish(url, number):
+    """With a made-up reward, and two groups of four to a step."""
+    reward = round(random.Random(number).random(), 2)
+    body = {"reward": reward, "group_id": f"task-{number // 4}", "step": number // 8}
+    fetch(f"{url}/rollfit/rollouts/{_quoted_id(number)}/finish", body)
+
+
 def rollout(url, number):
     chance = random.Random(number)
 
@@ -41,7 +52,7 @@ def rollout(url, number):
         {"role": "system", "content": text(70) if number % 16 != 5 else "rule " * 2300},
         {"role": "user", "content": text(150) if number % 16 != 3 else "task " * 2200},
     ]
-    base = f"{url}/rollouts/{quote(f'task-{number // 4}/{number % 4}', safe='')}/v1"
+    base = f"{url}/rollouts/{_quoted_id(number)}/v1"
     turns = chance.randint(6, 20) if number % 16 != 3 else 3
     for turn in range(turns):
         script = {"tokens": min(300, round(chance.lognormvariate(3.9, 0.8)) + 2)}

@@ -1,6 +1,7 @@
-"""`rollfit report`: where a run's tokens went, and which rollouts are at fault."""
+"""`rollfit report`: a run's rewards, where its tokens went, and which rollouts are at fault."""
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -10,7 +11,8 @@ from rollfit.cli.files import output, store_flag
 from rollfit.core.record import Call, Mode
 from rollfit.report import page, terminal
 from rollfit.report.summary import summarise
-from rollfit.store.reader import Reader
+from rollfit.review.steps import read_all
+from rollfit.review.stores import Stores
 
 
 @click.command(cls=flags.Command)
@@ -23,16 +25,20 @@ from rollfit.store.reader import Reader
     help="which calls (default: train)",
 )
 def report(stores: list[Path], html: Path | None, mode: Mode) -> None:
-    summary = summarise(_calls(stores), mode)
+    with Stores(stores) as opened:
+        summary = summarise(_calls(opened), mode)
+        steps = {} if mode == "judge" else dict(read_all(opened))
+        losses = opened.losses()
     if html:
         with output(html, stores, "--html") as file:
-            file.write(page.render(summary).encode())
-    print(terminal.render(summary))
+            file.write(page.render(summary, steps, losses).encode())
+    print(terminal.render(summary, steps))
+    for loss in losses:
+        print(f"rollfit report: {loss}", file=sys.stderr)
 
 
-def _calls(stores: Iterable[Path]) -> Iterator[Call]:
-    for store in stores:
-        with Reader(store) as reader:
-            for _, call in reader.calls(ids=False):
-                if not call.discarded:  # its ids may be those of a later episode
-                    yield call
+def _calls(stores: Stores) -> Iterator[Call]:
+    for browser in stores.browsers:
+        for _, call in browser.calls(ids=False):
+            if not call.discarded:  # its ids may be those of a later episode
+                yield call

@@ -1,18 +1,22 @@
 """A summary in words and tables, the same for the terminal and the page."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import TypeVar
 
 from rollfit.core.record import AGENT_FAULTS
 from rollfit.report.scratch import MIN_REPLY
 from rollfit.report.summary import LAST_TURN, Summary
 from rollfit.telemetry.log import printable
 
-Cell = str | int | float | None  # a float is a share
+T = TypeVar("T")
+Cell = str | int | float | Decimal | None  # a float is a share, and a Decimal a reward
 
 _LONGEST_NAME = 48
 _TURNS_LISTED = 12
-_OTHER_MODE = {"train": "val", "val": "train"}
+_OTHER_MODES = {"train": "val or judge", "val": "train or judge", "judge": "train or val"}
 _YES_NO = {True: "yes", False: "no"}
 _CUT_BY = {
     "": "not cut",
@@ -49,7 +53,17 @@ def show(cell: Cell) -> str:
         return _shortened(printable(cell))
     if isinstance(cell, float):
         return f"{cell:.1%}"
+    if isinstance(cell, Decimal):
+        return f"{float(cell):.4g}"
     return f"{cell:,}"
+
+
+def spaced(items: Sequence[T], most: int) -> Sequence[T]:
+    """Evenly, with the first and the last."""
+    if len(items) <= most:
+        return items
+    stride = (len(items) - 1) / (most - 1)
+    return [items[round(index * stride)] for index in range(most)]
 
 
 def _shortened(name: str) -> str:
@@ -69,7 +83,7 @@ def scope(summary: Summary) -> list[str]:
     if summary.superseded:
         lines.append(f"Left out: {summary.superseded:,} superseded by a retry.")
     if summary.other_mode:
-        other = _OTHER_MODE[summary.mode]
+        other = _OTHER_MODES[summary.mode]
         lines.append(f"Left out: {summary.other_mode:,} that --mode {other} shows.")
     return lines
 
@@ -107,11 +121,8 @@ def tables(summary: Summary) -> dict[str, Table]:
 
 
 def _growth(summary: Summary) -> Table:
-    turns = summary.turns
+    turns = spaced(summary.turns, _TURNS_LISTED)
     notes = []
-    if len(turns) > _TURNS_LISTED:
-        step = (len(turns) - 1) / (_TURNS_LISTED - 1)
-        turns = [turns[round(i * step)] for i in range(_TURNS_LISTED)]
     if turns and turns[-1].number == LAST_TURN:
         notes.append(f"Turn {LAST_TURN} includes all later turns.")
     if summary.without_rollout:

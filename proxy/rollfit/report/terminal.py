@@ -2,17 +2,18 @@
 
 import textwrap
 
+from rollfit.report.steps import Steps, step_tables
 from rollfit.report.summary import Summary
 from rollfit.report.tables import Table, scope, show, tables
 
 _NOTE_WIDTH = 96
 
 
-def render(summary: Summary) -> str:
+def render(summary: Summary, steps: Steps | None = None) -> str:
     lines = scope(summary)
     if summary.calls:
         lines.append(_outcomes(summary))
-        for table in tables(summary).values():
+        for table in (step_tables(steps or {}, summary.mode) | tables(summary)).values():
             lines += ["", table.title]
             lines += [f"  {line}".rstrip() for line in _table(table)]
     return "\n".join(lines)
