@@ -134,7 +134,7 @@ class Browser(Reader):
         query = """SELECT record FROM rollouts JOIN calls USING (rollout_id, attempt_id, era)
             WHERE rollouts.seq = ? AND calls.seq <= last_call AND mode = 'train'"""
         records = (record for (record,) in self._db.execute(query, (cursor,)))
-        fields = {_decode_model(self._codec._decompress(record))[0] for record in records}
+        fields = {_decode_model(self._codec.decompress(record))[0] for record in records}
         return {CalledModel(each.model, each.base_model, each.is_adapter) for each in fields}
 
     def finished(self, cursor: int) -> tuple[int, PackedRollout] | None:
