@@ -3,11 +3,14 @@
 import asyncio
 import errno
 import json
+import socket
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import aiohttp
 import pytest
 
 from rollfit.upstream import connections
@@ -38,6 +41,16 @@ def run_out_of_files():
     raise OSError(errno.EMFILE, "Too many open files")
 
 
+def burst(agent, size, **fields):
+    """A resume lets them all go in one turn of the loop."""
+    agent.post("/rollfit/pause")
+    with ThreadPoolExecutor(size) as pool:
+        calls = [pool.submit(agent.chat, **fields) for _ in range(size)]
+        wait_for(lambda: agent.get("/rollfit/status").json()["held"] == size)
+        agent.post("/rollfit/resume")
+    return [call.result() for call in calls]
+
+
 class Impatient(BaseHTTPRequestHandler):
     timeout = 0.7  # after which it closes a connection that has brought no request
 
@@ -58,10 +71,20 @@ class Impatient(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    calls = 0
+    resets = 0  # of the next connections that it closes
+
+    def shutdown_request(self, request):
+        if self.resets:
+            self.resets -= 1
+            request.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        request.close()
+
+
 @pytest.fixture
 def impatient():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Impatient) as server:
-        server.calls = 0
+    with Server(("127.0.0.1", 0), Impatient) as server:
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -84,6 +107,7 @@ def test_a_stall_does_not_mark_a_replica_down(on_connect, serve, fake, monkeypat
 
 def test_new_connections_that_stalls_left_idle_cost_no_call(on_connect, serve, impatient):
     agent = serve(f"http://127.0.0.1:{impatient.server_port}")
+    impatient.resets = 2
     on_connect += [stall] * 3
     assert (agent.chat().status_code, impatient.calls, on_connect) == (200, 1, [])
     assert "rerun" in agent.call()["notes"]
@@ -98,14 +122,24 @@ def test_a_burst_opens_few_connections_at_a_time(on_connect, serve, monkeypatch)
         by_turn[-1] += 1
         asyncio.get_running_loop().call_soon(by_turn.append, 0)
 
-    agent.post("/rollfit/pause")
-    with ThreadPoolExecutor(16) as pool:
-        calls = [pool.submit(agent.chat, fake={"gather": 16}) for _ in range(16)]
-        wait_for(lambda: agent.metric("rollfit_requests_in_flight") == 16)
-        on_connect += [count] * 16
-        agent.post("/rollfit/resume")
-    assert {call.result().status_code for call in calls} == {200}
+    on_connect += [count] * 16
+    assert {call.status_code for call in burst(agent, 16, fake={"gather": 16})} == {200}
     assert (sum(by_turn), max(by_turn)) == (16, 4)
+
+
+def test_calls_in_line_for_a_vanished_server_fail_together(on_connect, serve, monkeypatch):
+    monkeypatch.setattr(connections, "_OPENING_AT_ONCE", 1)
+    agent, tries = serve(), []
+
+    async def never(*arguments, **options):
+        tries.append(arguments)
+        await asyncio.Future()
+
+    monkeypatch.setattr(connections, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr(aiohttp.TCPConnector, "connect", never)
+    calls = burst(agent, 8)
+    assert ({call.status_code for call in calls}, len(tries)) == ({502}, 1)
+    assert agent.metric("rollfit_upstreams", state="down") == 1
 
 
 def test_a_call_waits_for_a_file_and_else_names_the_limit(on_connect, serve, monkeypatch):

@@ -1,6 +1,8 @@
 """HTTP to the replicas. A call is sent exactly once here: only the gateway may send it again."""
 
 import asyncio
+import errno
+import os
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -279,7 +281,9 @@ def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> Ups
     # aiohttp's transport calls every broken connection a ConnectError, so its own error decides.
     if isinstance(error.__cause__, aiohttp.ClientError):
         never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-        is_unreachable = isinstance(error.__cause__, never_connected)
+        # A connection can be made and reset before a stalled loop has seen that it was made.
+        was_reset = getattr(error.__cause__, "errno", None) in (errno.ECONNRESET, errno.EPIPE)
+        is_unreachable = isinstance(error.__cause__, never_connected) and not was_reset
     else:
         is_unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
     if is_unreachable:
@@ -299,4 +303,11 @@ def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> Ups
 
 def _name(error: BaseException) -> str:
     # Only the kind: aiohttp's own messages can hold the request's headers.
-    return type(error.__cause__ or error).__name__
+    cause = error.__cause__ or error
+    if (
+        isinstance(cause, OSError)
+        and (cause.errno or 0) > 0
+        and not isinstance(cause, aiohttp.ClientSSLError)
+    ):
+        return os.strerror(cause.errno or 0)
+    return type(cause).__name__

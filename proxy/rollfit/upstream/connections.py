@@ -29,6 +29,7 @@ class _Door:
     def __init__(self) -> None:
         self.turns = asyncio.Semaphore(_OPENING_AT_ONCE)
         self.entries = 0
+        self.timeouts = 0
         self.lacks_files = False
 
 
@@ -38,28 +39,32 @@ class _Connector(aiohttp.TCPConnector):
         self._doors: defaultdict[str, _Door] = defaultdict(_Door)
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
-        """It waits for as long as the server lets others in."""
+        """Those that wait their turn have no timers, of which thousands would fill a slow loop."""
         door = self._doors[req.url.raw_authority]
-        try:
-            async with Patience(_CONNECT_SECONDS, progress=lambda: door.entries), door.turns:
-                while (connection := await self._enter(door, req, *args, **kwargs)) is None:
-                    await asyncio.sleep(_SECONDS_FOR_A_FILE)  # each call that ends frees one
-        except TimeoutError:
-            if door.lacks_files:
-                raise OutOfFilesError from None
-            raise
-        door.entries += 1
-        return connection
+        timeouts = door.timeouts
+        async with door.turns:
+            if door.timeouts == timeouts:  # else one ahead of it has waited in vain
+                try:
+                    return await self._enter(door, req, *args, **kwargs)
+                except TimeoutError:
+                    door.timeouts += 1
+        raise OutOfFilesError if door.lacks_files else TimeoutError
 
-    async def _enter(self, door: _Door, *args: Any, **kwargs: Any) -> Connection | None:
+    async def _enter(self, door: _Door, *args: Any, **kwargs: Any) -> Connection:
+        """It waits for as long as others get in."""
+        async with Patience(_CONNECT_SECONDS, progress=lambda: door.entries):
+            while True:
+                try:
+                    connection = await super().connect(*args, **kwargs)
+                    break
+                except OSError as error:
+                    door.lacks_files = error.errno in (errno.EMFILE, errno.ENFILE)
+                    if not door.lacks_files:
+                        raise
+                await asyncio.sleep(_SECONDS_FOR_A_FILE)  # each call that ends frees one
+        door.entries += 1
         door.lacks_files = False
-        try:
-            return await super().connect(*args, **kwargs)
-        except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE):
-                raise
-        door.lacks_files = True
-        return None
+        return connection
 
 
 def session(*, pooled: bool) -> aiohttp.ClientSession:
