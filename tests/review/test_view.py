@@ -5,7 +5,10 @@ import html
 import re
 import shutil
 import socket
+import subprocess
+import sys
 import types
+import zipfile
 from contextlib import contextmanager
 
 import httpx
@@ -248,3 +251,14 @@ def test_the_benchmark_measures_each_view_and_show(store):
     assert all(cost.is_whole for _, state, cost in costs if state == "warm")
     assert all(cost.seconds > 0 and cost.peak_mb > 30 for _, _, cost in costs)
     assert len(viewer.results(costs).splitlines()) == 2 + 12
+
+
+@pytest.mark.slow
+def test_the_wheel_has_every_file_of_the_pages(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    source = ROOT / "proxy"
+    files = {file for kind in ("html", "css", "js", "svg") for file in source.rglob(f"*.{kind}")}
+    assert source / "rollfit/viewer/static/viewer.js" in files
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert files <= {source / name for name in wheel.namelist()}

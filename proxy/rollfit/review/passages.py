@@ -1,14 +1,15 @@
 """A prompt's changes as text that a person can take in: long ones lose their middle."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rollfit.fitting.texts import GAP, OMITTED
-from rollfit.review.changes import Change, Kind
+from rollfit.review.changes import Kind
 from rollfit.review.decoding import Decoder
+from rollfit.review.transcript import Exchange
 from rollfit.training.samples.packing import ID
 
 _MARKERS = re.compile(f"({re.escape(GAP.strip())}|{re.escape(OMITTED)})")
@@ -28,14 +29,16 @@ class Passage(NamedTuple):
 
 
 def passages(
-    changes: Sequence[Change], decoder: Decoder | None, *, is_cut: bool, most: int | None
+    exchange: Exchange, decoder: Decoder | None, *, is_cut: bool, most: int | None
 ) -> Iterator[Passage]:
     """`most` is the characters that are shown of a text. None shows all."""
-    at = 0
-    for kind, packed in changes:
+    at = exchange.kept
+    if at:
+        yield Passage("kept", 0, at, [])
+    for kind, packed in exchange.changes:
         ids = np.frombuffer(packed, ID)
         spans: list[Span] = []
-        if decoder and (kind != "kept" or (at and len(ids) <= _SHORT)):
+        if decoder and (kind != "kept" or len(ids) <= _SHORT):
             text = decoder.text(ids.tolist())
             texts = _MARKERS.split(text) if is_cut and kind == "added" else [text]
             for index, each in enumerate(texts):

@@ -20,6 +20,7 @@ from rollfit.store.browser import Browser
 from rollfit.training.samples.episodes import mode_of, read_episode
 from rollfit.training.samples.members import make_member
 from rollfit.training.samples.packing import ID, LOGPROB
+from rollfit.training.samples.tree import ROOT
 from rollfit.training.samples.turns import Turn
 from rollfit.training.samples.verdicts import rule_on
 
@@ -44,7 +45,8 @@ class Reply(NamedTuple):
 class Exchange(NamedTuple):
     """A prompt and its replies. Only a completion with several prompts has more than one."""
 
-    changes: list[Change]
+    kept: int  # ids at its start that an earlier turn had
+    changes: list[Change]  # after those
     replies: list[Reply]
 
 
@@ -109,12 +111,12 @@ class Transcript:
         packed = self._packed.calls[position]
         if entry.call.placeholder:
             replies = [Reply(each, [], None, "placeholder", None) for each in entry.call.choices]
-            return [Exchange([], replies)]
+            return [Exchange(0, [], replies)]
         by_prompt: dict[int | None, list[Reply]] = {}
         for turn, arrays in zip(self._turns.get(position, ()), packed.choices, strict=True):
             by_prompt.setdefault(turn.prompt, []).append(self._reply(turn, arrays))
         return [
-            Exchange(self._changes(position, prompt, whole), replies)
+            Exchange(*self._changes(position, prompt, whole), replies)
             for prompt, replies in by_prompt.items()
         ]
 
@@ -227,15 +229,14 @@ class Transcript:
             logprobs = np.frombuffer(turn.logprobs, LOGPROB).tolist()
         return Reply(turn.choice, ids, logprobs, self._no_loss(turn), self._rows.get(turn))
 
-    def _changes(self, position: int, prompt: int | None, whole: bool) -> list[Change]:
+    def _changes(self, position: int, prompt: int | None, whole: bool) -> tuple[int, list[Change]]:
+        """The common start is not read, or a rollout would take the square of its length."""
         if not prompt:
-            return []
+            return 0, []
         tree = self._episode.tree
-        now = tree.read(prompt)
-        if whole:
-            return [Change("added", now)]
-        earlier = max(self._earlier(position), key=lambda it: tree.shared(it, prompt), default=None)
-        return changes(b"" if earlier is None else tree.read(earlier), now)
+        nodes = [ROOT] if whole else [ROOT, *self._earlier(position)]
+        kept, earlier = max((tree.shared(node, prompt), node) for node in nodes)
+        return kept, changes(tree.read(earlier, kept), tree.read(prompt, kept))
 
     def _earlier(self, position: int) -> Iterator[int]:
         """The nodes that a prompt may go on from: those of the nearest forebear that has ids."""

@@ -116,6 +116,8 @@ def _templates(stores: Stores) -> jinja2.Environment:
         "json": _json,
         "time": lambda at: time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at)),
     }
+    for name in environment.list_templates(["html"]):
+        environment.get_template(name)  # now, and not while the first page waits
     return environment
 
 

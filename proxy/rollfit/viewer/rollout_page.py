@@ -134,11 +134,11 @@ def _turn(transcript: Transcript, entry: Entry, decoder: Decoder | None, is_alon
         most_replies, most_messages = _MOST_REPLIES, _MOST_MESSAGES
     exchanges = []
     shown = 0
-    for changes, replies in transcript.exchanges(entry, whole=is_alone)[:most_replies]:
-        prompt = passages(changes, decoder, is_cut=bool(entry.call.cut), most=characters)
+    for exchange in transcript.exchanges(entry, whole=is_alone)[:most_replies]:
+        prompt = passages(exchange, decoder, is_cut=bool(entry.call.cut), most=characters)
         coloured = [
             (reply, list(tokens(reply, decoder, most_tokens)) if decoder else [])
-            for reply in replies[:most_replies]
+            for reply in exchange.replies[:most_replies]
         ]
         shown += len(coloured)
         exchanges.append((list(prompt), coloured))

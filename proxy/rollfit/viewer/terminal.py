@@ -97,7 +97,7 @@ def turn(
         yield style(f"  message {position}, as it was asked:", dim=True)
         yield from _marked("asked", abridged(text, most))
     for exchange in transcript.exchanges(entry, whole=whole):
-        for passage in passages(exchange.changes, decoder, is_cut=bool(call.cut), most=most):
+        for passage in passages(exchange, decoder, is_cut=bool(call.cut), most=most):
             yield from _passage(passage)
         for reply in exchange.replies:
             yield from _reply(reply, decoder, is_one_of_several=len(call.choices) > 1)
