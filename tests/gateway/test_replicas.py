@@ -121,6 +121,16 @@ def test_a_pause_does_not_wait_for_a_trial(pair, fake, monkeypatch):
     assert agent.post("/rollfit/pause", json={"timeout": 30}).json()["drained"]
 
 
+def test_a_timeout_counts_though_a_pause_was_waiting_for_it(pair, fake, other_fake):
+    agent, at_home = pair(timeout=2)
+    fake.configure(hang=True)
+    hung = ThreadPoolExecutor(1).submit(agent.chat, rollout=at_home[0])
+    wait_for(lambda: fake.state["running"] or hung.done())
+    assert agent.post("/rollfit/pause").json()["drained"]
+    agent.post("/rollfit/resume")
+    assert set(placed(agent, at_home)) == {other_fake.url}
+
+
 def test_with_no_timeout_clients_that_give_up_show_a_hung_replica(pair, fake, other_fake):
     agent, at_home = pair()
     fake.configure(hang=True)

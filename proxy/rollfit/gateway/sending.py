@@ -74,8 +74,7 @@ class Sending:
         arrival = self._arrival
         post = self._engine.encode(self._request, arrival.base_path, arrival.headers, arrival.id)
         exchange = self._upstream.open(self._replica, *post, fresh=self._fresh)
-        model = self._prepared.model
-        trials.start_due(self._upstream, self._gate, self._asked, model, self._replica)
+        health = self._replica.health
         since = time.perf_counter()
         try:
             async with asyncio.timeout(timeout), exchange as response:
@@ -83,16 +82,17 @@ class Sending:
             self._was_read = True
         except DropError as error:
             self._drop = error.drop
-            if error.drop.error.status >= 500:
-                self._blame(f"failed with {error.drop.error.status}")
+            status = error.drop.error.status
+            if status >= 500 and not (status == 503 and self._met_a_pause):
+                health.failed(f"failed with {status}")
         except TimeoutError:
             message = f"Upstream took over {timeout:g} s. Raise --timeout, or unset it."
             self._drop = failure("timeout", message)
-            if self._can_blame_the_wait:
-                self._replica.health.timed_out(time.perf_counter() - since)
+            if not self._is_relaying:
+                health.timed_out(time.perf_counter() - since)
         except asyncio.CancelledError:
-            if self._can_blame_the_wait:
-                self._replica.health.was_given_up(time.perf_counter() - since)
+            if not self._is_relaying:
+                health.was_given_up(time.perf_counter() - since)
             raise
         except UpstreamError as error:
             self._drop = failure("upstream_error", str(error))
@@ -103,9 +103,9 @@ class Sending:
             elif isinstance(error, ConnectionLostError):
                 self._setback = "connection_lost"
                 if self._fresh:
-                    self._blame("lost its connection")
+                    health.failed("lost its connection")
             elif self._was_answered:
-                self._blame("was broken off")
+                health.failed("was broken off")
         finally:
             self._seconds = time.perf_counter() - since
         if self._drop and self._engine.may_lack_model(self._drop):
@@ -119,8 +119,9 @@ class Sending:
             drop, setback = self._judge(reply)
             if drop is None:
                 self._replica.health.served()
+                trials.start_due(self._upstream, self._gate, self._asked, self._prepared.model)
             elif drop.reason == "bad_output":
-                self._blame("had an unusable reply")
+                self._replica.health.failed("had an unusable reply")
         return Send(
             prepared=self._prepared,
             replica=self._replica,
@@ -140,16 +141,7 @@ class Sending:
 
     @property
     def _met_a_pause(self) -> bool:
-        """A trainer stops its servers then, so what they do says nothing of their health."""
         return self._gate.pauses != self._pauses
-
-    @property
-    def _can_blame_the_wait(self) -> bool:
-        return not self._is_relaying and not self._met_a_pause
-
-    def _blame(self, how: str) -> None:
-        if not self._met_a_pause:
-            self._replica.health.failed(how)
 
     async def _look_for_the_model(self) -> None:
         """The lists are up to two seconds old, and adapters come and go."""

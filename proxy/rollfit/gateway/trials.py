@@ -1,7 +1,8 @@
 """Try a failing replica with one token of rollfit's own, so that no call is spent on it.
 
-A passing call lends its model and its key. So nothing is sampled while the trainer sends no calls,
-when its servers may be asleep, and a pause ends a trial.
+A call that another replica has just served lends its model and its key, which are thus known to be
+good. So nothing is sampled while the trainer sends no calls, when its servers may be asleep, and
+a pause ends a trial.
 """
 
 import asyncio
@@ -21,10 +22,9 @@ _TRIAL_SECONDS = 10
 _STEP_SECONDS = 0.1  # between looks at the gate
 
 
-def start_due(upstream: Upstream, gate: Gate, asked: Asked, model: Model, used: Replica) -> None:
-    """`used` gets the call itself, which tests it as well."""
+def start_due(upstream: Upstream, gate: Gate, asked: Asked, model: Model) -> None:
     for replica in upstream.replicas.failing:
-        if replica is not used and replica in model.replicas and replica.health.begin_trial():
+        if replica in model.replicas and replica.health.begin_trial():
             upstream.in_background(_hold_trial(upstream, gate, replica, _one_token(asked, model)))
 
 
