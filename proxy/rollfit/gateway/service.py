@@ -176,6 +176,8 @@ class Gateway:
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
         finished = await self.rollouts.finish(rollout, was_opened=was_opened)
+        if not finished.is_repeat:
+            self.metrics.observe_finish(finished.mode, rollout.reward)
         if self.token_in:
             self.token_in.memory.forget_rollout(rollout.rollout_id, finished.attempt_id)
         return finished

@@ -183,9 +183,7 @@ class Metrics:
         for family in self._histograms.values():
             family.remove(model)
 
-    def observe(
-        self, call: Call, model: str, prompts: list[int], prompt_ids: bytes | None = None
-    ) -> None:
+    def observe(self, call: Call, model: str, prompts: list[int], prompt_ids: bytes | None) -> None:
         """`prompts` has the forwarded length of each prompt of the call."""
         series = self.series(model)
         _observe_outcome(series, call)
