@@ -73,7 +73,7 @@ tests:
           - exp_labels: { instance: a, severity: critical }
             exp_annotations:
               summary: a cannot write its store
-              description: Calls are not being recorded. Check the free space and permissions of the volume.
+              description: Calls are refused while that lasts. The gateway's log has the cause and the remedy.
       - { eval_time: 25m, alertname: RollfitStoreErrors, exp_alerts: [] }
       - { eval_time: 32m, alertname: RollfitStoreErrors, exp_alerts: *store }
       - { eval_time: 55m, alertname: RollfitStoreErrors, exp_alerts: [] }
@@ -83,6 +83,7 @@ tests:
     input_series:
       - { series: 'rollfit_upstreams{instance="a",state="down"}', values: 0 1 1 1 0 0 2x10 }
       - { series: 'rollfit_upstreams{instance="a",state="up"}', values: 3 2 2 2 3 3 1x10 }
+      - { series: 'rollfit_upstreams_failing{instance="a"}', values: 0 1 1 1 0 0 2x10 }
       - { series: 'up{instance="a",job="rollfit"}', values: 1 1 1 0 1 1 0x10 }
       - { series: 'up{instance="b",job="other"}', values: 0x16 }
     alert_rule_test:
@@ -94,6 +95,14 @@ tests:
             exp_annotations:
               summary: a cannot reach 2 of its upstreams
               description: GET /rollfit/status names them. Check vLLM's log.
+      - { eval_time: 3m, alertname: RollfitUpstreamFailing, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: RollfitUpstreamFailing
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: 2 of the upstreams of a answer, but fail their calls
+              description: GET /rollfit/status names them. The server's engine may hang, so check its log and restart it.
       - { eval_time: 3m, alertname: RollfitDown, exp_alerts: [] }
       - eval_time: 12m
         alertname: RollfitDown
@@ -102,3 +111,156 @@ tests:
             exp_annotations:
               summary: Prometheus cannot scrape a
               description: Check that rollfit is running, and read its log.
+
+  - name: a pause fires at its own gateway's limit, a lost one at once, and both end with the resume
+    interval: 1m
+    input_series:
+      - { series: 'rollfit_paused_seconds{instance="a"}', values: 0+60x6 0 }
+      - { series: 'rollfit_long_pause_seconds{instance="a"}', values: 300x7 }
+      - { series: 'rollfit_paused_seconds{instance="b"}', values: 0+60x7 }
+      - { series: 'rollfit_long_pause_seconds{instance="b"}', values: 900x7 }
+      - { series: 'rollfit_pause_lost{instance="a"}', values: 0 1 0 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: RollfitLongPause, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: RollfitLongPause
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: a has been paused for 6m 0s
+              description: If the trainer has died, start it again or POST /rollfit/resume. If updates take this long, raise --long-pause.
+      - { eval_time: 7m, alertname: RollfitLongPause, exp_alerts: [] }
+      - { eval_time: 0m, alertname: RollfitPauseLost, exp_alerts: [] }
+      - eval_time: 1m
+        alertname: RollfitPauseLost
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: a restarted during a pause
+              description: Its calls have the note spans_update until the trainer resumes. If no update is under way, POST /rollfit/resume.
+      - { eval_time: 2m, alertname: RollfitPauseLost, exp_alerts: [] }
+
+  - name: a model that stays without a local count fires, and one whose tokenizer is loading does not
+    interval: 1m
+    input_series:
+      - { series: 'rollfit_models{instance="a",model_name="loads",counted_by="server"}', values: 1x9 0x20 }
+      - { series: 'rollfit_models{instance="a",model_name="loads",counted_by="local"}', values: 0x9 1x20 }
+      - { series: 'rollfit_models{instance="a",model_name="loads",counted_by="nobody"}', values: 1x2 0x27 }
+      - { series: 'rollfit_models{instance="a",model_name="remote",counted_by="server"}', values: 1x30 }
+      - { series: 'rollfit_models{instance="a",model_name="lost",counted_by="nobody"}', values: 1x30 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: RollfitModelUncounted, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: RollfitModelUncounted
+        exp_alerts:
+          - exp_labels: { instance: a, model_name: lost, counted_by: nobody, severity: warning }
+            exp_annotations:
+              summary: a cannot count prompts for lost
+              description: Those prompts are not fitted. Give rollfit --tokenizer, or let it reach the server's /tokenize.
+      - { eval_time: 9m, alertname: RollfitCountedByServer, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: RollfitCountedByServer
+        exp_alerts:
+          - exp_labels: { instance: a, model_name: remote, counted_by: server, severity: info }
+            exp_annotations:
+              summary: a has the server count prompts for remote
+              description: That is slower, and token-in cannot apply. Give rollfit the server's --tokenizer and --chat-template.
+
+  - name: greedy, unpinned or mixed sampling fires; one pin, a low share or a handful of calls does not
+    interval: 1m
+    input_series:
+      - { series: 'rollfit_training_calls_total{model_name="greedy",sampling="greedy",pinned="true"}', values: 0+50x40 }
+      - { series: 'rollfit_training_calls_total{model_name="free",sampling="shaped",pinned="false"}', values: 0+50x40 }
+      - { series: 'rollfit_training_calls_total{model_name="mixed",sampling="neutral",pinned="false"}', values: 0+50x40 }
+      - { series: 'rollfit_training_calls_total{model_name="mixed",sampling="shaped",pinned="true"}', values: 0+50x40 }
+      - { series: 'rollfit_training_calls_total{model_name="pinned",sampling="shaped",pinned="true"}', values: 0+50x40 }
+      - { series: 'rollfit_training_calls_total{model_name="pinned",sampling="greedy",pinned="false"}', values: 0+2x40 }
+      - { series: 'rollfit_training_calls_total{model_name="pinned",sampling="server_default",pinned="false"}', values: 0+2x40 }
+      - { series: 'rollfit_training_calls_total{model_name="quiet",sampling="greedy",pinned="false"}', values: 0+0.2x40 }
+      - { series: 'rollfit_training_calls_total{model_name="quiet",sampling="server_default",pinned="false"}', values: 0+0.2x40 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: RollfitGreedySampling, exp_alerts: [] }
+      - eval_time: 35m
+        alertname: RollfitGreedySampling
+        exp_alerts:
+          - exp_labels: { model_name: greedy, severity: warning }
+            exp_annotations:
+              summary: 100% of the training calls to greedy are greedy
+              description: Their groups have equal replies, and teach nothing. Pin a temperature above 0, or mark validation as `val`.
+      - eval_time: 35m
+        alertname: RollfitUnpinnedSampling
+        exp_alerts:
+          - exp_labels: { model_name: free, severity: warning }
+            exp_annotations:
+              summary: 100% of the training calls to free are sampled as the agent or the server likes
+              description: The trainer's importance ratios may be wrong. Pin its sampling with --sampling, or as it opens each rollout.
+      - eval_time: 35m
+        alertname: RollfitMixedSampling
+        exp_alerts:
+          - exp_labels: { model_name: mixed, severity: warning }
+            exp_annotations:
+              summary: Training calls to mixed are sampled in 2 ways
+              description: A trainer assumes one. Give every rollout the same pin, and send a judge's calls to its own base URL.
+
+  - name: breaks and rendered prompts fire, but not cuts, first turns, a low share or a handful
+    interval: 1m
+    input_series:
+      - { series: 'rollfit_later_turns_total{model_name="sick",prefix="kept"}', values: 0+60x40 }
+      - { series: 'rollfit_later_turns_total{model_name="sick",prefix="changed"}', values: 0+40x40 }
+      - { series: 'rollfit_later_turns_total{model_name="long",prefix="kept"}', values: 0+10x40 }
+      - { series: 'rollfit_later_turns_total{model_name="long",prefix="cut"}', values: 0+70x40 }
+      - { series: 'rollfit_later_turns_total{model_name="long",prefix="changed"}', values: 0+20x40 }
+      - { series: 'rollfit_later_turns_total{model_name="quiet",prefix="changed"}', values: 0+0.2x40 }
+      - { series: 'rollfit_prompts_extended_total{model_name="sick"}', values: 0+20x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="sick",reason="reply_changed"}', values: 0+50x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="sick",reason="too_long"}', values: 0+30x40 }
+      - { series: 'rollfit_prompts_extended_total{model_name="short"}', values: 0+6x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="short",reason="first_turn"}', values: 0+90x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="short",reason="judge"}', values: 0+90x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="short",reason="no_rollout"}', values: 0+90x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="short",reason="too_long"}', values: 0+4x40 }
+      - { series: 'rollfit_prompts_extended_total{model_name="quiet"}', values: 0+0x40 }
+      - { series: 'rollfit_prompts_rendered_total{model_name="quiet",reason="too_long"}', values: 0+0.2x40 }
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: RollfitPrefixBreaks
+        exp_alerts:
+          - exp_labels: { model_name: sick, severity: info }
+            exp_annotations:
+              summary: 40% of the later turns of sick do not extend an earlier turn's ids
+              description: Each starts a new row, which costs compute. Try --token-in, and read the causes in the batch's prefix_breaks.
+      - eval_time: 35m
+        alertname: RollfitTokenInFallsBack
+        exp_alerts:
+          - exp_labels: { model_name: sick, severity: warning }
+            exp_annotations:
+              summary: Token-in renders 80% of the prompts for sick that it should extend
+              description: The dashboard's Token-in panel has the reasons, and GET /rollfit/status any obstacle.
+
+  - name: missing rewards fire for their own mode, and zeros until training has any other reward
+    interval: 1m
+    input_series:
+      - { series: 'rollfit_finished_rollouts_total{mode="train",reward="zero"}', values: 0+19x50 }
+      - { series: 'rollfit_finished_rollouts_total{mode="train",reward="none"}', values: 0+1x50 }
+      - { series: 'rollfit_finished_rollouts_total{mode="train",reward="positive"}', values: 0x50 }
+      - { series: 'rollfit_finished_rollouts_total{mode="train",reward="negative"}', values: 0x39 1x10 }
+      - { series: 'rollfit_finished_rollouts_total{mode="val",reward="positive"}', values: 0+3x50 }
+      - { series: 'rollfit_finished_rollouts_total{mode="val",reward="none"}', values: 0+1x50 }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: RollfitRewardsMissing, exp_alerts: [] }
+      - eval_time: 35m
+        alertname: RollfitRewardsMissing
+        exp_alerts:
+          - exp_labels: { mode: val, severity: warning }
+            exp_annotations:
+              summary: 25% of the val rollouts finish with no reward
+              description: Their agent or their grader is failing. Read the trainer's log.
+      - { eval_time: 8m, alertname: RollfitRewardsAllZero, exp_alerts: [] }
+      - eval_time: 35m
+        alertname: RollfitRewardsAllZero
+        exp_alerts:
+          - exp_labels: { mode: train, severity: warning }
+            exp_annotations:
+              summary: Every training reward of the last half hour is 0
+              description: Unless turns have rewards of their own, nothing is learnt. Check the grader, or use easier tasks.
+      - { eval_time: 45m, alertname: RollfitRewardsAllZero, exp_alerts: [] }

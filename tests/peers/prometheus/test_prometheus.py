@@ -1,48 +1,33 @@
 """Real Prometheus scrapes a running rollfit and real vLLM, with the shipped files."""
 
 import itertools
-import json
 import math
 import re
 import subprocess
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 import yaml
 
 from tests.operations import traffic
 from tests.peers.programs import unpacked
-from tests.support.servers import (
-    MODEL,
-    ROOT,
-    Server,
-    fetch,
-    free_port,
-    wait_for,
+from tests.peers.prometheus.scraping import (
+    CONFIG,
+    DASHBOARD,
+    QUERIES,
+    RULES,
+    panel_query,
+    query,
+    start_prometheus,
 )
+from tests.support.servers import MODEL, fetch, wait_for
 
-CONFIG = ROOT / "deploy/prometheus/prometheus.yml"
-ALERTS = CONFIG.with_name("alerts.yml")
 UNIT_TESTS = Path(__file__).with_name("alerts_test.yml")
-RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
-DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/rollfit.json").read_text())
-QUERIES = {
-    f"{panel['title']} {target['refId']}": target
-    for panel in DASHBOARD["panels"]
-    for target in panel.get("targets", [])
-}
 
 
 def promtool(*arguments, text=None):
     command = [unpacked("promtool", "prometheus"), *arguments]
     subprocess.run(command, input=text, text=True, check=True)
-
-
-def query(prometheus, expression):
-    return fetch(f"{prometheus.url}/api/v1/query?{urlencode({'query': expression})}")["data"][
-        "result"
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -54,18 +39,12 @@ def gateway(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prometheus(gateway, vllm_url, tmp_path_factory):
-    """The shipped configuration, but for its addresses and intervals."""
-    folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
-    config = CONFIG.read_text().replace("15s", "2s").replace("alerts.yml", str(ALERTS))
-    for name, url in {"rollfit:8100": gateway.url, "vllm:8000": vllm_url}.items():
-        config = config.replace(name, url.removeprefix("http://"))
-    (folder / "prometheus.yml").write_text(config)
-    command = [unpacked("prometheus", "prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
-    command += [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
-    with Server(command, port, ready="/-/ready") as server:
+    with start_prometheus(tmp_path_factory.mktemp("prometheus"), gateway.url, vllm_url) as server:
         wait_for(lambda: len(query(server, "up == 1")) == 2, 90)
         for number in range(8):
             traffic.rollout(gateway.url, number)
+        for mode in ("train", "val"):
+            fetch(f"{gateway.url}/rollfit/rollouts/{mode}/finish", {"reward": 1, "mode": mode})
         body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}
         fetch(f"{vllm_url}/v1/chat/completions", body | {"max_tokens": 2}, timeout=300)
         wait_for(lambda: query(server, "increase(vllm:request_queue_time_seconds_count[10m]) > 0"))
@@ -91,10 +70,8 @@ def test_promtool_passes_the_metrics(gateway, prometheus):
 @pytest.mark.parametrize("title", QUERIES)
 @pytest.mark.parametrize("selection", ["all", "one"])
 def test_every_dashboard_query_returns_data(gateway, prometheus, title, selection):
-    one = {"$instance": f"127.0.0.1:{gateway.port}", "$model": MODEL}
-    values = one if selection == "one" else dict.fromkeys(one, ".*")
-    values |= {"$__rate_interval": "10m", "$__range": "1h"}
-    series = query(prometheus, re.sub(r"\$\w+", lambda m: values[m[0]], QUERIES[title]["expr"]))
+    filters = (f"127.0.0.1:{gateway.port}", MODEL) if selection == "one" else ()
+    series = panel_query(prometheus, title, *filters)
     assert series
     assert all(math.isfinite(float(each["value"][1])) for each in series)
     for label in re.findall(r"{{(\w+)}}", QUERIES[title]["legendFormat"]):
