@@ -43,6 +43,7 @@ class PieceCounter:
 
     def measure(self, text: str, window: int) -> int:
         """Of a bare text: exact, unless it is far too long for the window."""
+        abandoning.check()
         if len(text) > longest_unsurveyed(window):
             found = survey(text, window, self.count_whole)
             if not found.may_count:
