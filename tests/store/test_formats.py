@@ -1,7 +1,9 @@
 """What a released rollfit stored opens whole: as it is for reading, and migrated for serving."""
 
+import ast
 import contextlib
 import json
+import re
 import shutil
 import signal
 import sqlite3
@@ -145,3 +147,14 @@ def test_a_store_that_the_release_left_with_a_live_log_takes_new_calls(tmp_path)
             assert (call["prompt_token_ids"], call["weight_version"]) == (prompt, 3)
             # Its trainer had resumed, so calls are salted from the first.
             assert Fake(upstream).bodies[-1]["cache_salt"] == call["cache_salt"] is not None
+
+
+def test_the_sql_has_nothing_that_an_old_sqlite_lacks():
+    """Each of these came after 3.9, and Ubuntu 20.04 has 3.31."""
+    newer = r"sqlite_schema|RETURNING|ON CONFLICT|STRICT|DROP COLUMN|NULLS |FILTER \(|OVER \(|->>"
+    newer += r"|\b(iif|unixepoch)\(|IS DISTINCT|\w, \w+\) (=|IN) \("
+    sources = (ROOT / "proxy/rollfit/store").glob("*.py")
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
+    texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    assert any("sqlite_master" in text for text in texts)
+    assert [text for text in texts if re.search(newer, text)] == []

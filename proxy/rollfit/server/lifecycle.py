@@ -65,9 +65,7 @@ router = APIRouter(prefix="/rollfit")
 async def open_rollout(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, OpenBody)
     opening = Opening(
-        rollout_id=_printable(
-            "rollout_id", checked_id("rollout id", body.rollout_id) or secrets.token_hex(16)
-        ),
+        rollout_id=checked_id("rollout id", body.rollout_id) or secrets.token_hex(16),
         run=body.run and _printable("run", body.run),
         step=body.step,
         group_id=_as_text(body.group_id),

@@ -3,6 +3,11 @@
 import sqlite3
 from typing import NamedTuple
 
+import msgspec
+
+from rollfit.core.errors import ConfigError
+from rollfit.core.record import Call
+from rollfit.store.codec import Codec
 from rollfit.store.damage import LOST, DamageError, checksum
 
 
@@ -35,7 +40,21 @@ class CallRow(NamedTuple):
 
     @property
     def is_garbled(self) -> bool:
-        return self.checksum not in (None, LOST) and self.checksum != checksum(self[1:-1])
+        if self.checksum is None:  # zeros in a row's header make its last columns NULL
+            return not isinstance(self.record, bytes)
+        return self.checksum not in (LOST, checksum(self[1:-1]))
+
+    def call(self, codec: Codec) -> Call:
+        """Without its prompt ids and its request."""
+        try:
+            return codec.decode(self.record)
+        except msgspec.ValidationError as error:
+            if self.checksum is None:
+                raise
+            # It is as it was written, so this is no damage, and no repair would help.
+            raise ConfigError(
+                f"The store has a call from a newer rollfit ({error}). Upgrade this one."
+            ) from None
 
     def delta(self, column: str) -> tuple[int | None, int, bytes | None]:
         """The base, the bytes kept of it, and the compressed rest, of `ids` or of `request`."""

@@ -47,16 +47,6 @@ def ascending(rows: Iterable[Sequence[Any]], after: int = 0) -> list[int]:
     return found
 
 
-def check_removed(db: sqlite3.Connection, table: str, seq: int) -> None:
-    """Raises DamageError, unless retention can have taken this row that is not there."""
-    query = "SELECT value >= ? FROM state WHERE name = ?"
-    explained = db.execute(query, (seq, f"{table}_removed")).fetchone()
-    if explained is None:  # format 1 kept no mark
-        return
-    if seq < 1 or not explained[0]:
-        raise DamageError("a row is missing")
-
-
 def _page(
     db: sqlite3.Connection, table: str, after: int, condition: str = "1", *arguments: object
 ) -> list[int]:

@@ -69,6 +69,7 @@ class Reader:
         self._decompress = zstandard.ZstdDecompressor().decompress
         self._codec = Codec()
         self._values: LRUCache[tuple[str, int], bytes] = LRUCache(_CACHE_BYTES, _weight)
+        self._first_version: int | None = None
         self._latest: CallRow | None = None  # each of a call's three parts asks for its row
         with self._reading():
             if not path.is_file():
@@ -80,6 +81,7 @@ class Reader:
                     if salvages:  # otherwise its gateway has done this
                         check_log(self._db, path)
                     schema.view(self._db, path)
+                    self._first_version = self._version()
             except DamageError as damage:
                 self._salvage(damage)
         except BaseException:
@@ -209,7 +211,7 @@ class Reader:
         """Not in SQL, which would leave out a garbled row before its checksum was seen."""
         row = rollout_rows.select(self._db, "seq = ?", seq)
         if row is None:
-            cursors.check_removed(self._db, "rollouts", seq)
+            self._check_removed("rollouts", seq)
             return None
         if row.is_marker and row.rollout.run is None and run is not ANY_RUN:  # it may be anyone's
             row = row._replace(rollout=replace(row.rollout, run=run))
@@ -238,7 +240,7 @@ class Reader:
                     self._row(member)
             lacking = 0
         except LostError:
-            lacking = max(1, sum(self._call(member, ids=False) is None for member in members))
+            lacking = max(1, sum(self._call(member, ids=True) is None for member in members))
         if self._account(seq, row, lacking):
             return Part(seq, packed, next_call)
         if from_call:  # whoever has its start will miss the rest, and read it again
@@ -268,7 +270,7 @@ class Reader:
             prompt = prompts.pack(seq, stored)
             if prompt is None and row.checksum is None:
                 self._json("ids", seq)  # with no checksum, only this tells garbled text from odd
-        return pack_call(self._codec.decode(row.record), prompt)
+        return pack_call(row.call(self._codec), prompt)
 
     def _account(self, seq: int, row: RolloutRow, lacking: int) -> bool:
         """Whether the rollout is whole."""
@@ -319,11 +321,11 @@ class Reader:
         query = f"SELECT {_IS_DISCARDED}, rollout_id FROM calls WHERE seq = ?"
         found = self._db.execute(query, (seq,)).fetchone()
         if found is None:
-            cursors.check_removed(self._db, "calls", seq)
+            self._check_removed("calls", seq)
             return None
         is_discarded, rollout_id = found
         try:
-            call = self._codec.decode(self._row(seq).record)
+            call = self._row(seq).call(self._codec)
             if is_discarded:
                 call = replace(call, discarded=True)
             if not ids:
@@ -339,11 +341,25 @@ class Reader:
             return self._latest
         rows = call_rows.select(self._db, "WHERE seq = ?", seq)
         if not rows and seq is not None:
-            cursors.check_removed(self._db, "calls", seq)
+            self._check_removed("calls", seq)
         if not rows or rows[0].is_marker:
             raise LostError("A call was lost when the store was damaged.")
         self._latest = rows[0]
         return self._latest
+
+    def _check_removed(self, table: str, seq: int) -> None:
+        """Raises DamageError, unless retention can have taken this row that is not there."""
+        query = "SELECT ? BETWEEN 1 AND value FROM state WHERE name = ?"
+        if mark := self._db.execute(query, (seq, f"{table}_removed")).fetchone():
+            is_explained = bool(mark[0])
+        else:  # format 1 kept no mark
+            is_explained = self._version() != self._first_version
+        if not is_explained:
+            raise DamageError("a row is missing")
+
+    def _version(self) -> int:
+        """Changes whenever a gateway has written."""
+        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def _json(self, column: str, seq: int) -> Any:
         text = self._whole(column, seq)

@@ -35,6 +35,7 @@ _FORMAT_1_ROLLOUT_LACKS = [0, None, None, None, None, 0, None]
 _NUMBERED = ("calls", "rollouts")
 # Where the counter is lost too, an index entry further past the last row than this is garbage.
 _MOST_LOST_AT_THE_END = 1000
+_COMMIT_SECONDS = 0.5  # a live gateway's commit is in the log a moment before it counts
 
 # What the indexes say. Format 1's index of calls has the shape of any index of one text.
 _CLUES = """
@@ -48,7 +49,10 @@ CREATE TEMP TABLE step_clues (seq INTEGER PRIMARY KEY, step);
 def check_log(db: sqlite3.Connection, path: Path) -> None:
     """Raises DamageError. After a kill, SQLite silently ignores a log from a garbled frame on."""
     logged = log_of(path.resolve()).page_count  # first, since a live store grows
-    if logged > db.execute("PRAGMA page_count").fetchone()[0]:
+    if logged <= _number(db, "PRAGMA page_count"):
+        return
+    time.sleep(_COMMIT_SECONDS)
+    if logged > _number(db, "PRAGMA page_count"):
         raise DamageError("the log has commits past a garbled frame")
 
 

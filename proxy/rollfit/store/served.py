@@ -63,7 +63,7 @@ class ServedStore:
         if change is None:
             self._change = self._refusal = None
         elif change.kind == "damaged":
-            with suppress(StoreError):  # the next probe reports it
+            with suppress(StoreError):  # it is tried again at a later look
                 self.repair()
         elif change != self._change and time.monotonic() >= self._retry_at:
             self._rescue(change)

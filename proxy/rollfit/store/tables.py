@@ -125,7 +125,7 @@ class Tables:
 
     def _records(self, clauses: str, arguments: Sequence[object]) -> Iterator[Call]:
         rows = call_rows.select(self.db, clauses, *arguments)
-        return (self._codec.decode(row.record) for row in rows if not row.is_marker)
+        return (row.call(self._codec) for row in rows if not row.is_marker)
 
     def suspect(self, episode: EpisodeKey) -> None:
         """Note that a lost call may have been this unfinished episode's."""

@@ -41,6 +41,8 @@ class Watch:
             if fate := _fate(name, status):
                 if status.st_nlink:
                     return Change("moved", f"its file was moved away from {name}")
+                if not self._path.parent.is_dir():  # and with it, any copy that was put there
+                    return Change("deleted", f"its folder {self._path.parent} was deleted")
                 return Change("deleted", f"its file {name} was {fate}")
         for companion, own in self._companions.items():
             if fate := _fate(companion, own):

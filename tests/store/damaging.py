@@ -1,0 +1,63 @@
+"""A store with every kind of page, and ways to damage it."""
+
+import contextlib
+import json
+import random
+import sqlite3
+
+from rollfit.core.record import Call, Choice, Opening, Rollout
+from rollfit.store import lifecycle, schema
+from rollfit.store.tables import NewCall, Tables
+
+PAGE = 1024
+STEPS, GROUP, TURNS = 3, 24, 3
+
+
+def write_run(path):
+    """Each step's rollouts take turns. Half are opened, and every fourth call has no rollout."""
+    draw = random.Random(0)
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        schema.prepare(db, path)
+        tables = Tables(db)
+        db.execute("BEGIN")
+        for step in range(STEPS):
+            histories = {f"step-{step}-rollout-{number}": [] for number in range(GROUP)}
+            for name in list(histories)[::2]:
+                opening = Opening(rollout_id=name, step=step, group_id="g")
+                lifecycle.open_rollout(tables, opening, has_running_call=False)
+            for turn in range(TURNS):
+                for name, ids in [*histories.items(), (None, [])]:
+                    ids += draw.choices(range(50_000), k=draw.choice([130, 130, 900]))
+                    reply = draw.choices(range(50_000), k=8)
+                    choice = Choice(token_ids=reply, logprobs=[-draw.random() for _ in reply])
+                    call = Call(id=f"{name or step}/{turn}", rollout_id=name, choices=[choice])
+                    tables.insert(NewCall(call, json.dumps(ids).encode()))
+                    ids += reply
+            for name in histories:
+                finished = Rollout(rollout_id=name, step=step, group_id="g", reward=draw.random())
+                lifecycle.finish(tables, finished)
+        db.execute("COMMIT")
+
+
+def overwrite(path, start, size=2048, seed=None):
+    """With noise, or with no seed, with zeros."""
+    data = bytes(size) if seed is None else random.Random(seed).randbytes(size)
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+def roots(path):
+    """Where each table and index begins. That of a large one is an inner page."""
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        rows = db.execute("SELECT name, rootpage FROM sqlite_master WHERE rootpage")
+        return {name: (page - 1) * PAGE for name, page in rows}
+
+
+def place_of(path, text, kind=13):
+    """Where these bytes are, in a page of this kind: 13 is a table's leaf, and 10 an index's."""
+    data, at = path.read_bytes(), -1
+    while True:
+        at = data.index(text, at + 1)
+        if data[at - at % PAGE] == kind:
+            return at
