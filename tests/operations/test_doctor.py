@@ -247,6 +247,14 @@ def test_an_open_breaker(doctor, gateway, upstream):
 SOUND = Status("0", False, False, "auto", 400, 100, "placeholder", [], [])
 
 
+def test_a_lost_pause_and_a_failing_replica_fail():
+    lost = setup.gateway(msgspec.structs.replace(SOUND, pause_lost=True))
+    assert (lost.level, "/rollfit/resume" in lost.remedy) == ("FAIL", True)
+    replicas = [UpstreamStatus("well", True), UpstreamStatus("hung", True, failing=True)]
+    failing = setup.upstream(msgspec.structs.replace(SOUND, upstreams=replicas))
+    assert failing[:2] == ("FAIL", "1 of 2 answer, but fail their calls: hung.")
+
+
 @pytest.mark.parametrize(
     ("changes", "trainer", "level", "phrase"),
     [

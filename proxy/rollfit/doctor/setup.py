@@ -26,12 +26,25 @@ def gateway(status: Status) -> Finding:
             "The breaker is open.",
             "Find the cause with `rollfit report`, then POST /rollfit/breaker/reset.",
         )
+    if status.pause_lost:
+        return Finding(
+            "FAIL",
+            "It restarted during a pause, so it serves calls on weights that it does not know.",
+            "Once the servers have whole weights, POST /rollfit/resume with their weight_version.",
+        )
     return Finding("ok", f"rollfit {status.version} answers.")
 
 
 def upstream(status: Status) -> Finding:
     down = [upstream.url for upstream in status.upstreams if not upstream.up]
     total = len(status.upstreams)
+    failing = [upstream.url for upstream in status.upstreams if upstream.failing]
+    if failing and not down:
+        return Finding(
+            "FAIL",
+            f"{len(failing)} of {total} answer, but fail their calls: {', '.join(failing)}.",
+            "Read the server's log, and restart it if its engine has hung.",
+        )
     if total and not down:
         return Finding("ok", f"{total} of {total} up.")
     error = FailedCheckError(
