@@ -1,5 +1,6 @@
 """Damage costs only the damaged records, and the commands say which those are."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,6 +8,7 @@ import random
 import shutil
 import sqlite3
 import struct
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -238,3 +240,20 @@ def test_a_record_from_a_newer_rollfit_is_not_called_damaged(store):
         Tables(db).insert(NewCall(Call(id="c", notes=["not yet invented"])))
     with pytest.raises(SystemExit, match=r"from a newer rollfit.*Upgrade"):
         main(["export", "--store", str(store)])
+
+
+def test_a_garbled_index_cannot_hide_a_call_from_its_finish(tmp_path):
+    path = tmp_path / "s.db"
+    writer = Writer(path)
+
+    async def play():
+        for number in range(3):
+            new = NewCall(Call(id=str(number), rollout_id="running"))
+            await writer.submit(lambda tables, new=new: tables.insert(new))
+        await writer.probe(1)  # which empties the log
+        overwrite(path, place_of(path, b"running", kind=10), size=1, seed=0)
+        await writer.submit(lambda tables: tables.db.execute("PRAGMA shrink_memory"))
+        return await writer.submit(partial(lifecycle.finish, rollout=Rollout(rollout_id="running")))
+
+    with contextlib.closing(writer):
+        assert (asyncio.run(play()).calls, writer.repairs) == (3, 1)

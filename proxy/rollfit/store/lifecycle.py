@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Opening, Rollout, RolloutMode
 from rollfit.store import rollout_rows
+from rollfit.store.damage import DamageError
 from rollfit.store.rollout_rows import ERA, RolloutRow
 from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
 
@@ -116,7 +117,9 @@ def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> F
         lost_calls = int(tables.is_suspect(episode))
         rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era, lost_calls)
         row = _finished_row(tables, rollout_id, attempt_id)
-        assert row is not None
+        if row is None:
+            raise DamageError("the index lacks a finish that was written")
+        tables.check_count(episode, row.calls or 0)
     query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
     episode = EpisodeKey(rollout_id, attempt_id, row.era)
     (calls,) = tables.db.execute(query, (*episode, row.last_call)).fetchone()

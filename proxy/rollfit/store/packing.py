@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from rollfit.core.packed import PackedPrompt, pack_ids
+from rollfit.store.damage import DamageError
 
 _decode_ids = msgspec.json.Decoder(list[int]).decode
 
@@ -50,6 +51,8 @@ class Prompts:
         if stored.base is None:
             piece = _whole(stored.tail)
         elif end_of_base := self._end_of(stored.base):
+            if stored.base not in self._positions:
+                raise DamageError("a prompt builds on a call that its rollout lacks")
             base = self._positions[stored.base]
             piece = _continuation(end_of_base, stored.keep, stored.tail)
         else:

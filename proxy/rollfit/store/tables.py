@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 import zstandard
+from cachetools import LRUCache
 
 from rollfit.core.record import Call
 from rollfit.store import call_rows
 from rollfit.store.codec import Codec
-from rollfit.store.damage import checksum
+from rollfit.store.damage import DamageError, checksum
 from rollfit.store.delta import Delta, Prefixes
 
 OF_EPISODE = "WHERE rollout_id = ? AND attempt_id = ? AND era = ?"
+_MOST_COUNTED = 32_768  # episodes
 
 
 class EpisodeKey(NamedTuple):
@@ -57,6 +59,7 @@ class Tables:
     def forget_prefixes(self) -> None:
         """After a rollback: the rows that they point to may never have been written."""
         self._prefixes = Prefixes()
+        self._inserted: LRUCache[EpisodeKey, int] = LRUCache(_MOST_COUNTED)
 
     def insert(self, new: NewCall) -> None:
         call = new.call
@@ -85,6 +88,14 @@ class Tables:
         seq = self.db.execute(call_rows.INSERT, (None, *row, checksum(row))).lastrowid or 0
         for chain, delta in deltas.items():
             self._prefixes.remember(chain, seq, delta)
+        if call.rollout_id is not None:
+            episode = EpisodeKey(call.rollout_id, call.attempt_id or "", new.era)
+            self._inserted[episode] = self._inserted.get(episode, 0) + 1
+
+    def check_count(self, episode: EpisodeKey, calls: int) -> None:
+        """An index has no checksum, and a garbled one can hide a call from its rollout's finish."""
+        if calls < self._inserted.pop(episode, 0):
+            raise DamageError("the index lacks calls that were written")
 
     def _split(
         self, column: str, value: bytes | None, new: NewCall, deltas: dict[_Chain, Delta]
@@ -138,6 +149,7 @@ class Tables:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""
         for column in ("ids", "request"):
             self._prefixes.forget((column, episode))
+        self._inserted.pop(episode, None)
         query = "DELETE FROM openings WHERE rollout_id = ? AND '' = ? AND era = ?"
         self.db.execute(query, episode)
         self.db.execute(f"DELETE FROM rollouts {OF_EPISODE}", episode)
