@@ -215,5 +215,6 @@ def test_counts_leave_a_replica_whose_tokenize_hangs(pair, fake, other_fake, mon
     monkeypatch.setattr("rollfit.gateway.server_counts._SILENT_SECONDS", 600)
     agent.timeout = httpx.Timeout(30)
     agent.chat(tool_loop(20), rollout=at_home[0])
-    found = [(c["outcome"], c["counted_by"], c["upstream"]) for c in agent.calls()[-2:]]
-    assert found == [("truncated", "server", fake.url)] * 2
+    for call in agent.calls()[-2:]:
+        assert (call["outcome"], call["counted_by"]) == ("truncated", "server")
+        assert (call["upstream"], "refitted" in call["notes"]) == (fake.url, False)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from rollfit.upstream.patience import Patience
@@ -45,17 +46,20 @@ class _Connector(aiohttp.TCPConnector):
         async with door.turns:
             if door.timeouts == timeouts:  # else one ahead of it has waited in vain
                 try:
-                    return await self._enter(door, req, *args, **kwargs)
+                    return await super().connect(req, *args, **kwargs)
                 except TimeoutError:
                     door.timeouts += 1
         raise OutOfFilesError if door.lacks_files else TimeoutError
 
-    async def _enter(self, door: _Door, *args: Any, **kwargs: Any) -> Connection:
-        """It waits for as long as others get in."""
+    async def _create_connection(
+        self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any
+    ) -> ResponseHandler:
+        """aiohttp's documented hook for a new one. It waits for as long as others get in."""
+        door = self._doors[req.url.raw_authority]
         async with Patience(_CONNECT_SECONDS, progress=lambda: door.entries):
             while True:
                 try:
-                    connection = await super().connect(*args, **kwargs)
+                    connection = await super()._create_connection(req, *args, **kwargs)
                     break
                 except OSError as error:
                     door.lacks_files = error.errno in (errno.EMFILE, errno.ENFILE)
