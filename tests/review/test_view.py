@@ -202,11 +202,13 @@ def test_any_rewards_can_be_charted(store, rewards):
         assert not re.search(r'="[^"]*(nan|inf)\b', whole(client, "/"))
 
 
-def test_a_step_that_no_batch_could_hold_costs_only_its_own_figures(store):
+def test_a_step_that_no_batch_could_hold_costs_only_its_own_figures(store, command):
     write(store, healthy(3e38, step=1, turn_rewards=[3e38]), healthy(step=2))
     with viewing(store) as client:
         assert "There are no figures for step 1: The reward of rollout" in whole(client, "/")
         assert len(listed(client, "step=1")) == len(listed(client, "step=2")) == 1
+    status, report = command("report", "--store", store)
+    assert (status, "There are no figures for step 1" in report) == (0, True)
 
 
 def test_format_1_and_a_damaged_store_are_browsed_together(store, tmp_path):

@@ -1,9 +1,11 @@
 """The `rollfit` command. Each subcommand is a module with a click command of the same name."""
 
+import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 import click
@@ -23,6 +25,16 @@ _COMMANDS = {
 }
 
 
+def _imported(name: str) -> ModuleType:
+    """Modules are never garbage, and searching them for it takes a quarter of a short command."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LazyGroup(click.Group):
     """Only the chosen command pays for its imports."""
 
@@ -32,7 +44,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"rollfit.cli.{cmd_name}")
+        module = _imported(f"rollfit.cli.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         command.help = _COMMANDS[cmd_name]
         return command

@@ -27,8 +27,8 @@ from rollfit.review.stores import Stores
 def report(stores: list[Path], html: Path | None, mode: Mode) -> None:
     with Stores(stores) as opened:
         summary = summarise(_calls(opened), mode)
-        steps = {} if mode == "judge" else dict(read_all(opened))
-        losses = opened.losses()
+        steps, failures = read_all(opened)
+        losses = [*opened.losses(), *failures]
     if html:
         with output(html, stores, "--html") as file:
             file.write(page.render(summary, steps, losses).encode())

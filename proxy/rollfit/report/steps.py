@@ -69,7 +69,7 @@ def _rewards(by_run: _ByRun) -> Table:
                 means[-1],
             ]
         rows.append([*row, *map(_amount, amounts)])
-    columns = ["Run", "Steps", "Rollouts", "Rewarded", "Mean", "Lowest", "Highest"]
+    columns = ["Run", "Steps", "Rollouts", "In the mean", "Mean", "Lowest", "Highest"]
     return Table("Rewards", [*columns, "First step's mean", "Last step's"], rows, _NONE_FINISHED)
 
 
@@ -105,5 +105,5 @@ def _ledger(steps: Sequence[StepFigures]) -> Table:
     notes = [words.DEFAULT_OPTIONS]
     if twice := sum(each.finished_twice for each in steps):
         notes.append(words.finished_twice(twice))
-    title = "Where the sampled tokens went"
+    title = "The ledger: where the sampled tokens went"
     return Table(title, ["Verdict", "Tokens", "Share"], rows, "No finished rollout has any.", notes)

@@ -142,7 +142,7 @@ def charts(
             "Rollouts with a truncated call", keys, cuts, label=words.share, least_top=0.04
         ),
         "ledger": Chart(
-            "Sampled tokens of training", keys, ledger, label=_tokens, is_stacked=True, least_top=4
+            "Token ledger of training", keys, ledger, label=_tokens, is_stacked=True, least_top=4
         ),
     }
 

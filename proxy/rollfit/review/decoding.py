@@ -124,15 +124,12 @@ def _tokenizer_file(source: str) -> Path | None:
 
 
 def _cached(repository: str) -> Path | None:
-    """By the cache's documented layout: importing the hub's own lookup takes half a second."""
+    """The latest, whichever revision a server pinned. The hub's own lookup is slow to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    main = folder / "refs" / "main"
-    if not main.is_file():
-        return None
-    file = folder / "snapshots" / main.read_text().strip() / _FILE
-    return file if file.is_file() else None
+    files = [file for file in folder.glob(f"snapshots/*/{_FILE}") if file.is_file()]
+    return max(files, key=lambda file: file.lstat().st_mtime, default=None)
 
 
 def _downloaded(repository: str) -> Path | None:

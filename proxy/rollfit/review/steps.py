@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Call
-from rollfit.review import ruling
+from rollfit.review import ruling, words
 from rollfit.review.ruling import NO_OTHERS, OPTIONS, Cast, Others
 from rollfit.review.stores import Place, Stores
 from rollfit.store.browser import StepKey
@@ -218,9 +219,16 @@ class Step:
         return shared
 
 
-def read_all(stores: Stores) -> Iterator[tuple[StepKey, StepFigures]]:
+def read_all(stores: Stores) -> tuple[dict[StepKey, StepFigures], list[str]]:
+    """Each step's figures, and a sentence for each step whose rewards no batch could hold."""
+    figures = {}
+    failures = []
     for key in stores.steps():
-        yield key, Step(stores).read_now(stores.places(key)).figures()
+        try:
+            figures[key] = Step(stores).read_now(stores.places(key)).figures()
+        except ConfigError as error:
+            failures.append(words.no_figures(key, str(error)))
+    return figures, failures
 
 
 def read_some(stores: Stores, key: StepKey, places: Sequence[Place]) -> Step:

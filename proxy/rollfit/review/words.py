@@ -101,6 +101,10 @@ def step_name(key: StepKey) -> str:
     return name if key.run is None else f"{name} of run {key.run}"
 
 
+def no_figures(key: StepKey, cause: str) -> str:
+    return printable(f"There are no figures for {step_name(key)}: {cause}")
+
+
 def no_loss(reason: str) -> str:
     return f"{reason} ({NO_LOSS[reason]})" if reason in NO_LOSS else reason
 

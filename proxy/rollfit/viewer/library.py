@@ -23,7 +23,7 @@ from rollfit.store.browser import StepKey, StepSize
 _PATIENCE = 0.45  # seconds that a request reads before it answers with what there is
 _SLICE = 0.01
 _IDLE = 1.0
-_MOST_LINES = 50_000  # about 40 MB. Figures are small, and all are kept.
+_MOST_LINES = 50_000  # of the steps that were used last; the figures of all are kept
 
 
 class _Job(NamedTuple):
@@ -64,7 +64,7 @@ class Library:
         """Those that have changed since they were read, or never were."""
         return [key for key in keys if self._read_at.get(key) != self.sizes[key]]
 
-    def catch_up(self, keys: Sequence[StepKey], seconds: float = _PATIENCE) -> None:
+    def catch_up(self, keys: Sequence[StepKey], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for key in reversed(self.unread(keys)):
             if not self._read(key, deadline):
@@ -117,10 +117,11 @@ class Library:
         """Whether the reading has ended."""
         if key not in self.sizes:
             return True
-        size = self._jobs[key].size if key in self._jobs else self.sizes[key]
+        job = self._jobs.pop(key, None)  # one that has raised must not seem to have ended
         try:
-            job = self._job(key)
+            job = job or self._new_job(key)
             if any(time.monotonic() >= deadline for _ in job.work):
+                self._jobs[key] = job
                 return False
             self._steps[key] = job.step
             self.figures[key] = job.step.figures()
@@ -129,15 +130,12 @@ class Library:
             self.failures[key] = str(error)
             self.figures.pop(key, None)
             self._steps.pop(key, None)
-        self._read_at[key] = size
-        self._jobs.pop(key, None)
+        self._read_at[key] = job.size if job else self.sizes[key]
         return True
 
-    def _job(self, key: StepKey) -> _Job:
-        if key not in self._jobs:
-            step = self._steps.get(key) or Step(self.stores)
-            self._jobs[key] = _Job(self.sizes[key], step, step.read(self.stores.places(key)))
-        return self._jobs[key]
+    def _new_job(self, key: StepKey) -> _Job:
+        step = self._steps.get(key) or Step(self.stores)
+        return _Job(self.sizes[key], step, step.read(self.stores.places(key)))
 
 
 def _weight(step: Step) -> int:

@@ -50,7 +50,7 @@ def overview(library: Library, query: RunQuery) -> Page:
     keys = [key for key in library.sizes if key.run == query.name]
     if not keys:
         raise HttpError(404, "No rollout has finished in this run.")
-    library.catch_up(keys)
+    library.catch_up(keys, seconds=0.25)
     unread = [key for key in keys if key not in library.figures and key not in library.failures]
     figures = [(key, library.figures.get(key)) for key in reversed(keys)]
     return Page(
