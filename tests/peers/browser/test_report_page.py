@@ -10,10 +10,8 @@ import types
 from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.operations import traffic
-from tests.peers.programs import installed
 from tests.support.servers import MODEL, environment, fetch
 
 MARKUP = '"><img src=x onerror=alert(1)><b id=injected>'
@@ -25,17 +23,11 @@ def run(tmp_path_factory):
     with traffic.gateway(store) as gateway:
         for number in range(48):
             traffic.rollout(gateway.url, number)
+            traffic.finish(gateway.url, number)
         calls, after = [], 0
         while (page := fetch(f"{gateway.url}/rollfit/calls?after={after}"))["calls"]:
             calls, after = calls + page["calls"], page["next"]
         yield types.SimpleNamespace(store=store, calls=calls, url=gateway.url)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = installed("chromium", "chromium", "fonts-dejavu-core")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
@@ -86,6 +78,11 @@ def test_the_page_shows_what_the_gateway_recorded(run, open_report, tmp_path):
     assert {row[0] for row in cells(page, "offenders")} == at_fault
     assert cells(page, "sources")[0][0] == "tool:read_file"
     assert [row[1] for row in cells(page, "caps")] == ["2,048", "2,560", "192"]
+    assert [row[:2] for row in cells(page, "steps")] == [[str(step), "8"] for step in range(6)]
+    sampled = sum(int(row[1].replace(",", "")) for row in cells(page, "ledger"))
+    replies = [choice for call in calls if not call["placeholder"] for choice in call["choices"]]
+    assert sampled == sum(len(choice["token_ids"] or ()) for choice in replies)
+    assert page.locator(".over-steps .train circle").count() == 6
 
     def height(element):
         box = element.bounding_box()
