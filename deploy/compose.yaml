@@ -31,9 +31,16 @@ services:
     build: ..
     image: rollfit:0.1.0
     restart: unless-stopped
+    depends_on: [vllm] # so that vLLM stops last, and answers the calls in flight
     stop_grace_period: 60s
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
     environment:
       ROLLFIT_UPSTREAM: http://vllm:8000
+      # Under the grace period, so that a call that runs on is ended and recorded, not killed.
+      ROLLFIT_DRAIN_TIMEOUT: "50"
       ROLLFIT_ADMIN_KEY:
       ROLLFIT_API_KEY:
       ROLLFIT_MAX_PROMPT_TOKENS:

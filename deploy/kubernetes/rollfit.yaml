@@ -51,6 +51,9 @@ spec:
             - name: ROLLFIT_ADMIN_KEY
               valueFrom:
                 secretKeyRef: { name: rollfit, key: admin-key }
+            # Under the grace period, so that a call that runs on is ended and recorded, not killed.
+            - name: ROLLFIT_DRAIN_TIMEOUT
+              value: "50"
             # Set these two to the trainer's own limits.
             - name: ROLLFIT_MAX_PROMPT_TOKENS
               value: "4096"

@@ -1,5 +1,6 @@
 """Programs that are not Python packages: use the machine's, else install Debian's."""
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -8,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 from tests.support.servers import environment
+
+AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
 
 
 def cache():
@@ -19,19 +22,35 @@ def uv():
     return max(cache().glob("uv-*/bin/uv"), key=os.path.getmtime)
 
 
-def _apt(*arguments):
-    sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
-    command = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-    with open(cache() / "apt.lock", "w") as lock:  # another suite may be installing
+@contextlib.contextmanager
+def _apt():
+    """Fresh package lists, which no other suite replaces until the block ends."""
+    with open(cache() / "apt.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        subprocess.run([*command, "-o", "DPkg::Lock::Timeout=300", *arguments], check=True)
+        _apt_get("update")
+        yield
+
+
+def _apt_get(*arguments):
+    command = [*AS_ROOT, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    subprocess.run([*command, "-o", "DPkg::Lock::Timeout=300", *arguments], check=True)
+
+
+def debian_mirror():
+    """Where this machine's apt gets Debian."""
+    query = ["apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian"]
+    with _apt():
+        mirrors = subprocess.check_output(query, text=True).split()
+    if not mirrors:
+        raise RuntimeError("apt has no Debian mirror here. Run this suite on Debian.")
+    return mirrors[0]
 
 
 def installed(program, *packages):
     """For packages that bring no service, and many libraries."""
     if not shutil.which(program):
-        _apt("update")
-        _apt("install", "--yes", "--no-install-recommends", *packages)
+        with _apt():
+            _apt_get("install", "--yes", "--no-install-recommends", *packages)
     return shutil.which(program)
 
 
@@ -41,8 +60,7 @@ def unpacked(program, package):
         return found
     folder = cache() / f"debian-{package}"
     if not folder.exists():
-        _apt("update")
-        with tempfile.TemporaryDirectory(dir=cache()) as scratch:
+        with _apt(), tempfile.TemporaryDirectory(dir=cache()) as scratch:
             subprocess.run(["apt-get", "-qq", "download", package], cwd=scratch, check=True)
             (deb,) = Path(scratch).glob("*.deb")
             subprocess.run(["dpkg", "--extract", deb, Path(scratch, "files")], check=True)

@@ -42,6 +42,11 @@ def test_config_passes_with_no_variable_set(compose):
     assert found["rollfit"]["environment"].get("ROLLFIT_ADMIN_KEY") is None
 
 
+def test_vllm_stops_after_rollfit_which_does_not_wait_for_it_to_load(compose):
+    dependencies = services(compose)["rollfit"]["depends_on"]
+    assert dependencies["vllm"]["condition"] == "service_started"
+
+
 def test_the_shell_chooses_the_model_and_the_caps(compose):
     found = services(compose, MODEL="org/model", ROLLFIT_MAX_PROMPT_TOKENS="2048")
     assert found["vllm"]["command"][0] == "org/model"
