@@ -64,7 +64,7 @@ def test_a_pause_that_cannot_drain_names_the_oldest_calls(serve, fake, caplog):
     assert status(agent)["waiting_for"] == []
 
     assert Client(agent.url).pause(0.1) is False
-    for answer in (status(agent), agent.post("/rollfit/pause", json={"timeout": 0}).json()):
+    for answer in (status(agent), agent.post("/rollfit/pause", json={"timeout": 0.1}).json()):
         named = answer["waiting_for"]
         assert [each["rollout_id"] for each in named] == ["r0", "r1", "r2", "r3", "r4"]
         assert named[0]["seconds"] > named[4]["seconds"] >= 0.1
@@ -177,7 +177,7 @@ def test_the_trainer_is_told_which_gateway_was_killed_in_a_pause(serve, fake, tm
             assert [(each["paused"], each["weight_version"]) for each in found] == [
                 (False, version)
             ] * 2
-        (warning,) = told
+        (warning,) = (each for each in told if each.category is RuntimeWarning)
         assert str(warning.message) in caplog.messages
         return str(warning.message), agent.calls()[-1]
 

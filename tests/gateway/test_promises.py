@@ -109,7 +109,7 @@ def test_a_stream_may_fall_silent_for_any_time(serve):
         "rollfit.fitting.fit.fit",
         "rollfit.engines.vllm.requests.encode",
         "rollfit.engines.vllm.replies.decode",
-        "rollfit.gateway.record.chars_by_source",
+        "rollfit.gateway.record._logprobs",
     ],
 )
 def test_a_fault_of_rollfits_own_is_answered_recorded_and_logged(serve, caplog, place, stream):

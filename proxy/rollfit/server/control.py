@@ -44,14 +44,14 @@ async def pause(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, PauseBody)
     await gateway.pause(body.timeout)
     gate = gateway.gate
-    return json_reply(
-        {
-            "paused": gate.paused,
-            "drained": gate.paused and not gate.in_flight,
-            "in_flight": gate.in_flight,
-            "waiting_for": waiting_for(gate),
-        }
-    )
+    answer: dict[str, object] = {
+        "paused": gate.paused,
+        "drained": gate.paused and not gate.in_flight,
+        "in_flight": gate.in_flight,
+    }
+    if body.timeout and gate.in_flight:
+        answer["waiting_for"] = waiting_for(gate)
+    return json_reply(answer)
 
 
 @router.post("/resume")
