@@ -152,8 +152,9 @@ def test_a_wrong_reward_or_step_is_never_trained_on(run, original, store):
     assert lines[-1] == f"Rollouts whose finish and reward are lost to damage: 1 ('{name}')."
 
     shutil.copy(original, store)
-    last_of_step_1 = bytes([3, 9, 1, 2 * GROUP])  # in the index, where 8 for 9 makes it step 0
-    overwrite(store, place_of(store, last_of_step_1, kind=10) + 1, size=1)
+    # In the index, the step of one entry becomes a text, at which SQLite takes step 1 to end.
+    entry = place_of(store, bytes([3, 9, 1, 2 * GROUP]), kind=10)
+    store.write_bytes((data := store.read_bytes())[: entry + 1] + b"\x0d" + data[entry + 2 :])
     assert len(trained(store, 1)[0]) == GROUP
 
 

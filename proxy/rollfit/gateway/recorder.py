@@ -62,11 +62,16 @@ class Recorder:
         new_call = NewCall(
             call, prompt_ids, request_text, digest, arrival.retry_count, arrival.identity.era
         )
-        label = UNLISTED
-        if progress.model:
-            label = progress.model.label
-            self._note_tokenizer(progress.model)
-        written = self.writer.submit(lambda tables: tables.insert(new_call))
+        model = progress.model
+        label = model.label if model else UNLISTED
+        tokenizer = self._new_tokenizer(model) if model else None
+
+        def insert(tables: Tables) -> None:
+            tables.insert(new_call)
+            if tokenizer:
+                tables.set_state(*tokenizer)
+
+        written = self.writer.submit(insert)
         prompts = list(forwarded_tokens(progress))
         written.add_done_callback(partial(self._written, new_call, label, prompts))
         return asyncio.shield(written)
@@ -120,16 +125,16 @@ class Recorder:
         self.failure = None
         self._probe_bytes = _LEAST_PROBE_BYTES
 
-    def _note_tokenizer(self, model: Model) -> None:
-        """For the commands that show a store's ids as text."""
+    def _new_tokenizer(self, model: Model) -> tuple[str, str] | None:
+        """A name and a value of the store's state, for the commands that show ids as text."""
         source = self._settings.tokenizer or model.card.tokenizer
         name = model.card.base_model or ""
         if not source or (name, source) in self._tokenizers:
-            return
+            return None
         self._tokenizers.add((name, source))
         if Path(source).is_dir():
             source = str(Path(source).resolve())
-        self.submit(lambda tables: tables.set_state(f"tokenizer:{name}", source))
+        return f"tokenizer:{name}", source
 
     def _report(self, done: retention.Pass) -> None:
         for state, calls in done.removed.items():
@@ -152,6 +157,7 @@ class Recorder:
             self._metrics.observe(new.call, label, prompts, new.prompt_ids)
             self._warnings.observe(new.call)
         elif isinstance(error, StoreError):
+            self._tokenizers.clear()  # this call may have had one
             self._probe_bytes = max(self._probe_bytes, _most_bytes(new))
             self._failed(error)
         else:  # it is this record that cannot be stored, so other calls go on
