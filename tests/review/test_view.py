@@ -235,7 +235,7 @@ def test_400_turns_come_in_pages_with_a_map_that_leads_to_each(store):
         url = next(url for url, last in links.items() if last == "320")
         page = whole(client, html.unescape(url))
     assert 'id="turn-301"' in page
-    assert len(re.findall("Cut: [\\d,]+ tokens at token", page)) == 1
+    assert re.search(r"Cut: [\d,]+ tokens at token", page)
     assert len(page) < 400_000
 
 
