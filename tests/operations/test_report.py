@@ -203,3 +203,9 @@ def test_rewards_steps_and_the_ledger_are_by_run_with_validation_apart(command, 
     assert "Mean reward, in run a" in (tmp_path / "out.html").read_text()
     assert "a 2 1 9 0.0% 0.0%" in rows("--mode", "val")
     assert rows("--mode", "judge")[0] == "1 judge calls in 1 rollouts."
+
+
+def test_an_sqlite_that_is_too_old_is_named(command, tmp_path, monkeypatch):
+    store = write(tmp_path / "store.db", [call(5)])
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 29, 0))
+    assert "needs SQLite 3.30" in command("report", "--store", store)[0]

@@ -195,6 +195,21 @@ def test_a_step_that_is_partly_read_has_no_figures(store, monkeypatch):
         assert [each.values for each in series] == [[None, 2.0], [1.0, None]]
 
 
+def test_steps_are_read_with_no_request_and_the_newest_first(store):
+    write(store, *(healthy(step=step) for step in (1, 2, 3)))
+
+    async def order(shelf):
+        reading = asyncio.create_task(shelf.keep_reading())
+        async with asyncio.timeout(120):
+            while len(shelf.figures) < 3:
+                await asyncio.sleep(0.01)
+        reading.cancel()
+        return [key.step for key in shelf.figures]
+
+    with Stores([store]) as stores:
+        assert asyncio.run(order(library.Library(stores))) == [3, 2, 1]
+
+
 @pytest.mark.parametrize("rewards", [(0.0, 0.0), (-3e38, 3e38), (5e-324, 1e-323), (None, None)])
 def test_any_rewards_can_be_charted(store, rewards):
     write(store, *(healthy(reward, step=step) for step, reward in enumerate(rewards)))

@@ -87,6 +87,11 @@ class Summary:
 
 
 def summarise(calls: Iterable[Call], mode: Mode = "train") -> Summary:
+    if sqlite3.sqlite_version_info < (3, 30):
+        raise StoreError(
+            f"The report needs SQLite 3.30, and this Python has {sqlite3.sqlite_version}. Use a "
+            "newer Python, or `rollfit view`."
+        )
     try:
         with closing(load(calls, mode)) as database:
             return _summary(database, mode)

@@ -117,7 +117,7 @@ class Chart:
 def charts(
     keys: Sequence[StepKey],
     figures: Mapping[StepKey, StepFigures],
-    as_finished: Mapping[StepKey, float],
+    as_finished: Mapping[StepKey, float | None],
 ) -> dict[str, Chart]:
     """A step that `figures` lacks is a gap, but for its reward in `as_finished`."""
 

@@ -1,5 +1,6 @@
 """Several gateways' stores as one: a step may be spread over them all."""
 
+import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -53,16 +54,13 @@ class Stores:
                 sizes[key] = _sum(size, sizes.get(key))
         return {key: sizes[key] for key in sorted(sizes, key=_order)}
 
-    def mean_rewards(self) -> dict[StepKey, float]:
-        """As the rollouts were finished, which takes no reading of calls."""
-        means: dict[StepKey, list[tuple[float, int]]] = {}
-        for browser in self.browsers:
-            for key, mean in browser.mean_rewards().items():
-                means.setdefault(key, []).append(mean)
-        return {
-            key: sum(mean * count for mean, count in parts) / sum(count for _, count in parts)
-            for key, parts in means.items()
-        }
+    def mean_reward(self, key: StepKey) -> float | None:
+        """Of the training rollouts as they were finished, which takes no reading of calls."""
+        heads = [head for browser in self.browsers for head in browser.heads(key)]
+        rewards = [
+            head.reward for head in heads if head.mode == "train" and head.reward is not None
+        ]
+        return statistics.fmean(rewards) if rewards else None
 
     def group_of(self, found: Found) -> list[Place]:
         """The places of a finished rollout and of all that share its group."""

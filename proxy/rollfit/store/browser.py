@@ -17,16 +17,10 @@ from rollfit.store.tables import OF_EPISODE, EpisodeKey
 
 T = TypeVar("T")
 
-_DETAILS = "CASE WHEN json_valid(CAST(details AS TEXT)) THEN CAST(details AS TEXT) END"
-_REWARD = f"reward + (SELECT total(value) FROM json_each({_DETAILS}, '$.turn_rewards'))"
 _ITS_CALLS = """SELECT 1 FROM calls WHERE rollout_id = rollouts.rollout_id
     AND attempt_id = rollouts.attempt_id AND era = rollouts.era AND seq <= rollouts.last_call"""
-_MODE = f"""coalesce(json_extract({_DETAILS}, '$.mode'), CASE
-    WHEN EXISTS ({_ITS_CALLS} AND mode = 'train') THEN 'train'
-    WHEN EXISTS ({_ITS_CALLS} AND mode = 'val') THEN 'val'
-    ELSE 'train' END)"""
-_HEAD = f"""SELECT seq, rollout_id, attempt_id, era, run, step, group_id, finished_at,
-    discarded_at NOTNULL, {_MODE}, {_REWARD} FROM rollouts"""
+_IS_CALLED_AS_VALIDATION = f"""CASE WHEN EXISTS ({_ITS_CALLS} AND mode = 'train') THEN 0
+    ELSE EXISTS ({_ITS_CALLS} AND mode = 'val') END"""
 _IN_STEP = "run IS ?1 AND step IS ?2"
 _KEPT_IN_STEP = f"{_IN_STEP} AND discarded_at ISNULL"
 
@@ -59,6 +53,7 @@ class Head(NamedTuple):
     is_discarded: bool
     mode: str
     reward: float | None  # with its turns' rewards
+    model: str | None  # as it was opened
 
 
 class Unfinished(NamedTuple):
@@ -82,6 +77,13 @@ class _ModelFields(msgspec.Struct, frozen=True):
     is_adapter: bool = False
 
 
+class _Details(msgspec.Struct):
+    mode: str | None = None
+    model: str | None = None
+    turn_rewards: list[float | None] = []
+
+
+_decode_details = msgspec.json.Decoder(_Details).decode
 _decode_model = msgspec.msgpack.Decoder(tuple[_ModelFields, msgspec.Raw]).decode
 
 
@@ -102,32 +104,29 @@ class Browser(Reader):
         rows = self._rows(tuple[str | None, int | None, int, int, float, float], query)
         return {StepKey(*row[:2]): StepSize(*row[2:]) for row in rows}
 
-    def mean_rewards(self) -> dict[StepKey, tuple[float, int]]:
-        """Of each step's training rollouts as they were finished, with their number."""
-        query = f"""SELECT run, step, avg({_REWARD}), count(*) FROM rollouts
-            WHERE discarded_at ISNULL AND reward NOTNULL AND {_MODE} = 'train' GROUP BY 1, 2"""
-        rows = self._rows(tuple[str | None, int | None, float, int], query)
-        return {StepKey(run, step): (mean, count) for run, step, mean, count in rows}
-
     def kept(self, key: StepKey, group_id: str | None = None) -> list[int]:
         """The cursors of the step's rollouts that were not discarded, or of one group's."""
         query = f"SELECT seq FROM rollouts WHERE {_KEPT_IN_STEP} AND (?3 ISNULL OR group_id = ?3)"
         return sorted(seq for (seq,) in self._rows(tuple[int], query, *key, group_id))
 
     def heads(self, key: StepKey, *, discarded: bool = False) -> list[Head]:
-        query = f"{_HEAD} WHERE {_IN_STEP} AND (discarded_at NOTNULL) = ?3 ORDER BY seq"
-        return self._rows(Head, query, *key, discarded)
+        return self._heads(f"{_IN_STEP} AND (discarded_at NOTNULL) = ?3", *key, discarded)
 
     def heads_named(self, rollout_id: str) -> list[Head]:
-        return self._rows(Head, f"{_HEAD} WHERE rollout_id = ? ORDER BY seq", rollout_id)
+        return self._heads("rollout_id = ?", rollout_id)
+
+    def _heads(self, condition: str, *arguments: object) -> list[Head]:
+        query = f"""SELECT seq, rollout_id, attempt_id, era, run, step, group_id, finished_at,
+            discarded_at NOTNULL, {_IS_CALLED_AS_VALIDATION}, reward, details
+            FROM rollouts WHERE {condition} ORDER BY seq"""
+        return self._read(lambda: list(map(_head, self._db.execute(query, arguments))))
 
     def called_models(self, key: StepKey) -> set[CalledModel]:
         """By the step's training calls. Those that its rollouts were opened with count too."""
-        opened_with = f"json_extract({_DETAILS}, '$.model')"
-        query = f"SELECT DISTINCT {opened_with}, NULL, 0 FROM rollouts WHERE {_KEPT_IN_STEP}"
-        found = set(self._rows(CalledModel, query, *key))
-        for cursor in self.kept(key):
-            found |= self._read(partial(self._called_by, cursor))
+        heads = self.heads(key)
+        found = {CalledModel(head.model, None, False) for head in heads}
+        for head in heads:
+            found |= self._read(partial(self._called_by, head.cursor))
         return found
 
     def _called_by(self, cursor: int) -> set[CalledModel]:
@@ -257,3 +256,13 @@ class Browser(Reader):
             return None if row is None else msgspec.json.decode(row[0], type=shape)
 
         return self._read(read)
+
+
+def _head(row: tuple[Any, ...]) -> Head:
+    *names, is_called_as_validation, reward, stored = row
+    details = _decode_details(stored or b"{}")
+    mode = details.mode or ("val" if is_called_as_validation else "train")
+    head = msgspec.convert([*names, mode, reward, details.model], Head, strict=False)
+    if head.reward is None or mode != "train" or not details.turn_rewards:
+        return head
+    return head._replace(reward=sum(filter(None, details.turn_rewards), head.reward))

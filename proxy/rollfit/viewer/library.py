@@ -10,7 +10,6 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -41,14 +40,20 @@ class Library:
         self._revision: list[tuple[int, bool]] | None = None
         self._read_at: dict[StepKey, StepSize] = {}
         self._steps: LRUCache[StepKey, Step] = LRUCache(_MOST_LINES, _weight)
+        self._as_finished: dict[StepKey, float | None] = {}
         self._jobs: dict[StepKey, _Job] = {}
         self._wanted: StepKey | None = None
         self._requests = 0
 
-    @cached_property
-    def as_finished(self) -> dict[StepKey, float]:
-        """Stands in for the rewards of steps that have never been read, so once is enough."""
-        return self.stores.mean_rewards()
+    def as_finished(self, keys: Sequence[StepKey], seconds: float) -> dict[StepKey, float | None]:
+        """The mean rewards that stand in until steps are read, as many as there is time for."""
+        deadline = time.monotonic() + seconds
+        for key in reversed(keys):
+            if key not in self._as_finished:
+                self._as_finished[key] = self.stores.mean_reward(key)
+                if time.monotonic() >= deadline:
+                    break
+        return self._as_finished
 
     def refresh(self) -> None:
         revision = self.stores.revision()

@@ -63,7 +63,7 @@ def overview(library: Library, query: RunQuery) -> Page:
             "unread": len(unread),
             "failures": {key: library.failures[key] for key in keys if key in library.failures},
             "has_val": any(each and each.val for _, each in figures),
-            "charts": charts(keys, library.figures, library.as_finished if unread else {}),
+            "charts": charts(keys, library.figures, library.as_finished(unread, seconds=0.25)),
         },
     )
 
