@@ -200,6 +200,7 @@ def test_the_pages_export_command_loses_nothing(command, client, tmp_path):
     assert {None, "unfinished", "validation"} < {call.rollout_id for call in calls}
     assert [line for line in lines if line["type"] == "rollout" and not line["run"]] == [
         {**msgspec.to_builtins(each), "type": "rollout", "calls": [call.id for call in each.calls]}
+        | {"lost_calls": 0}
         for each in client.rollouts()
     ]
 
