@@ -14,7 +14,8 @@ from rollfit.cli.files import step_flag, store_flag
 from rollfit.core.errors import ConfigError
 from rollfit.review import words
 from rollfit.review.decoding import Decoders
-from rollfit.review.steps import Line, Step, read_some
+from rollfit.review.lines import Line
+from rollfit.review.steps import Step, read_some
 from rollfit.review.stores import Found, Place, Stores
 from rollfit.review.transcript import Transcript
 from rollfit.store.browser import StepKey

@@ -8,7 +8,7 @@ from rollfit.core.record import Mode
 from rollfit.report.tables import Cell, Table, spaced
 from rollfit.review import words
 from rollfit.review.chart import Chart, charts
-from rollfit.review.steps import Figures, StepFigures
+from rollfit.review.figures import Figures, StepFigures
 from rollfit.store.browser import StepKey
 
 Steps = Mapping[StepKey, StepFigures]

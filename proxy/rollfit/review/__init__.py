@@ -2,12 +2,12 @@
 
     stores      several stores as one, and the episodes that an id names
     ruling      the trainer's own code, run on one rollout at a time
-    steps       a step's rollouts as lines, and its figures
+    steps       reads a step's rollouts into `lines`, of which `figures` are made
     transcript  one rollout, turn by turn
-    changes     what a prompt kept, lost and added
+    changes     what a prompt kept, lost and added; `passages` makes text of that
     decoding    the tokenizer, and ids as text
     words       how values are put, the same in the terminal and on a page
-    chart       figures over steps
+    chart       figures over steps; `templates` sets Jinja up
 
 Nothing here decides what is trained: every verdict, conversation and advantage is that of
 `training.samples`, under default options and with no limit on a row's width.

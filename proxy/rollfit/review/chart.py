@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from rollfit.review import words
-from rollfit.review.steps import Figures, StepFigures
+from rollfit.review.figures import Figures, StepFigures
 from rollfit.store.browser import StepKey
 
 _MOST_DOTS = 80

@@ -1,108 +1,27 @@
-"""A step's rollouts, each as one small line, and the figures that its batch would have."""
+"""Read a step's rollouts into lines, with the verdicts and advantages of its batch."""
 
-import statistics
 import sys
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Call
 from rollfit.review import ruling, words
-from rollfit.review.ruling import NO_OTHERS, OPTIONS, Cast, Others
+from rollfit.review.figures import StepFigures, figures_of
+from rollfit.review.lines import Line, group_rewards, groups_of
+from rollfit.review.ruling import NO_OTHERS, OPTIONS, Others
 from rollfit.review.stores import Place, Stores
 from rollfit.store.browser import StepKey
 from rollfit.training.samples.episodes import mode_of, read_episode
 from rollfit.training.samples.groups import advantages
-from rollfit.training.samples.ledger import Ledger, ledger_of
+from rollfit.training.samples.ledger import ledger_of
 from rollfit.training.samples.members import make_member
-from rollfit.training.samples.metrics import score_means
 from rollfit.training.samples.validation import validation_metrics
 
 T = TypeVar("T")
-
-
-class Line(Struct, kw_only=True, gc=False):
-    place: Place
-    rollout_id: str
-    attempt_id: str | None
-    era: int
-    group_id: str | None
-    finished_at: float
-    mode: str
-    reward: float | None  # with the turns' rewards
-    scores: tuple[tuple[str, float], ...]
-    calls: int
-    longest_prompt: int  # as asked
-    outcomes: frozenset[str]
-    notes: frozenset[str]
-    drop_reasons: frozenset[str]  # of its calls
-    is_drop: bool = False
-    is_truncated: bool = False
-    # The rest is of training rollouts only.
-    cast: Cast | None = None
-    others: Others = NO_OTHERS
-    is_in_group: bool = False
-    advantage: float | None = None
-    reason: str | None = None
-    sampled: int = 0
-    trained: int = 0
-    untrained: tuple[tuple[str, int], ...] = ()
-
-    @property
-    def reasons(self) -> set[str]:
-        """Why it, one of its calls or one of its turns was not trained on."""
-        reasons = {*self.drop_reasons, *(reason for reason, _ in self.untrained)}
-        if self.reason:
-            reasons.add(self.reason)
-        return reasons
-
-    @property
-    def counts_in_mean(self) -> bool:
-        return self.is_in_group or (self.mode != "train" and self.reward is not None)
-
-
-class Figures(NamedTuple):
-    """Of a step's training rollouts, or of its validation."""
-
-    rollouts: int
-    dropped: int
-    truncated: int  # rollouts with such a call
-    rewarded: int
-    reward: float | None  # the mean
-    lowest: float | None
-    highest: float | None
-    scores: dict[str, float]
-    groups: int
-    equal_groups: int
-    ledger: Ledger
-
-    @property
-    def drop_rate(self) -> float:
-        return self.dropped / self.rollouts
-
-    @property
-    def truncation(self) -> float:
-        return self.truncated / self.rollouts
-
-    @property
-    def trained_share(self) -> float | None:
-        if not self.ledger.sampled:
-            return None
-        return self.ledger.trained / self.ledger.sampled
-
-
-class StepFigures(NamedTuple):
-    train: Figures | None
-    val: Figures | None
-    finished_twice: int  # training rollouts that two stores finished, which a batch refuses
-
-    def of(self, mode: str) -> Figures | None:
-        return {"train": self.train, "val": self.val}.get(mode)
 
 
 class Step:
@@ -152,10 +71,7 @@ class Step:
         return self._by_identity.get(_identity(own))
 
     def figures(self) -> StepFigures:
-        training = [line for line in self.lines if line.mode == "train"]
-        names = {(line.rollout_id, line.attempt_id, line.group_id) for line in training}
-        validation = [line for line in self.lines if line.mode == "val"]
-        return StepFigures(_figures(training), _figures(validation), len(training) - len(names))
+        return figures_of(self.lines)
 
     def _read_one(self, place: Place, others: Others) -> None:
         finished = self._stores.browsers[place.store].finished(place.cursor)
@@ -187,7 +103,7 @@ class Step:
             reward=reward,
             scores=tuple((sys.intern(name), value) for name, value in rollout.scores.items()),
             calls=len(calls),
-            longest_prompt=max(map(asked_tokens, calls), default=0),
+            longest_prompt=max(map(_asked_tokens, calls), default=0),
             outcomes=self._share(frozenset(call.outcome for call in calls)),
             notes=self._share(frozenset(note for call in calls for note in call.notes)),
             drop_reasons=self._share(drop_reasons),
@@ -249,20 +165,7 @@ def names_its_policy(step: Step) -> bool:
     return all(cast.opened_with and ruling.is_one_model(cast.models()) for cast in casts)
 
 
-def groups_of(lines: Sequence[Line]) -> list[list[Line]]:
-    """A rollout with no group is alone."""
-    groups: dict[object, list[Line]] = {}
-    for line in lines:
-        name = line.place if line.group_id is None else (line.mode, line.group_id)
-        groups.setdefault(name, []).append(line)
-    return list(groups.values())
-
-
-def group_rewards(group: Sequence[Line]) -> list[float]:
-    return [line.reward for line in group if line.counts_in_mean and line.reward is not None]
-
-
-def asked_tokens(call: Call) -> int:
+def _asked_tokens(call: Call) -> int:
     return call.prompt_tokens_original or call.prompt_tokens or 0
 
 
@@ -295,32 +198,3 @@ def _once_each(lines: Sequence[Line]) -> list[Line]:
     for line in lines:
         first.setdefault(_identity(line), line)
     return list(first.values())
-
-
-def _figures(lines: Sequence[Line]) -> Figures | None:
-    if not lines:
-        return None
-    rewards = group_rewards(lines)
-    groups = list(filter(None, map(group_rewards, groups_of(lines))))
-    untrained: Counter[str] = Counter()
-    for line in lines:
-        for reason, tokens in line.untrained:
-            untrained[reason] += tokens
-    scores = score_means(dict(line.scores) for line in lines)
-    return Figures(
-        rollouts=len(lines),
-        dropped=sum(line.is_drop for line in lines),
-        truncated=sum(line.is_truncated for line in lines),
-        rewarded=len(rewards),
-        reward=statistics.fmean(rewards) if rewards else None,
-        lowest=min(rewards, default=None),
-        highest=max(rewards, default=None),
-        scores={name.removeprefix("scores/"): mean for name, mean in scores.items()},
-        groups=len(groups),
-        equal_groups=sum(len(group) > 1 and len(set(group)) == 1 for group in groups),
-        ledger=Ledger(
-            sampled=sum(line.sampled for line in lines),
-            trained=sum(line.trained for line in lines),
-            untrained=untrained,
-        ),
-    )

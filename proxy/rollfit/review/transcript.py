@@ -13,8 +13,8 @@ from rollfit.core.record import Call, Choice, Cut
 from rollfit.review import ruling
 from rollfit.review.changes import Change, changes
 from rollfit.review.decoding import Decoder, Decoders, missing
+from rollfit.review.lines import Line
 from rollfit.review.ruling import NO_OTHERS
-from rollfit.review.steps import Line
 from rollfit.review.stores import Found
 from rollfit.store.browser import Browser
 from rollfit.training.samples.episodes import mode_of, read_episode

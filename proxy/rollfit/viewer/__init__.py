@@ -1,10 +1,11 @@
-"""`rollfit show` in the terminal, and `rollfit view` as pages. `review` reads for both.
+"""`rollfit show` in the terminal, and `rollfit view` as pages.
 
-terminal   a rollout, and a step's list, as text
-library    the steps that have been read, and the reading that goes on between requests
-pages      what each page shows; `templates/` and `static/` say how
-filters    a step page's query
-links      every page's URL
-tokens     a reply as coloured pieces
-app        the routes, and what keeps other sites out
+    terminal      a rollout, and a step's list, as text
+    app           the routes, and what keeps other sites out
+    library       the steps that have been read, and the reading that goes on between requests
+    pages         what the lists show, and `rollout_page` a rollout; `templates/` says how
+    query, links  a page's URL, read and written; `filters` is a step's
+    tokens        a reply as coloured pieces
+
+`review` reads the stores for both.
 """

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, fields, replace
 
-from rollfit.review.steps import Line, group_rewards, groups_of
+from rollfit.review.lines import Line, group_rewards, groups_of
 from rollfit.store.browser import StepKey
 from rollfit.viewer import links
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from rollfit.core.errors import RollfitError, StoreError
-from rollfit.review.steps import Step, StepFigures
+from rollfit.review.figures import StepFigures
+from rollfit.review.steps import Step
 from rollfit.review.stores import Stores
 from rollfit.store.browser import StepKey, StepSize
 

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlencode
 
-from rollfit.review.steps import Line
+from rollfit.review.lines import Line
 from rollfit.review.stores import Found
 from rollfit.store.browser import StepKey
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rollfit.core.errors import HttpError
 from rollfit.review import words
 from rollfit.review.chart import charts
-from rollfit.review.steps import Line
+from rollfit.review.lines import Line
 from rollfit.review.stores import Found
 from rollfit.store.browser import StepKey
 from rollfit.viewer.filters import Filters, Number, choices, listed

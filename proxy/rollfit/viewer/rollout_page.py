@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from rollfit.core.errors import HttpError
 from rollfit.review.decoding import Decoder, Decoders
+from rollfit.review.lines import Line
 from rollfit.review.passages import Passage, Span, abridged, passages
-from rollfit.review.steps import Line, Step, names_its_policy
+from rollfit.review.steps import Step, names_its_policy
 from rollfit.review.stores import Found, Place, reward_order
 from rollfit.review.transcript import Entry, Reply, Transcript
 from rollfit.store.browser import StepKey

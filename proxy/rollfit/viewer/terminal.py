@@ -10,8 +10,8 @@ from click import style
 
 from rollfit.review import words
 from rollfit.review.decoding import Decoder
+from rollfit.review.lines import Line
 from rollfit.review.passages import Passage, Span, abridged, passages
-from rollfit.review.steps import Line
 from rollfit.review.transcript import Entry, Reply, Transcript
 from rollfit.store.browser import StepKey
 from rollfit.telemetry.log import printable
