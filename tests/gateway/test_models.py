@@ -2,12 +2,13 @@
 
 import gc
 import logging
+import uuid
 
 import pytest
 
 from rollfit.gateway.models import Model
 from tests.support.clients import padded
-from tests.support.servers import MODEL
+from tests.support.servers import MODEL, wait_for
 from tests.support.words import tool_loop
 
 BASE = {"id": MODEL, "root": MODEL, "max_model_len": 256}
@@ -122,3 +123,61 @@ def test_a_new_adapter_knows_of_its_bases_mismatch(serve, fake):
     fake.configure(models=[BASE, adapter("lora")])
     agent.chat(tool_loop(20), model="lora")
     assert [call["counted_by"] for call in agent.calls()] == ["local", "server"]
+
+
+def test_an_adapter_is_its_bases_though_each_replica_keeps_that_at_its_own_path(
+    pair, fake, other_fake
+):
+    fake.configure(models=[BASE | {"root": "/node-0/policy"}])
+    other_fake.configure(models=[BASE | {"root": "/node-1/policy"}, adapter("lora")])
+    agent = pair(tokenizer=MODEL)
+    agent.open("opened", model="lora").raise_for_status()
+    agent.chat(rollout="opened")
+    assert (agent.call()["model"], agent.call()["counted_by"]) == ("lora", "local")
+    assert agent.metric("rollfit_requests_total", model_name=MODEL) == 1
+
+
+def test_a_replica_that_comes_later_is_asked_with_the_key_that_a_call_lent(serve, three_fakes):
+    first, late, added = three_fakes
+    for each in three_fakes:
+        each.configure(api_key="vllm-key")
+    late.configure(down=True)
+    agent = serve([first.url, late.url], ready=False)
+    agent.headers["authorization"] = "Bearer vllm-key"
+    assert set(served_by(agent, MODEL)) == {first.url}
+
+    def takes_a_call(replica):
+        return agent.chat(rollout=uuid.uuid4().hex).is_success and replica.state["calls"]
+
+    late.configure(down=False)
+    wait_for(lambda: takes_a_call(late))
+    agent.put("/rollfit/upstreams", json={"upstreams": [first.url, added.url]}).raise_for_status()
+    wait_for(lambda: takes_a_call(added))
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+def test_a_name_that_nobody_lists_never_reaches_the_judge(pair, other_fake, owner):
+    other_fake.configure(models=[JUDGE | {"owned_by": owner}])
+    agent = pair()
+    assert {agent.chat(model="unloaded", rollout=each).status_code for each in ROLLOUTS} == {404}
+    assert other_fake.state["calls"] == 0
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+def test_a_gateway_that_lists_no_models_keeps_its_calls_beside_a_judge(
+    pair, fake, other_fake, owner
+):
+    fake.configure(models=[], tokenize=False)
+    other_fake.configure(models=[JUDGE | {"owned_by": owner}])
+    agent = pair(tokenizer=MODEL, max_model_len=256)
+    assert set(served_by(agent, "policy")) == set(served_by(agent, None)) == {fake.url}
+    assert fake.bodies[-1]["return_token_ids"]
+    for rollout in ROLLOUTS[1:]:
+        agent.post(f"/api/rollouts/{rollout}/attempt/0/events", json={}).raise_for_status()
+    assert not any(path.endswith("/events") for path in other_fake.state["paths"])
+    (judge,) = agent.get("/rollfit/status").json()["models"]
+    assert judge["counted_by"] == "server", "--tokenizer is not the judge's"
+
+    fake.configure(down=True)
+    assert {agent.chat(model="policy", rollout=each).status_code for each in ROLLOUTS} == {502}
+    assert other_fake.state["calls"] == 0

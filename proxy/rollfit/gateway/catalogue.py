@@ -24,15 +24,21 @@ def entries(servers: Sequence[Server]) -> dict[str, Entry]:
         for name in server.cards:
             offers.setdefault(name, []).append(server)
     found = {}
-    bases: dict[str | None, str] = {}
+    bases: dict[str | None, str] = {}  # a base's name, by the path that any replica has it at
     for name, listing in offers.items():
         speakers = [server for server in listing if server.replica.up] or listing
         card = _smallest([server.engine.completed(server.cards[name]) for server in speakers])
         found[name] = Entry(card, speakers[0].engine, name)
         if not card.is_adapter:
-            bases.setdefault(card.base_model, name)
-    first_base = next((entry.card.base_model for entry in found.values()), None)
-    return {name: _placed(entry, bases, first_base) for name, entry in found.items()}
+            for server in listing:
+                bases.setdefault(server.engine.completed(server.cards[name]).base_model, name)
+    for name, entry in found.items():
+        if entry.card.is_adapter:
+            found[name] = _with_its_base(entry, found.get(bases.get(entry.card.base_model, "")))
+    first_base = None
+    if found and not servers[0].replica.lists_none:
+        first_base = next(iter(found.values())).card.base_model
+    return {name: _placed(entry, first_base) for name, entry in found.items()}
 
 
 def _smallest(cards: list[Card]) -> Card:
@@ -42,8 +48,13 @@ def _smallest(cards: list[Card]) -> Card:
     )
 
 
-def _placed(entry: Entry, bases: dict[str | None, str], first_base: str | None) -> Entry:
+def _with_its_base(adapter: Entry, base: Entry | None) -> Entry:
+    if base is None:
+        return adapter._replace(label=adapter.card.base_model or adapter.label)
+    card = adapter.card._replace(base_model=base.card.base_model)
+    return adapter._replace(card=card, label=base.label)
+
+
+def _placed(entry: Entry, first_base: str | None) -> Entry:
     card = entry.card
-    if card.is_adapter:
-        entry = entry._replace(label=bases.get(card.base_model) or card.base_model or entry.label)
     return entry._replace(follows_flags=card.base_model == first_base or not card.tokenizer)

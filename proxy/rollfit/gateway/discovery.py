@@ -37,11 +37,11 @@ class Server:
         self.replica = replica
         self.cards: dict[str, Card] = {}
         self.engine = engines.undiscovered(choice)
+        self.key = key  # the latest with which it gave its list
         self.wants_key = False
         self.may_have_restarted = True
         self._upstream = upstream
         self._choice = choice
-        self._key = key
         self._on_change = on_change
         self._running: asyncio.Task[bool] | None = None
         self._next: asyncio.Task[bool] | None = None
@@ -60,7 +60,7 @@ class Server:
         return self._next
 
     async def read(self, key: dict[str, str]) -> bool:
-        """Whether it gave a list."""
+        """Whether it said what it serves, be that nothing."""
         answer = await self._upstream.probe(self.replica, key)
         self.wants_key = answer is not None and answer.status in (401, 403)
         cards = None
@@ -70,14 +70,17 @@ class Server:
         if cards is None:
             self.may_have_restarted = True
         else:
-            self._key = key
+            self.key = key
             await self._take(kind, cards)
+        has_said = cards is not None or (answer is not None and answer.status in (200, 404, 405))
+        if has_said:
+            self.replica.lists_none = not self.cards
         self._retry_what_failed()
         self._report()
-        return cards is not None
+        return has_said
 
     def _report(self) -> None:
-        state = (self.cards, self.engine, self.replica.up)
+        state = (self.cards, self.engine, self.replica.up, self.replica.lists_none)
         if state != self._reported:
             self._reported = state
             self._on_change()
@@ -86,7 +89,7 @@ class Server:
         if self._running and not self._running.done():
             await asyncio.wait([self._running])
         self._running, self._next = self._next, None
-        return await self.read(self._key)
+        return await self.read(self.key)
 
     async def _take(self, kind: type[Engine], cards: dict[str, Card]) -> None:
         is_the_same = isinstance(self.engine, kind) and _bases(cards) == _bases(self.cards)
@@ -106,7 +109,7 @@ class Server:
         async def get(path: str) -> bytes | None:
             answer = None
             if not unanswered:  # one wait is enough
-                answer = await self._upstream.get(self.replica, path, self._key)
+                answer = await self._upstream.get(self.replica, path, self.key)
             if answer and answer.status == 200:
                 return answer.data
             failed.append(path)
@@ -145,7 +148,7 @@ class Server:
         if self.cards:
             body["model"] = next(iter(self.cards))
         request = ModelRequest("completions", body)
-        await server_counts.test(self._upstream, self.replica, self.engine, request, self._key)
+        await server_counts.test(self._upstream, self.replica, self.engine, request, self.key)
         self.replica.count_is_doubted = False
         if self.replica.counts:
             self._count_retries.reset()
@@ -173,6 +176,7 @@ class Discovery:
             Server, upstream=upstream, choice=choice, key=key, on_change=on_change
         )
         self._servers: dict[Replica, Server] = {}
+        self._accepted: dict[str, str] = {}  # a lent key, kept for replicas that come later
 
     @property
     def servers(self) -> list[Server]:
@@ -187,9 +191,7 @@ class Discovery:
     async def look(self, lent: dict[str, str], *, anew: bool) -> None:
         """Read the lists again. A replica that wants a key gets the one that a call lends."""
         await _wait({server: server.look(anew=anew) for server in self.servers})
-        if lent:
-            locked = [server for server in self.servers if server.wants_key]
-            await _wait({each: self._upstream.in_background(each.read(lent)) for each in locked})
+        await self._lend(lent or self._accepted)
 
     async def start_over(self) -> None:
         """The trainer has just named the replicas, so they may all be new, and it can wait."""
@@ -199,6 +201,15 @@ class Discovery:
         looks = {server: server.look(anew=True) for server in servers}
         if prompt := [look for server, look in looks.items() if not server.replica.lists_slowly]:
             await asyncio.wait(prompt)
+        await self._lend(self._accepted)
+
+    async def _lend(self, key: dict[str, str]) -> None:
+        if not key:
+            return
+        locked = [server for server in self.servers if server.wants_key]
+        await _wait({each: self._upstream.in_background(each.read(key)) for each in locked})
+        if any(server.key == key and not server.wants_key for server in locked):
+            self._accepted = key
 
 
 async def _wait(looks: dict[Server, asyncio.Task[bool]]) -> None:

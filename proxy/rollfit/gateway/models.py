@@ -222,6 +222,13 @@ class Models:
         return bool(self._settings.max_model_len and self._settings.tokenizer)
 
     @property
+    def _first(self) -> Model | None:
+        """The policy, unless that is behind a gateway that lists no models."""
+        if self._upstream.replicas.all[0].lists_none:
+            return None
+        return next(iter(self._listed.values()), None)
+
+    @property
     def _wants_key(self) -> bool:
         return any(server.wants_key for server in self._discovery.servers)
 
@@ -245,18 +252,23 @@ class Models:
 
     def _find(self, name: str | None) -> Model | None:
         if name is None:
-            return next(iter(self._listed.values()), None)
+            return self._first
         if name in self._listed:
             return self._listed[name]
         for server in self._discovery.servers:
-            if model := self._listed.get(server.engine.answers_as(name, server.cards)):
+            model = self._listed.get(server.engine.answers_as(name, server.cards))
+            if model and (model.card.is_adapter or model is self._first):  # never a judge
                 return model
         return None
 
     def _adopt(self) -> None:
         """A model that has not changed keeps what has been learnt of it."""
-        entries = catalogue.entries(self._discovery.servers)
-        if not entries or (entries == self._entries and list(entries) == list(self._entries)):
+        servers = self._discovery.servers
+        entries = catalogue.entries(servers)
+        if not entries:
+            return
+        speaker = servers[0] if servers[0].replica.lists_none else next(iter(entries.values()))
+        if list(entries.items()) == list(self._entries.items()) and speaker.engine == self.engine:
             return
         unchanged = {
             name: self._listed[name]
@@ -264,7 +276,7 @@ class Models:
             if entry == self._entries.get(name)
         }
         self._entries = entries
-        self.engine = next(iter(entries.values())).engine
+        self.engine = speaker.engine
         for engine in {entry.engine for entry in entries.values()}:
             for message, remedy in engine.shortcomings():
                 self._warnings.once(message, f"{message} {remedy}")

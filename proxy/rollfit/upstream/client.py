@@ -178,9 +178,9 @@ class Upstream:
         With no body it is for the list of models, and gets those of all replicas. Otherwise it
         passes over replicas that cannot be reached, as a call does. Raises UpstreamError.
         """
-        replicas = self.replicas.all
         if body is None:
             return await self._list_models(path, headers)
+        replicas = self.replicas.serving(None)
         unreachable: list[Replica] = []
         while True:
             replica = choose(replicas, rollout_id, avoid=unreachable)

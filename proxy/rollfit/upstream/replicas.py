@@ -13,6 +13,7 @@ class Replica:
         self.health = Health(url)
         self.in_flight = 0
         self.models: Collection[str] = ()  # as last listed, also while it is down
+        self.lists_none = False  # it answers with no models, as Agent Lightning's gateway does
         self.lists_slowly = False  # so nobody waits for its list
         self.counts = True  # its /tokenize works, as far as is known
         self.count_is_doubted = False  # by an error that a request may have caused
@@ -39,10 +40,18 @@ class Replicas:
         return [replica for replica in self.all if replica.up and replica.health.is_failing]
 
     def serving(self, model: str | None) -> list[Replica]:
-        """Those that list it. A name that none lists may be served by any."""
+        """Those that list it. A name that none lists is the policy's, and never a judge's."""
         if len(self.all) == 1:
             return self.all
-        return [replica for replica in self.all if model in replica.models] or self.all
+        if listing := self._listing(model):
+            return listing
+        if gateways := [replica for replica in self.all if replica.lists_none]:
+            return gateways
+        first_model = next((name for replica in self.all for name in replica.models), None)
+        return self._listing(first_model) or self.all
+
+    def _listing(self, model: str | None) -> list[Replica]:
+        return [replica for replica in self.all if model in replica.models]
 
 
 def choose(
