@@ -79,11 +79,12 @@ def test_a_prompt_within_eight_windows_is_counted_to_its_end(serve, fake):
     assert "count_is_lower_bound" not in call["notes"]
 
 
-def test_a_refusal_says_that_its_count_is_a_lower_bound(serve):
+def test_a_refusal_says_that_its_count_is_a_lower_bound(serve, caplog):
     agent = serve(truncate="off")
     agent.chat([user(word(MB))])
     call = agent.call()
     assert f"has at least {call['prompt_tokens_original']} tokens" in call["message"]
+    assert f"first turn is too long: at least {call['prompt_tokens_original']}" in caplog.text
 
 
 def test_counting_tokens_gives_an_estimate_for_the_whole(serve):

@@ -49,6 +49,15 @@ def test_sigterm_ends_with_stalled_readers_and_senders_of_every_kind(server, fak
     assert sorted(reasons) == ["None", "disconnected", "disconnected"]
 
 
+def test_a_slow_reader_is_no_stall_though_the_kernel_buffers_megabytes(server, fake):
+    fake.script(FLOOD)
+    with unread_request(server.port, HELLO | {"stream": True}) as client:
+        for _ in range(PATIENCE * 40):
+            assert client.recv(4096)
+            time.sleep(0.05)
+        assert "Let go" not in server.log
+
+
 def test_half_a_header_is_let_go_too(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
         client.sendall(b"POST /v1/chat/comp")

@@ -5,7 +5,10 @@ SIGTERM. Only the connection knows whether bytes still move, so this extends uvi
 """
 
 import asyncio
+import fcntl
+import termios
 from collections.abc import Iterable
+from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -19,7 +22,7 @@ _LOOKS = 8
 class Connection(HttpToolsProtocol):
     _is_receiving = False
     _moves = 0  # how often bytes have come, or the buffer of those that go has emptied
-    _last_seen = (0, 0)
+    _last_seen = (0, 0, b"")
     _looks_unmoved = 0
 
     def data_received(self, data: bytes) -> None:
@@ -42,12 +45,18 @@ class Connection(HttpToolsProtocol):
         """Whether it has now waited for its client, with no progress, over enough looks."""
         unsent = self.transport.get_write_buffer_size()
         is_waiting = unsent > 0 or (self._is_receiving and self.transport.is_reading())
-        seen = (self._moves, unsent)
+        seen = (self._moves, unsent, self._in_kernel() if unsent else b"")
         self._looks_unmoved += 1
         if not is_waiting or seen != self._last_seen:
             self._looks_unmoved = 0
         self._last_seen = seen
         return self._looks_unmoved >= _LOOKS
+
+    def _in_kernel(self) -> bytes:
+        """A slow reader shows only here: the kernel takes more only once a megabyte has gone."""
+        with suppress(OSError, ValueError):  # only Linux tells
+            return fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+        return b""
 
     def let_go(self) -> None:
         if self.scope:

@@ -109,4 +109,6 @@ def _explained(note: Note, call: Call) -> str:
     if call.prompt_cap:
         limits.append(f"a prompt cap of {call.prompt_cap}")
     tokens = call.prompt_tokens_original or "too many"
+    if "count_is_lower_bound" in call.notes and call.prompt_tokens_original:
+        tokens = f"at least {tokens}"
     return _NOTES[note].format(tokens=tokens, limit=" and ".join(limits))
