@@ -15,6 +15,7 @@ import httpx
 import pytest
 
 from benchmarks import viewer, viewer_store
+from rollfit.core.record import Opening
 from rollfit.review.decoding import Decoders
 from rollfit.review.stores import Stores
 from rollfit.store import lifecycle
@@ -150,6 +151,7 @@ def test_other_sites_get_nothing(store):
         ("/rollout?id=%ff", 404, "no rollout"),
         ("/rollout?id=r&turn=2", 404, "no turn 2"),
         ("/call?cursor=1", 404, "no such call"),
+        ("/call?cursor=99", 404, "no such call"),
         ("/calls?store=-1", 404, "more stores"),
         ("/nowhere", 404, "no such page"),
     ],
@@ -175,6 +177,18 @@ def test_it_follows_a_store_from_empty_through_a_discard(store):
         assert listed(client, "step=1&mode=discarded") == ["a", "b"]
         assert "No loss: discarded" in whole(client, "/rollout?id=b&era=0")
         assert "Carries loss" in whole(client, "/rollout?id=b")
+
+
+def test_a_rollout_that_is_opened_and_has_no_call_yet_is_no_sign_of_damage(store):
+    with writing(write(store)) as tables:
+        lifecycle.open_rollout(
+            tables, Opening(rollout_id="waiting", step=1), has_running_call=False
+        )
+    with viewing(store) as client:
+        texts = crawl(client)
+        assert "This rollout has no call." in whole(client, "/rollout?id=waiting")
+    assert "waiting" in texts["/unfinished"]
+    assert not [url for url, text in texts.items() if "damaged" in text]
 
 
 def test_a_step_that_is_partly_read_has_no_figures(store, monkeypatch):

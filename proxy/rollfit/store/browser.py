@@ -211,6 +211,9 @@ class Browser(Reader):
         )
 
     def call(self, cursor: int) -> Call | None:
+        """None if there is none. Any cursor may be asked for, so that is no sign of damage."""
+        if not self._rows(tuple[int], "SELECT seq FROM calls WHERE seq = ?", cursor):
+            return None
         return self._read(lambda: self._call(cursor, ids=False))
 
     def request(self, call: Call) -> Any:
