@@ -141,6 +141,19 @@ def test_with_no_timeout_clients_that_give_up_show_a_hung_replica(pair, fake, ot
     assert agent.calls()[-1]["upstream"] == other_fake.url
 
 
+def test_cancelled_rollouts_are_not_held_against_a_replica_whose_replies_take_longer(serve, fake):
+    agent = serve()
+    agent.chat(fake={"delay": 10}).raise_for_status()
+
+    def leave(_):
+        with pytest.raises(httpx.ReadTimeout):
+            agent.post(CHAT, json={"messages": [user("Hi.")], "fake": {"delay": 60}}, timeout=2)
+
+    list(ThreadPoolExecutor(2).map(leave, range(2)))
+    agent.calls(3)
+    assert agent.metric("rollfit_upstreams_failing") == 0
+
+
 def test_a_long_reply_that_times_out_moves_nobody(pair, fake):
     agent, at_home = pair(timeout=2)
     script = {"tokens": 200, "chunk_delay": 0.05}

@@ -118,7 +118,7 @@ class Sending:
         if self._was_read:
             drop, setback = self._judge(reply)
             if drop is None:
-                self._replica.health.served()
+                self._replica.health.served(self._seconds)
                 trials.start_due(self._upstream, self._gate, self._asked, self._prepared.model)
             elif drop.reason == "bad_output":
                 self._replica.health.failed("had an unusable reply")

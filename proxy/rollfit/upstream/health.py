@@ -19,6 +19,7 @@ class Health:
         self._url = url
         self._strikes = 0  # failures in a row
         self._last_output = -math.inf
+        self._call_seconds = 0.0  # that its latest sample took
         self._last_warning = -math.inf
         self._owes_good_news = False
         self._trials = Backoff(*_TRIAL_SECONDS)
@@ -34,8 +35,9 @@ class Health:
     def gave_output(self) -> None:
         self._last_output = time.monotonic()
 
-    def served(self) -> None:
+    def served(self, seconds: float) -> None:
         self.gave_output()
+        self._call_seconds = seconds
         if self._strikes:
             self._strikes = 0
             self._trials.reset()
@@ -54,7 +56,9 @@ class Health:
             self.failed("timed out", strikes=_STRIKES)
 
     def was_given_up(self, waited: float) -> None:
-        if waited >= _SHORTEST_WAIT and self._was_silent(waited):
+        """A trainer that cancels its last rollouts ends calls that have only just begun."""
+        is_overdue = not self.gave_output_since(time.monotonic() - self._call_seconds)
+        if is_overdue and waited >= _SHORTEST_WAIT and self._was_silent(waited):
             self.failed("had no answer when its client left")
 
     def begin_trial(self) -> bool:
