@@ -1,7 +1,7 @@
 """Hold the store, and the batches made from it, to what the agents received."""
 
 from rollfit.store.reader import Reader
-from rollfit.training import BatchOptions, Client
+from rollfit.training import BatchOptions, Client, UntrainableError
 from tests.support.chaos.agents import digest
 
 OPTIONS = BatchOptions(max_prompt_tokens=512, max_response_tokens=512, max_drop_rate=1.0)
@@ -39,7 +39,10 @@ def batches(world, trainer):
                 for rollout in rollouts
             }
             assert found == answered, "a step has lost a call, or kept a discarded one"
-            _check_ledger(world, rollouts, client.samples(step, OPTIONS))
+            try:
+                _check_ledger(world, rollouts, client.samples(step, OPTIONS))
+            except UntrainableError:  # the last step may have only one or two rollouts
+                assert all(any(call.is_drop for call in each.calls) for each in rollouts)
 
 
 def _check_ledger(world, rollouts, samples):
