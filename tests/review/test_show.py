@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 
-from rollfit.core.record import Cut, Opening
+from rollfit.core.record import Choice, Cut, Opening
 from rollfit.store import lifecycle
 from tests.review.stored import ESCAPED, HOSTILE, add_calls, garble, said, tokenizer, write, writing
 from tests.support.servers import MODEL, ROOT, fake_vllm, fetch, rollfit
@@ -215,3 +215,27 @@ def test_what_cannot_be_shown_gets_one_line_with_a_remedy(command, store):
     assert "there is no rollout" in refusal("\udcff")
     assert "has 1 turn" in refusal("r", "--turn", 2)
     assert "no such episode" in refusal("r", "--attempt", "2")
+
+
+def test_a_copy_of_the_store_adds_to_no_count(show, store, tmp_path):
+    write(store, healthy(step=1))
+    with writing(store) as tables:
+        lifecycle.discard(tables, None, 1)
+    write(store, healthy(step=1), healthy(step=1, mode="val"))
+    text = show("--store", shutil.copyfile(store, tmp_path / "copy.db"))
+    assert text.startswith("1 train rollout in step 1")
+    assert text.endswith("--mode val lists 1 more.\n--discarded lists 1 more.\n")
+
+
+def test_a_rollout_shows_the_reward_that_it_is_listed_by(show, store):
+    write(store, healthy(0.5, rollout_id="r", turn_rewards=[0.25]))
+    assert "\n0.75 " in show()
+    assert "with turns'  0.75\n" in show("r")
+
+
+def test_a_reply_without_ids_is_not_called_empty(show, store):
+    call = replace(said("Say it", ""), choices=[Choice(text="Some words", finish_reason="stop")])
+    write(store, rollout(1.0, call, rollout_id="r"))
+    text = show("r")
+    assert "reply: no ids, stop" in text
+    assert marked(text, ">") == "Some words"

@@ -120,24 +120,27 @@ def _extent(keys: Iterable[StepKey]) -> str:
 
 
 def _listing(stores: Stores, key: StepKey, mode: str, discarded: bool, limit: int) -> Iterator[str]:
-    everything = stores.lowest_first(key, discarded=discarded)
-    heads = [(each.store, each.head) for each in everything if each.head]
-    # A store and its copy have the same rollouts, which count once.
-    by_identity = {
-        (head.rollout_id, head.attempt_id, head.finished_at): Place(store, head.cursor)
-        for store, head in heads
-        if head.mode == mode
-    }
-    places = list(by_identity.values())
+    modes = _modes(stores, key, discarded)
+    places = [place for place in modes if modes[place] == mode]
     shown = places[: limit or None]
     step = Step(stores).read_now(shown) if discarded else read_some(stores, key, shown)
     lines = map(step.line, shown)
     kind = f"discarded {mode}" if discarded else mode
     yield from terminal.listing(key, kind, list(filter(None, lines)), len(places))
-    if others := sum(head.mode != mode for _, head in heads):
+    if others := len(modes) - len(places):
         yield f"--mode {'val' if mode == 'train' else 'train'} lists {others:,} more."
-    if not discarded and (count := stores.steps()[key].discarded):
+    if not discarded and (count := len(_modes(stores, key, discarded=True))):
         yield f"--discarded lists {count:,} more."
+
+
+def _modes(stores: Stores, key: StepKey, discarded: bool) -> dict[Place, str]:
+    """Lowest reward first. A store and its copy have the same rollouts, which count once."""
+    everything = stores.lowest_first(key, discarded=discarded)
+    heads = [(each.store, each.head) for each in everything if each.head]
+    by_identity = {
+        (head.rollout_id, head.attempt_id, head.finished_at): (store, head) for store, head in heads
+    }
+    return {Place(store, head.cursor): head.mode for store, head in by_identity.values()}
 
 
 def _chosen_episodes(

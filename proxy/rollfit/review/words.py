@@ -137,6 +137,11 @@ def call_facts(call: Call) -> list[str]:
     return facts
 
 
+def reply_size(ids: Sequence[int]) -> str:
+    """A reply without ids may have text, so it is not one of 0 tokens."""
+    return counted(len(ids), "token") if ids else "no ids"
+
+
 def ending(choice: Choice) -> str:
     reason = choice.finish_reason or "unfinished"
     return f"{reason}, cut_by {choice.cut_by}" if choice.cut_by else reason

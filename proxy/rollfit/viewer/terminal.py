@@ -42,6 +42,7 @@ def heading(transcript: Transcript) -> Iterator[str]:
         "model": ", ".join(transcript.models) or rollout.model,
         "reward": words.exact(rollout.reward) if found.head else None,
         "turn rewards": ", ".join(map(words.exact, rollout.turn_rewards)) or None,
+        "with turns'": words.exact(line.reward) if line and rollout.turn_rewards else None,
         "scores": _scores(rollout.scores.items()) or None,
         "metadata": json.dumps(rollout.metadata, ensure_ascii=False) if rollout.metadata else None,
         "calls": _calls(transcript),
@@ -66,7 +67,7 @@ def _as_trained(line: Line) -> dict[str, object]:
     untrained = [f"{tokens:,} {reason}" for reason, tokens in line.untrained]
     shares = ", ".join([f"{line.trained:,} trained", *untrained])
     return {
-        "advantage": words.signed(line.advantage) if line.is_in_group else "none: in no group",
+        "advantage": words.signed(line.advantage) if line.is_in_group else "none: left out",
         "reason": line.reason,
         "tokens": f"{line.sampled:,} sampled: {shares}",
     }
@@ -131,7 +132,7 @@ def _reply(reply: Reply, decoder: Decoder | None, *, is_one_of_several: bool) ->
     if reply.no_loss:
         verdict = style(f"no loss: {words.no_loss(reply.no_loss)}", fg="magenta")
     ending = printable(words.ending(reply.choice))
-    yield f"  {name}: {words.counted(len(reply.ids), 'token')}, {ending}; {verdict}"
+    yield f"  {name}: {words.reply_size(reply.ids)}, {ending}; {verdict}"
     text = decoder.text(reply.ids) if decoder and reply.ids else reply.text
     yield from _marked("reply", abridged(text, None))
 
