@@ -217,12 +217,15 @@ def test_what_cannot_be_shown_gets_one_line_with_a_remedy(command, store):
     assert "no such episode" in refusal("r", "--attempt", "2")
 
 
-def test_a_copy_of_the_store_adds_to_no_count(show, store, tmp_path):
+def test_a_copy_of_the_store_adds_to_no_count(command, show, store, tmp_path):
     write(store, healthy(step=1))
     with writing(store) as tables:
         lifecycle.discard(tables, None, 1)
     write(store, healthy(step=1), healthy(step=1, mode="val"))
-    text = show("--store", shutil.copyfile(store, tmp_path / "copy.db"))
+    copy = shutil.copyfile(store, tmp_path / "copy.db")
+    alone = command("report", "--store", store)
+    assert command("report", "--store", store, "--store", copy) == alone
+    text = show("--store", copy)
     assert text.startswith("1 train rollout in step 1")
     assert text.endswith("--mode val lists 1 more.\n--discarded lists 1 more.\n")
 

@@ -10,6 +10,7 @@ from rollfit.cli import flags
 from rollfit.cli.files import output, store_flag
 from rollfit.core.record import Call, Mode
 from rollfit.report import page, terminal
+from rollfit.report.scratch import once_each
 from rollfit.report.summary import summarise
 from rollfit.review.steps import read_all
 from rollfit.review.stores import Stores
@@ -26,7 +27,8 @@ from rollfit.review.stores import Stores
 )
 def report(stores: list[Path], html: Path | None, mode: Mode) -> None:
     with Stores(stores) as opened:
-        summary = summarise(_calls(opened), mode)
+        calls = _calls(opened)
+        summary = summarise(once_each(calls) if len(stores) > 1 else calls, mode)
         steps, failures = read_all(opened)
         losses = [*opened.losses(), *failures]
     if html:

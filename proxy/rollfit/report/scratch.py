@@ -2,7 +2,8 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 from rollfit.core.record import Call, Mode
 
@@ -40,6 +41,16 @@ def load(calls: Iterable[Call], mode: Mode) -> sqlite3.Connection:
             _spill(tallies, database)
     _spill(tallies, database)
     return database
+
+
+def once_each(calls: Iterable[Call]) -> Iterator[Call]:
+    """As in a batch, what is in a store and in its copy counts once."""
+    with closing(sqlite3.connect("")) as database:
+        database.execute("CREATE TABLE met (at, id, PRIMARY KEY (at, id)) WITHOUT ROWID")
+        for call in calls:
+            name = (call.timing.started_at, call.id)
+            if database.execute("INSERT OR IGNORE INTO met VALUES (?, ?)", name).rowcount:
+                yield call
 
 
 def _row(call: Call) -> tuple[object, ...]:
