@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shutil
 import sqlite3
 
 from rollfit.core.record import Call, Choice, Opening, Rollout
@@ -61,3 +62,10 @@ def place_of(path, text, kind=13):
         at = data.index(text, at + 1)
         if data[at - at % PAGE] == kind:
             return at
+
+
+def as_if_killed(path, name):
+    """Copy an open store's file and log as they stand."""
+    for suffix in ("", "-wal"):
+        shutil.copy(f"{path}{suffix}", path.with_name(name + suffix))
+    return path.with_name(name)

@@ -20,7 +20,17 @@ from rollfit.store import lifecycle, retention, schema
 from rollfit.store.reader import Reader
 from rollfit.store.tables import NewCall, Tables
 from rollfit.store.writer import Writer
-from tests.store.damaging import GROUP, PAGE, STEPS, TURNS, overwrite, place_of, roots, write_run
+from tests.store.damaging import (
+    GROUP,
+    PAGE,
+    STEPS,
+    TURNS,
+    as_if_killed,
+    overwrite,
+    place_of,
+    roots,
+    write_run,
+)
 from tests.support.servers import ROOT
 
 WIDTHS = ["--max-prompt-tokens", 1000, "--max-response-tokens", 2000]
@@ -207,18 +217,28 @@ def test_a_truncated_store_is_read_as_far_as_it_goes(run, original, store):
 
 @pytest.mark.parametrize("start", [0, 20_000])
 def test_after_a_kill_a_garbled_log_does_not_hide_the_later_calls(run, tmp_path, start):
-    path, killed = tmp_path / "s.db", tmp_path / "killed.db"
+    path = tmp_path / "s.db"
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         schema.prepare(db, path)
         for number in range(100):
             Tables(db).insert(NewCall(Call(id=str(number), rollout_id="r")))
-        for suffix in ("", "-wal"):
-            shutil.copy(f"{path}{suffix}", f"{killed}{suffix}")
+        killed = as_if_killed(path, "killed.db")
     overwrite(f"{killed}-wal", start, seed=1)
     calls, _, said = export(run, killed)
     assert (len(calls) > 90, "is damaged" in said) == (True, True)
     Writer(killed).close()
     assert export(run, killed)[0] == calls
+
+
+@pytest.mark.parametrize("page", [512, 4096, 65536])
+def test_a_store_that_was_given_another_page_size_is_repaired_too(run, original, store, page):
+    with contextlib.closing(sqlite3.connect(store)) as db:
+        db.executescript(f"PRAGMA journal_mode = DELETE; PRAGMA page_size = {page}; VACUUM")
+    overwrite(store, 100, 200, seed=1)
+    whole = export(run, original)[:2]
+    assert export(run, store)[:2] == whole
+    Writer(store).close()
+    assert export(run, store) == (*whole, "")
 
 
 def test_a_store_of_format_1_is_read_past_damage_too(run, tmp_path):

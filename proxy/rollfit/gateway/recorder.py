@@ -90,7 +90,7 @@ class Recorder:
             with Reader(self.writer.path, salvages=False) as reader:
                 return read(reader)
 
-        await self.write(lambda _: None)  # which fails if the path now leads to another file
+        await asyncio.shield(self._watched(self.writer.look()))
         repairs = self.writer.repairs
         with suppress(DamageError):
             return await asyncio.to_thread(with_reader)

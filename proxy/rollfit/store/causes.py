@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rollfit.store.damage import is_damage
-from rollfit.store.pages import MAGIC, PAGE_SIZE
+from rollfit.store.pages import MAGIC, stated_size
 from rollfit.store.schema import APPLICATION_ID
 
 _LITTLE_ROOM = 1 << 20
@@ -79,7 +79,7 @@ def shortfall(file: int) -> str | None:
         return None
     if size < 100:
         return f"truncated, to {size} bytes"
-    whole = int.from_bytes(header[28:32]) * PAGE_SIZE
+    whole = stated_size(header)
     if header[68:72] == APPLICATION_ID and size < whole:
         return f"truncated, to {size} of its {whole} bytes"
     return None

@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PAGE_SIZE = 1024  # of every store
+PAGE_SIZE = 1024  # of every store that rollfit makes; a VACUUM by hand can change it
 MAGIC = b"SQLite format 3\0"
 LOG_MAGIC = b"\x37\x7f\x06"
 
@@ -24,6 +24,7 @@ _INDEX_INNER = 2
 _PAGES_PER_READ = 256
 _LOG_HEADER = 32
 _FRAME = struct.Struct(">II8s8x")
+_PAGE_SIZES = [1 << power for power in range(9, 17)]
 _INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8}
 _CONSTANTS = {0: None, 8: 0, 9: 1}
 _GARBLED = (ValueError, IndexError, struct.error)
@@ -38,7 +39,8 @@ class Log(NamedTuple):
     """What a write-ahead log has committed, past any damaged frame."""
 
     pages: dict[int, bytes]  # the latest version of each
-    page_count: int  # of the whole store, after its last commit
+    page_count: int  # of the whole store, after its last commit that is not torn
+    page_size: int = PAGE_SIZE
 
 
 class Pages:
@@ -46,7 +48,9 @@ class Pages:
         """Takes an open file, since that may have no name any more."""
         self._file = file
         self._logged = log.pages
-        in_file = -(-os.fstat(file).st_size // PAGE_SIZE) if file is not None else 0
+        header = os.pread(file, 100, 0) if file is not None else b""
+        self._size = _page_size(header) or log.page_size
+        in_file = -(-os.fstat(file).st_size // self._size) if file is not None else 0
         self._numbers = range(1, in_file + 1)
         self._count = in_file + len(self._logged)
         self._stretch = lru_cache(16)(self._read_stretch)
@@ -66,7 +70,7 @@ class Pages:
         if kind not in (_TABLE_LEAF, _INDEX_LEAF, _INDEX_INNER):
             return
         first = 12 if kind == _INDEX_INNER else 8
-        count = min(int.from_bytes(page[3:5]), (PAGE_SIZE - first) // 2)
+        count = min(int.from_bytes(page[3:5]), (self._size - first) // 2)
         for start in struct.unpack_from(f">{count}H", page, first):
             with suppress(*_GARBLED):
                 yield self._cell(page, kind, start)
@@ -76,24 +80,24 @@ class Pages:
             at += 4
         size, at = _varint(page, at)
         rowid = None
-        most_here = (PAGE_SIZE - 12) * 64 // 255 - 23
+        most_here = (self._size - 12) * 64 // 255 - 23
         if kind == _TABLE_LEAF:
             rowid, at = _varint(page, at)
-            most_here = PAGE_SIZE - 35
+            most_here = self._size - 35
         if size <= most_here:
             return Cell(rowid, _values(page[at : at + size]))
-        least_here = (PAGE_SIZE - 12) * 32 // 255 - 23
-        here = least_here + (size - least_here) % (PAGE_SIZE - 4)
+        least_here = (self._size - 12) * 32 // 255 - 23
+        here = least_here + (size - least_here) % (self._size - 4)
         if here > most_here:
             here = least_here
         (following,) = struct.unpack_from(">I", page, at + here)
         return Cell(rowid, _values(page[at : at + here] + self._overflow(following, size - here)))
 
     def _overflow(self, number: int, size: int) -> bytes:
-        if size > self._count * PAGE_SIZE:
+        if size > self._count * self._size:
             raise ValueError("larger than the file")
         pieces = []
-        for _ in range(0, size, PAGE_SIZE - 4):
+        for _ in range(0, size, self._size - 4):
             if not number:
                 raise ValueError("its chain ends early")
             page = self._page(number)
@@ -108,7 +112,7 @@ class Pages:
         trunk = int.from_bytes(header[32:36]) if header.startswith(MAGIC) else 0
         while 0 < trunk <= self._count and trunk not in free:
             free.add(trunk)
-            trunk, count, *leaves = struct.unpack(f">{PAGE_SIZE // 4}I", self._page(trunk))
+            trunk, count, *leaves = struct.unpack(f">{self._size // 4}I", self._page(trunk))
             free.update(leaves[:count])
         return free
 
@@ -116,14 +120,25 @@ class Pages:
         if number in self._logged:
             return self._logged[number]
         stretch, place = divmod(number - 1, _PAGES_PER_READ)
-        page = self._stretch(stretch)[place * PAGE_SIZE : (place + 1) * PAGE_SIZE]
-        return page.ljust(PAGE_SIZE, b"\0")
+        page = self._stretch(stretch)[place * self._size : (place + 1) * self._size]
+        return page.ljust(self._size, b"\0")
 
     def _read_stretch(self, stretch: int) -> bytes:
         if self._file is None:
             return b""
-        size = _PAGES_PER_READ * PAGE_SIZE
+        size = _PAGES_PER_READ * self._size
         return os.pread(self._file, size, stretch * size)
+
+
+def stated_size(header: bytes) -> int:
+    """The bytes that a file has by its header."""
+    return int.from_bytes(header[28:32]) * (_page_size(header) or PAGE_SIZE)
+
+
+def _page_size(header: bytes) -> int | None:
+    size = int.from_bytes(header[16:18])
+    size = 1 << 16 if size == 1 else size
+    return size if header.startswith(MAGIC) and size in _PAGE_SIZES else None
 
 
 def log_of(path: Path) -> Log:
@@ -135,18 +150,27 @@ def log_of(path: Path) -> Log:
 
 
 def read_log(file: int) -> Log:
-    salt = _salt(file)
+    header = os.pread(file, _LOG_HEADER, 0)
+    page_size = int.from_bytes(header[8:12])
+    if not header.startswith(LOG_MAGIC) or page_size not in _PAGE_SIZES:
+        page_size = PAGE_SIZE
+    salt = _salt(file, header, page_size)
     committed: dict[int, bytes] = {}
     pending: dict[int, bytes] = {}
     page_count = 0
-    for frame in _frames(file):
+    last: _Frame | None = None
+    for frame in _frames(file, page_size):
         if frame.number and frame.salt == salt:  # others are from before the log last began anew
             pending[frame.number] = frame.page
             if frame.page_count:
                 committed |= pending
                 pending = {}
-                page_count = frame.page_count
-    return Log(committed, page_count)
+                page_count = last.page_count if last else 0
+                last = frame
+    # A frame's header is written before its page, so a kill can leave the last commit torn.
+    if last and _is_whole(file, last):
+        page_count = last.page_count
+    return Log(committed, page_count, page_size)
 
 
 class _Frame(NamedTuple):
@@ -154,21 +178,32 @@ class _Frame(NamedTuple):
     page_count: int  # 0 unless it ends a commit
     salt: bytes
     page: bytes
+    start: int
 
 
-def _frames(log: int) -> Iterator[_Frame]:
-    size = _FRAME.size + PAGE_SIZE
+def _frames(log: int, page_size: int) -> Iterator[_Frame]:
+    size = _FRAME.size + page_size
     for start in range(_LOG_HEADER, os.fstat(log).st_size - size + 1, size):
         frame = os.pread(log, size, start).ljust(size, b"\0")
-        yield _Frame._make((*_FRAME.unpack_from(frame), frame[_FRAME.size :]))
+        yield _Frame._make((*_FRAME.unpack_from(frame), frame[_FRAME.size :], start))
 
 
-def _salt(log: int) -> bytes | None:
+def _is_whole(log: int, frame: _Frame) -> bool:
+    """Its checksum goes on from that of the frame before it, or from that of the header."""
+    before = frame.start if frame.start == _LOG_HEADER else frame.start - len(frame.page)
+    first, second = struct.unpack(">II", os.pread(log, 8, before - 8).ljust(8))
+    header = os.pread(log, _FRAME.size, frame.start).ljust(_FRAME.size)
+    for one, other in struct.iter_unpack("=II", header[:8] + frame.page):
+        first = (first + one + second) & 0xFFFFFFFF
+        second = (second + other + first) & 0xFFFFFFFF
+    return header[16:] == struct.pack(">II", first, second)
+
+
+def _salt(log: int, header: bytes, page_size: int) -> bytes | None:
     """The header's. If that is garbled, the one on which the first two whole frames agree."""
-    header = os.pread(log, _LOG_HEADER, 0)
     if header.startswith(LOG_MAGIC) and any(header[24:]):
         return header[16:24]
-    alike = (one for one, other in pairwise(_frames(log)) if one.salt == other.salt)
+    alike = (one for one, other in pairwise(_frames(log, page_size)) if one.salt == other.salt)
     return next((frame.salt for frame in alike if len(set(frame.salt)) > 1), None)
 
 

@@ -135,6 +135,7 @@ def create(db: sqlite3.Connection) -> None:
     db.executescript(_CREATE)
     # The only field of the header that can tell one store from another: see watch.py.
     db.execute(f"PRAGMA schema_version = {secrets.randbits(30)}")
+    db.execute("PRAGMA wal_checkpoint")  # an empty database may come with a log
 
 
 def prepare(db: sqlite3.Connection, path: Path) -> None:

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rollfit.store.pages import LOG_MAGIC, MAGIC
+from rollfit.store.pages import LOG_MAGIC, MAGIC, stated_size
 
 # After the first three, the open files are still whole, wherever they are.
 Kind = Literal["moved", "deleted", "log_gone", "cut", "overwritten", "damaged"]
@@ -32,8 +32,7 @@ class Watch:
         self._companions = {
             name: name.stat() for name in (Path(f"{path}-wal"), Path(f"{path}-shm"))
         }
-        self._size = os.fstat(file).st_size
-        self._cookie = _cookie(file) or 0
+        self._remember(os.fstat(file).st_size, os.pread(file, 100, 0))
 
     def look(self) -> Change | None:
         status = os.fstat(self._file)
@@ -50,7 +49,8 @@ class Watch:
         return self._look_inside(status.st_size)
 
     def _look_inside(self, size: int) -> Change | None:
-        cookie = _cookie(self._file)
+        header = os.pread(self._file, 100, 0)
+        cookie = _cookie(header)
         if cookie is not None and not 0 <= cookie - self._cookie <= _MOST_SCHEMA_CHANGES:
             return Change("overwritten", f"another database was copied over its file {self._path}")
         if size < self._size and cookie in (None, self._cookie):
@@ -60,9 +60,13 @@ class Watch:
             return Change("cut", f"its log {self._path}-wal was truncated or overwritten")
         if cookie is None:
             return Change("damaged", "its header is garbled")
-        self._size = size
-        self._cookie = cookie
+        self._remember(size, header)
         return None
+
+    def _remember(self, size: int, header: bytes) -> None:
+        # After a VACUUM, a checkpoint writes the header first, and shortens the file last.
+        self._size = min(size, stated_size(header))
+        self._cookie = _cookie(header) or 0
 
 
 def _fate(name: Path, own: os.stat_result) -> str | None:
@@ -72,9 +76,8 @@ def _fate(name: Path, own: os.stat_result) -> str | None:
         return "deleted or moved" if error.errno in _GONE else None
 
 
-def _cookie(file: int) -> int | None:
+def _cookie(header: bytes) -> int | None:
     """The schema's version, which starts at random in each store. None if the header is garbled."""
-    header = os.pread(file, 100, 0)
     written_by = int.from_bytes(header[96:100])  # a version of SQLite 3
     if not header.startswith(MAGIC) or written_by // 1_000_000 != 3:
         return None

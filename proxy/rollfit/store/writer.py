@@ -45,6 +45,10 @@ class Writer:
         """The future resolves after the commit. Cancelling it does not cancel the write."""
         return self._queue(job, is_upkeep=False)
 
+    def look(self) -> "asyncio.Future[None]":
+        """Fails if the path now leads to another file. It waits for no lock."""
+        return self._queue(lambda _: None, is_upkeep=True)
+
     def probe(self, size: int) -> "asyncio.Future[None]":
         """Fails unless records of this many bytes can be written."""
         return self._queue(lambda _: self._store.probe(size), is_upkeep=True)
@@ -115,7 +119,8 @@ class Writer:
     def _commit(self, jobs: list[_Job]) -> list[Any]:
         tables = self._store.tables
         try:
-            tables.db.execute("BEGIN")
+            # SQLite does not wait for another's lock once a transaction has read.
+            tables.db.execute("BEGIN IMMEDIATE")
             results = [_run(job, tables) for job in jobs]
             tables.db.execute("COMMIT")
         except Exception:
