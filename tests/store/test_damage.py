@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import sqlite3
 import struct
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 from rollfit.cli import main
+from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Rollout
 from rollfit.store import lifecycle, retention, schema
 from rollfit.store.reader import Reader
@@ -278,3 +280,34 @@ def test_a_garbled_index_cannot_hide_a_call_from_its_finish(tmp_path):
 
     with contextlib.closing(writer):
         assert (asyncio.run(play()).calls, writer.repairs) == (3, 1)
+
+
+@pytest.mark.parametrize(("share", "later_calls"), [(0, 0), (0.5, 0), (0.5, 1)])
+def test_a_truncated_log_is_noticed_and_its_rollouts_are_not_trained_on(
+    tmp_path, share, later_calls
+):
+    writer, log = Writer(tmp_path / "s.db"), tmp_path / "s.db-wal"
+
+    def insert(tables, calls):
+        for number in range(calls):
+            tables.insert(NewCall(Call(id=str(number), rollout_id="running")))
+
+    def cut(tables):
+        os.truncate(log, int(log.stat().st_size * share))
+        insert(tables, later_calls)
+
+    async def play():
+        await writer.submit(partial(insert, calls=1))
+        await writer.probe(1)  # which moves that call into the file
+        for _ in range(9):
+            await writer.submit(partial(insert, calls=1))
+        await writer.look()
+        await writer.submit(cut)
+        await writer.look()
+
+    with contextlib.closing(writer), pytest.raises(StoreError, match="wal was truncated") as error:
+        asyncio.run(play())
+    copy = re.search(r" are in (\S+)\. ", str(error.value))[1]
+    with contextlib.closing(sqlite3.connect(copy, isolation_level=None)) as db:
+        lifecycle.finish(Tables(db), Rollout(rollout_id="running"))
+    assert trained(copy, None)[:2] == ({}, 1)

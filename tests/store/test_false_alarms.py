@@ -5,6 +5,7 @@ import contextlib
 import os
 import sqlite3
 from functools import partial
+from pathlib import Path
 
 from rollfit.core.record import Call, Rollout
 from rollfit.store import lifecycle, schema
@@ -40,8 +41,11 @@ def test_a_look_in_the_midst_of_the_checkpoint_that_ends_a_vacuum(tmp_path):
     write_run(path := tmp_path / "s.db")
     with connected(path) as db:
         db.executescript("DELETE FROM calls; PRAGMA wal_checkpoint(TRUNCATE)")
-        with path.open("rb") as file, open(f"{path}-wal", "rb") as log:
-            watch = Watch(path, path, file.fileno(), log.fileno())
+        with contextlib.ExitStack() as stack:
+            files = [
+                stack.enter_context(Path(f"{path}{end}").open()) for end in ("", "-wal", "-shm")
+            ]
+            watch = Watch(path, path, *(file.fileno() for file in files))
             before = path.stat().st_size
             db.executescript("VACUUM; PRAGMA wal_checkpoint")
             after = path.stat().st_size

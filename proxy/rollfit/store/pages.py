@@ -136,9 +136,20 @@ def stated_size(header: bytes) -> int:
 
 
 def _page_size(header: bytes) -> int | None:
-    size = int.from_bytes(header[16:18])
-    size = 1 << 16 if size == 1 else size
+    size = _widened(int.from_bytes(header[16:18]))
     return size if header.startswith(MAGIC) and size in _PAGE_SIZES else None
+
+
+def _widened(page_size: int) -> int:
+    """Where SQLite has two bytes for it, 1 stands for the largest."""
+    return _PAGE_SIZES[-1] if page_size == 1 else page_size
+
+
+def has_frame(log: int, place: int, page_size: int, salt: bytes) -> bool:
+    """The first has the place 1."""
+    size = _FRAME.size + _widened(page_size)
+    frame = os.pread(log, size, _LOG_HEADER + (place - 1) * size)
+    return len(frame) == size and _FRAME.unpack_from(frame)[2] == salt
 
 
 def log_of(path: Path) -> Log:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from rollfit.store.pages import Pages, read_log
-from rollfit.store.salvage import salvage
+from rollfit.store.salvage import salvage, suspect_unfinished
 from rollfit.store.watch import Kind
 
 _INFIX = ".rescued-"
@@ -69,6 +69,9 @@ def _copy_into(folder: Path, source: sqlite3.Connection | Pages, path: Path) -> 
         with closing(sqlite3.connect(name, isolation_level=None)) as copy:
             if isinstance(source, Pages):
                 salvage(source, copy)
+                copy.execute("BEGIN")
+                suspect_unfinished(copy)  # what was cut away may have left no trace
+                copy.execute("COMMIT")
             else:
                 source.backup(copy)
     except BaseException:

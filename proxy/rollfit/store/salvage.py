@@ -87,7 +87,7 @@ def salvage(pages: Pages, db: sqlite3.Connection) -> int:
     ownerless = _mark_calls(db, last["calls"])
     _mark_rollouts(db, last["rollouts"])
     if ownerless > _recount(db):
-        _suspect_unfinished(db)
+        suspect_unfinished(db)
     db.execute("DELETE FROM sqlite_sequence")
     for table, seq in last.items():
         db.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, seq))
@@ -237,7 +237,7 @@ def _recount(db: sqlite3.Connection) -> int:
     return total
 
 
-def _suspect_unfinished(db: sqlite3.Connection) -> None:
+def suspect_unfinished(db: sqlite3.Connection) -> None:
     """A call is lost together with its index entry, so any rollout that runs may be its own."""
     tables = Tables(db)
     query = """SELECT rollout_id, attempt_id, era FROM calls WHERE rollout_id NOTNULL

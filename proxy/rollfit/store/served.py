@@ -136,6 +136,7 @@ class ServedStore:
         # Closing any descriptor of the file drops all of this process's locks on it, SQLite's too.
         self._file = self._keep_open(self.path, os.O_RDWR | os.O_CREAT)
         self._lock_file()
+        after_db = self._files.enter_context(ExitStack())
         db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
         self._files.enter_context(closing(db))
         check_log(db, self.path)
@@ -144,7 +145,9 @@ class ServedStore:
         self.tables.set_state("probe", True)
         self._lock_file()  # SQLite lets go of the whole file until it has a log
         self._log = self._keep_open(f"{self.path}-wal", os.O_RDWR)
-        self._watch = Watch(self._named, self.path, self._file, self._log)
+        index = os.open(f"{self.path}-shm", os.O_RDONLY)
+        after_db.callback(os.close, index)  # SQLite has locks on this one too
+        self._watch = Watch(self._named, self.path, self._file, self._log, index)
 
     def _keep_open(self, name: str | Path, flags: int) -> int:
         descriptor = os.open(name, flags, 0o644)

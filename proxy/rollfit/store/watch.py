@@ -5,14 +5,17 @@ SQLite goes on writing to a file that has lost its name, and says nothing.
 
 import errno
 import os
+import struct
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rollfit.store.pages import LOG_MAGIC, MAGIC, stated_size
+from rollfit.store.pages import LOG_MAGIC, MAGIC, has_frame, stated_size
 
 # After the first three, the open files are still whole, wherever they are.
 Kind = Literal["moved", "deleted", "log_gone", "cut", "overwritten", "damaged"]
 
+# The start of the -shm: the page size, the number of committed frames, and their salt.
+_INDEX = struct.Struct("=14xHI12x8s8x")
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 _MOST_SCHEMA_CHANGES = 1000  # by hand, such as an index or a VACUUM; each adds one to the cookie
 
@@ -23,12 +26,14 @@ class Change(NamedTuple):
 
 
 class Watch:
-    def __init__(self, named: Path, path: Path, file: int, log: int) -> None:
+    def __init__(self, named: Path, path: Path, file: int, log: int, index: int) -> None:
         """`named` is the path as it was given, which may lead to `path` by way of links."""
         self._names = dict.fromkeys((path, named))
         self._path = path
         self._file = file
         self._log = log
+        self._index = index
+        self._last_frame = (b"", 0)  # its salt and its place, at the latest look
         self._companions = {
             name: name.stat() for name in (Path(f"{path}-wal"), Path(f"{path}-shm"))
         }
@@ -56,12 +61,25 @@ class Watch:
         if size < self._size and cookie in (None, self._cookie):
             cause = f"its file {self._path} was truncated, from {self._size} bytes to {size}"
             return Change("cut", cause)
-        if os.pread(self._log, len(LOG_MAGIC), 0) not in (LOG_MAGIC, b""):
+        if os.pread(self._log, len(LOG_MAGIC), 0) not in (LOG_MAGIC, b"") or self._lacks_frames():
             return Change("cut", f"its log {self._path}-wal was truncated or overwritten")
         if cookie is None:
             return Change("damaged", "its header is garbled")
         self._remember(size, header)
         return None
+
+    def _lacks_frames(self) -> bool:
+        """A write to a truncated log makes it long again, so an earlier end is looked at too."""
+        copies = os.pread(self._index, 2 * _INDEX.size, 0)
+        if copies[: _INDEX.size] != copies[_INDEX.size :] or not copies:  # another is writing it
+            return False
+        page_size, count, salt = _INDEX.unpack_from(copies)
+        earlier_salt, earlier_count = self._last_frame
+        places = (count, earlier_count if earlier_salt == salt else 0)
+        if all(has_frame(self._log, place, page_size, salt) for place in places if place):
+            self._last_frame = (salt, count)
+            return False
+        return os.pread(self._index, len(copies), 0) == copies  # or another has just emptied it
 
     def _remember(self, size: int, header: bytes) -> None:
         # After a VACUUM, a checkpoint writes the header first, and shortens the file last.
