@@ -202,7 +202,7 @@ def test_rewards_steps_and_the_ledger_are_by_run_with_validation_apart(command, 
     assert set(expected) <= set(rows())
     assert "Mean reward, in run a" in (tmp_path / "out.html").read_text()
     assert "a 2 1 9 0.0% 0.0%" in rows("--mode", "val")
-    assert rows("--mode", "judge")[0] == "1 judge calls in 1 rollouts."
+    assert rows("--mode", "judge")[0] == "1 judge call in 1 rollout."
 
 
 def test_an_sqlite_that_is_too_old_is_named(command, tmp_path, monkeypatch):

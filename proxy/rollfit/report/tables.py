@@ -9,6 +9,7 @@ from typing import TypeVar
 from rollfit.core.record import AGENT_FAULTS
 from rollfit.report.scratch import MIN_REPLY
 from rollfit.report.summary import LAST_TURN, Summary
+from rollfit.review.words import counted
 from rollfit.telemetry.log import printable
 
 T = TypeVar("T")
@@ -75,7 +76,8 @@ def _shortened(name: str) -> str:
 
 def scope(summary: Summary) -> list[str]:
     """What the report covers, and what it leaves out."""
-    lines = [f"{summary.calls:,} {summary.mode} calls in {summary.rollouts:,} rollouts."]
+    calls = counted(summary.calls, f"{summary.mode} call")
+    lines = [f"{calls} in {counted(summary.rollouts, 'rollout')}."]
     if summary.period:
         lines.append(_period(summary.period))
     if summary.budgets:
