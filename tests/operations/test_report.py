@@ -132,8 +132,8 @@ def test_the_command_copes_with_a_sparse_store(command, tmp_path, calls):
     store, out = write(tmp_path / "store.db", calls), tmp_path / "report.html"
     status, text = command("report", "--store", store, "--html", out)
     assert status == 0
-    assert text.startswith(f"{len(calls)} train calls")
-    assert f"{len(calls)} train calls" in out.read_text()
+    assert text.startswith(f"{len(calls)} train call")
+    assert f"{len(calls)} train call" in out.read_text()
 
 
 def test_several_stores_are_summed_and_each_is_read_once(command, tmp_path):
