@@ -6,7 +6,7 @@ import random
 from rollfit.training import AsyncClient
 from tests.support.chaos.agents import Agent
 
-TURNS = 8
+MOST_TURNS = 8
 GROUP = 4
 
 
@@ -41,10 +41,11 @@ class Trainer:
             await client.open(rollout_id, step=step, group_id=str(number // GROUP))
             # A call that its client gave up on could still arrive after a discard.
             agent = Agent(self.world, rng, rollout_id, may_leave=not self.restarts)
-            for _ in range(TURNS):
+            for _ in range(rng.randint(1, MOST_TURNS)):
                 if self.has_crashed:
                     return
                 await agent.take_turn()
             await client.finish(rollout_id, rng.random(), opened=True)
             self.finished.setdefault(step, {})[rollout_id] = agent.answered
             self.next_steps[number] += 1
+            self.world.tally["rollouts finished"] += 1
