@@ -106,5 +106,10 @@ def test_a_million_token_prompt_is_served_whole_or_cut(serve, fake):
     for agent, outcome in ((serve(), "passed"), (serve(max_model_len=4096), "truncated")):
         usage = agent.chat([user(w(1_000_000))]).json()["usage"]
         call = agent.call()
-        assert (call["outcome"], call["prompt_tokens_original"]) == (outcome, 1_000_030)
+        assert call["outcome"] == outcome
+        if outcome == "passed":
+            assert (call["prompt_tokens_original"], call["notes"]) == (1_000_030, [])
+        else:
+            assert 8 * 4096 < call["prompt_tokens_original"] < 1_000_030
+            assert "count_is_lower_bound" in call["notes"]
         assert len(call["prompt_token_ids"]) == usage["prompt_tokens"]
