@@ -24,6 +24,8 @@ from tests.support import released, servers
 
 Cost = dict[str, float]
 
+_FORMAT_1_ROLLOUT_COLUMNS = 8  # later ones were added at the end
+
 # How each is read, and the name of its step.
 _REPEATED = [
     ("batch", "tenth of batch"),
@@ -88,7 +90,8 @@ def _write(store: Path, steps: list[Step]) -> None:
 def _take_back_to_format_1(store: Path) -> None:
     """As far as the release needs, to read the same records."""
     with closing(sqlite3.connect(store)) as db:
-        for column in ("era", "run", "discarded_at", "details"):
+        columns = db.execute("SELECT name FROM pragma_table_info('rollouts')").fetchall()
+        for (column,) in columns[_FORMAT_1_ROLLOUT_COLUMNS:]:
             db.execute(f"ALTER TABLE rollouts DROP COLUMN {column}")
         db.execute("PRAGMA user_version = 1")
 
