@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import model, page, table, upstream
-from benchmarks.gateways import GATEWAYS, PUBLISHED
+from benchmarks.gateways import GATEWAYS
 from benchmarks.runner import WORKS, Runner, log
 from benchmarks.works import Turns
 from tests.support.servers import ROOT, environment
@@ -20,13 +20,10 @@ from tests.support.servers import ROOT, environment
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    for flag, names, default, shown in [
-        ("--rows", list(table.ROWS), list(table.ROWS), "all"),
-        ("--gateways", list(GATEWAYS), PUBLISHED, "all but released"),
-    ]:
-        summary = f"of {', '.join(names)} (default: {shown})"
+    for flag, names in [("--rows", list(table.ROWS)), ("--gateways", list(GATEWAYS))]:
+        summary = f"of {', '.join(names)} (default: all)"
         parser.add_argument(
-            flag, nargs="+", choices=names, default=default, metavar="NAME", help=summary
+            flag, nargs="+", choices=names, default=names, metavar="NAME", help=summary
         )
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument(
@@ -36,7 +33,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every sample")
     parser.add_argument("--profile", type=Path, metavar="DIR", help="save rollfit's py-spy stacks")
     options = parser.parse_args()
-    whole = set(options.rows) == set(table.ROWS) and set(options.gateways) == set(PUBLISHED)
+    whole = set(options.rows) == set(table.ROWS) and set(options.gateways) == set(GATEWAYS)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     if options.write and (not whole or options.repeats < 3 or options.profile):

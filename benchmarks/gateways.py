@@ -4,8 +4,10 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.apis import CHAT, Api
 from benchmarks.load import Target
 from benchmarks.model import NAME
+from benchmarks.rollouts import Rollout
 from tests.support import released, servers
 from tests.support.servers import Server, environment, fetch, free_port
 
@@ -36,8 +38,9 @@ class Gateway:
         command = [environment(self.pins) / "bin" / program, *arguments]
         return Server(command, self.port, cwd=self.folder, **options)
 
-    def announce(self, rollout_ids: list[str]) -> None:
-        """Name the rollouts to come. This is not measured."""
+    def announce(self, some: list[Rollout]) -> float:
+        """Name the rollouts to come. Returns the CPU seconds that this cost the trainer."""
+        return 0.0
 
     def recorded(self, rollout_id: str) -> int:
         """How many of a rollout's calls a recording peer holds."""
@@ -45,37 +48,68 @@ class Gateway:
 
 
 class Rollfit(Gateway):
-    label, pins, path = "rollfit", "dev", "/rollouts/{id}/v1/chat/completions"
+    label, pins = "rollfit", "dev"
+    package = servers.ROOT / "proxy"
 
-    def __init__(self, upstream: str, folder: Path, *, window: int | None = None) -> None:
+    def __init__(
+        self,
+        upstream: str,
+        folder: Path,
+        *,
+        window: int | None = None,
+        api: Api = CHAT,
+        opens: bool = False,
+        flags: tuple[str, ...] = (),
+    ) -> None:
         """With a `window`, every measured call has to be truncated."""
         self.store, self._window = folder / "rollfit.db", window
+        self._opens, self._flags = opens, flags
         super().__init__(upstream, folder)
+        self.target = Target(self.port, f"/rollouts/{{id}}/v1/{api.route}", api=api)
 
     def _server(self) -> Server:
         flags = ["--max-model-len", self._window] if self._window else []
-        return servers.rollfit(self.upstream, self.store, *flags, port=self.port)
+        return servers.rollfit(self.upstream, self.store, *flags, *self._flags, port=self.port)
+
+    def announce(self, some: list[Rollout]) -> float:
+        return self.as_trainer("open", some)["cpu_s"] if self._opens else 0.0
+
+    def as_trainer(self, part: str, some: list[Rollout]) -> dict[str, float]:
+        """Run a part of trainer.py, with the client of this gateway's own version."""
+        groups = {rollout.id: rollout.group_id for rollout in some}
+        job = json.dumps({"url": self.server.url, "part": part, "groups": groups})
+        return json.loads(released.python("-m", "benchmarks.trainer", job, package=self.package))
 
     def audit(self, rollout_ids: set[str], calls: int) -> None:
         """Raise unless the answered calls were all counted here, exactly, and recorded."""
         from rollfit.store.reader import Reader
 
         with Reader(self.store) as reader:
-            found = Counter(
-                (call.outcome, call.counted_by, *call.notes)
+            records = [
+                call
                 for _, call in reader.calls(ids=False)
                 if call.rollout_id in rollout_ids and not call.is_drop
-            )
+            ]
+        found = Counter((call.outcome, call.counted_by, *call.notes) for call in records)
         # No notes: no count differed from upstream's, and no ids or logprobs were missing.
         expected = ("truncated" if self._window else "passed", "local")
         if found.keys() != {expected} or found[expected] < calls:
             raise UnfairRunError(f"expected {calls} records like {expected}, found {found}")
+        if self._opens and not all(call.sampling_pinned and call.cache_salt for call in records):
+            raise UnfairRunError("a call was not held to its opened rollout")
+        rendered = Counter(call.rollout_id for call in records if call.prompt_source != "extended")
+        if "--token-in" in self._flags and max(rendered.values()) > 1:
+            raise UnfairRunError("a turn after its rollout's first was not extended")
 
 
 class Released(Rollfit):
     """rollfit as it was released: the baseline for a change, and no peer."""
 
-    label = "rollfit, released"
+    label = "rollfit, bded0ef"
+
+    @property
+    def package(self) -> Path:
+        return released.source()
 
     def _server(self) -> Server:
         return released.rollfit(self.upstream, self.store, port=self.port)
@@ -107,10 +141,11 @@ class AgentLightning(Gateway):
         settings = ["host=127.0.0.1", f"port={self.port}", f"default_proxy.model_name={NAME}"]
         return self._peer("agl-server", *settings, ready="/healthz")
 
-    def announce(self, rollout_ids: list[str]) -> None:
+    def announce(self, some: list[Rollout]) -> float:
         api = f"{self.server.url}/api"
         fetch(f"{api}/models", [{"model": NAME, "endpoint": f"{self.upstream}/v1"}])
-        fetch(f"{api}/rollouts", [{"input": {}, "rollout_id": name} for name in rollout_ids])
+        fetch(f"{api}/rollouts", [{"input": {}, "rollout_id": each.id} for each in some])
+        return 0.0
 
     def recorded(self, rollout_id: str) -> int:
         return len(fetch(f"{self.server.url}/api/rollouts/{rollout_id}/events"))
@@ -155,5 +190,3 @@ GATEWAYS: dict[str, type[Gateway]] = {
     "litellm": LiteLlm,
     "router": VllmRouter,
 }
-# What docs/performance.md compares, and a run measures unless it names its gateways.
-PUBLISHED = [name for name in GATEWAYS if name != "released"]

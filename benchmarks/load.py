@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from benchmarks import http1
+from benchmarks.apis import CHAT, Api
 from benchmarks.model import REPLY_TOKENS
 from benchmarks.rollouts import Rollout
 
@@ -25,6 +26,7 @@ class Target:
     port: int
     path: str = "/v1/chat/completions"
     key: str | None = None
+    api: Api = CHAT
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Result:
     seconds: float = 0.0
     prompt_tokens: int = 0  # of all answered calls, by upstream's count
     latencies: list[float] = field(default_factory=list)  # of the answered calls
+    first_tokens: list[float] = field(default_factory=list)  # seconds, of the streams
     abandoned: list[float] = field(default_factory=list)  # ages of the calls open at the deadline
     errors: Counter[str] = field(default_factory=Counter)
 
@@ -50,13 +53,13 @@ def _usage(body: bytes, name: bytes) -> int | None:
     return int(found[1]) if found else None
 
 
-def _prompt_tokens(status: bytes, body: bytes) -> int:
+def _prompt_tokens(status: bytes, body: bytes, api: Api) -> int:
     if status != b"200":
         raise _BadReplyError(f"HTTP {status.decode()}")
     # A placeholder is shorter, and a broken stream has no usage.
-    if _usage(body, b'"completion_tokens":') != REPLY_TOKENS:
+    if _usage(body, api.reply_tokens) != REPLY_TOKENS:
         raise _BadReplyError("incomplete reply")
-    return _usage(body, b'"prompt_tokens":') or 0
+    return _usage(body, api.prompt_tokens) or 0
 
 
 @dataclass(frozen=True)
@@ -114,14 +117,23 @@ class _Run:
         """Its calls, on one connection. An error ends the rollout, as it would a real one."""
         port, stream, result = self._target.port, self._load.stream, self._result
         path = self._target.path.format(id=rollout.id).encode()
-        sent, writer = self._now(), None
+        api = self._target.api
+        sent, writer, has_token = self._now(), None, False
+
+        def time_first_token(chunk: bytes) -> None:
+            nonlocal has_token
+            if not has_token and b'"logprob"' in chunk:
+                has_token = True
+                result.first_tokens.append(self._now() - sent)
+
         try:
             reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=http1.BUFFER)
             for turn in range(len(rollout.seeds))[self._load.turns]:
-                body = rollout.body(turn, stream=stream)
+                body = api.from_chat(rollout.body(turn, stream=stream))
+                has_token = False
                 writer.write(_REQUEST % (path, port, self._key, len(body), body))
-                (_, status, *_), reply = await http1.read_message(reader)
-                result.prompt_tokens += _prompt_tokens(status, reply)
+                (_, status, *_), reply = await http1.read_message(reader, time_first_token)
+                result.prompt_tokens += _prompt_tokens(status, reply, api)
                 result.latencies.append(self._now() - sent)
                 if (sent := self._now()) >= self._load.seconds:
                     break

@@ -6,6 +6,7 @@ import mmap
 import random
 import sysconfig
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,11 +89,17 @@ class Model:
         arguments = {"path": f"lib/module_{seed % 997}.py", "line": seed % 2003}
         spelled = json.dumps({"name": "read_file", "arguments": arguments})
         ending = self.encode(f"\n<tool_call>\n{spelled}\n</tool_call><|im_end|>")
-        content = self.read(seed, REPLY_TOKENS - len(ending))
+        # Ids that the next prompt spells alike, so that a rollout is one row of a batch.
+        candidates = (self.read(seed + shift, REPLY_TOKENS - len(ending)) for shift in count(0, 7))
+        content = next(ids for ids in candidates if self._is_spelt_alike(ids + ending))
         function = {"name": "read_file", "arguments": json.dumps(arguments)}
         call = {"id": f"call_{seed:x}", "type": "function", "function": function}
         message = {"role": "assistant", "content": self.decode(content), "tool_calls": [call]}
         return Reply(message, content + ending, len(content))
+
+    def _is_spelt_alike(self, ids: list[int]) -> bool:
+        cue = self.encode("<|im_start|>assistant\n")
+        return self.encode(self.decode(cue + ids)) == cue + ids
 
     def render(self, messages: list[Any], tools: Any = None, *, prompt: bool = False) -> str:
         """The chat template's text, with tool arguments parsed first as vLLM does."""

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import table
-from benchmarks.gateways import GATEWAYS, PUBLISHED
+from benchmarks.gateways import GATEWAYS
 from benchmarks.runner import Samples
 
 _START, _END = "<!-- written by scripts/bench --write -->", "<!-- end -->"
 _CHARTED = [table.CPU_8K, table.CPU_64K, table.CHUNK, table.RATE]
 _PANEL, _LABEL, _BAR, _LINE = 400, 120, 210, 22  # pixels
-_PANEL_HEIGHT = _LINE * (len(PUBLISHED) + 2)
+_PANEL_HEIGHT = _LINE * (len(GATEWAYS) + 2)
 
 
 def hardware() -> str:
@@ -26,7 +26,7 @@ def hardware() -> str:
 
 
 def _panel(samples: Samples, figure: table.Figure) -> Iterator[str]:
-    amounts = {name: table.value(samples, figure, name) for name in PUBLISHED}
+    amounts = {name: table.value(samples, figure, name) for name in GATEWAYS}
     longest = max(filter(None, amounts.values()), default=1)
     better = "higher" if figure is table.RATE else "lower"
     title = f"{figure.title} ({figure.unit}, {better} is better)"

@@ -31,11 +31,20 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] | None = None
 
 
+class GivenPrompt(Struct):
+    prompt_token_ids: Raw
+
+
 class Request(Struct):
     messages: list[Message]
     tools: Raw = Raw(b"null")
     seed: int = 0
+    priority: int = 0
     stream: bool = False
+    kv_transfer_params: GivenPrompt | None = None
+
+    def __post_init__(self) -> None:
+        self.seed = self.seed or self.priority
 
 
 class Replies:
@@ -67,6 +76,9 @@ class Replies:
         The template renders each such message alone, starting with a special token, so the
         messages' ids add up to the prompt's.
         """
+        if request.kv_transfer_params:
+            given = request.kv_transfer_params.prompt_token_ids
+            return bytes(given).count(b",") + 1, given
         first, *later = request.messages
         parts = [self._first(first, bytes(request.tools)), *map(self._later, later), self._ending]
         counts, ids = zip(*parts, strict=True)

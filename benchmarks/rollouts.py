@@ -48,6 +48,7 @@ _STREAM = b',"stream":true,"stream_options":{"include_usage":true}'
 @dataclass(frozen=True)
 class Rollout:
     id: str
+    group_id: str
     messages: list[bytes]  # system, task, then a reply and a tool result for each exchange
     seeds: list[int]  # one for each call: upstream's reply to it is the next exchange's
 
@@ -94,4 +95,4 @@ def rollouts(
             messages += reader.exchange(round(RESULT_TOKENS * sizes.uniform(0.2, 1.8)))
         seeds.append(reader.offset)
         reader.text(REPLY_TOKENS)  # the last reply
-        yield Rollout(f"{name}-{number}", messages, seeds[history:])
+        yield Rollout(f"{name}-{number}", f"{name}-{number // GROUP}", messages, seeds[history:])

@@ -11,12 +11,14 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from benchmarks import apis
 from benchmarks.gateways import GATEWAYS, Gateway, Rollfit, UnfairRunError
 from benchmarks.load import Load
 from benchmarks.model import Model
 from benchmarks.rollouts import rollouts
-from benchmarks.works import Agents, Disk, Figures, Prepared, Steps, Turns, Work
+from benchmarks.works import Agents, Disk, Figures, FirstToken, Prepared, Steps, TrainingStep, Turns, Work
 from tests.support.servers import Server, environment
 
 # work -> contender -> one sample for each repeat
@@ -28,12 +30,22 @@ WORKS: dict[str, Work] = {
     "80k": Turns(80_000, groups=10),
     # The slowest gateway keeps up with four streams at this pace, so chunks arrive one by one.
     "stream": Turns(8_000, groups=1, turns=1, chunk_gap=0.008),
+    "first token": FirstToken(48),
+    "step": TrainingStep(16, turns=40),
     "1000 agents": Agents(1000, seconds=8, deadline=20),
     "256 agents": Agents(256, seconds=5, deadline=7),
     "disk": Disk(8, turns=40),
 }
 # A contender is a gateway, or one of these variants of rollfit.
-WINDOWS = {"window 4k": 4096, "window 32k": 32_768}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "window 4k": {"window": 4096},
+    "window 32k": {"window": 32_768},
+    "opened": {"opens": True, "api": apis.PINNED_CHAT},
+    "responses": {"api": apis.RESPONSES},
+    "messages": {"api": apis.MESSAGES},
+    "token-in": {"flags": ("--token-in",)},
+    "lean": {"api": apis.BARE_CHAT, "flags": ("--lean-replies",)},
+}
 RECORDS = {"1,000 records": 1000, "10,000 records": 10_000}
 # LiteLLM holds no records and takes longer to start than all the others together. So one process
 # serves all repeats of a work, and if that is left overloaded it is not measured again.
@@ -118,8 +130,8 @@ class Runner:
 
     def _gateway(self, contender: str, folder: Path) -> Gateway:
         url = self._upstream.url
-        if contender in WINDOWS:
-            return Rollfit(url, folder, window=WINDOWS[contender])
+        if contender in VARIANTS:
+            return Rollfit(url, folder, **VARIANTS[contender])
         if contender in RECORDS:
             shutil.copy(self._store(RECORDS[contender]), folder)
             return Rollfit(url, folder)

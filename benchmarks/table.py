@@ -9,15 +9,21 @@ from benchmarks.gateways import GATEWAYS
 from benchmarks.runner import Samples
 
 _ALL = list(GATEWAYS)
+_OURS = ["rollfit", "opened", "released"]
 _RECORDING = [name for name, gateway in GATEWAYS.items() if gateway.recording_peer]
 
 # row -> work -> contenders
 ROWS = {
-    "8k": {"8k": _ALL},
-    "64k": {"64k": _ALL},
+    "8k": {"8k": [*_ALL, "opened"]},
+    "64k": {"64k": [*_ALL, "opened"]},
+    "apis": {"64k": ["rollfit", "responses", "messages"]},
+    "token-in": {"8k": ["rollfit", "token-in"], "64k": ["rollfit", "token-in"]},
+    "lean": {"8k": ["rollfit", "lean"], "64k": ["rollfit", "lean"]},
+    "step": {"step": _OURS},
     "truncated": {"8k": ["rollfit", "window 4k"], "64k": ["rollfit", "window 32k"]},
-    "stream": {"stream": [name for name in _ALL if GATEWAYS[name].streams]},
-    "throughput": {"1000 agents": _ALL},
+    "stream": {"stream": [*(name for name in _ALL if GATEWAYS[name].streams), "opened"]},
+    "first-token": {"first token": _OURS},
+    "throughput": {"1000 agents": [*_ALL, "opened"]},
     "latency": {"256 agents": _ALL},
     "prompt-scale": {"8k": ["rollfit"], "80k": ["rollfit"]},
     "store-scale": {"8k": ["1,000 records", "10,000 records"]},
@@ -35,13 +41,15 @@ class Figure(NamedTuple):
 CPU_8K = Figure("8k", "cpu_ms", "CPU per turn, 8k prompts", "ms")
 CPU_64K = Figure("64k", "cpu_ms", "CPU per turn, 64k prompts", "ms")
 CHUNK = Figure("stream", "chunk_us", "CPU per streamed chunk", "µs")
+STEP = Figure("step", "cpu_ms", "CPU of a whole step, per rollout", "ms")
 RATE = Figure("1000 agents", "calls_per_s", "1,000 agents: throughput", "calls/s")
 MEMORY = Figure("1000 agents", "peak_mb", "1,000 agents: peak memory", "MB")
 P50 = Figure("256 agents", "p50_ms", "256 agents: added latency, p50", "ms")
 P99 = Figure("256 agents", "p99_ms", "256 agents: added latency, p99", "ms")
-COMPARED = [CPU_8K, CPU_64K, CHUNK, RATE, MEMORY, P50, P99]
+COMPARED = [CPU_8K, CPU_64K, STEP, CHUNK, RATE, MEMORY, P50, P99]
 
 _ERRORS = Figure("1000 agents", "errors", "1,000 agents: errors", "")
+_FIRST_TOKEN = Figure("first token", "first_token_ms", "", "ms")
 _CPU_80K = Figure("80k", "cpu_ms", "", "ms")
 _STORE, _JSONL = (Figure("disk", key, "", "kB") for key in ("store_kb", "jsonl_kb"))
 
@@ -60,20 +68,40 @@ class Goal(NamedTuple):
 
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
 _SELF, _RLLM, _FEW = ["rollfit"], ["rllm", "rllm-sqlite"], ["1,000 records"]
+_RELEASE = ["released"]
+# These hold for opened and unopened rollouts alike.
+_TWICE = [
+    Goal("CPU at 8k / bded0ef", CPU_8K, "≤", 0.75, _RELEASE),
+    Goal("CPU at 64k / bded0ef", CPU_64K, "≤", 0.65, _RELEASE),
+    Goal("CPU of a whole step / bded0ef", STEP, "≤", 0.5, _RELEASE),
+    Goal("CPU per streamed chunk / bded0ef", CHUNK, "≤", 0.7, _RELEASE),
+    Goal("Wait for the first token / bded0ef", _FIRST_TOKEN, "≤", 1, _RELEASE),
+    Goal("1,000 agents: throughput / vllm-router", RATE, "≥", 0.65, ["router"]),
+    Goal("1,000 agents: errors", _ERRORS, "≤", 0, []),
+    Goal("1,000 agents: peak memory", MEMORY, "≤", 500, []),
+]
+
+
+def _when_opened(goal: Goal) -> Goal:
+    return goal._replace(title="The same, on opened rollouts", ours="opened")
+
+
 GOALS = [
+    *(each for goal in _TWICE for each in (goal, _when_opened(goal))),
+    Goal("CPU at 64k: Responses / chat", CPU_64K, "≤", 1.3, _SELF, "responses"),
+    Goal("CPU at 64k: Messages / chat", CPU_64K, "≤", 1.3, _SELF, "messages"),
+    Goal("CPU at 8k: token-in / without", CPU_8K, "≤", 1.15, _SELF, "token-in"),
+    Goal("CPU at 64k: token-in / without", CPU_64K, "≤", 1.15, _SELF, "token-in"),
+    Goal("CPU at 8k: lean replies / whole", CPU_8K, "≤", 1.15, _SELF, "lean"),
+    Goal("CPU at 64k: lean replies / whole", CPU_64K, "≤", 1.15, _SELF, "lean"),
     Goal("CPU at 8k / best recording peer", CPU_8K, "≤", 0.4, _RECORDING),
     Goal("CPU at 8k / LiteLLM", CPU_8K, "≤", 0.1, ["litellm"]),
     Goal("CPU at 64k / best recording peer", CPU_64K, "≤", 0.5, _RECORDING),
     Goal("CPU at 64k / LiteLLM", CPU_64K, "≤", 0.1, ["litellm"]),
-    Goal("CPU at 8k / the release", CPU_8K, "≤", 1.05, ["released"]),
-    Goal("CPU at 64k / the release", CPU_64K, "≤", 1.05, ["released"]),
-    Goal("CPU per streamed chunk / the release", CHUNK, "≤", 1.05, ["released"]),
     Goal("CPU at 8k: cut to a 4k window / whole", CPU_8K, "≤", 2, _SELF, "window 4k"),
     Goal("CPU at 64k: cut to a 32k window / whole", CPU_64K, "≤", 2, _SELF, "window 32k"),
     Goal("CPU per streamed chunk / rllm", CHUNK, "≤", 2 / 3, _RLLM),
     Goal("1,000 agents: throughput / best recording peer", RATE, "≥", 3, _RECORDING),
-    Goal("1,000 agents: errors", _ERRORS, "≤", 0, []),
-    Goal("1,000 agents: peak memory", MEMORY, "≤", 500, []),
     Goal("256 agents: added latency at p50 / best recording peer", P50, "<", 1, _RECORDING),
     Goal("CPU at 80k / at 8k", _CPU_80K, "≤", 12, _SELF, base=CPU_8K),
     Goal("CPU at 8k: 10,000 records stored / 1,000", CPU_8K, "≤", 1.5, _FEW, "10,000 records"),

@@ -18,7 +18,7 @@ from benchmarks.model import NAME, WINDOW, Model
 from benchmarks.replies import Replies, Request
 from tests.support.servers import ROOT, Server, fetch, free_port
 
-_AT_ONCE = {"delay": 0.0, "chunk_gap": 0.0}
+_AT_ONCE = {"delay": 0.0, "chunk_gap": 0.0, "after_first_token": 0.0}
 _JSON = b"HTTP/1.1 %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
 _STREAM = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
@@ -33,9 +33,9 @@ def server(model: Model) -> Server:
 
 
 @contextlib.contextmanager
-def paced(url: str, *, delay: float = 0.0, chunk_gap: float = 0.0) -> Iterator[None]:
-    """Set the seconds that a whole reply takes, and those between the chunks of a stream."""
-    fetch(f"{url}/pace", {"delay": delay, "chunk_gap": chunk_gap})
+def paced(url: str, **seconds: float) -> Iterator[None]:
+    """Set a whole reply's `delay`, a stream's `chunk_gap`, or its pause `after_first_token`."""
+    fetch(f"{url}/pace", _AT_ONCE | seconds)
     try:
         yield
     finally:
@@ -63,10 +63,12 @@ class _Upstream:
     async def _chat(self, request: Request, writer: asyncio.StreamWriter) -> None:
         if request.stream:
             writer.write(_STREAM)
-            for data in self._replies.chunks(request):
+            for position, data in enumerate(self._replies.chunks(request)):
                 writer.write(http1.chunk(b"data: %s\n\n" % data))
                 await writer.drain()
                 await asyncio.sleep(self._pace["chunk_gap"])
+                if position == 1:
+                    await asyncio.sleep(self._pace["after_first_token"])
             writer.write(http1.chunk(b"data: [DONE]\n\n") + http1.chunk(b""))
             return
         clock = asyncio.get_running_loop().time
