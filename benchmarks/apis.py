@@ -44,7 +44,9 @@ def _items(message: Json) -> list[Json]:
     if message["role"] == "user":
         return [message]
     if message["role"] == "tool":
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
+        return [
+            {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}
+        ]
     (call,) = message["tool_calls"]
     part = {"type": "output_text", "text": text, "annotations": []}
     return [

@@ -18,7 +18,17 @@ from benchmarks.gateways import GATEWAYS, Gateway, Rollfit, UnfairRunError
 from benchmarks.load import Load
 from benchmarks.model import Model
 from benchmarks.rollouts import rollouts
-from benchmarks.works import Agents, Disk, Figures, FirstToken, Prepared, Steps, TrainingStep, Turns, Work
+from benchmarks.works import (
+    Agents,
+    Disk,
+    Figures,
+    FirstToken,
+    Prepared,
+    Steps,
+    TrainingStep,
+    Turns,
+    Work,
+)
 from tests.support.servers import Server, environment
 
 # work -> contender -> one sample for each repeat

@@ -68,6 +68,9 @@ class Settings(BaseSettings):
     keep_reasoning: bool = Field(
         False, description="with --token-in, extend even where the template drops old reasoning"
     )
+    lean_replies: bool = Field(
+        False, description="give agents only the ids and logprobs that they asked for"
+    )
 
     on_overflow: Literal["placeholder", "error", "compact"] = Field(
         "placeholder",

@@ -105,10 +105,10 @@ def test_a_stream_may_fall_silent_for_any_time(serve):
 @pytest.mark.parametrize(
     "place",
     [
-        "rollfit.core.request.read",
+        "rollfit.gateway.histories._read",
         "rollfit.fitting.fit.fit",
         "rollfit.engines.vllm.requests.encode",
-        "rollfit.engines.vllm.replies.decode",
+        "rollfit.engines.vllm.replies.decode_numbers",
         "rollfit.gateway.record._logprobs",
     ],
 )

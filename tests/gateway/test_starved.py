@@ -10,7 +10,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import aiohttp
 import pytest
 
 from rollfit.upstream import connections
@@ -136,7 +135,7 @@ def test_calls_in_line_for_a_vanished_server_fail_together(on_connect, serve, mo
         await asyncio.Future()
 
     monkeypatch.setattr(connections, "_CONNECT_SECONDS", 1)
-    monkeypatch.setattr(aiohttp.TCPConnector, "_create_connection", never)
+    monkeypatch.setattr(connections, "start_connection", never)
     calls = burst(agent, 8)
     assert ({call.status_code for call in calls}, len(tries)) == ({502}, 1)
     assert agent.metric("rollfit_upstreams", state="down") == 1

@@ -6,14 +6,14 @@ import pytest
 
 from rollfit.core.errors import UncountableError
 from rollfit.engines.vllm.content_format import takes_parts
-from rollfit.engines.vllm.conversation import messages_for_template
+from rollfit.engines.vllm.conversation import message_for_template
 from rollfit.engines.vllm.rules import rules_for
 from rollfit.engines.vllm.variables import template_variables
 from rollfit.prompts.sandbox import Sandbox
 
 
 def normalised(version, message, as_parts=False):
-    return messages_for_template([message], rules_for(version), as_parts=as_parts)[0]
+    return message_for_template(message, rules_for(version), as_parts=as_parts)
 
 
 def calling(arguments):

@@ -38,6 +38,8 @@ class Api(Protocol):
     name: str  # in the record
     route: str  # under a base URL
     form: Form  # of the model request that it reads
+    history_field: str | None  # of a request: the list that grows from turn to turn
+    relays_bytes: bool  # its replies are upstream's own, and not made from what was decoded
     id_headers: tuple[str, ...]  # the reply headers from which its clients take the call's id
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:

@@ -44,12 +44,14 @@ class _Stream:
 
 
 class Native:
+    relays_bytes = True
     id_headers: tuple[str, ...] = ("x-request-id",)
 
     def __init__(self, form: Form, route: str) -> None:
         self.name: str = form
         self.route = route
         self.form = form
+        self.history_field = "messages" if form == "chat" else None
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
         return Translation(document)

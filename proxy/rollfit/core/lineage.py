@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from rollfit.core.messages import once_per_message
 from rollfit.core.wire import Json, dumps, loads
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -95,6 +96,7 @@ def _message(message: Json) -> str:
     return _text(message)
 
 
+@once_per_message
 def _marks_of(message: Json) -> ReplyMarks:
     return reply_marks(_text(message), message.get("tool_calls"))
 

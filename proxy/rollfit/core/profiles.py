@@ -37,6 +37,7 @@ class Profile:
 
     survives_errors = True  # if not, a refusal always gets a placeholder
     loses_repeated_prompts = False  # it keeps only the last of the turns with one prompt
+    traces_replies = False  # it takes ids from them, so they are never made lean
     reads_top_level_reply_ids = False  # as `response_token_ids`
     needs_its_own_prompt_cap = False  # it spots a placeholder by a prompt over its own cap
 
@@ -57,6 +58,7 @@ class Profile:
 
 class _AgentLightning(Profile):
     upstream_reads_path = True
+    traces_replies = True
 
     def advice(self, setup: Setup) -> list[str]:
         if not setup.cuts_tasks:

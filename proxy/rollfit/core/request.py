@@ -32,6 +32,13 @@ class ModelRequest(Struct, frozen=True):
         return is_true(self.body.get("stream"))
 
     @property
+    def asks_for_logprobs(self) -> bool:
+        asked = self.body.get("logprobs")
+        if self.form == "chat":
+            return is_true(asked)
+        return asked is not None and asked is not False  # it is a number of alternatives
+
+    @property
     def prompts(self) -> int:
         prompt = self.body.get("prompt")
         if self.form == "chat" or not prompt or not isinstance(prompt, list):

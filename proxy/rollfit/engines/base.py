@@ -172,6 +172,10 @@ class Engine(ABC):
     def decode(self, data: bytes) -> Chunk | None:
         """A plain reply or one event. None if it reports an error. Raises ValueError."""
 
+    def decode_numbers(self, data: bytes) -> Chunk | None:
+        """The same, for a reader that needs nothing of a logprob but its number."""
+        return self.decode(data)
+
     @abstractmethod
     def settle(self, request: ModelRequest, reply: Reply) -> Reply:
         """Correct what shows only once all the chunks are in."""

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from rollfit.core.request import ModelRequest
 from rollfit.core.wire import dumps, is_true, whole_number
 
 T = TypeVar("T")
+_LONG = 65_536  # bytes
 
 
 class WireLogprobs(Struct, gc=False):
@@ -136,9 +138,16 @@ def id_array(raw: Raw) -> bytes | None:
     if raw is NULL:
         return None
     data = bytes(raw)
-    if data.translate(None, b"0123456789, \t\r\n") != b"[]":
-        return None
-    return data
+    return data if is_id_array(data) else None
+
+
+def is_id_array(data: bytes) -> bool:
+    if len(data) > _LONG and data.startswith(b"[") and data.endswith(b"]"):
+        # This is ten times as quick. In ASCII, only `-./` stand between the comma and the digits.
+        inside = np.frombuffer(data, np.uint8)[1:-1]
+        if inside.min() >= ord(",") and inside.max() <= ord("9"):
+            return not (b"-" in data or b"." in data or b"/" in data)
+    return data.translate(None, b"0123456789, \t\r\n") == b"[]"
 
 
 def passages(choice: WireChoice) -> list[Passage]:

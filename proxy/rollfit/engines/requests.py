@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
+from rollfit.core.messages import as_written
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, dumps, dumps_as_python
@@ -14,7 +15,7 @@ _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
 
 def post(request: ModelRequest, base_path: str, headers: Mapping[str, str]) -> Post:
     encode = dumps if request.is_strict_json else dumps_as_python
-    return Post(f"{base_path}/{_ROUTES[request.form]}", encode(request.body), headers)
+    return Post(f"{base_path}/{_ROUTES[request.form]}", encode(as_written(request.body)), headers)
 
 
 def asking_for_logprobs(request: ModelRequest) -> Json:

@@ -1,8 +1,9 @@
 """The structure of a conversation: its opening, its exchanges, and whose text fills it."""
 
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple, TypeGuard
 
+from rollfit.core.messages import once_per_message
 from rollfit.core.record import Task
 from rollfit.core.wire import Json, dumps, valid_text
 from rollfit.fitting import texts
@@ -69,7 +70,7 @@ class Outline(NamedTuple):
 def is_message_list(value: object) -> TypeGuard[list[Json]]:
     if not isinstance(value, list) or not value:
         return False
-    return all(isinstance(message, dict) for message in value)
+    return all(map(isinstance, value, repeat(dict)))
 
 
 def _exchange_starts(messages: list[Json], first_user: int) -> list[int]:
@@ -115,31 +116,46 @@ def chars_by_source(body: Json) -> dict[str, int]:
     if not isinstance(messages, list):
         return chars
 
-    tool_names: dict[str, object] = {}  # by the id of the call
+    tool_sources: dict[str, str | None] = {}  # by the id of the call
     for message in messages:
         if not isinstance(message, dict):
             continue
-        source = message.get("role")
-        if source == "assistant":
-            for call, function in texts.functions(message):
-                tool_names[str(call.get("id"))] = function.get("name")
-        elif source in RESULT_ROLES:
-            called = tool_names.get(str(message.get("tool_call_id")))
-            name = called or message.get("name") or "unknown"
-            source = f"tool:{name}"[:_LONGEST_SOURCE]
+        source, size, calls, answers = _share_of(message)
+        if calls:
+            tool_sources.update(calls)
+        elif answers is not None:
+            source = tool_sources.get(answers) or source
             if source not in chars:
                 source = _new_source(source, chars)
-        elif source not in _KNOWN_ROLES:
-            source = "other"
-
-        # This runs for every message of every call, so the commonest shape goes the short way.
-        content = message.get("content")
-        if source != "assistant" and isinstance(content, str):
-            size = len(content)
-        else:
-            size = texts.size(message, len)
         chars[source] = chars.get(source, 0) + size
     return chars
+
+
+class _Share(NamedTuple):
+    """What one message adds to `chars_by_source`."""
+
+    source: str  # of a result, unless its call is found
+    chars: int
+    calls: tuple[tuple[str, str | None], ...] = ()  # each one's id, and the source of its result
+    answers: str | None = None  # the id of a result's call
+
+
+@once_per_message
+def _share_of(message: Json) -> _Share:
+    role, content = message.get("role"), message.get("content")
+    if role == "assistant":
+        functions = texts.functions(message)
+        calls = [(str(call.get("id")), _tool_source(each.get("name"))) for call, each in functions]
+        return _Share(role, texts.size(message, len), tuple(calls))
+    size = len(content) if isinstance(content, str) else texts.size(message, len)
+    if role in RESULT_ROLES:
+        source = _tool_source(message.get("name")) or "tool:unknown"
+        return _Share(source, size, answers=str(message.get("tool_call_id")))
+    return _Share(role if role in _KNOWN_ROLES else "other", size)
+
+
+def _tool_source(name: object) -> str | None:
+    return f"tool:{name}"[:_LONGEST_SOURCE] if name else None
 
 
 def _new_source(source: str, chars: dict[str, int]) -> str:

@@ -151,7 +151,8 @@ def _hashes(messages: list[Json]) -> Iterator[int]:
         if greetings is None:
             greetings = replies_before
         running.update(b" %d " % (replies_before - greetings))
-        for text in texts.texts({"content": message.get("content")}):
+        content = message.get("content")
+        for text in [content] if isinstance(content, str) else texts.texts({"content": content}):
             encoded = text.encode(errors="surrogatepass")
             running.update(encoded.translate(None, _WHITESPACE))
         yield int.from_bytes(running.digest(), "big")

@@ -10,6 +10,7 @@ from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
 from rollfit.fitting.exchanges import chars_by_source
 from rollfit.gateway.heavy import in_thread_if_heavy
+from rollfit.gateway.histories import Histories
 from rollfit.gateway.models import Models
 from rollfit.gateway.stages import Arrival, Asked, Received
 
@@ -19,14 +20,29 @@ async def receive(data: bytes) -> Received:
     return await in_thread_if_heavy(len(data), _receive, data)
 
 
+async def receive_turn(arrival: Arrival, data: bytes, histories: Histories) -> Received:
+    """The same, for a call that may repeat most of its attempt's previous one."""
+    identity, field = arrival.identity, arrival.api.history_field
+    if identity.rollout_id is None or identity.mode == "judge" or field is None:
+        return await receive(data)
+    read = await histories.read((identity.rollout_id, identity.attempt_id), data, field)
+    if read is None:
+        return await receive(data)
+    return Received(read.document, True, len(data), _digest(data), read.known_bytes)
+
+
 def _receive(data: bytes) -> Received:
     document, is_strict = request.read(data)
-    return Received(document, is_strict, len(data), digest_of_size(len(data)) | zlib.crc32(data))
+    return Received(document, is_strict, len(data), _digest(data))
+
+
+def _digest(data: bytes) -> int:
+    return digest_of_size(len(data)) | zlib.crc32(data)
 
 
 async def translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     """Raises HttpError."""
-    return await in_thread_if_heavy(received.size, _translate, arrival, received, engine)
+    return await in_thread_if_heavy(received.weight, _translate, arrival, received, engine)
 
 
 def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:

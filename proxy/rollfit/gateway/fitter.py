@@ -83,7 +83,7 @@ class Fitter:
         body = asked.request.body
         fitting = rules.fit(body, "chat", budget, "history", measure, task=asked.task)
         count = partial(count_locally, usual.model, "chat")
-        fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
+        fit = await in_thread_if_heavy(asked.received.weight, rules.run, fitting, count)
         if not costs_only_old_history(fit, usual.fit, new_messages):
             return usual
         return structs.replace(usual, fit=fit)
@@ -97,7 +97,7 @@ class Fitter:
 
     async def _count(self, asked: Asked, model: Model) -> Count | None:
         form, body = asked.request.form, asked.request.body
-        size = asked.received.size
+        size = asked.received.weight
         local = await in_thread_if_heavy(size, count_locally, model, form, body)
         if local is None or model.prefer_server:
             with suppress(UpstreamError):
@@ -109,12 +109,12 @@ class Fitter:
     async def _fit_locally(self, asked: Asked, model: Model) -> Prepared | None:
         count = partial(count_locally, model, asked.request.form)
         fitting = self._fitting(asked, model)
-        fit = await in_thread_if_heavy(asked.received.size, rules.run, fitting, count)
+        fit = await in_thread_if_heavy(asked.received.weight, rules.run, fitting, count)
         return _if_counted(_prepared(asked, model, fit, "local"))
 
     async def _fit_by_server(self, asked: Asked, model: Model) -> Prepared | None:
         fitting = self._fitting(asked, model)
-        step = partial(in_thread_if_heavy, asked.received.size, rules.step, fitting)
+        step = partial(in_thread_if_heavy, asked.received.weight, rules.step, fitting)
         wanted = await step(None)
         is_first = True
         while isinstance(wanted, dict):

@@ -18,6 +18,7 @@ from rollfit.gateway import adapting, asking, endings, overflow, resends
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import Gate, shutting_down
 from rollfit.gateway.headers import id_headers, outcome_headers
+from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent, Outbox
@@ -54,18 +55,20 @@ class Services:
     token_in: TokenIn | None
     gate: Gate
     rollouts: Rollouts
+    histories: Histories
     tasks: Tasks
     refusals: Refusals
     retries: Retries
     recorder: Recorder
     timeout: float | None
+    lean_replies: bool
 
 
 class Flow:
     def __init__(self, services: Services, arrival: Arrival, agent: Agent) -> None:
         self._services = services
         self._agent = agent
-        self._outbox = Outbox(agent, arrival)
+        self._outbox = Outbox(agent, arrival, is_lean=services.lean_replies)
         self._progress = Progress(arrival)
         self.record: Call | None = None  # once it has gone to the store
         self._is_committed = False
@@ -112,7 +115,8 @@ class Flow:
 
     async def _read(self) -> Asked:
         try:
-            received = await asking.receive(await self._agent.read())
+            histories = self._services.histories
+            received = await asking.receive_turn(self._arrival, await self._agent.read(), histories)
             self._advance(received=received)
             models = self._services.models
             engine = models.engine_for(received.model_name, self._arrival.opened_model)

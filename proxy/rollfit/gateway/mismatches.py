@@ -70,7 +70,7 @@ async def _test_trust(asked: Asked, prepared: Prepared, stated: int) -> None:
     if engine.prompt_tokens_kept(fit.body):
         return
     ours = await in_thread_if_heavy(
-        asked.received.size, _count, model, asked.request.form, fit.body
+        asked.received.weight, _count, model, asked.request.form, fit.body
     )
     if ours is None:
         return

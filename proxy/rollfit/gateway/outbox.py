@@ -10,6 +10,7 @@ from typing import Protocol
 from rollfit.apis.base import ReplyWriter, StreamWriter
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Chunk, Reply
+from rollfit.gateway.lean import Lean
 from rollfit.gateway.stages import Arrival, Asked
 
 
@@ -33,9 +34,11 @@ class Agent(Protocol):
 
 
 class Outbox:
-    def __init__(self, agent: Agent, arrival: Arrival) -> None:
+    def __init__(self, agent: Agent, arrival: Arrival, *, is_lean: bool) -> None:
         self._agent = agent
         self._arrival = arrival
+        self._is_lean = is_lean and not arrival.profile.traces_replies
+        self._lean: Lean | None = None
         self._writer: ReplyWriter | None = None
         self._stream: StreamWriter | None = None
         self._held: list[bytes] = []
@@ -58,11 +61,15 @@ class Outbox:
             self._writer = self._stream = api.stream(asked.document)
         else:
             self._writer = api.plain(asked.document)
+        if self._is_lean:
+            self._lean = Lean(asked.request)
         self._held = []
         self._released = 0
 
     def hold(self, chunk: Chunk) -> None:
         assert self._writer is not None
+        if self._lean and self._arrival.api.relays_bytes:
+            chunk = self._lean.chunk(chunk)
         self._held.append(self._writer.chunk(chunk))
 
     def release(self) -> None:
@@ -82,7 +89,9 @@ class Outbox:
     def rest(self, reply: Reply) -> bytes:
         """All that the agent has still to get."""
         assert self._writer is not None
-        return b"".join([*self._held, self._writer.end(reply)])
+        if self._lean:
+            reply = self._lean.reply(reply)
+        return b"".join(filter(None, [*self._held, self._writer.end(reply)]))  # one is not copied
 
     async def finish(self, rest: bytes, headers: dict[str, str]) -> None:
         if self._stream is None:

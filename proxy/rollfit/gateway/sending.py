@@ -29,6 +29,10 @@ from rollfit.upstream.client import (
 from rollfit.upstream.keys import without_keys
 from rollfit.upstream.replicas import has_others
 
+# After its first token, a stream is relayed this often and at its end. A wake-up and a write for
+# each token would cost more than all else together.
+_RELAY_SECONDS = 0.05
+
 
 class Sending:
     """One send while it runs. However that ends, by a cancellation too, `result` describes it."""
@@ -53,6 +57,9 @@ class Sending:
             body = self._engine.with_prompt_ids(body, Raw(ids))
         self._request = asked.request.with_body(body)
         self._reshape = self._engine.reshaper(self._request)
+        self._decode_chunk = self._engine.decode_numbers
+        if asked.request.asks_for_logprobs and not self._arrival.api.relays_bytes:
+            self._decode_chunk = self._engine.decode
 
         replica = prepared.source.replica if prepared.source else None
         self._replica = replica or resends.next_replica(progress, upstream.replicas, gate.pauses)
@@ -215,6 +222,8 @@ class Sending:
                     self._is_relaying = True
                     await outbox.relay(headers)
                     self._is_relaying = False
+            if outbox.has_begun:
+                await response.linger(_RELAY_SECONDS)
         if gatherer.is_finished:
             return
         if gatherer.has_output:
@@ -224,7 +233,7 @@ class Sending:
 
     def _decode(self, data: bytes) -> Chunk:
         try:
-            chunk = self._engine.decode(data)
+            chunk = self._decode_chunk(data)
         except ValueError as error:
             message = f"Upstream's reply is not a completion ({error}). Check --upstream."
             raise DropError(failure("bad_output", message)) from None

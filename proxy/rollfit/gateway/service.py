@@ -17,6 +17,7 @@ from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.flow import Flow, Services
 from rollfit.gateway.gate import Gate
+from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent
@@ -73,11 +74,13 @@ class Gateway:
             token_in=self.token_in,
             gate=self.gate,
             rollouts=self.rollouts,
+            histories=Histories(),
             tasks=Tasks(attempts, self.recorder),
             refusals=self.refusals,
             retries=Retries(self.recorder.writer),
             recorder=self.recorder,
             timeout=settings.timeout,
+            lean_replies=settings.lean_replies,
         )
         self._advised: set[Profile] = set()
         self._wire_gauges()
@@ -178,6 +181,7 @@ class Gateway:
         finished = await self.rollouts.finish(rollout, was_opened=was_opened)
         if not finished.is_repeat:
             self.metrics.observe_finish(finished.mode, rollout.reward)
+        self._services.histories.forget((rollout.rollout_id, finished.attempt_id or None))
         if self.token_in:
             self.token_in.memory.forget_rollout(rollout.rollout_id, finished.attempt_id)
         return finished

@@ -79,12 +79,18 @@ class Arrival(Struct, frozen=True, kw_only=True):
 
 
 class Received(Struct, frozen=True):
-    """The body. Its bytes are let go, since a thousand calls in flight would each keep theirs."""
+    """The body, parsed."""
 
     document: Json
     is_strict_json: bool
     size: int
     digest: int
+    known_bytes: int = 0  # of its history, which the attempt's previous request had too
+
+    @property
+    def weight(self) -> int:
+        """Its size, as a measure of work. What is known is rendered again, but not tokenised."""
+        return self.size - self.known_bytes // 2
 
     @property
     def model_name(self) -> str | None:

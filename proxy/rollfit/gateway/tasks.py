@@ -36,7 +36,7 @@ class Tasks:
             recorded = await self._recorder.write(partial(_recorded_tasks, episode=episode))
             memory.tasks = memory.tasks or recorded
 
-        size, body = asked.received.size, asked.request.body
+        size, body = asked.received.weight, asked.request.body
         messages = body.get("messages")
         known = list(memory.tasks)
         task = await in_thread_if_heavy(size, continued_task, messages, known)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from rollfit.core.messages import once_per_message
 from rollfit.core.wire import Json
 
 # A server with no reasoning parser leaves the reasoning in the text, between these.
@@ -45,10 +46,8 @@ def history_of(messages: list[Json], frame: int) -> History:
     reply_at = None
     reply = None
     for position, message in enumerate(messages):
-        role = message["role"]
-        if role != "assistant":
-            content = _digest_of_content(message.get("content"))
-            digests.append(hash((role, content, str(message.get("name")))))
+        if message["role"] != "assistant":
+            digests.append(_digest_of_message(message))
             continue
         reply_at = position
         reply = _as_sent_back(message)
@@ -117,6 +116,13 @@ def _reasoning_of(message: Json) -> str:
     return str(message.get("reasoning") or message.get("reasoning_content") or "")
 
 
+@once_per_message
+def _digest_of_message(message: Json) -> int:
+    content = _digest_of_content(message.get("content"))
+    return hash((message["role"], content, str(message.get("name"))))
+
+
+@once_per_message
 def _as_sent_back(message: Json) -> Said:
     calls = [
         (call.get("id"), call["function"].get("name"), call["function"].get("arguments"))

@@ -29,7 +29,11 @@ _HARMLESS = {
     LoopContext: frozenset({"first", "index", "index0", "last", "length", "nextitem", "previtem"}),
 }
 _LONGEST_REMEMBERED = 8192
-_encode_json = json.JSONEncoder(ensure_ascii=False).encode
+# What json.dumps(ensure_ascii=False) builds on every call, which takes longer than most values do.
+_encode_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    *(None, json.JSONEncoder().default, json.encoder.encode_basestring),
+    *(None, ": ", ", ", False, False, True),
+)
 _own_attribute = object.__getattribute__
 
 
@@ -121,7 +125,7 @@ def _tojson(
 ) -> str:
     """Unlike Jinja's own filter, this neither sorts keys nor escapes HTML."""
     if not ensure_ascii and separators is None and not sort_keys:
-        text = _encode_json(value)
+        text = "".join(_encode_json(value, 0))
         if indent is None:
             return text
         if len(text) <= _LONGEST_REMEMBERED:

@@ -1,5 +1,7 @@
 """A Jinja chat template, run as transformers runs it."""
 
+from copy import deepcopy
+
 from jinja2 import TemplateSyntaxError
 
 from rollfit.core import abandoning
@@ -24,13 +26,13 @@ class ChatTemplate:
             ) from None
 
     def render(self, messages: list[Json], variables: Json) -> str:
-        """`messages` are an engine's own copies: an open final one is changed."""
         variables = {**variables, "messages": messages}
         if not variables.pop("continue_final_message"):
             return self._render(variables)
         if variables["add_generation_prompt"]:
             raise UncountableError("continue_final_message needs add_generation_prompt: false")
-        final = messages[-1]
+        final = deepcopy(messages[-1])
+        variables["messages"] = [*messages[:-1], final]
         if isinstance(final["content"], str):
             final["content"] += _OPEN_END
         else:
@@ -42,4 +44,5 @@ class ChatTemplate:
         return text[:end].rstrip()  # the template trims its messages
 
     def _render(self, variables: Json) -> str:
-        return "".join(abandoning.checked(self._compiled.generate(variables)))
+        pieces = self._compiled.root_render_func(self._compiled.new_context(variables))
+        return "".join(abandoning.checked(pieces))

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import fastokens
@@ -58,15 +57,17 @@ def _ids(encode_batch: Any, texts: list[str]) -> list[list[int]]:
 
 
 def _fastokens(fast: Any, fallback: Library) -> Library:
-    def count(texts: list[str]) -> list[int]:
+    def count_one(text: str) -> int:
         try:
             # The flat form builds no Python objects, so it holds the GIL least.
-            _, offsets = fast.encode_batch_flat(texts)
+            ids, _ = fast.encode_batch_flat([text])
         except ValueError:  # a byte that the vocabulary lacks, which tokenizers skips
-            if len(texts) == 1:
-                return fallback.count_each(texts)
-            return [count([text])[0] for text in texts]
-        return [end - start for start, end in pairwise(memoryview(offsets).cast("Q"))]
+            return fallback.count_each([text])[0]
+        return len(memoryview(ids).cast("I"))
+
+    def count(texts: list[str]) -> list[int]:
+        """One by one, since waking the library's threads costs more than a turn's new text."""
+        return list(map(count_one, texts))
 
     def encode(text: str) -> list[int]:
         try:

@@ -14,6 +14,7 @@ from rollfit.core.errors import ConfigError
 from rollfit.gateway.service import Gateway
 from rollfit.server import stalls
 from rollfit.server.app import create_app
+from rollfit.server.inference import InferenceRoutes
 from rollfit.settings import Settings
 from rollfit.telemetry.log import logger
 
@@ -51,7 +52,7 @@ def serve(settings: Settings) -> None:
         gc.set_threshold(50_000, 20, 20)
         _announce(settings, listener.getsockname()[1])
         config = uvicorn.Config(
-            app,
+            InferenceRoutes(app, app.state.gateway),  # so that calls pass no other middleware
             loop="asyncio",  # a saturated uvloop is slow to accept connections
             http=stalls.Connection,
             ws="none",

@@ -11,18 +11,26 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 _BLOCK = 512
+_BLOCKS_PER_STRETCH = 32
+_STRETCH = _BLOCK * _BLOCKS_PER_STRETCH
 _PER_ROLLOUT = 4  # one rollout may interleave several conversations
 _MEMORY = 32 << 20
 _OVERHEAD = 2048  # generous, so that short rollouts are bounded in number as well
 
-# A stored value: the `seq` of its call, and the hash of each of its whole blocks.
-_Hashed = tuple[int, "array[int]"]
+
+class _Hashed(NamedTuple):
+    """A stored value, as the hash of each of its whole blocks."""
+
+    seq: int  # of its call
+    blocks: "array[int]"
+    stretches: "array[int]"  # the same for runs of blocks, which are far quicker to hash
 
 
 class Delta(NamedTuple):
     base: int | None  # the `seq` of the earlier call
     keep: int  # bytes of its whole value
     blocks: "array[int]"
+    stretches: "array[int]"
     earlier: Sequence[_Hashed]  # all that it was compared with, oldest first
 
 
@@ -34,26 +42,31 @@ class Prefixes:
 
     def match(self, rollout: Hashable, value: bytes) -> Delta:
         """Find the earlier value that shares most with this one. On a tie, the latest."""
-        blocks = _hash_blocks(value)
         earlier = self._rollouts.get(rollout, ())
+        stretches = _hashes(value, _STRETCH, start=0)
+        blocks = array("q")
+        if earlier:
+            latest = earlier[-1]
+            blocks = latest.blocks[: _shared(stretches, latest.stretches) * _BLOCKS_PER_STRETCH]
+        blocks += _hashes(value, _BLOCK, start=len(blocks) * _BLOCK)
         base = None
         most = 0
-        for seq, other in earlier:
+        for seq, other, _ in earlier:
             shared = _shared(blocks, other)
             if shared and shared >= most:
                 base = seq
                 most = shared
-        return Delta(base, most * _BLOCK, blocks, earlier)
+        return Delta(base, most * _BLOCK, blocks, stretches, earlier)
 
     def remember(self, rollout: Hashable, seq: int, delta: Delta) -> None:
         """Call this with the rollout's latest `match`, once its value is stored as `seq`."""
         recent = []
-        for other_seq, other in delta.earlier:
+        for other in delta.earlier:
             # The value that this one extends is of no further use.
-            extended = other_seq == delta.base and len(other) * _BLOCK == delta.keep
+            extended = other.seq == delta.base and len(other.blocks) * _BLOCK == delta.keep
             if not extended:
-                recent.append((other_seq, other))
-        recent.append((seq, delta.blocks))
+                recent.append(other)
+        recent.append(_Hashed(seq, delta.blocks, delta.stretches))
         try:
             self._rollouts[rollout] = recent[-_PER_ROLLOUT:]
         except ValueError:  # larger than the whole cache
@@ -63,9 +76,9 @@ class Prefixes:
         self._rollouts.pop(rollout, None)
 
 
-def _hash_blocks(value: bytes) -> "array[int]":
-    ends = range(_BLOCK, len(value) + 1, _BLOCK)
-    return array("q", [hash(value[end - _BLOCK : end]) for end in ends])
+def _hashes(value: bytes, size: int, start: int) -> "array[int]":
+    ends = range(start + size, len(value) + 1, size)
+    return array("q", [hash(value[end - size : end]) for end in ends])
 
 
 def _shared(one: "array[int]", other: "array[int]") -> int:
@@ -82,6 +95,6 @@ def _shared(one: "array[int]", other: "array[int]") -> int:
 
 def _weight(values: Sequence[_Hashed]) -> int:
     weight = 0
-    for _, blocks in values:
-        weight += _OVERHEAD + blocks.itemsize * len(blocks)
+    for _, blocks, stretches in values:
+        weight += _OVERHEAD + blocks.itemsize * (len(blocks) + len(stretches))
     return weight

@@ -1,30 +1,29 @@
 """HTTP to the replicas. A call is sent exactly once here: only the gateway may send it again."""
 
 import asyncio
-import errno
 import os
+import ssl
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar, cast
 
-import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
 
 from rollfit.core.errors import RollfitError
 from rollfit.upstream import lists
-from rollfit.upstream.connections import OutOfFilesError, session
+from rollfit.upstream.connections import OutOfFilesError
 from rollfit.upstream.patience import Patience
 from rollfit.upstream.replicas import Replica, Replicas, choose, has_others
+from rollfit.upstream.transport import Body, Transport
 
 T = TypeVar("T")
 
 MOST_LATE_SENDS = 10  # of one request
 _LATE_SECONDS = 1  # no server closes a new connection sooner for being idle
 _PROBE_SECONDS = 10
-_FAILURES = (httpx.TransportError, aiohttp.ClientError, OSError)
+_FAILURES = (httpx.TransportError, OSError)
 _url = lru_cache(maxsize=1024)(httpx.URL)
 
 
@@ -71,6 +70,11 @@ class Response:
             message = f"{self.url} broke off its reply ({_name(error)}). See its log."
             raise UpstreamError(message) from None
 
+    async def linger(self, seconds: float) -> None:
+        """Let the next piece grow for so long, unless the reply ends sooner."""
+        if isinstance(self._stream, Body):
+            await self._stream.linger(seconds)
+
     async def read(self) -> Answer:
         data = b"".join([piece async for piece in self.pieces()])
         retry_after = None
@@ -79,7 +83,7 @@ class Response:
         return Answer(self.url, self.status, retry_after, data)
 
 
-class _TimedBody:
+class _TimedBody(httpx.AsyncByteStream):
     """It knows when it was written."""
 
     def __init__(self, data: bytes | None) -> None:
@@ -99,9 +103,8 @@ class _TimedBody:
 class Upstream:
     def __init__(self, urls: Iterable[str], transport: httpx.AsyncBaseTransport | None) -> None:
         self.replicas = Replicas(urls)
-        # httpx's own transport costs four times the CPU, and its pool collapses under 1,000 calls.
-        self._pooled = transport or AiohttpTransport(client=partial(session, pooled=True))
-        self._fresh = transport or AiohttpTransport(client=partial(session, pooled=False))
+        self._pooled = transport or Transport(reuses=True)
+        self._fresh = transport or Transport(reuses=False)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._rechecks: dict[Replica, asyncio.Task[Answer | None]] = {}
 
@@ -262,14 +265,12 @@ class Upstream:
 def _request(
     url: str, body: bytes | None, headers: Mapping[str, str], timed: _TimedBody | None
 ) -> httpx.Request:
-    """It has no read timeout, which would kill exactly the longest trajectories."""
     encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+    stream = timed or httpx.ByteStream(body or b"")
     if body is None:
-        return httpx.Request("GET", _url(url), headers=encoded)
-    encoded.append((b"content-type", b"application/json"))
-    if timed:
-        encoded.append((b"content-length", b"%d" % len(body)))
-    return httpx.Request("POST", _url(url), content=timed or body, headers=encoded)
+        return httpx.Request("GET", _url(url), headers=encoded, stream=stream)
+    encoded += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    return httpx.Request("POST", _url(url), headers=encoded, stream=stream)
 
 
 def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> UpstreamError:
@@ -278,15 +279,9 @@ def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> Ups
             f"rollfit has no file descriptor left for a connection to {replica.url}. Each call "
             "takes two: raise the hard limit of `ulimit -n`, or lower --max-in-flight."
         )
-    # aiohttp's transport calls every broken connection a ConnectError, so its own error decides.
-    if isinstance(error.__cause__, aiohttp.ClientError):
-        never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-        # A connection can be made and reset before a stalled loop has seen that it was made.
-        was_reset = getattr(error.__cause__, "errno", None) in (errno.ECONNRESET, errno.EPIPE)
-        is_unreachable = isinstance(error.__cause__, never_connected) and not was_reset
-    else:
-        is_unreachable = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-    if is_unreachable:
+    if isinstance(error, httpx.LocalProtocolError):
+        return UpstreamError("A header for upstream holds a line break. Check --upstream-key.")
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
         return UnreachableError(
             f"No reply from {replica.url} ({_name(error)}). Check that the server runs, and "
             "check --upstream."
@@ -302,12 +297,12 @@ def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> Ups
 
 
 def _name(error: BaseException) -> str:
-    # Only the kind: aiohttp's own messages can hold the request's headers.
+    # Only the kind: a transport's own messages can hold the request's headers.
     cause = error.__cause__ or error
     if (
         isinstance(cause, OSError)
         and (cause.errno or 0) > 0
-        and not isinstance(cause, aiohttp.ClientSSLError)
+        and not isinstance(cause, ssl.SSLError)
     ):
         return os.strerror(cause.errno or 0)
     return type(cause).__name__

@@ -1,15 +1,17 @@
-"""The connections under the client: how they are opened in a burst, and how long they may idle."""
+"""The connections to one server: how they are opened in a burst, and how long they may idle."""
 
 import asyncio
 import errno
+import functools
 import socket
-from collections import defaultdict
-from typing import Any
+import ssl
+import time
+from collections import deque
 
-import aiohttp
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.connector import Connection
+import httpx
+from aiohappyeyeballs import AddrInfoType, start_connection
 
+from rollfit.upstream.http1 import Connection
 from rollfit.upstream.patience import Patience
 
 _CONNECT_SECONDS = 30
@@ -18,70 +20,114 @@ _IDLE_SECONDS = 3  # vLLM and SGLang close an idle connection after 5
 # requests are written, and the rest overflow the server's backlog.
 _OPENING_AT_ONCE = 256
 _SECONDS_FOR_A_FILE = 0.5
+_SECONDS_FOR_AN_ADDRESS = 0.25  # before the host's next one is tried as well
+_LOOKUP_SECONDS = 10  # for which a host's addresses are believed
+
+_tls = functools.cache(ssl.create_default_context)
 
 
-class OutOfFilesError(aiohttp.ClientError):
+class OutOfFilesError(httpx.TransportError):
     """This process has no file descriptor left, which is no fault of the server."""
 
 
-class _Door:
-    """To one server."""
+class Pool:
+    def __init__(self, url: httpx.URL) -> None:
+        self._host = url.raw_host.decode()
+        self._is_secure = url.scheme == "https"
+        self._port = url.port or (443 if self._is_secure else 80)
+        self._idle: deque[tuple[float, Connection]] = deque()  # each since when, oldest first
+        self._sweep: asyncio.TimerHandle | None = None
+        self._turns = asyncio.Semaphore(_OPENING_AT_ONCE)
+        self._lookup = asyncio.Lock()
+        self._addresses: list[AddrInfoType] = []
+        self._looked_up = -float("inf")
+        self._opened = 0
+        self._timeouts = 0
+        self._lacks_files = False
 
-    def __init__(self) -> None:
-        self.turns = asyncio.Semaphore(_OPENING_AT_ONCE)
-        self.entries = 0
-        self.timeouts = 0
-        self.lacks_files = False
+    def take(self) -> Connection | None:
+        while self._idle:
+            since, connection = self._idle.pop()
+            if connection.is_reusable and time.monotonic() - since < _IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
 
+    def keep(self, connection: Connection) -> None:
+        self._idle.append((time.monotonic(), connection))
+        if self._sweep is None:
+            self._close_expired()
 
-class _Connector(aiohttp.TCPConnector):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._doors: defaultdict[str, _Door] = defaultdict(_Door)
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].close()
 
-    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
+    async def open(self) -> Connection:
         """Those that wait their turn have no timers, of which thousands would fill a slow loop."""
-        door = self._doors[req.url.raw_authority]
-        timeouts = door.timeouts
-        async with door.turns:
-            if door.timeouts == timeouts:  # else one ahead of it has waited in vain
+        timeouts = self._timeouts
+        async with self._turns:
+            if self._timeouts == timeouts:  # else one ahead of it has waited in vain
                 try:
-                    return await super().connect(req, *args, **kwargs)
+                    return await self._open_patiently()
                 except TimeoutError:
-                    door.timeouts += 1
-        raise OutOfFilesError if door.lacks_files else TimeoutError
+                    self._timeouts += 1
+                except (ConnectionResetError, BrokenPipeError) as error:
+                    # A connection can be made and reset before a stalled loop has seen it made.
+                    raise httpx.WriteError("The server reset the connection.") from error
+                except OSError as error:
+                    raise httpx.ConnectError("No connection was made.") from error
+        if self._lacks_files:
+            raise OutOfFilesError("No file descriptor is left.")
+        raise httpx.ConnectTimeout("No connection was made in time.")
 
-    async def _create_connection(
-        self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any
-    ) -> ResponseHandler:
-        """aiohttp's documented hook for a new one. It waits for as long as others get in."""
-        door = self._doors[req.url.raw_authority]
-        async with Patience(_CONNECT_SECONDS, progress=lambda: door.entries):
+    async def _open_patiently(self) -> Connection:
+        """It waits for as long as others get in."""
+        async with Patience(_CONNECT_SECONDS, progress=lambda: self._opened):
             while True:
                 try:
-                    connection = await super()._create_connection(req, *args, **kwargs)
+                    connection = await self._connect()
                     break
                 except OSError as error:
-                    door.lacks_files = error.errno in (errno.EMFILE, errno.ENFILE)
-                    if not door.lacks_files:
+                    self._lacks_files = error.errno in (errno.EMFILE, errno.ENFILE)
+                    if not self._lacks_files:
                         raise
                 await asyncio.sleep(_SECONDS_FOR_A_FILE)  # each call that ends frees one
-        door.entries += 1
-        door.lacks_files = False
+        self._opened += 1
+        self._lacks_files = False
         return connection
 
+    async def _connect(self) -> Connection:
+        sock = await start_connection(
+            await self._look_up(),
+            happy_eyeballs_delay=_SECONDS_FOR_AN_ADDRESS,
+            socket_factory=_keepalive_socket,
+        )
+        _, connection = await asyncio.get_running_loop().create_connection(
+            Connection,
+            sock=sock,
+            ssl=_tls() if self._is_secure else None,
+            server_hostname=self._host if self._is_secure else None,
+        )
+        return connection
 
-def session(*, pooled: bool) -> aiohttp.ClientSession:
-    connector = _Connector(
-        limit=0,
-        force_close=not pooled,
-        keepalive_timeout=_IDLE_SECONDS if pooled else None,
-        socket_factory=_keepalive_socket,
-    )
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+    async def _look_up(self) -> list[AddrInfoType]:
+        async with self._lookup:
+            if time.monotonic() - self._looked_up > _LOOKUP_SECONDS:
+                look_up = asyncio.get_running_loop().getaddrinfo
+                found = await look_up(self._host, self._port, type=socket.SOCK_STREAM)
+                self._addresses = list(found)
+                self._looked_up = time.monotonic()
+        return self._addresses
+
+    def _close_expired(self) -> None:
+        while self._idle and time.monotonic() - self._idle[0][0] >= _IDLE_SECONDS:
+            self._idle.popleft()[1].close()
+        self._sweep = None
+        if self._idle:
+            self._sweep = asyncio.get_running_loop().call_later(1, self._close_expired)
 
 
-def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _keepalive_socket(address: AddrInfoType) -> socket.socket:
     """With no read timeout, only TCP's own probes notice a node that has vanished."""
     sock = socket.socket(*address[:3])
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

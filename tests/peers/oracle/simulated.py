@@ -6,8 +6,8 @@ Every prompt that the model is given, and every text that it writes, comes from 
 import json
 import operator
 import re
-from concurrent.futures import Future
 from itertools import takewhile
+from types import SimpleNamespace
 
 from rollfit.apis.chat import CHAT
 from rollfit.core.profiles import PROFILES
@@ -23,6 +23,7 @@ from rollfit.gateway.stages import Arrival, Asked, Identity, Received
 from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.memory import Memory, Served
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
+from rollfit.gateway.trust import Trust
 from tests.peers.oracle.compare import VERSION
 from tests.peers.oracle.naive import reference_tokenizer
 
@@ -41,9 +42,18 @@ class Simulation:
     def __init__(self, server, tokenizer, template):
         self.server, self.template = server, template
         self.tokenizer = reference_tokenizer(tokenizer)
-        loading = Future()
-        loading.set_result(load_counter(tokenizer, chat_template=template, server_version=VERSION))
-        self.model = Model("model", Card(), BUDGET, Vllm(VERSION), loading, None)
+        counter = load_counter(tokenizer, chat_template=template, server_version=VERSION)
+        self.model = Model(
+            name="model",
+            label="model",
+            card=Card(),
+            budget=BUDGET,
+            engine=Vllm(VERSION),
+            loading=SimpleNamespace(counter=counter),
+            trust=Trust(),
+            all_replicas=None,
+            look_again=None,
+        )
         self._renders = {}
 
     def render(self, messages, fields):

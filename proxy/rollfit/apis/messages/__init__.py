@@ -16,6 +16,8 @@ class Messages:
     name = "messages"
     route = "messages"
     form: Form = "chat"
+    history_field: str | None = "messages"
+    relays_bytes = False
     id_headers: tuple[str, ...] = ("x-request-id", "request-id")
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:

@@ -22,23 +22,26 @@ def chat_messages(request: Fields) -> list[Json]:
     if request.any("system") is not None:
         _add_system(request.blocks("system", "text"), history)
     before = len(history.messages)
-    for message in request.children("messages"):
-        role = message.one_of("role", _BLOCKS)
-        blocks = message.blocks("content", "text")
-        kinds = [block.one_of("type", _BLOCKS[role], _AS_TEXT) for block in blocks]
-        if role == "assistant":
-            _add_assistant(list(zip(kinds, blocks, strict=True)), history)
-        elif role == "user":
-            _add_user(list(zip(kinds, blocks, strict=True)), history)
-        else:
-            _add_system(blocks, history)
-            if message.any("clear_at") not in (None, "never") or message.any("output_config"):
-                message.note("field_left_out")
+    history.add_items(request, "messages", lambda message: _add(message, history))
     if history.messages[-1:] == [{"role": "assistant", "content": ""}]:
         history.messages.pop()  # an empty prefill asks for a fresh turn
     if len(history.messages) == before:
         raise request.invalid("messages", "is empty. Send at least one message.")
     return history.messages
+
+
+def _add(message: Fields, history: prompt.History) -> None:
+    role = message.one_of("role", _BLOCKS)
+    blocks = message.blocks("content", "text")
+    kinds = [block.one_of("type", _BLOCKS[role], _AS_TEXT) for block in blocks]
+    if role == "assistant":
+        _add_assistant(list(zip(kinds, blocks, strict=True)), history)
+    elif role == "user":
+        _add_user(list(zip(kinds, blocks, strict=True)), history)
+    else:
+        _add_system(blocks, history)
+        if message.any("clear_at") not in (None, "never") or message.any("output_config"):
+            message.note("field_left_out")
 
 
 def _add_system(blocks: list[Fields], history: prompt.History) -> None:

@@ -17,6 +17,8 @@ class Responses:
     name = "responses"
     route = "responses"
     form: Form = "chat"
+    history_field: str | None = "input"
+    relays_bytes = False
     id_headers: tuple[str, ...] = ("x-request-id",)
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:

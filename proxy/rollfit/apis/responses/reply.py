@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.json import decode
 
 from rollfit.apis.responses.calls import to_item
-from rollfit.apis.responses.tools import Toolbox, input_items
+from rollfit.apis.responses.tools import Toolbox
 from rollfit.apis.translation.fields import Fields
 from rollfit.apis.translation.prompt import present
 from rollfit.apis.translation.reply import id_suffix, only_choice, tool_calls, training_fields
@@ -128,8 +128,7 @@ def passage_item(reply: Reply, index: int, passage: Passage, logprobs: list[Json
 
 
 def toolbox_of(document: Json) -> Toolbox:
-    request = Fields(document)
-    return Toolbox(request, input_items(request))
+    return Toolbox(Fields(document))
 
 
 def call_item(reply: Reply, index: int, call: ToolCall, toolbox: Toolbox) -> Json:
@@ -139,10 +138,14 @@ def call_item(reply: Reply, index: int, call: ToolCall, toolbox: Toolbox) -> Jso
     return {"id": f"{prefix}_{id_suffix(reply)}_{index}", "status": status, **item}
 
 
+def asks_for_logprobs(document: Json) -> bool:
+    is_included = "message.output_text.logprobs" in (document.get("include") or ())
+    return is_included or bool(document.get("top_logprobs"))
+
+
 def logprobs_on_request(logprobs: Sequence[Logprob], document: Json) -> list[Json]:
     """Only on request: clients send a text's logprobs back with it on every later turn."""
-    included = "message.output_text.logprobs" in (document.get("include") or ())
-    if not (included or document.get("top_logprobs")):
+    if not asks_for_logprobs(document):
         return []
     return [_with_alternatives(logprob) for logprob in logprobs]
 

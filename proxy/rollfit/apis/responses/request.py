@@ -5,8 +5,8 @@ from collections.abc import Collection
 from rollfit.apis.base import Translation
 from rollfit.apis.responses import calls
 from rollfit.apis.responses.choice import tool_fields
-from rollfit.apis.responses.reply import UNENCRYPTED
-from rollfit.apis.responses.tools import OWN_TOOLS, Tool, Toolbox, declared, input_items
+from rollfit.apis.responses.reply import UNENCRYPTED, asks_for_logprobs
+from rollfit.apis.responses.tools import OWN_TOOLS, Tool, Toolbox, declared
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
 from rollfit.core.wire import Json
@@ -52,30 +52,34 @@ def to_chat(document: Json, engine_fields: Collection[str]) -> Translation:
     request.refuse(REFUSED)
     request.strings("include")
     top_logprobs = request.get("top_logprobs", int)
-    items = input_items(request)
-    toolbox = Toolbox(request, items)
+    toolbox = Toolbox(request)
     chat = {
-        "messages": _messages(request, items, toolbox),
+        "messages": _messages(request, toolbox),
         **prompt.sampling(request, "max_output_tokens", engine_fields),
         **tool_fields(request, toolbox),
         "parallel_tool_calls": request.get("parallel_tool_calls", bool),
         "reasoning_effort": _effort(request.child("reasoning")),
         "response_format": _format(request.child("text")),
     }
-    if top_logprobs:
-        chat |= {"logprobs": True, "top_logprobs": top_logprobs}
+    if asks_for_logprobs(document):
+        chat |= {"logprobs": True, "top_logprobs": top_logprobs or None}
     request.close(*WITHOUT_EFFECT)
     return Translation(prompt.present(chat), tuple(sorted(request.notes)))
 
 
-def _messages(request: Fields, items: list[Fields], toolbox: Toolbox) -> list[Json]:
+def _messages(request: Fields, toolbox: Toolbox) -> list[Json]:
     history = prompt.History()
     if instructions := request.get("instructions", str):
         history.say("system", [prompt.text_part(instructions)])
-    if isinstance(text := request.any("input"), str):
-        history.say("user", [prompt.text_part(text)])
-    for item in items:
-        _add(item, history, toolbox)
+    given = request.any("input")
+    if isinstance(given, str):
+        history.say("user", [prompt.text_part(given)])
+    elif isinstance(given, list):
+        history.add_items(
+            request, "input", lambda item: _add(item, history, toolbox), toolbox.digest
+        )
+    elif given is not None:
+        raise request.invalid("input", "must be a string or an array.")
     if not history.messages:
         raise request.invalid("input", "is empty. Send a string, or at least one item.")
     return history.messages

@@ -51,8 +51,8 @@ SEARCH = Tool("tool_search", "tool_search")
 class Toolbox:
     """Every tool that a request offers, in `tools` or in an item of its history."""
 
-    def __init__(self, request: Fields, items: list[Fields]) -> None:
-        holders = [request, *(item for item in items if item.raw.get("type") in _ITEMS_WITH_TOOLS)]
+    def __init__(self, request: Fields) -> None:
+        holders = [request, *_items_with_tools(request)]
         # A second search may find a tool again.
         self._functions = dict(pair for holder in holders for pair in declared(holder))
         self._names = _chat_names(self._functions)
@@ -60,6 +60,11 @@ class Toolbox:
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._functions)
+
+    @property
+    def digest(self) -> int:
+        """Of how it names its tools."""
+        return hash(tuple(self._names.items()))
 
     def function(self, tool: Tool) -> Json:
         return {"type": "function", "function": {**self._functions[tool], "name": self.name(tool)}}
@@ -73,11 +78,15 @@ class Toolbox:
         return self._tools.get(name, Tool("function", name))
 
 
-def input_items(request: Fields) -> list[Fields]:
-    given = request.any("input")
-    if given is None or isinstance(given, str):
+def _items_with_tools(request: Fields) -> list[Fields]:
+    items = request.any("input")
+    if not isinstance(items, list):
         return []
-    return request.blocks("input", "message")
+    return [
+        request.child_at("input", position)
+        for position, item in enumerate(items)
+        if isinstance(item, dict) and item.get("type") in _ITEMS_WITH_TOOLS
+    ]
 
 
 def is_provider_run(spec: Fields) -> bool:

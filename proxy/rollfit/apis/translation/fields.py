@@ -95,6 +95,11 @@ class Fields:
         path, values = self._at(name), self.get(name, list) or []
         return [Fields(value, f"{path}[{at}]", self.notes) for at, value in enumerate(values)]
 
+    def child_at(self, name: str, position: int, notes: set[Note] | None = None) -> "Fields":
+        """One of `children`. With `notes`, its own are kept apart from the request's."""
+        path = f"{self._at(name)}[{position}]"
+        return Fields(self.raw[name][position], path, self.notes if notes is None else notes)
+
     def blocks(self, name: str, text_type: str) -> list["Fields"]:
         """Required content, where a string is short for one block of type `text_type`."""
         value = self.any(name)

@@ -4,9 +4,12 @@ Key order matters throughout, because templates print these objects as JSON. Not
 beyond what counting needs: a malformed request may raise anything, and the caller reports it.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from rollfit.core.errors import UncountableError
+from rollfit.core.messages import once_per_message
 from rollfit.core.wire import Json, loads
 from rollfit.engines.vllm.rules import Rules
 
@@ -22,24 +25,19 @@ _TEXT_KEY = {
 _KNOWN_PART_KEYS = frozenset({"type", "text", "thinking", "refusal", "closed", "name", "uuid"})
 
 
-def messages_for_template(messages: list[Json], rules: Rules, *, as_parts: bool) -> list[Json]:
+def message_for_template(message: Json, rules: Rules, *, as_parts: bool) -> Json:
     """`as_parts` is vLLM's "openai" content format; otherwise content is one string."""
-    if type(messages) is not list or not messages:
-        raise UncountableError("`messages` must be a list of at least one message")
-    conversation = []
-    for message in messages:
-        role, content = message["role"], message.get("content")
-        wants_parts = as_parts and not (role == "tool" and rules.joins_tool_content)
-        # This loop runs over every message of every turn, so plain text takes a short cut.
-        if type(content) is not str or not content or role == "system":
-            content = _content(message, rules, as_parts, wants_parts)
-        elif wants_parts:
-            content = [{"type": "text", "text": content}]
-        entry = {"role": role, "content": content}
-        if len(message) > 2 or "content" not in message or role == "developer":
-            entry = _with_other_fields(entry, message, rules)
-        conversation.append(entry)
-    return conversation
+    role, content = message["role"], message.get("content")
+    wants_parts = as_parts and not (role == "tool" and rules.joins_tool_content)
+    # Without a rollout id this runs on every message of every turn, so text takes a short cut.
+    if type(content) is not str or not content or role == "system":
+        content = _content(message, rules, as_parts, wants_parts)
+    elif wants_parts:
+        content = [{"type": "text", "text": content}]
+    entry = {"role": role, "content": content}
+    if len(message) > 2 or "content" not in message or role == "developer":
+        return _with_other_fields(entry, message, rules)
+    return entry
 
 
 def _content(message: Json, rules: Rules, as_parts: bool, wants_parts: bool) -> str | list[Json]:
@@ -163,7 +161,12 @@ def without_developer_role(conversation: list[Json]) -> list[Json]:
 
 
 def tools_for_template(tools: list[Json] | None, rules: Rules) -> list[Json] | None:
-    return [_tool(tool, rules) for tool in tools] if tools else None
+    return list(map(_tool_under(rules), tools)) if tools else None
+
+
+@cache
+def _tool_under(rules: Rules) -> Callable[[Json], Json]:
+    return once_per_message(partial(_tool, rules=rules))
 
 
 def _tool(tool: Json, rules: Rules) -> Json:

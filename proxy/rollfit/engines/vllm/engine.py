@@ -103,6 +103,9 @@ class Vllm(Engine):
     def decode(self, data: bytes) -> Chunk | None:
         return replies.decode(data)
 
+    def decode_numbers(self, data: bytes) -> Chunk | None:
+        return replies.decode_numbers(data)
+
     def settle(self, request: ModelRequest, reply: Reply) -> Reply:
         return replies.settle(request, reply)
 

@@ -1,12 +1,15 @@
 """From a chat request to the text of its prompt, as vLLM gets there."""
 
+from functools import partial
+
 from rollfit.core.errors import UncountableError
+from rollfit.core.messages import once_per_message
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
 from rollfit.engines.repository import loading, renders_with_jinja
 from rollfit.engines.vllm.content_format import takes_parts
 from rollfit.engines.vllm.conversation import (
-    messages_for_template,
+    message_for_template,
     tools_for_template,
     without_developer_role,
 )
@@ -63,16 +66,20 @@ class _Template:
 
     def __init__(self, source: str, rules: Rules, content_format: ContentFormat) -> None:
         self._template = ChatTemplate(source)
-        self._rules = rules
         if content_format == "auto":
-            self._as_parts = takes_parts(self._template.tree, rules)
+            as_parts = takes_parts(self._template.tree, rules)
         else:
-            self._as_parts = content_format == "openai"
+            as_parts = content_format == "openai"
+        self._entry = once_per_message(
+            partial(message_for_template, rules=rules, as_parts=as_parts)
+        )
         knows_developer = '"developer"' in source or "'developer'" in source
         self._renames_developer = rules.developer_becomes_system and not knows_developer
 
     def render(self, messages: list[Json], variables: Json) -> str:
-        messages = messages_for_template(messages, self._rules, as_parts=self._as_parts)
+        if type(messages) is not list or not messages:
+            raise UncountableError("`messages` must be a list of at least one message")
+        messages = list(map(self._entry, messages))
         if self._renames_developer:
             messages = without_developer_role(messages)
         return self._template.render(messages, variables)

@@ -1,13 +1,15 @@
 """vLLM's replies, as chunks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from rollfit.core.drop import Drop, failure
-from rollfit.core.reply import Chunk, Generation, Reply
+from rollfit.core.reply import NULL, Chunk, Generation, Logprob, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.engines import openai
 from rollfit.engines.vllm.rules import release_of
@@ -31,11 +33,43 @@ class _WireChunk(openai.WireChunk, gc=False):
     response_token_ids: list[list[int]] | None = None  # where Agent Lightning 0.x puts the ids
 
 
-_parse_whole = msgspec.json.Decoder(_WireChunk).decode
+class _Number(Logprob, frozen=True, gc=False):
+    """No server sends these names, so the parser skips the fields and builds nothing for them."""
+
+    token: str | None = field(default=None, name="-token")
+    bytes: Raw = field(default=NULL, name="-bytes")
+    top_logprobs: Raw = field(default=NULL, name="-top_logprobs")
+
+
+class _Numbers(openai.WireLogprobs, gc=False):
+    content: list[_Number] | None = None  # type: ignore[assignment]
+
+
+class _ChoiceOfNumbers(_WireChoice, gc=False):
+    logprobs: _Numbers | None = None
+
+
+class _ChunkOfNumbers(_WireChunk, gc=False):
+    choices: list[_ChoiceOfNumbers] | None = None  # type: ignore[assignment]
+
+
+_Parse = Callable[[bytes], _WireChunk]
 
 
 def decode(data: bytes) -> Chunk | None:
-    wire, data = openai.decode_leniently(_parse, data)
+    return _decode(_parse_all, data)
+
+
+def decode_numbers(data: bytes) -> Chunk | None:
+    chunk = _decode(_parse_numbers, data)
+    for generation in chunk.generations if chunk else ():
+        if generation.token_ids is None and generation.logprobs:
+            return decode(data)  # the tokens may have to stand in for the ids
+    return chunk
+
+
+def _decode(parse: _Parse, data: bytes) -> Chunk | None:
+    wire, data = openai.decode_leniently(parse, data)
     if wire.error:
         return None
     generations = [
@@ -45,20 +79,24 @@ def decode(data: bytes) -> Chunk | None:
     return openai.chunk(wire, data, generations)
 
 
-def _parse(data: bytes) -> _WireChunk:
+def _parse(parse_whole: _Parse, data: bytes) -> _WireChunk:
     """Even skipping a chat's prompt ids is most of the parser's work, so they are cut out first."""
-    if len(data) > _LONG and (span := _last_prompt_ids(data)):
+    if len(data) > _LONG and (span := _first_prompt_ids(data)):
         # A -1 takes their place, and shows afterwards whether they were the top-level ones.
-        wire = _parse_whole(b"%s-1%s" % (data[: span.start], data[span.stop :]))
+        wire = parse_whole(b"%s-1%s" % (data[: span.start], data[span.stop :]))
         if bytes(wire.prompt_token_ids) == b"-1":
             wire.prompt_token_ids = Raw(data[span])
             return wire
-    return _parse_whole(data)
+    return parse_whole(data)
 
 
-def _last_prompt_ids(data: bytes) -> slice | None:
-    """Where the last `prompt_token_ids` is, if it is a flat array."""
-    key = data.rfind(_PROMPT_IDS)  # inside a string, its quotes would be escaped
+_parse_all = partial(_parse, msgspec.json.Decoder(_WireChunk).decode)
+_parse_numbers = partial(_parse, msgspec.json.Decoder(_ChunkOfNumbers).decode)
+
+
+def _first_prompt_ids(data: bytes) -> slice | None:
+    """Where the first `prompt_token_ids` is, if it is a flat array."""
+    key = data.find(_PROMPT_IDS)  # inside a string, its quotes would be escaped
     if key < 0:
         return None
     first = key + len(_PROMPT_IDS)

@@ -35,7 +35,7 @@ def filtered_tools(body: Json) -> list[str]:
     tools = body.get("tools")
     if body.get("parallel_tool_calls") is not False or type(tools) is not list:
         return []
-    functions = [tool.get("function") for tool in tools if type(tool) is dict]
+    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
     return [str(function.get("name")) for function in functions if type(function) is dict]
 
 

@@ -44,7 +44,7 @@ class TokenIn:
         if reason := await self._ruled_out(asked, model, replica):
             return rendered(await self._fitter.fit(asked, model), reason)
 
-        size = asked.received.size
+        size = asked.received.weight
         chat, joined = await in_thread_if_heavy(size, self._join, asked, model)
         if isinstance(joined, Joined) and ids_refused:
             joined = "ids_refused"
