@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from rollfit.core.messages import once_per_message
+from rollfit.core.messages import derived_once
 from rollfit.core.wire import Json, dumps, loads
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -25,6 +25,7 @@ _END_OF_REASONING = "</think>"
 _LONGEST_REPLY = 8192  # characters of a reply's text, or of a tool call's arguments, that are read
 _MOST_TOOL_CALLS = 8
 _START = 24  # characters; enough to tell two replies apart, and few enough for a short one
+_with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
 
 
 class Lineage(Struct, frozen=True, array_like=True):
@@ -80,8 +81,8 @@ def _lineage(messages: list[Any], tools: object) -> Lineage:
         marks = _marks_of(messages[last])
     return Lineage(
         system=_digest(map(_text, system)),
-        tools=_digest([dumps(tools)] if tools else []),
-        opening=_digest(map(_text, islice(users, 1))),
+        tools=_digest_of_tools(tools) if tools else 0,
+        opening=next(map(_digest_of_text, users), 0),
         messages=len(messages) - len(system),
         last=_digest(map(_message, messages[last:])),
         before_last=_digest(map(_message, messages[before_last:last])),
@@ -90,13 +91,23 @@ def _lineage(messages: list[Any], tools: object) -> Lineage:
     )
 
 
+@derived_once
+def _digest_of_tools(tools: object) -> int:
+    return _digest([dumps(tools)])
+
+
+@derived_once
+def _digest_of_text(message: Json) -> int:
+    return _digest([_text(message)])
+
+
 def _message(message: Json) -> str:
     if message.get("role") == "assistant":
         return str(_marks_of(message).whole)
     return _text(message)
 
 
-@once_per_message
+@derived_once
 def _marks_of(message: Json) -> ReplyMarks:
     return reply_marks(_text(message), message.get("tool_calls"))
 
@@ -134,7 +145,7 @@ def _arguments(arguments: object) -> str:
         except ValueError:
             return str(arguments)
     try:
-        return json.dumps(arguments, sort_keys=True)
+        return _with_sorted_keys(arguments)
     except RecursionError:
         return ""
 

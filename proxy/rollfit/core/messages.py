@@ -1,62 +1,70 @@
-"""A message that its agent sends again on every turn, and what has been worked out from it.
+"""What an agent sends again on every turn, and what has been worked out from it.
 
-An agent resends its whole history. gateway/histories.py finds the messages of its previous request
-in the bytes of the next, and gives the same objects again. A function of one message that is marked
-`once_per_message` then runs once in a rollout, and not once in each turn. A request's
-tools are shared in the same way.
+An agent resends its tools and its whole history. gateway/histories.py finds those of its previous
+request in the bytes of the next, and gives the same objects again. A function that is marked
+`derived_once` then runs once for each of them, and not once in each turn.
 
-Nothing may change such a message, or anything in it. A copy is a plain dict, which remembers
-nothing, so whatever cuts or adapts a message gets fresh results for it.
+Nothing may change them, or anything in them. A copy is a plain dict or list, which remembers
+nothing, so whatever cuts or adapts a request gets fresh results.
 """
 
-from collections.abc import Callable, Hashable
-from functools import wraps
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 from msgspec import Raw
 
 from rollfit.core.wire import Json
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("Later calls share this object. Change a copy.")
+
+
 class Message(dict[str, Any]):
-    """It is only ever given again after the same messages as the first time."""
+    """Or a tool. A request that has it again has the same ones before it."""
 
-    __slots__ = ("derived", "json")
+    __slots__ = ("derived",)
 
-    def __init__(self, fields: Json, json: Raw | None = None) -> None:
-        super().__init__(fields)
-        self.json = json  # as the agent wrote it; None if it is a translation
+    def __init__(self, fields: Json) -> None:
+        dict.__init__(self, fields)
         self.derived: dict[Hashable, Any] = {}
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("Later calls share this message. Change a copy.")
 
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
 
 
-def once_per_message(derive: Callable[[Json], T]) -> Callable[[Json], T]:
+class Written(list[Json]):
+    """A list of messages or of tools, with the JSON in which the agent wrote it."""
+
+    __slots__ = ("derived", "json")
+
+    def __init__(self, items: Iterable[Json], json: bytes) -> None:
+        list.__init__(self, items)
+        self.json = json
+        self.derived: dict[Hashable, Any] = {}
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+
+def derived_once(derive: Callable[[S], T]) -> Callable[[S], T]:
     """The result is shared as well. Threads need no lock, as a race only derives it twice."""
 
-    @wraps(derive)
-    def remembering(message: Json) -> T:
-        if type(message) is not Message:
-            return derive(message)
-        try:
-            result: T = message.derived[derive]
-        except KeyError:
-            result = message.derived[derive] = derive(message)
+    def remembering(source: Any) -> T:
+        derived = getattr(source, "derived", None)
+        if derived is None:
+            return derive(source)
+        if derive not in derived:
+            derived[derive] = derive(source)
+        result: T = derived[derive]
         return result
 
     return remembering
 
 
 def as_written(body: Json) -> Json:
-    """For encoding: each message that is still as its agent wrote it is those bytes."""
-    messages = body.get("messages")
-    if type(messages) is not list:
-        return body
-    written = [each.json or each if type(each) is Message else each for each in messages]
-    return body | {"messages": written}
+    """For encoding: a list that is still as its agent wrote it is those bytes."""
+    return {name: Raw(each.json) if type(each) is Written else each for name, each in body.items()}

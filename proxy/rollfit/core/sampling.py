@@ -63,7 +63,7 @@ def _storable(value: Any) -> Any:
     """A number as the server reads it. Anything else, such as a logit bias, as its JSON's start."""
     if isinstance(value, int) and abs(value) <= _LARGEST_WHOLE:
         return value
-    if isinstance(value, float | str):
+    if isinstance(value, (float, str)):
         try:
             if math.isfinite(number := float(value)):
                 return number

@@ -1,20 +1,14 @@
-"""The structure of a conversation: its opening, its exchanges, and whose text fills it."""
+"""The structure of a conversation: its opening and its exchanges."""
 
 from itertools import pairwise, repeat
 from typing import NamedTuple, TypeGuard
 
-from rollfit.core.messages import once_per_message
 from rollfit.core.record import Task
-from rollfit.core.wire import Json, dumps, valid_text
+from rollfit.core.wire import Json
 from rollfit.fitting import texts
 
 INSTRUCTION_ROLES = ("system", "developer")
 RESULT_ROLES = ("tool", "function")
-_KNOWN_ROLES = (*INSTRUCTION_ROLES, "user", "assistant")
-
-# The agent chooses the names of its tools, so these bound what it can add to a record.
-_MOST_SOURCES = 64
-_LONGEST_SOURCE = 80
 
 
 class Outline(NamedTuple):
@@ -105,60 +99,3 @@ def _prompt_starts(messages: list[Json], spans: list[range]) -> list[int]:
         if start is not None:
             starts.append(start)
     return starts
-
-
-def chars_by_source(body: Json) -> dict[str, int]:
-    """Characters per role and tool, for the record: no text of the prompt, only tool names."""
-    chars = {}
-    if body.get("tools"):
-        chars["tool schemas"] = len(dumps(body["tools"]))
-    messages = body.get("messages")
-    if not isinstance(messages, list):
-        return chars
-
-    tool_sources: dict[str, str | None] = {}  # by the id of the call
-    for message in messages:
-        if not isinstance(message, dict):
-            continue
-        source, size, calls, answers = _share_of(message)
-        if calls:
-            tool_sources.update(calls)
-        elif answers is not None:
-            source = tool_sources.get(answers) or source
-            if source not in chars:
-                source = _new_source(source, chars)
-        chars[source] = chars.get(source, 0) + size
-    return chars
-
-
-class _Share(NamedTuple):
-    """What one message adds to `chars_by_source`."""
-
-    source: str  # of a result, unless its call is found
-    chars: int
-    calls: tuple[tuple[str, str | None], ...] = ()  # each one's id, and the source of its result
-    answers: str | None = None  # the id of a result's call
-
-
-@once_per_message
-def _share_of(message: Json) -> _Share:
-    role, content = message.get("role"), message.get("content")
-    if role == "assistant":
-        functions = texts.functions(message)
-        calls = [(str(call.get("id")), _tool_source(each.get("name"))) for call, each in functions]
-        return _Share(role, texts.size(message, len), tuple(calls))
-    size = len(content) if isinstance(content, str) else texts.size(message, len)
-    if role in RESULT_ROLES:
-        source = _tool_source(message.get("name")) or "tool:unknown"
-        return _Share(source, size, answers=str(message.get("tool_call_id")))
-    return _Share(role if role in _KNOWN_ROLES else "other", size)
-
-
-def _tool_source(name: object) -> str | None:
-    return f"tool:{name}"[:_LONGEST_SOURCE] if name else None
-
-
-def _new_source(source: str, chars: dict[str, int]) -> str:
-    if len(chars) >= _MOST_SOURCES:
-        return "other"
-    return valid_text(source)

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from itertools import islice
 from typing import NamedTuple
 
+from rollfit.core.messages import derived_once
 from rollfit.core.record import Task
 from rollfit.core.wire import Json
 from rollfit.fitting import texts
@@ -145,14 +146,27 @@ def _hashes(messages: list[Json]) -> Iterator[int]:
     Only text counts, since agents move cache marks and drop old images. So does the number of
     replies since the first, or a note that ends every request would stretch the task to the end.
     """
-    running = blake2b(digest_size=_HASH_BYTES)
-    greetings = None
-    for message, replies_before in _prompts(messages):
-        if greetings is None:
-            greetings = replies_before
-        running.update(b" %d " % (replies_before - greetings))
-        content = message.get("content")
-        for text in [content] if isinstance(content, str) else texts.texts({"content": content}):
-            encoded = text.encode(errors="surrogatepass")
-            running.update(encoded.translate(None, _WHITESPACE))
+    prompts = _prompts(messages)
+    first = next(prompts, None)
+    if first is None:
+        return
+    running = _after_first(first.message).copy()
+    yield int.from_bytes(running.digest(), "big")
+    for message, replies_before in prompts:
+        running.update(b" %d " % (replies_before - first.replies_before))
+        _add_text(running, message)
         yield int.from_bytes(running.digest(), "big")
+
+
+@derived_once
+def _after_first(prompt: Json) -> blake2b:
+    running = blake2b(b" 0 ", digest_size=_HASH_BYTES)
+    _add_text(running, prompt)
+    return running
+
+
+def _add_text(running: blake2b, message: Json) -> None:
+    content = message.get("content")
+    for text in [content] if isinstance(content, str) else texts.texts({"content": content}):
+        encoded = text.encode(errors="surrogatepass")
+        running.update(encoded.translate(None, _WHITESPACE))

@@ -8,7 +8,7 @@ from rollfit.core import request, sampling
 from rollfit.core.lineage import lineage_of
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
-from rollfit.fitting.exchanges import chars_by_source
+from rollfit.fitting.sources import chars_by_source
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.histories import Histories
 from rollfit.gateway.models import Models
@@ -61,7 +61,7 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
         received.model_name,
         notes,
         lineage=lineage_of(body),
-        prompt_chars=chars_by_source(body),
+        prompt_chars=chars_by_source(body, is_as_asked=True),
     )
 
 

@@ -11,6 +11,7 @@ they meant before. In any other case the whole body is parsed.
 """
 
 import secrets
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,7 +20,7 @@ import msgspec
 from cachetools import LRUCache
 from msgspec import Raw
 
-from rollfit.core.messages import Message
+from rollfit.core.messages import Message, Written
 from rollfit.core.request import is_too_deep
 from rollfit.core.wire import Json
 from rollfit.gateway.heavy import in_thread_if_heavy
@@ -27,7 +28,7 @@ from rollfit.gateway.heavy import in_thread_if_heavy
 MOST_BYTES = 128 << 20
 # Larger ones are parsed whole, so that no single body can crowd the others out.
 _LARGEST_BODY = 4 << 20
-_MOST_MESSAGES = 4096
+_MOST_ITEMS = 4096
 _LARGEST_TOOLS = 256 << 10
 _MOST_TOOLS = 16  # lists of them
 _BYTES_PER_BYTE = 2  # as JSON, and as text
@@ -41,113 +42,116 @@ _split_array = msgspec.json.Decoder(list[Raw]).decode
 _decode = msgspec.json.Decoder().decode
 
 
+class _History(NamedTuple):
+    field: str  # of the request
+    messages: Written
+    ends: list[int]  # of each message, in their JSON
+
+    @property
+    def size(self) -> int:
+        return _BYTES_PER_BYTE * self.ends[-1] + _BYTES_PER_MESSAGE * len(self.ends)
+
+
+class _Repeat(NamedTuple):
+    """The start of an earlier history, and where it stands in a body."""
+
+    messages: Sequence[Json] = ()
+    ends: Sequence[int] = ()
+    span: slice = slice(0, 0)
+
+
 class Read(NamedTuple):
     document: Json
-    history: Sequence[Message]
     known_bytes: int  # that did not have to be parsed
-
-
-class _Found(NamedTuple):
-    """Earlier messages, and where they stand in a body."""
-
-    messages: Sequence[Message] = ()
-    start: int = 0
-    end: int = 0
-
-
-class _Kept(NamedTuple):
-    field: str
-    history: Sequence[Message]
-    size: int
 
 
 class Histories:
     """The latest history of each attempt, until it finishes or newer ones need the room."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self._kept: LRUCache[Attempt, _Kept] = LRUCache(most_bytes, lambda kept: kept.size)
+        self._latest: LRUCache[Attempt, _History] = LRUCache(most_bytes, lambda each: each.size)
 
     async def read(self, attempt: Attempt, data: bytes, field: str) -> Read | None:
         """None for anything unusual, which is left to the parser that has the words for errors."""
         if len(data) > _LARGEST_BODY:
             return None
-        kept = self._kept.get(attempt)
-        found = _find(data, kept.history) if kept and kept.field == field else _Found()
-        new_bytes = len(data) - (found.end - found.start)
-        read = await in_thread_if_heavy(new_bytes, _read, data, field, found)
-        if read is None:
+        earlier = self._latest.get(attempt)
+        repeat = _find(data, earlier) if earlier and earlier.field == field else _Repeat()
+        known_bytes = repeat.span.stop - repeat.span.start
+        parsed = await in_thread_if_heavy(len(data) - known_bytes, _read, data, field, repeat)
+        if parsed is None:
             self.forget(attempt)
-        else:
-            size = _BYTES_PER_BYTE * len(data) + _BYTES_PER_MESSAGE * len(read.history)
-            self._kept[attempt] = _Kept(field, read.history, size)
-        return read
+            return None
+        document, self._latest[attempt] = parsed
+        return Read(document, known_bytes)
 
     def forget(self, attempt: Attempt) -> None:
-        self._kept.pop(attempt, None)
+        self._latest.pop(attempt, None)
 
 
-def _read(data: bytes, field: str, found: _Found) -> Read | None:
-    known, start, end = found
-    if known:
-        data = b"".join([data[:start], _MARK, data[end:]])
+def _find(data: bytes, earlier: _History) -> _Repeat:
+    """The longest start of the earlier history that these bytes hold."""
+    text, ends = memoryview(earlier.messages.json), earlier.ends
+    bracket = data.find(text[: ends[0]])
+    if bracket < 0:
+        return _Repeat()
+    count = len(ends)
+    if not data.startswith(text[: ends[-1]], bracket):  # as when an agent moves a cache mark
+        count = bisect_left(ends, True, key=lambda end: not data.startswith(text[:end], bracket))
+    span = slice(bracket + 1, bracket + ends[count - 1])
+    return _Repeat(earlier.messages[:count], ends[:count], span)
+
+
+def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | None:
+    span = repeat.span
+    marked = data
+    if repeat.messages:
+        marked = b"".join([data[: span.start], _MARK, data[span.stop :]])
     try:
-        fields = _split_object(data)
-        written = _split_array(fields.get(field, b"[]"))
-        if known and not (written and bytes(written.pop(0)) == _MARK):
-            return None
-        if not 0 < len(known) + len(written) <= _MOST_MESSAGES:
+        fields = _split_object(marked)
+        text = bytes(fields.get(field, b"[]"))
+        items = _split_array(text)
+        if repeat.messages:
+            if not text.startswith(_MARK, 1):
+                return None
+            del items[0]
+            text = b"".join([b"[", memoryview(data)[span], text[1 + len(_MARK) :]])
+        if not 0 < len(repeat.messages) + len(items) <= _MOST_ITEMS:
             return None
         tools = _tools(fields)
         unread = (field, "tools") if tools else (field,)
         document = {name: None if name in unread else _decode(fields[name]) for name in fields}
-        new = document[field] = [_decode(each) for each in written]
+        new = document[field] = list(map(_decode, items))
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         return None
     if is_too_deep(document) or not _are_objects(new):
         return None
-    history = [*known, *map(Message, new, map(Raw.copy, written))]
-    document[field] = history
     if tools:
-        document["tools"] = list(tools)
-    return Read(document, history, end - start)
+        document["tools"] = tools
+    messages = document[field] = Written([*repeat.messages, *map(Message, new)], text)
+    ends = list(repeat.ends)
+    for item in items:
+        ends.append(text.index(item, ends[-1] if ends else 0) + len(item))
+    return document, _History(field, messages, ends)
 
 
-def _tools(fields: dict[str, Raw]) -> Sequence[Message]:
-    """All rollouts of an agent send the same ones. Empty if they are to be parsed as any field."""
-    written = fields.get("tools")
-    if written is None or len(written) > _LARGEST_TOOLS:
-        return ()
-    return _shared_tools(bytes(written))
+def _tools(fields: dict[str, Raw]) -> Written | None:
+    """All rollouts of an agent send the same ones. None if they are to be parsed as any field."""
+    text = fields.get("tools")
+    if text is None or len(text) > _LARGEST_TOOLS:
+        return None
+    return _shared_tools(bytes(text))
 
 
 @lru_cache(_MOST_TOOLS)
-def _shared_tools(written: bytes) -> Sequence[Message]:
-    tools = _decode(written)
-    if type(tools) is not list or not _are_objects(tools) or is_too_deep({"tools": tools}):
-        return ()
-    return list(map(Message, tools)) if len(tools) <= _MOST_MESSAGES else ()
+def _shared_tools(text: bytes) -> Written | None:
+    tools = _decode(text)
+    if type(tools) is not list or len(tools) > _MOST_ITEMS:
+        return None
+    if is_too_deep({"tools": tools}) or not _are_objects(tools):
+        return None
+    return Written(map(Message, tools), text)
 
 
 def _are_objects(items: list[object]) -> bool:
     return all(type(item) is dict for item in items)
-
-
-def _find(data: bytes, earlier: Sequence[Message]) -> _Found:
-    """The longest start of `earlier` that these bytes hold in a row, and where."""
-    first = earlier[0].json
-    assert first
-    start = data.find(first)
-    if start < 0:
-        return _Found()
-    end = start + len(first)
-    separator = b", " if data.startswith(b", ", end) else b","
-    count = 1
-    for message in earlier[1:]:
-        written = message.json
-        assert written
-        at = end + len(separator)
-        if not (data.startswith(separator, end) and data.startswith(written, at)):
-            break
-        end = at + len(written)
-        count += 1
-    return _Found(earlier[:count], start, end)

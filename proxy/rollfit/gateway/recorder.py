@@ -71,7 +71,7 @@ class Recorder:
             if tokenizer:
                 tables.set_state(*tokenizer)
 
-        written = self.writer.submit(insert)
+        written = self.writer.submit(insert, is_one_statement=tokenizer is None)
         prompts = list(forwarded_tokens(progress))
         written.add_done_callback(partial(self._written, new_call, label, prompts))
         return asyncio.shield(written)

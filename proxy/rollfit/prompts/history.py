@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from rollfit.core.messages import once_per_message
+from rollfit.core.messages import derived_once
 from rollfit.core.wire import Json
 
 # A server with no reasoning parser leaves the reasoning in the text, between these.
@@ -116,13 +116,13 @@ def _reasoning_of(message: Json) -> str:
     return str(message.get("reasoning") or message.get("reasoning_content") or "")
 
 
-@once_per_message
+@derived_once
 def _digest_of_message(message: Json) -> int:
     content = _digest_of_content(message.get("content"))
     return hash((message["role"], content, str(message.get("name"))))
 
 
-@once_per_message
+@derived_once
 def _as_sent_back(message: Json) -> Said:
     calls = [
         (call.get("id"), call["function"].get("name"), call["function"].get("arguments"))

@@ -41,7 +41,10 @@ class _InlineLookups(CodeGenerator):
     """Compile `message.role` to a plain dict lookup, with the sandbox's own as the other branch."""
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if node.attr in _DICT_ATTRIBUTES:
+        is_loop = isinstance(node.node, nodes.Name) and node.node.name == "loop"
+        if is_loop and node.attr in _HARMLESS[LoopContext]:
+            self._of_loop(node.node, node.attr, frame)
+        elif node.attr in _DICT_ATTRIBUTES:
             super().visit_Getattr(node, frame)
         else:
             self._lookup(node.node, node.attr, "getattr", frame)
@@ -51,6 +54,13 @@ class _InlineLookups(CodeGenerator):
             self._lookup(node.node, node.arg.value, "getitem", frame)
         else:
             super().visit_Getitem(node, frame)
+
+    def _of_loop(self, loop: nodes.Expr, key: str, frame: Frame) -> None:
+        """A template may give the name `loop` to anything else."""
+        name = self.temporary_identifier()
+        self.write(f"({name}.{key} if type({name} := (")
+        self.visit(loop, frame)
+        self.write(f")) is LoopContext else environment.getattr({name}, {key!r}))")
 
     def _lookup(self, owner: nodes.Expr, key: str, otherwise: str, frame: Frame) -> None:
         name = self.temporary_identifier()
@@ -87,6 +97,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is list and type(argument) is int and 0 <= argument < len(obj):
+            return obj[argument]
         if type(obj) is dict and type(argument) is str:
             if argument in obj:
                 return obj[argument]

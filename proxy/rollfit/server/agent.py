@@ -11,6 +11,8 @@ from rollfit.core.errors import HttpError
 from rollfit.server.intake import Admission
 
 STALLED = "rollfit.stalled"  # in the scope of a request whose client rollfit has let go
+# In the scope too, if the server has it: it takes what to call when the connection is lost.
+ON_LOSS = "rollfit.on_loss"
 
 
 class AsgiAgent:
@@ -44,6 +46,8 @@ class AsgiAgent:
     ) -> bool:
         if self._watcher:
             self._watcher.cancel()
+        elif on_loss := self._scope.get(ON_LOSS):
+            on_loss(None)
         # Only our own cancellation ends here. The server's, at shutdown, goes on.
         return kind is asyncio.CancelledError and self.has_left and not self._task.uncancel()
 
@@ -55,7 +59,10 @@ class AsgiAgent:
         if self.rejection:
             raise self.rejection
         data = await self._admission.read(self._receive, self._headers)
-        self._watcher = asyncio.create_task(self._watch())
+        if on_loss := self._scope.get(ON_LOSS):
+            on_loss(self._leave)
+        else:
+            self._watcher = asyncio.create_task(self._watch())
         return data
 
     async def reply(self, status: int, headers: dict[str, str], body: bytes) -> None:
@@ -77,5 +84,8 @@ class AsgiAgent:
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self._leave()
+
+    def _leave(self) -> None:
         self.has_left = True
         self._task.cancel()

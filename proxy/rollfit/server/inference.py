@@ -1,7 +1,7 @@
 """The routes for agents, as plain ASGI: it costs the least per call, and shows a disconnect."""
 
+import random
 import time
-import uuid
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -29,6 +29,7 @@ class InferenceRoutes:
         self._app = app
         self._gateway = gateway
         self._settings = gateway.settings
+        self._ids = random.Random()  # seeded by the system once, and not for each call
         self._intake = Intake(self._settings.max_body_bytes, self._settings.max_in_flight)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,7 +73,7 @@ class InferenceRoutes:
 
     def _arrival(self, route: Route, headers: dict[str, str], identified: Identified) -> Arrival:
         return Arrival(
-            id=uuid.uuid4().hex,
+            id=f"{self._ids.getrandbits(128):032x}",
             started_at=time.time(),
             started=time.perf_counter(),
             api=_api(route),

@@ -7,12 +7,12 @@ SIGTERM. Only the connection knows whether bytes still move, so this extends uvi
 import asyncio
 import fcntl
 import termios
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rollfit.server.agent import STALLED
+from rollfit.server.agent import ON_LOSS, STALLED
 from rollfit.telemetry.log import logger
 
 # Looks are counted and not seconds, so a time in which rollfit itself stood still counts as one.
@@ -24,6 +24,18 @@ class Connection(HttpToolsProtocol):
     _moves = 0  # how often bytes have come, or the buffer of those that go has emptied
     _last_seen = (0, 0, b"")
     _looks_unmoved = 0
+    _on_loss: Callable[[], None] | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._on_loss:
+            self._on_loss()
+
+    def _call_on_loss(self, call: Callable[[], None] | None) -> None:
+        """This spares each call a task that waits for `http.disconnect`."""
+        self._on_loss = call
+        if call:
+            self.flow.resume_reading()  # a large body paused it, and only a read shows a loss
 
     def data_received(self, data: bytes) -> None:
         self._moves += 1
@@ -36,6 +48,7 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._is_receiving = True
         super().on_message_begin()
+        self.scope[ON_LOSS] = self._call_on_loss  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:
         self._is_receiving = False

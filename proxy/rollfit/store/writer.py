@@ -25,6 +25,7 @@ class _Job(NamedTuple):
     run: Callable[[Tables], Any]
     future: "asyncio.Future[Any]"
     is_upkeep: bool  # it runs alone, and in no transaction
+    is_one_statement: bool = False  # so that alone it needs no transaction either
 
 
 class Writer:
@@ -41,9 +42,11 @@ class Writer:
     def repairs(self) -> int:
         return self._store.repairs
 
-    def submit(self, job: Callable[[Tables], T]) -> "asyncio.Future[T]":
+    def submit(
+        self, job: Callable[[Tables], T], *, is_one_statement: bool = False
+    ) -> "asyncio.Future[T]":
         """The future resolves after the commit. Cancelling it does not cancel the write."""
-        return self._queue(job, is_upkeep=False)
+        return self._queue(job, is_upkeep=False, is_one_statement=is_one_statement)
 
     def look(self) -> "asyncio.Future[None]":
         """Fails if the path now leads to another file. It waits for no lock."""
@@ -68,9 +71,11 @@ class Writer:
         self._thread.join()
         self._store.close()
 
-    def _queue(self, run: Callable[[Tables], T], *, is_upkeep: bool) -> "asyncio.Future[T]":
+    def _queue(
+        self, run: Callable[[Tables], T], *, is_upkeep: bool, is_one_statement: bool = False
+    ) -> "asyncio.Future[T]":
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.put(_Job(run, future, is_upkeep))
+        self._jobs.put(_Job(run, future, is_upkeep, is_one_statement))
         return future
 
     def _commit_until_closed(self) -> None:
@@ -119,6 +124,8 @@ class Writer:
     def _commit(self, jobs: list[_Job]) -> list[Any]:
         tables = self._store.tables
         try:
+            if len(jobs) == 1 and jobs[0].is_one_statement:
+                return [_run(jobs[0], tables)]
             # SQLite does not wait for another's lock once a transaction has read.
             tables.db.execute("BEGIN IMMEDIATE")
             results = [_run(job, tables) for job in jobs]

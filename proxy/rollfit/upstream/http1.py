@@ -24,7 +24,7 @@ class Connection(asyncio.Protocol):
         self._is_kept_alive = False
         self._ends_by_closing = False
         self.status = 0
-        self.headers: list[tuple[bytes, bytes]] = []
+        self.headers: list[tuple[bytes, bytes]] = []  # only those that rollfit reads
 
     @property
     def is_reusable(self) -> bool:
@@ -111,9 +111,11 @@ class Connection(asyncio.Protocol):
         self._ends_by_closing = True
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name, value))
-        if name.lower() in (b"content-length", b"transfer-encoding"):
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
             self._ends_by_closing = False
+        elif name == b"retry-after":
+            self.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()

@@ -56,7 +56,7 @@ class Transport(httpx.AsyncBaseTransport):
             connection.close()
             raise
         stream = Body(connection, pool if self._reuses else None)
-        return httpx.Response(connection.status, headers=connection.headers, stream=stream)
+        return httpx.Response(connection.status, headers=connection.headers or None, stream=stream)
 
     async def aclose(self) -> None:
         for pool in self._pools.values():

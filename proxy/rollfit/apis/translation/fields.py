@@ -63,6 +63,8 @@ class Fields:
         value: T | None = self.any(name)
         if value is None or type(value) is kind or (kind is float and type(value) is int):
             return value
+        if kind is not int and isinstance(value, kind):  # a bool is an int
+            return value
         raise self.invalid(name, f"must be {_KINDS[kind]}.")
 
     def need(self, name: str, kind: type[T]) -> T:

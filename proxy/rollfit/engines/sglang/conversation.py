@@ -16,7 +16,7 @@ _THINKING_PARTS = ("thinking", "reasoning")
 def messages_for_template(body: Json, rules: Rules, *, keeps_parts: bool) -> list[Json]:
     """`keeps_parts` leaves a list of parts a list. Otherwise content is one string."""
     messages = body["messages"]
-    if type(messages) is not list or not messages:
+    if not isinstance(messages, list) or not messages:
         raise UncountableError("`messages` must be a list of at least one message")
     conversation = []
     for message in messages:

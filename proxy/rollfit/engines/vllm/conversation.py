@@ -5,11 +5,11 @@ beyond what counting needs: a malformed request may raise anything, and the call
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from rollfit.core.errors import UncountableError
-from rollfit.core.messages import once_per_message
+from rollfit.core.messages import derived_once
 from rollfit.core.wire import Json, loads
 from rollfit.engines.vllm.rules import Rules
 
@@ -161,12 +161,12 @@ def without_developer_role(conversation: list[Json]) -> list[Json]:
 
 
 def tools_for_template(tools: list[Json] | None, rules: Rules) -> list[Json] | None:
-    return list(map(_tool_under(rules), tools)) if tools else None
+    return _tools_under(rules)(tools) if tools else None
 
 
 @cache
-def _tool_under(rules: Rules) -> Callable[[Json], Json]:
-    return once_per_message(partial(_tool, rules=rules))
+def _tools_under(rules: Rules) -> Callable[[list[Json]], list[Json]]:
+    return derived_once(lambda tools: [_tool(tool, rules) for tool in tools])
 
 
 def _tool(tool: Json, rules: Rules) -> Json:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from rollfit.core.errors import UncountableError
-from rollfit.core.messages import once_per_message
+from rollfit.core.messages import derived_once
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
 from rollfit.engines.repository import loading, renders_with_jinja
@@ -70,14 +70,12 @@ class _Template:
             as_parts = takes_parts(self._template.tree, rules)
         else:
             as_parts = content_format == "openai"
-        self._entry = once_per_message(
-            partial(message_for_template, rules=rules, as_parts=as_parts)
-        )
+        self._entry = derived_once(partial(message_for_template, rules=rules, as_parts=as_parts))
         knows_developer = '"developer"' in source or "'developer'" in source
         self._renames_developer = rules.developer_becomes_system and not knows_developer
 
     def render(self, messages: list[Json], variables: Json) -> str:
-        if type(messages) is not list or not messages:
+        if not isinstance(messages, list) or not messages:
             raise UncountableError("`messages` must be a list of at least one message")
         messages = list(map(self._entry, messages))
         if self._renames_developer:

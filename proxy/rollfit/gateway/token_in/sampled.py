@@ -33,7 +33,7 @@ def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> 
 def filtered_tools(body: Json) -> list[str]:
     """The tools' names, if the server may pass on only the first of a reply's calls."""
     tools = body.get("tools")
-    if body.get("parallel_tool_calls") is not False or type(tools) is not list:
+    if body.get("parallel_tool_calls") is not False or not isinstance(tools, list):
         return []
     functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
     return [str(function.get("name")) for function in functions if type(function) is dict]
