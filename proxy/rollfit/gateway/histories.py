@@ -31,6 +31,7 @@ _LARGEST_BODY = 4 << 20
 _MOST_ITEMS = 4096
 _LARGEST_TOOLS = 256 << 10
 _MOST_TOOLS = 16  # lists of them
+_SOUGHT_BYTES = 64  # a search for more would first have to study all of them
 _BYTES_PER_BYTE = 2  # as JSON, and as text
 _BYTES_PER_MESSAGE = 1500  # its objects, and what is derived from it
 
@@ -92,8 +93,8 @@ class Histories:
 def _find(data: bytes, earlier: _History) -> _Repeat:
     """The longest start of the earlier history that these bytes hold."""
     text, ends = memoryview(earlier.messages.json), earlier.ends
-    bracket = data.find(text[: ends[0]])
-    if bracket < 0:
+    bracket = data.find(text[: min(ends[0], _SOUGHT_BYTES)])
+    if bracket < 0 or not data.startswith(text[: ends[0]], bracket):
         return _Repeat()
     count = len(ends)
     if not data.startswith(text[: ends[-1]], bracket):  # as when an agent moves a cache mark
@@ -131,7 +132,7 @@ def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | N
     messages = document[field] = Written([*repeat.messages, *map(Message, new)], text)
     ends = list(repeat.ends)
     for item in items:
-        ends.append(text.index(item, ends[-1] if ends else 0) + len(item))
+        ends.append(text.index(b"{", ends[-1] if ends else 0) + len(item))
     return document, _History(field, messages, ends)
 
 

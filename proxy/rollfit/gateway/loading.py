@@ -1,6 +1,7 @@
 """Load tokenizers in the background, each once for all the models that share it."""
 
 import asyncio
+import ctypes
 import time
 from collections.abc import Callable, Collection
 from functools import partial
@@ -43,6 +44,7 @@ class Loading:
         counter = None
         try:
             counter = self._load()
+            _return_free_memory()
             source = printable(self._source)
             logger.info("Counting with the tokenizer %s (%s).", source, counter.library)
         except UncountableError as error:
@@ -63,6 +65,12 @@ class Loading:
         self._retries.put_off()
         if not self.first_try.done():
             self.first_try.set_result(None)
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what a load has freed, tens of megabytes, for a thread that is gone."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Tokenizers:

@@ -81,6 +81,7 @@ class Sending:
         arrival = self._arrival
         post = self._engine.encode(self._request, arrival.base_path, arrival.headers, arrival.id)
         exchange = self._upstream.open(self._replica, *post, fresh=self._fresh)
+        del post  # a thousand calls in flight would each keep theirs
         health = self._replica.health
         since = time.perf_counter()
         try:

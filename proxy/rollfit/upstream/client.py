@@ -83,17 +83,18 @@ class Response:
         return Answer(self.url, self.status, retry_after, data)
 
 
-class _TimedBody(httpx.AsyncByteStream):
-    """It knows when it was written."""
+class _RequestBody(httpx.AsyncByteStream):
+    """It knows when it was written, and then lets go of its bytes, which no reply waits for."""
 
     def __init__(self, data: bytes | None) -> None:
-        self.data = data
+        self._data = data or b""
         self._made = time.monotonic()
         self._written: float | None = None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         self._written = time.monotonic()
-        yield self.data or b""
+        data, self._data = self._data, b""
+        yield data
 
     @property
     def was_late(self) -> bool:
@@ -129,15 +130,16 @@ class Upstream:
 
         `fresh` takes a new connection, where one from the pool may be one that upstream is closing.
         """
-        timed = _TimedBody(body) if fresh else None
-        request = _request(replica.url + path, body, headers, timed)
+        stream = _RequestBody(body)
+        request = _request(replica.url + path, body, headers, stream)
+        del body
         transport = self._fresh if fresh else self._pooled
         replica.in_flight += 1
         try:
             try:
                 response = await transport.handle_async_request(request)
             except _FAILURES as error:
-                failure = _no_answer(replica, error, was_late=bool(timed and timed.was_late))
+                failure = _no_answer(replica, error, was_late=fresh and stream.was_late)
                 kind = type(failure)
                 if kind is UnreachableError or (fresh and kind is ConnectionLostError):
                     replica.up = False
@@ -263,10 +265,9 @@ class Upstream:
 
 
 def _request(
-    url: str, body: bytes | None, headers: Mapping[str, str], timed: _TimedBody | None
+    url: str, body: bytes | None, headers: Mapping[str, str], stream: _RequestBody
 ) -> httpx.Request:
     encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
-    stream = timed or httpx.ByteStream(body or b"")
     if body is None:
         return httpx.Request("GET", _url(url), headers=encoded, stream=stream)
     encoded += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]

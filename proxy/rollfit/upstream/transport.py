@@ -47,10 +47,10 @@ class Transport(httpx.AsyncBaseTransport):
         except KeyError:
             pool = self._pools[server] = Pool(url)
         head = _head(request, host=server[1])
+        body = cast(httpx.AsyncByteStream, request.stream)
         connection = pool.take() or await pool.open()
         try:
-            body = [part async for part in cast(httpx.AsyncByteStream, request.stream)]
-            connection.send(b"".join([head, *body]))
+            connection.send(b"".join([head, *[part async for part in body]]))
             await connection.wait_for_headers()
         except BaseException:
             connection.close()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
+from rollfit.core.messages import derived_once
 from rollfit.core.wire import Json
 
 OWN_TOOLS = "Run the tool in your agent, and declare it as a `function` tool."
@@ -82,8 +83,13 @@ def _items_with_tools(request: Fields) -> list[Fields]:
     items = request.any("input")
     if not isinstance(items, list):
         return []
+    return [request.child_at("input", position) for position in _positions_with_tools(items)]
+
+
+@derived_once
+def _positions_with_tools(items: list[object]) -> list[int]:
     return [
-        request.child_at("input", position)
+        position
         for position, item in enumerate(items)
         if isinstance(item, dict) and item.get("type") in _ITEMS_WITH_TOOLS
     ]
