@@ -37,7 +37,7 @@ class Message(dict[str, Any]):
 
 
 class Written(list[Json]):
-    """A list of messages or of tools, with the JSON in which the agent wrote it."""
+    """A list of messages or of tools, with its JSON."""
 
     __slots__ = ("derived", "json")
 
@@ -66,5 +66,5 @@ def derived_once(derive: Callable[[S], T]) -> Callable[[S], T]:
 
 
 def as_written(body: Json) -> Json:
-    """For encoding: a list that is still as its agent wrote it is those bytes."""
+    """For encoding: a list that has its JSON is not written again."""
     return {name: Raw(each.json) if type(each) is Written else each for name, each in body.items()}

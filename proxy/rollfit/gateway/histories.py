@@ -25,14 +25,14 @@ from rollfit.core.request import is_too_deep
 from rollfit.core.wire import Json
 from rollfit.gateway.heavy import in_thread_if_heavy
 
-MOST_BYTES = 128 << 20
+MOST_BYTES = 256 << 20
 # Larger ones are parsed whole, so that no single body can crowd the others out.
 _LARGEST_BODY = 4 << 20
 _MOST_ITEMS = 4096
 _LARGEST_TOOLS = 256 << 10
 _MOST_TOOLS = 16  # lists of them
 _SOUGHT_BYTES = 64  # a search for more would first have to study all of them
-_BYTES_PER_BYTE = 2  # as JSON, and as text
+_BYTES_PER_BYTE = 3  # as JSON, as text, and perhaps as the JSON of its translation
 _BYTES_PER_MESSAGE = 1500  # its objects, and what is derived from it
 
 Attempt = tuple[str, str | None]  # the ids of a rollout and of its attempt

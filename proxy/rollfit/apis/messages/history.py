@@ -2,6 +2,7 @@
 
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
+from rollfit.apis.translation.history import History
 from rollfit.core.wire import Json
 
 _AS_TEXT = "Send other content as a `text` block, and run tools in your agent."
@@ -18,7 +19,7 @@ _BILLING = "x-anthropic-billing-header"
 
 
 def chat_messages(request: Fields) -> list[Json]:
-    history = prompt.History()
+    history = History()
     if request.any("system") is not None:
         _add_system(request.blocks("system", "text"), history)
     before = len(history.messages)
@@ -27,10 +28,10 @@ def chat_messages(request: Fields) -> list[Json]:
         history.messages.pop()  # an empty prefill asks for a fresh turn
     if len(history.messages) == before:
         raise request.invalid("messages", "is empty. Send at least one message.")
-    return history.messages
+    return history.whole()
 
 
-def _add(message: Fields, history: prompt.History) -> None:
+def _add(message: Fields, history: History) -> None:
     role = message.one_of("role", _BLOCKS)
     blocks = message.blocks("content", "text")
     kinds = [block.one_of("type", _BLOCKS[role], _AS_TEXT) for block in blocks]
@@ -44,7 +45,7 @@ def _add(message: Fields, history: prompt.History) -> None:
             message.note("field_left_out")
 
 
-def _add_system(blocks: list[Fields], history: prompt.History) -> None:
+def _add_system(blocks: list[Fields], history: History) -> None:
     parts = []
     for block in blocks:
         if block.one_of("type", _BLOCKS["system"]) == "tool_addition":
@@ -57,7 +58,7 @@ def _add_system(blocks: list[Fields], history: prompt.History) -> None:
         history.say("system", parts)
 
 
-def _add_assistant(blocks: list[tuple[str, Fields]], history: prompt.History) -> None:
+def _add_assistant(blocks: list[tuple[str, Fields]], history: History) -> None:
     thoughts = [block.need("thinking", str) for kind, block in blocks if kind == "thinking"]
     if any(thoughts):
         history.reason("".join(thoughts))
@@ -70,7 +71,7 @@ def _add_assistant(blocks: list[tuple[str, Fields]], history: prompt.History) ->
         history.call(call.need("id", str), call.need("name", str), arguments)
 
 
-def _add_user(blocks: list[tuple[str, Fields]], history: prompt.History) -> None:
+def _add_user(blocks: list[tuple[str, Fields]], history: History) -> None:
     """Results come first wherever they stood: in chat they must follow their calls directly."""
     parts: list[Json] = []
     for kind, block in blocks:

@@ -9,6 +9,7 @@ from rollfit.apis.responses.reply import UNENCRYPTED, asks_for_logprobs
 from rollfit.apis.responses.tools import OWN_TOOLS, Tool, Toolbox, declared
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
+from rollfit.apis.translation.history import History
 from rollfit.core.wire import Json
 
 _STATELESS = "It keeps no conversation state: send the whole history in `input`."
@@ -68,7 +69,7 @@ def to_chat(document: Json, engine_fields: Collection[str]) -> Translation:
 
 
 def _messages(request: Fields, toolbox: Toolbox) -> list[Json]:
-    history = prompt.History()
+    history = History()
     if instructions := request.get("instructions", str):
         history.say("system", [prompt.text_part(instructions)])
     given = request.any("input")
@@ -82,10 +83,10 @@ def _messages(request: Fields, toolbox: Toolbox) -> list[Json]:
         raise request.invalid("input", "must be a string or an array.")
     if not history.messages:
         raise request.invalid("input", "is empty. Send a string, or at least one item.")
-    return history.messages
+    return history.whole()
 
 
-def _add(item: Fields, history: prompt.History, toolbox: Toolbox) -> None:
+def _add(item: Fields, history: History, toolbox: Toolbox) -> None:
     if item.raw.get("type") == "item_reference" or item.raw.keys() == {"id"}:
         raise item.unsupported("id", "It keeps no items to refer to: send the item itself.")
     match item.one_of("type", _ITEMS, OWN_TOOLS, default="message"):

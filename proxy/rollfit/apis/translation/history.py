@@ -1,0 +1,117 @@
+"""The messages of a chat request, built from another API's items."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rollfit.apis.translation.fields import Fields
+from rollfit.apis.translation.prompt import text_part
+from rollfit.core.messages import Message, Written
+from rollfit.core.record import Note
+from rollfit.core.wire import Json, dumps
+
+
+def _content(parts: list[Json]) -> str | list[Json]:
+    if len(parts) == 1 and parts[0]["type"] == "text":
+        return str(parts[0]["text"])
+    return parts or ""
+
+
+def _without_brackets(messages: list[Json]) -> bytes:
+    return dumps(messages)[1:-1]
+
+
+class _Translated(NamedTuple):
+    """What became of a request's items, from the previous one that has such a value to this one."""
+
+    messages: list[Json]
+    json: bytes  # the same, without the brackets
+    notes: frozenset[Note]  # of all items so far
+    context: int
+
+
+class History:
+    """Chat messages. The pieces of one assistant turn, sent apart, become one message again."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self._kept = slice(0, 0)  # of the messages: those that are kept with their items
+        self._kept_json: list[bytes] = []
+
+    def whole(self) -> list[Json]:
+        if not self._kept_json:
+            return self.messages
+        before = _without_brackets(self.messages[: self._kept.start])
+        after = _without_brackets(self.messages[self._kept.stop :])
+        pieces = filter(None, [before, *self._kept_json, after])
+        return Written(self.messages, b"[%s]" % b",".join(pieces))
+
+    def add_items(
+        self, request: Fields, name: str, add: Callable[[Fields], None], context: int = 0
+    ) -> None:
+        """`add` each item of a list, or take what became of it on an earlier turn.
+
+        `context` is a digest of all that `add` depends on, beside the items.
+        """
+        items = request.get(name, list) or []
+        first = len(self.messages)
+        start, notes = self._resume(items, context)
+        done = len(self.messages)
+        for position in range(start, len(items)):
+            add(request.child_at(name, position, notes))
+            is_open = self.messages and self.messages[-1]["role"] == "assistant"
+            if type(items[position]) is Message and not is_open:
+                closed = self.messages[done:] = list(map(Message, self.messages[done:]))
+                translated = _Translated(
+                    closed, _without_brackets(closed), frozenset(notes), context
+                )
+                items[position].derived[History] = translated
+                self._kept_json.append(translated.json)
+                done = len(self.messages)
+        self._kept = slice(first, done)
+        request.notes |= notes
+
+    def _resume(self, items: list[object], context: int) -> tuple[int, set[Note]]:
+        """Returns the position of the first item that is left, and the notes of those before."""
+        start, notes = 0, frozenset[Note]()
+        for position, item in enumerate(items):
+            if type(item) is not Message:
+                break
+            if earlier := item.derived.get(History):
+                if earlier.context != context:
+                    break
+                self.messages += earlier.messages
+                self._kept_json.append(earlier.json)
+                start, notes = position + 1, earlier.notes
+        return start, set(notes)
+
+    def say(self, role: str, parts: list[Json]) -> None:
+        if role != "assistant":
+            self.messages.append({"role": role, "content": _content(parts)})
+            return
+        message = self._assistant()
+        earlier = message["content"] or []
+        if isinstance(earlier, str):
+            earlier = [text_part(earlier)]
+        message["content"] = _content(earlier + parts)
+
+    def reason(self, text: str) -> None:
+        # `reasoning` is the one name that every vLLM from 0.12 reads.
+        message = self._assistant()
+        message["reasoning"] = message.get("reasoning", "") + text
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        function = {"name": name, "arguments": arguments}
+        calls = self._assistant(after_text=True).setdefault("tool_calls", [])
+        calls.append({"id": call_id, "type": "function", "function": function})
+
+    def result(self, call_id: str, parts: list[Json]) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(parts)})
+
+    def _assistant(self, after_text: bool = False) -> Json:
+        """The turn under way. Its text ends it, unless it has calls: their results come next."""
+        if self.messages and (last := self.messages[-1])["role"] == "assistant":
+            is_open = after_text or last["content"] is None or "tool_calls" in last
+            if is_open:
+                return last
+        self.messages.append({"role": "assistant", "content": None})
+        return self.messages[-1]
