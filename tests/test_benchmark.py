@@ -12,7 +12,7 @@ from benchmarks.gateways import Released, Rollfit, UnfairRunError
 from benchmarks.load import Load, Target
 from benchmarks.rollouts import GROUP, rollouts
 from benchmarks.runner import Runner
-from benchmarks.works import Agents, Disk, Turns
+from benchmarks.works import Agents, Disk, FirstToken, TrainingStep, Turns
 from tests.support import released
 from tests.support.servers import ROOT, fetch
 
@@ -67,10 +67,14 @@ def test_every_kind_of_work_measures_rollfit(built, server, tmp_path):
     works = {
         "8k": Turns(8000, groups=1, turns=2),
         "stream": Turns(3000, groups=1, turns=1, chunk_gap=0.001),
+        "first token": FirstToken(2),
+        "step": TrainingStep(GROUP, turns=3),
         "1000 agents": Agents(8, seconds=1, deadline=120, delay=0.5),
         "disk": Disk(1, turns=5),
     }
-    plan = {name: ["rollfit"] for name in works} | {"8k": ["rollfit", "window 4k"]}
+    plan = {name: ["rollfit"] for name in works}
+    plan["8k"] += ["window 4k", "token-in", "responses", "messages", "lean"]
+    plan["step"] += ["opened", "released"]
     samples = Runner(built, server, tmp_path).run(plan, 1, works)
     for name, contenders in plan.items():
         for contender in contenders:
@@ -78,6 +82,11 @@ def test_every_kind_of_work_measures_rollfit(built, server, tmp_path):
             assert figures["errors"] == 0
             assert figures["calls"] > 0
     assert 7000 < samples["8k"]["rollfit"][0]["prompt_tokens"] < 9000
+    for api in ("responses", "messages"):
+        assert (
+            samples["8k"][api][0]["prompt_tokens"] == samples["8k"]["rollfit"][0]["prompt_tokens"]
+        )
+    assert {each[0]["rows"] for each in samples["step"].values()} == {GROUP}
     assert samples["8k"]["window 4k"][0]["prompt_tokens"] < 4096
     assert "store / JSONL" in table.tables(samples)
 
@@ -107,12 +116,12 @@ def test_the_release_runs_from_its_own_commit(built, server, tmp_path):
 
 def test_the_release_is_a_baseline_and_no_peer():
     times = {"rollfit": 2.2, "released": 2, "rllm": 11}
-    figures = {name: [{"cpu_ms": ms, "chunk_us": 7}] for name, ms in times.items()}
+    figures = {name: [{"cpu_ms": ms, "chunk_us": ms}] for name, ms in times.items()}
     text = " ".join(table.tables(dict.fromkeys(["8k", "64k", "stream"], figures)).split())
-    for size in ("8k", "64k"):
-        assert f"| CPU at {size} / the release | 2.2 / 2 ms | 1.1 | ≤ 1.05 | **missed** |" in text
+    for size, target in {"8k": 0.75, "64k": 0.65}.items():
+        assert f"| CPU at {size} / bded0ef | 2.2 / 2 ms | 1.1 | ≤ {target} | **missed** |" in text
         assert f"| CPU at {size} / best recording peer | 2.2 / 11 ms |" in text
-    assert "| CPU per streamed chunk / the release | 7 / 7 µs | 1 | ≤ 1.05 | met |" in text
+    assert "| CPU per streamed chunk / bded0ef | 2.2 / 2 µs | 1.1 | ≤ 0.7 | **missed** |" in text
 
 
 def test_the_page_holds_medians_against_the_best_peer(tmp_path):

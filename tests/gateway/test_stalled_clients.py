@@ -77,3 +77,13 @@ def test_a_slow_sender_a_slow_model_and_a_stopped_gateway_are_no_stall(server, f
         time.sleep(PATIENCE / 8)
         client.sendall(body[-1:])
         assert client.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("padding", [0, 100_000, 1_000_000])
+def test_a_client_that_leaves_aborts_its_call_whatever_the_size_of_its_body(server, fake, padding):
+    client = unread_request(server.port, HELLO | {"user": "a" * padding, "fake": {"delay": 600}})
+    wait_for(lambda: fake.state["running"] == 1)
+    client.close()
+    wait_for(lambda: fake.state["cancelled"] == 1)
+    with Agent(server.url) as agent:
+        assert agent.call()["drop_reason"] == "disconnected"

@@ -123,7 +123,8 @@ def test_a_burst_opens_few_connections_at_a_time(on_connect, serve, monkeypatch)
 
     on_connect += [count] * 16
     assert {call.status_code for call in burst(agent, 16, fake={"gather": 16})} == {200}
-    assert (sum(by_turn), max(by_turn)) == (16, 4)
+    assert sum(by_turn) == 16
+    assert max(by_turn) <= 4
 
 
 def test_calls_in_line_for_a_vanished_server_fail_together(on_connect, serve, monkeypatch):

@@ -335,3 +335,30 @@ def test_the_headers_say_what_the_record_says(serve, fake, stream):
     assert int(headers["x-rollfit-prompt-tokens"]) == len(call["prompt_token_ids"])
     assert headers["x-request-id"] == call["id"]
     assert fake.state["requests"][0]["headers"]["x-request-id"] == call["id"]
+
+
+def test_tokens_go_out_together_but_neither_the_first_nor_the_end_waits(serve, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.sending._RELAY_SECONDS", 3600)
+    body = {"messages": [user("Hi.")], "stream": True, "fake": {"tokens": 9, "chunk_delay": 0.2}}
+    with serve().stream("POST", CHAT, json=body) as response:
+        pieces = response.iter_raw()
+        first = next(pieces)
+        assert fake.state["running"] == 1
+        rest = list(pieces)
+    assert first.count(b'"logprob"') == 1
+    assert b"".join(rest).count(b'"logprob"') == 8
+    assert len(rest) <= 2  # what the end of the body releases, and what the commit does
+
+
+@pytest.mark.parametrize("last", [b"7", b"-7", b"7.5", b"NaN", b"null", b'"7"', b"[7]", b" 7"])
+@pytest.mark.parametrize("length", [1, 50_000])
+def test_prompt_ids_of_any_length_are_only_whole_numbers(length, last):
+    ids = b"[" + b"12," * length + last + b"]"
+    chunk = replies.decode_numbers(b'{"choices":[],"prompt_token_ids":%s}' % ids)
+    assert chunk.prompt_ids == (ids if last.strip() == b"7" else None)
+
+
+def test_an_agent_gets_valid_text_even_in_what_the_gateway_skips():
+    choice = b'{"token_ids":[1],"logprobs":{"content":[{"token":"\xff","logprob":-1}]}}'
+    chunk = replies.decode_numbers(b'{"choices":[%s]}' % choice)
+    assert json.loads(chunk.data)["choices"][0]["logprobs"]["content"][0]["token"] == "\ufffd"

@@ -46,6 +46,22 @@ def test_lookups_and_calls_give_what_jinjas_own_sandbox_gives(owner):
             assert outcome(ours, body) == outcome(plain, body), body
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ rows[loop.index0] }}{{ rows[loop.index0 + 1] }}{{ rows[-1] }}{{ rows[-9] }}",
+        "{{ rows[true] }}{{ rows[0.0] }}{{ rows[:1] }}",
+        "{% macro m(loop) %}{{ loop.first }}{{ loop.index }}{% endmacro %}{{ m({'first': 1}) }}",
+        "{% macro m(loop) %}{{ loop.index is callable }}{% endmacro %}{{ m(text) }}",
+    ],
+)
+def test_so_do_positions_and_another_value_that_is_called_loop(body):
+    found = outcome(Sandbox(), body)
+    plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    assert isinstance(found, str)
+    assert found == outcome(plain, body)
+
+
 def test_macros_take_arguments_by_position_and_by_name():
     assert outcome(Sandbox(), "{{ show(loop.index) }}{{ show(b=2, a=d.role) }}") == (
         "<1user><user2><2user><user2>"

@@ -72,8 +72,15 @@ def read(data: bytes) -> tuple[Json, bool]:
 
 
 def is_too_deep(document: Json) -> bool:
+    return count_containers(document) is None
+
+
+def count_containers(document: Json) -> int | None:
+    """Its objects and arrays. None if they are nested too deeply."""
+    count = 0
     containers: list[Any] = [document]
     for _ in range(MAX_DEPTH):
+        count += len(containers)
         containers = [
             item
             for parent in containers
@@ -81,8 +88,8 @@ def is_too_deep(document: Json) -> bool:
             if type(item) is dict or type(item) is list
         ]
         if not containers:
-            return False
-    return True
+            return count
+    return None
 
 
 def checked_id(name: str, value: str | None) -> str | None:

@@ -21,7 +21,7 @@ from cachetools import LRUCache
 from msgspec import Raw
 
 from rollfit.core.messages import Message, Written
-from rollfit.core.request import is_too_deep
+from rollfit.core.request import count_containers, is_too_deep
 from rollfit.core.wire import Json
 from rollfit.gateway.heavy import in_thread_if_heavy
 
@@ -33,7 +33,7 @@ _LARGEST_TOOLS = 256 << 10
 _MOST_TOOLS = 16  # lists of them
 _SOUGHT_BYTES = 64  # a search for more would first have to study all of them
 _BYTES_PER_BYTE = 3  # as JSON, as text, and perhaps as the JSON of its translation
-_BYTES_PER_MESSAGE = 1500  # its objects, and what is derived from it
+_BYTES_PER_CONTAINER = 500  # an object or an array, and what is derived from it
 
 Attempt = tuple[str, str | None]  # the ids of a rollout and of its attempt
 
@@ -47,10 +47,11 @@ class _History(NamedTuple):
     field: str  # of the request
     messages: Written
     ends: list[int]  # of each message, in their JSON
+    containers: int  # at most
 
     @property
     def size(self) -> int:
-        return _BYTES_PER_BYTE * self.ends[-1] + _BYTES_PER_MESSAGE * len(self.ends)
+        return _BYTES_PER_BYTE * self.ends[-1] + _BYTES_PER_CONTAINER * self.containers
 
 
 class _Repeat(NamedTuple):
@@ -59,6 +60,7 @@ class _Repeat(NamedTuple):
     messages: Sequence[Json] = ()
     ends: Sequence[int] = ()
     span: slice = slice(0, 0)
+    containers: int = 0  # of all that history
 
 
 class Read(NamedTuple):
@@ -83,7 +85,9 @@ class Histories:
         if parsed is None:
             self.forget(attempt)
             return None
-        document, self._latest[attempt] = parsed
+        document, history = parsed
+        if history.size <= self._latest.maxsize:
+            self._latest[attempt] = history
         return Read(document, known_bytes)
 
     def forget(self, attempt: Attempt) -> None:
@@ -100,7 +104,7 @@ def _find(data: bytes, earlier: _History) -> _Repeat:
     if not data.startswith(text[: ends[-1]], bracket):  # as when an agent moves a cache mark
         count = bisect_left(ends, True, key=lambda end: not data.startswith(text[:end], bracket))
     span = slice(bracket + 1, bracket + ends[count - 1])
-    return _Repeat(earlier.messages[:count], ends[:count], span)
+    return _Repeat(earlier.messages[:count], ends[:count], span, earlier.containers)
 
 
 def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | None:
@@ -122,10 +126,11 @@ def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | N
         tools = _tools(fields)
         unread = (field, "tools") if tools else (field,)
         document = {name: None if name in unread else _decode(fields[name]) for name in fields}
-        new = document[field] = list(map(_decode, items))
+        new = list(map(_decode, items))
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         return None
-    if is_too_deep(document) or not _are_objects(new):
+    containers = count_containers({field: new})
+    if containers is None or is_too_deep(document) or not _are_objects(new):
         return None
     if tools:
         document["tools"] = tools
@@ -133,7 +138,7 @@ def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | N
     ends = list(repeat.ends)
     for item in items:
         ends.append(text.index(b"{", ends[-1] if ends else 0) + len(item))
-    return document, _History(field, messages, ends)
+    return document, _History(field, messages, ends, repeat.containers + containers)
 
 
 def _tools(fields: dict[str, Raw]) -> Written | None:

@@ -7,6 +7,8 @@ import socket
 import ssl
 import time
 from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
 
 import httpx
 from aiohappyeyeballs import AddrInfoType, start_connection
@@ -38,9 +40,8 @@ class Pool:
         self._idle: deque[tuple[float, Connection]] = deque()  # each since when, oldest first
         self._sweep: asyncio.TimerHandle | None = None
         self._turns = asyncio.Semaphore(_OPENING_AT_ONCE)
-        self._lookup = asyncio.Lock()
-        self._addresses: list[AddrInfoType] = []
-        self._looked_up = -float("inf")
+        self._lookup: asyncio.Task[Sequence[AddrInfoType]] | None = None
+        self._looked_up = 0.0
         self._opened = 0
         self._timeouts = 0
         self._lacks_files = False
@@ -71,10 +72,10 @@ class Pool:
                     return await self._open_patiently()
                 except TimeoutError:
                     self._timeouts += 1
-                except (ConnectionResetError, BrokenPipeError) as error:
-                    # A connection can be made and reset before a stalled loop has seen it made.
-                    raise httpx.WriteError("The server reset the connection.") from error
                 except OSError as error:
+                    # A connection can be made and reset before a stalled loop has seen it made.
+                    if error.errno in (errno.ECONNRESET, errno.EPIPE):
+                        raise httpx.WriteError("The server reset the connection.") from error
                     raise httpx.ConnectError("No connection was made.") from error
         if self._lacks_files:
             raise OutOfFilesError("No file descriptor is left.")
@@ -110,14 +111,18 @@ class Pool:
         )
         return connection
 
-    async def _look_up(self) -> list[AddrInfoType]:
-        async with self._lookup:
-            if time.monotonic() - self._looked_up > _LOOKUP_SECONDS:
-                look_up = asyncio.get_running_loop().getaddrinfo
-                found = await look_up(self._host, self._port, type=socket.SOCK_STREAM)
-                self._addresses = list(found)
-                self._looked_up = time.monotonic()
-        return self._addresses
+    async def _look_up(self) -> Sequence[AddrInfoType]:
+        """A burst shares one look-up. An address needs none, and so waits for no thread."""
+        place, stream = (self._host, self._port), socket.SOCK_STREAM
+        with suppress(socket.gaierror):
+            return socket.getaddrinfo(*place, type=stream, flags=socket.AI_NUMERICHOST)
+        lookup = self._lookup
+        is_old = time.monotonic() - self._looked_up > _LOOKUP_SECONDS
+        if lookup is None or (lookup.done() and (is_old or lookup.exception())):
+            addresses = asyncio.get_running_loop().getaddrinfo(*place, type=stream)
+            lookup = self._lookup = asyncio.create_task(addresses)
+            self._looked_up = time.monotonic()
+        return await asyncio.shield(lookup)
 
     def _close_expired(self) -> None:
         while self._idle and time.monotonic() - self._idle[0][0] >= _IDLE_SECONDS:

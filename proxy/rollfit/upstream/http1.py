@@ -112,7 +112,8 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
-        if name in (b"content-length", b"transfer-encoding"):
+        is_chunked = name == b"transfer-encoding" and b"chunked" in value.lower()
+        if is_chunked or name == b"content-length":
             self._ends_by_closing = False
         elif name == b"retry-after":
             self.headers.append((name, value))

@@ -6,6 +6,7 @@ from rollfit.engines.vllm.rendering import load_counter
 from rollfit.engines.vllm.tokenize import tokenize_body
 from tests.peers.oracle.corpus import CODE, SHAPES
 from tests.peers.oracle.naive import naive_count, reference_tokenizer
+from tests.support.later_turns import as_later_turn
 
 VERSION = "0.35.0"
 PROMPTS = ["Once upon a time", "  a  42\n", f"<|im_start|>user\n{CODE}<|im_end|>\n<|im_start|>"]
@@ -29,6 +30,7 @@ def compare(server, tokenizer, tally, template=None, *, tokenize=True, **options
         ours = reference.encode(counter.render(body), add_special_tokens=special)
         assert reference.decode(ours) == reference.decode(ids), shape
         assert counter.count_chat(body) == len(ids), shape
+        assert counter.render(as_later_turn(body, counter)) == counter.render(body), shape
         if tokenize:
             assert server.tokenize(tokenize_body(request, "chat", VERSION)) == len(ids), shape
         assert body == original

@@ -21,6 +21,7 @@ from tests.peers.oracle.corpus import CODE
 from tests.peers.oracle.official import trl_templates
 from tests.peers.sglang.official import Official
 from tests.peers.sglang.shapes import FOR_THE_SERVER, MIRRORS, SHAPES
+from tests.support.later_turns import as_later_turn
 from tests.support.servers import MODEL
 
 TEMPLATES = trl_templates("sglang")
@@ -60,6 +61,7 @@ def compare(official, counter):
             continue
         if counter.count_chat(body) != len(ids):  # some templates print the date: past midnight?
             ids = official.ids(body)
+        assert counter.render(as_later_turn(body, counter)) == counter.render(body), shape
         # Equal lengths could be luck, so the texts must be equal too.
         ours = official.tokenizer.encode(counter.render(body), add_special_tokens=False)
         assert official.tokenizer.decode(ours) == official.tokenizer.decode(ids), shape

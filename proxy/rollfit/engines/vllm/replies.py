@@ -61,6 +61,8 @@ def decode(data: bytes) -> Chunk | None:
 
 
 def decode_numbers(data: bytes) -> Chunk | None:
+    if not data.isascii():  # the parser checks no text that it skips, and agents get these bytes
+        data = data.decode(errors="replace").encode()
     chunk = _decode(_parse_numbers, data)
     for generation in chunk.generations if chunk else ():
         if generation.token_ids is None and generation.logprobs:

@@ -1,0 +1,171 @@
+"""The way to upstream, against a server that writes any bytes that a test gives it."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import subprocess
+
+import pytest
+
+from rollfit.upstream import connections
+from rollfit.upstream.client import ConnectionLostError, UnreachableError, Upstream, UpstreamError
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n"
+CLOSE = None
+
+
+@contextlib.asynccontextmanager
+async def scripted(*answer, url="http://127.0.0.1", tls=None):
+    """Gives a function that sends one request, and the heads that came on each connection."""
+    seen = []
+
+    async def serve(reader, writer):
+        seen.append(heads := [])
+        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
+            while True:
+                heads.append(await reader.readuntil(b"{}"))
+                for piece in answer:
+                    if piece is CLOSE:
+                        return
+                    writer.write(piece)
+                    await asyncio.sleep(0.01)
+
+    async def post(headers=None):
+        (replica,) = upstream.replicas.all
+        async with upstream.open(replica, "/v1/a%20b", b"{}", headers or {}, fresh=False) as reply:
+            found = await reply.read()
+        await asyncio.sleep(0.1)  # for whatever the server does next
+        return found
+
+    server = await asyncio.start_server(serve, "127.0.0.1", ssl=tls)
+    upstream = Upstream([f"{url}:{server.sockets[0].getsockname()[1]}"], None)
+    with contextlib.closing(server):
+        yield post, seen
+        await upstream.close()
+
+
+def twice(*answer, **options):
+    """The bodies of two requests, and the number of connections that they took."""
+
+    async def run():
+        async with scripted(*answer, **options) as (post, seen):
+            return [(await post()).data, (await post()).data], len(seen)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("answer", "connections_taken"),
+    [
+        ([OK], 1),
+        ([OK[:5], OK[5:30], OK[30:-1], OK[-1:]], 1),
+        ([CHUNKED, b"0\r\n\r\n"], 1),
+        ([b"HTTP/1.1 100 Continue\r\n\r\n", OK], 1),
+        ([OK, CLOSE], 2),
+        ([OK.replace(b"OK\r\n", b"OK\r\nConnection: close\r\n")], 2),
+        ([b"HTTP/1.0 200 OK\r\n\r\no", b"k", CLOSE], 2),
+        ([b"HTTP/1.1 200 OK\r\ntransfer-encoding: identity\r\n\r\nok", CLOSE], 2),
+        ([OK, b"HTTP/1.1 408 Timeout\r\ncontent-length: 2\r\n\r\nno"], 2),
+        ([OK + OK.replace(b"\nok", b"\nno")], 2),
+    ],
+)
+def test_each_request_gets_its_own_answer_and_only_a_sound_connection_is_used_again(
+    answer, connections_taken
+):
+    assert twice(*answer) == ([b"ok", b"ok"], connections_taken)
+
+
+def test_a_body_far_larger_than_the_buffer_comes_whole():
+    body = bytes(range(256)) * 40_000
+    head = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % len(body)
+    assert twice(head + body) == ([body, body], 1)
+
+
+def test_an_idle_connection_is_given_up_before_the_server_would(monkeypatch):
+    monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.05)
+    assert twice(OK)[1] == 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind", "words"),
+    [
+        ([CLOSE], ConnectionLostError, "closed the connection"),
+        ([b"SSH-2.0\r\n"], ConnectionLostError, "HttpParserError"),
+        ([OK[:-1], CLOSE], UpstreamError, "broke off"),
+        ([CHUNKED, CLOSE], UpstreamError, "broke off"),
+    ],
+)
+def test_half_an_answer_is_never_taken_for_a_whole_one(answer, kind, words):
+    with pytest.raises(kind, match=words):
+        twice(*answer)
+
+
+def test_a_request_is_whole_and_no_header_can_add_a_line():
+    async def run():
+        async with scripted(OK) as (post, seen):
+            await post({"authorization": "Bearer k"})
+            with pytest.raises(UpstreamError, match="line break") as caught:
+                await post({"authorization": "Bearer secret\r\nx: y"})
+            return seen, str(caught.value)
+
+    ((head,),), message = asyncio.run(run())
+    first, host, *lines = head.split(b"\r\n")
+    assert (first, host[:16]) == (b"POST /v1/a%20b HTTP/1.1", b"host: 127.0.0.1:")
+    assert lines == [
+        b"authorization: Bearer k",
+        b"content-type: application/json",
+        b"content-length: 2",
+        b"",
+        b"{}",
+    ]
+    assert "secret" not in message
+
+
+def test_a_burst_shares_a_look_up_that_fails_and_an_address_needs_none(monkeypatch):
+    names = []
+
+    async def look_up(loop, host, *arguments, **options):
+        names.append(host)
+        await asyncio.sleep(0.05)
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure")
+
+    async def burst():
+        async with scripted(OK, url="http://localhost") as (post, _):
+            return await asyncio.gather(*(post() for _ in range(8)), return_exceptions=True)
+
+    monkeypatch.setattr(asyncio.BaseEventLoop, "getaddrinfo", look_up)
+    assert twice(OK) == ([b"ok", b"ok"], 1)
+    assert set(map(type, asyncio.run(burst()))) == {UnreachableError}
+    assert names == ["localhost"]
+
+
+def test_a_server_that_closes_during_the_handshake_never_saw_the_request():
+    async def hang_up(reader, writer):
+        await reader.read(1 << 16)
+        writer.close()
+
+    async def run():
+        with contextlib.closing(await asyncio.start_server(hang_up, "127.0.0.1")) as server:
+            upstream = Upstream([f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"], None)
+            await upstream.ask(*upstream.replicas.all, "/v1/models", None, {})
+
+    with pytest.raises(UnreachableError):
+        asyncio.run(run())
+
+
+def test_https_needs_a_trusted_certificate_for_the_name(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost"
+    command += " -addext subjectAltName=DNS:localhost"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(certificate, key)
+    with pytest.raises(UnreachableError, match="SSLCertVerificationError"):
+        twice(OK, url="https://localhost", tls=tls)
+
+    monkeypatch.setattr(connections, "_tls", lambda: ssl.create_default_context(cafile=certificate))
+    assert twice(OK, url="https://localhost", tls=tls) == ([b"ok", b"ok"], 1)
+    with pytest.raises(UnreachableError, match="SSLCertVerificationError"):
+        twice(OK, url="https://127.0.0.1", tls=tls)
