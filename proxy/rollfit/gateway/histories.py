@@ -47,7 +47,7 @@ class _History(NamedTuple):
     field: str  # of the request
     messages: Written
     ends: list[int]  # of each message, in their JSON
-    containers: int  # at most
+    containers: int  # about
 
     @property
     def size(self) -> int:
@@ -60,7 +60,7 @@ class _Repeat(NamedTuple):
     messages: Sequence[Json] = ()
     ends: Sequence[int] = ()
     span: slice = slice(0, 0)
-    containers: int = 0  # of all that history
+    containers: int = 0
 
 
 class Read(NamedTuple):
@@ -104,7 +104,8 @@ def _find(data: bytes, earlier: _History) -> _Repeat:
     if not data.startswith(text[: ends[-1]], bracket):  # as when an agent moves a cache mark
         count = bisect_left(ends, True, key=lambda end: not data.startswith(text[:end], bracket))
     span = slice(bracket + 1, bracket + ends[count - 1])
-    return _Repeat(earlier.messages[:count], ends[:count], span, earlier.containers)
+    containers = earlier.containers * ends[count - 1] // ends[-1]
+    return _Repeat(earlier.messages[:count], ends[:count], span, containers)
 
 
 def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | None:
