@@ -337,8 +337,8 @@ def test_the_headers_say_what_the_record_says(serve, fake, stream):
     assert fake.state["requests"][0]["headers"]["x-request-id"] == call["id"]
 
 
-def test_tokens_go_out_together_but_neither_the_first_nor_the_end_waits(serve, fake, monkeypatch):
-    monkeypatch.setattr("rollfit.gateway.sending._RELAY_SECONDS", 3600)
+def test_tokens_go_out_together_but_the_first_does_not_wait(serve, fake, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.sending._RELAY_SECONDS", 4)
     body = {"messages": [user("Hi.")], "stream": True, "fake": {"tokens": 9, "chunk_delay": 0.2}}
     with serve().stream("POST", CHAT, json=body) as response:
         pieces = response.iter_raw()
@@ -347,7 +347,7 @@ def test_tokens_go_out_together_but_neither_the_first_nor_the_end_waits(serve, f
         rest = list(pieces)
     assert first.count(b'"logprob"') == 1
     assert b"".join(rest).count(b'"logprob"') == 8
-    assert len(rest) <= 2  # what the end of the body releases, and what the commit does
+    assert len(rest) <= 3  # where each token alone would make nine
 
 
 @pytest.mark.parametrize("last", [b"7", b"-7", b"7.5", b"NaN", b"null", b'"7"', b"[7]", b" 7"])

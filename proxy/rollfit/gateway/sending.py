@@ -29,9 +29,10 @@ from rollfit.upstream.client import (
 from rollfit.upstream.keys import without_keys
 from rollfit.upstream.replicas import has_others
 
-# After its first token, a stream is relayed this often and at its end. A wake-up and a write for
+# After its first token, a stream is read this often. A wake-up and a write for
 # each token would cost more than all else together.
 _RELAY_SECONDS = 0.05
+_FLOOD_BYTES = 64 << 10  # in one piece; to wait after that would slow the server down
 
 
 class Sending:
@@ -223,7 +224,7 @@ class Sending:
                     self._is_relaying = True
                     await outbox.relay(headers)
                     self._is_relaying = False
-            if outbox.has_begun:
+            if outbox.has_begun and not gatherer.is_finished and len(piece) < _FLOOD_BYTES:
                 await response.linger(_RELAY_SECONDS)
         if gatherer.is_finished:
             return

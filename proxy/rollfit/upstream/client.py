@@ -71,7 +71,7 @@ class Response:
             raise UpstreamError(message) from None
 
     async def linger(self, seconds: float) -> None:
-        """Let the next piece grow for so long, unless the reply ends sooner."""
+        """Let the next piece grow for so long."""
         if isinstance(self._stream, Body):
             await self._stream.linger(seconds)
 

@@ -16,7 +16,6 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
-        self._is_lingering = False
         self._error: httpx.TransportError | None = None
         self._pieces: list[bytes] = []
         self._unread = 0
@@ -54,16 +53,12 @@ class Connection(asyncio.Protocol):
         return data
 
     async def linger(self, seconds: float) -> None:
-        """Let more of the body come in. Its end, a failure or a full buffer ends the wait."""
-        if self._is_complete or self._error or self._unread > _MOST_UNREAD:
+        """Leave what comes meanwhile with the kernel, so that no piece of it wakes the process."""
+        if self._is_complete or self._error or self._pieces:
             return
-        timer = self._loop.call_later(seconds, self._wake)
-        self._is_lingering = True
-        try:
-            await self._wait()
-        finally:
-            self._is_lingering = False
-            timer.cancel()
+        self._transport.pause_reading()
+        await asyncio.sleep(seconds)
+        self._transport.resume_reading()
 
     def close(self) -> None:
         self._transport.abort()
@@ -130,9 +125,7 @@ class Connection(asyncio.Protocol):
         self._unread += len(piece)
         if self._unread > _MOST_UNREAD:
             self._transport.pause_reading()
-            self._wake()
-        elif not self._is_lingering:
-            self._wake()
+        self._wake()
 
     def on_message_complete(self) -> None:
         if self.status:
