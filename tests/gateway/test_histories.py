@@ -105,6 +105,17 @@ def test_earlier_bytes_in_another_place_or_an_unusual_body_go_to_the_whole_parse
     assert read(histories, body % message) is None
 
 
+def test_earlier_calls_get_their_new_name_once_another_tool_takes_the_old_one():
+    histories = Histories()
+    items = [CUSTOM_CALL, {"type": "custom_tool_call_output", "call_id": "d", "output": "3 °C"}]
+    names = []
+    for tools in (FOUND["tools"], FOUND["tools"] + conversation.RESPONSES["tools"]):
+        document = read(histories, dumps({"input": items, "tools": tools}), "input").document
+        call, _ = RESPONSES.read(document, ()).body["messages"]
+        names.append(call["tool_calls"][0]["function"]["name"])
+    assert names == ["weather", "weather_2"]
+
+
 def test_nothing_can_change_what_turns_share():
     messages = read(Histories(), dumps({"messages": [user("Hi.")]})).document["messages"]
     with pytest.raises(TypeError, match="Change a copy"):
