@@ -16,6 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The commit of its weights. A mirror of the hub may take `main` for one whose files it cannot list.
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 WINDOW = 4608  # of the real vLLM; give rollfit a smaller --max-model-len to keep a test quick
 # Without bytecode, every start would compile torch and transformers again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -97,7 +99,9 @@ class Server:
             wait_for(self._answers, self.timeout)
         except BaseException as error:
             self.stop(signal.SIGKILL)
-            error.add_note(self.log[-4000:])
+            # vLLM's first error is the cause, and long tracebacks follow it.
+            errors = [line for line in self.log.splitlines() if "Error: " in line]
+            error.add_note("\n".join([*errors[:5], "...", self.log[-4000:]]))
             raise
         return self
 
@@ -162,8 +166,7 @@ def start_vllm(window=WINDOW, *flags, executable=None, model=MODEL, env=None):
         command += ["vllm.entrypoints.openai.api_server", "--model", model, "--dtype", "float32"]
     command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", window, "--enforce-eager"]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", *flags]
-    # With no revision, a mirror of the hub may name a commit whose files it cannot list.
-    command += ["--revision", "main"]
+    command += ["--revision", REVISION]
     return Server(command, port, env=VLLM_ENV | (env or {}), timeout=900)
 
 

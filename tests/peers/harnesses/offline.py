@@ -5,14 +5,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.peers import programs
-from tests.peers.harnesses import qwen
+from tests.support import hub
 from tests.support.servers import environment
 
 
 def main(command):
     with ThreadPoolExecutor() as pool:
         list(pool.map(environment, ["harnesses-node", "harnesses-python"]))
-    qwen.tokenizer_files()
+    hub.download(*hub.TOKENIZER)
     run_offline(command)
 
 

@@ -3,21 +3,15 @@
 import json
 import shutil
 
-from huggingface_hub import hf_hub_download
-
-from tests.support.servers import MODEL, environment
-
-
-def tokenizer_files():
-    names = ("config.json", "tokenizer.json", "tokenizer_config.json")
-    return [hf_hub_download(MODEL, name) for name in names]
+from tests.support import hub
+from tests.support.servers import environment
 
 
 def model_folder(parent, template):
     folder = parent / template
     if not folder.exists():
         folder.mkdir()
-        for file in tokenizer_files():
+        for file in hub.download(*hub.TOKENIZER):
             shutil.copy(file, folder)
         (wheel,) = environment("harnesses-python").glob("lib/*/site-packages/trl")
         text = (wheel / "chat_templates" / f"{template}.jinja").read_text()

@@ -2,12 +2,11 @@
 
 import sys
 
-from huggingface_hub import snapshot_download
-
 from tests.peers.harnesses.offline import run_offline
-from tests.support.servers import MODEL, environment
+from tests.support import hub
+from tests.support.servers import environment
 
 if __name__ == "__main__":
     environment("dev")
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    hub.download(*hub.ALL_BUT_WEIGHTS, "model.safetensors")
     run_offline(sys.argv[1:])

@@ -4,13 +4,11 @@ import os
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from tests.peers.harnesses.offline import run_offline
-from tests.support import servers
+from tests.support import hub, servers
 
 if __name__ == "__main__":
     servers.environment("vllm-cpu")
-    snapshot_download(servers.MODEL, allow_patterns=["*.json", "merges.txt"])
+    hub.download(*hub.ALL_BUT_WEIGHTS)
     os.environ["PYTHONPATH"] += f":{Path(__file__).with_name('stand_ins')}"
     run_offline(sys.argv[1:])

@@ -59,8 +59,7 @@ class Reader:
         return servers.Server(command, self.ports[port], ready=ready, env=self.env, cwd=self.folder)
 
     def vllm(self):
-        # servers.start_vllm explains the revision.
-        command = ["bash", "-c", f"exec env {self._take('vllm')} --revision main"]
+        command = ["bash", "-c", f"exec env {self._take('vllm')} --revision {servers.REVISION}"]
         on_loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         port = self.ports[8000]
         return servers.Server(command, port, env=on_loopback, timeout=900, cwd=servers.ROOT)
