@@ -1,5 +1,6 @@
 """Real Prometheus scrapes a running rollfit and real vLLM, with the shipped files."""
 
+import functools
 import itertools
 import math
 import re
@@ -28,6 +29,11 @@ UNIT_TESTS = Path(__file__).with_name("alerts_test.yml")
 def promtool(*arguments, text=None):
     command = [unpacked("promtool", "prometheus"), *arguments]
     subprocess.run(command, input=text, text=True, check=True)
+
+
+def eventually(ask, *arguments):
+    """A scrape that times out on a busy machine hides every series until the next one."""
+    return wait_for(functools.partial(ask, *arguments))
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +77,7 @@ def test_promtool_passes_the_metrics(gateway, prometheus):
 @pytest.mark.parametrize("selection", ["all", "one"])
 def test_every_dashboard_query_returns_data(gateway, prometheus, title, selection):
     filters = (f"127.0.0.1:{gateway.port}", MODEL) if selection == "one" else ()
-    series = panel_query(prometheus, title, *filters)
-    assert series
+    series = eventually(panel_query, prometheus, title, *filters)
     assert all(math.isfinite(float(each["value"][1])) for each in series)
     for label in re.findall(r"{{(\w+)}}", QUERIES[title]["legendFormat"]):
         assert all(label in each["metric"] for each in series)
@@ -81,14 +86,16 @@ def test_every_dashboard_query_returns_data(gateway, prometheus, title, selectio
 def test_the_dashboards_variables_have_values(prometheus):
     for variable in DASHBOARD["templating"]["list"][1:]:
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
-        assert query(prometheus, f'{metric}{{{label}!=""}}')
+        assert eventually(query, prometheus, f'{metric}{{{label}!=""}}')
 
 
 def test_alerts_read_metrics_that_exist_and_a_real_mismatch_fires_one(prometheus):
     for rule in RULES:
         for selector in re.findall(r"\b(?:rollfit_\w+|up\b)(?:{.*?})?", rule["expr"]):
-            assert query(prometheus, selector), selector
-    firing = wait_for(lambda: query(prometheus, 'ALERTS{alertstate="firing"}'))
+            assert eventually(query, prometheus, selector)
+    # The traffic also has drops and cuts, whose alerts fire if a busy machine takes five minutes.
+    at_once = "|".join(rule["alert"] for rule in RULES if "for" not in rule)
+    firing = eventually(query, prometheus, f'ALERTS{{alertstate="firing",alertname=~"{at_once}"}}')
     assert [alert["metric"]["alertname"] for alert in firing] == ["RollfitCountMismatch"]
 
 
