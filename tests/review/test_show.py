@@ -236,6 +236,18 @@ def test_a_rollout_shows_the_reward_that_it_is_listed_by(show, store):
     assert "with turns'  0.75\n" in show("r")
 
 
+def test_no_other_message_is_shown_as_the_cut_one_once_system_messages_were_folded(show, store):
+    roles = ["user", "system", "assistant", "user"]
+    request = {
+        "messages": [{"role": role, "content": f"text {at}"} for at, role in enumerate(roles)]
+    }
+    plain = said("a", " b", request=request, cut=Cut(shortened=[3]))
+    folded = said("a", " b", request=request, cut=Cut(shortened=[2]), notes=["system_folded"])
+    write(store, rollout(1.0, plain, rollout_id="plain"), rollout(1.0, folded, rollout_id="folded"))
+    assert marked(show("plain"), "?") == "user: text 3"
+    assert marked(show("folded"), "?") == ""
+
+
 def test_a_reply_without_ids_is_not_called_empty(show, store):
     call = replace(said("Say it", ""), choices=[Choice(text="Some words", finish_reason="stop")])
     write(store, rollout(1.0, call, rollout_id="r"))

@@ -123,9 +123,9 @@ class Transcript:
     def cut_messages(self, entry: Entry) -> list[tuple[int, str]]:
         """Those that this turn was the first to cut, as asked. Only --store-text keeps them."""
         call = entry.call
-        if (
-            not entry.is_newly_cut or call.api != "chat"
-        ):  # other APIs' positions are a translation's
+        # Otherwise the cut's positions are those of a translated or a folded request.
+        is_as_asked = call.api == "chat" and "system_folded" not in call.notes
+        if not (entry.is_newly_cut and is_as_asked):
             return []
         request = self._browser.request(call) or {}
         messages = request.get("messages") or []
