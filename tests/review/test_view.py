@@ -254,6 +254,17 @@ def test_format_1_and_a_damaged_store_are_browsed_together(store, tmp_path):
     assert "is damaged. All that is whole in it was read." in page
 
 
+def test_it_follows_a_store_of_format_1_through_its_migration(store):
+    shutil.copyfile(ROOT / "tests/data/store-format-1.db", store)
+    with viewing(store) as client:
+        assert sorted(listed(client, "step=0")) == ["a", "b"]
+        with writing(store) as tables:
+            lifecycle.discard(tables, None, 0)
+        write(store, healthy(rollout_id="c", step=0), healthy(rollout_id="d", run="new", step=0))
+        assert listed(client, "step=0") == ["c"]
+        assert listed(client, "run=new&step=0") == ["d"]
+
+
 def test_400_turns_come_in_pages_with_a_map_that_leads_to_each(store):
     viewer_store.write(store, viewer_store.Shape(steps=1, rollouts=1, turns=1))
     with viewing(store) as client:

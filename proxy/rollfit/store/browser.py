@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Opening, Rollout
+from rollfit.store import schema
 from rollfit.store.damage import LostError
 from rollfit.store.reader import ANY_RUN, Reader
 from rollfit.store.rollout_rows import ERA
@@ -91,6 +92,7 @@ class Browser(Reader):
     def revision(self) -> tuple[int, bool]:
         """Changes whenever a gateway has written, and when damage has the store salvaged."""
         ((version,),) = self._rows(tuple[int], "PRAGMA data_version")
+        self._read(lambda: schema.follow_migration(self._db))
         return version, self.is_salvaged
 
     @property

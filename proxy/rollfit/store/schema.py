@@ -129,6 +129,11 @@ CREATE TEMP VIEW rollouts AS SELECT {_FORMAT_1_ROLLOUT},
     NULL AS calls, 0 AS lost_calls, NULL AS checksum FROM main.rollouts;
 CREATE TEMP TABLE openings (rollout_id, era, run, mode, opened_at, opening);
 """
+_DROP_VIEW_FORMAT_1 = """
+DROP VIEW IF EXISTS temp.calls;
+DROP VIEW IF EXISTS temp.rollouts;
+DROP TABLE IF EXISTS temp.openings;
+"""
 
 
 def create(db: sqlite3.Connection) -> None:
@@ -158,6 +163,12 @@ def view(db: sqlite3.Connection, path: Path) -> None:
         raise StoreError(f"{path} is empty. Give --store the gateway's file.")
     if _version(db, path) == 1:
         db.executescript(_VIEW_FORMAT_1)
+
+
+def follow_migration(db: sqlite3.Connection) -> None:
+    """For a long reading: once a gateway has migrated the file, `view` would hide what is new."""
+    if db.execute("PRAGMA user_version").fetchone()[0] > 1:
+        db.executescript(_DROP_VIEW_FORMAT_1)
 
 
 def _has_tables(db: sqlite3.Connection) -> bool:
