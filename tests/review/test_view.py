@@ -163,6 +163,13 @@ def test_a_wrong_address_says_what_is_wrong(store, url, status, said):
     assert said in page.text
 
 
+def test_an_address_that_names_an_attempt_shows_no_other(store):
+    write(store, *(healthy(rollout_id="r", attempt_id=attempt) for attempt in ("1", "2")))
+    with viewing(store) as client:
+        assert "attempt 2</span></bdi>" in whole(client, "/rollout?id=r&attempt=2")
+        assert client.get("/rollout?id=r&attempt=3").status_code == 404
+
+
 def test_it_follows_a_store_from_empty_through_a_discard(store):
     with viewing(write(store)) as client:
         assert "No rollout has finished yet" in client.get("/").text

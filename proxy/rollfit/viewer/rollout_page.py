@@ -57,9 +57,12 @@ async def rollout(library: Library, decoders: Decoders, query: RolloutQuery) -> 
     """An address with only an id is of the episode that counts."""
     named = library.stores.find(query.id)
     wanted = (query.store, EpisodeKey(query.id, query.attempt, query.era or 0))
-    matching = [each for each in named if query.era is None or (each.store, each.key) == wanted]
+    matching = [each for each in named if (each.store, each.key) == wanted]
+    if query.era is None:
+        matching = [each for each in named if query.attempt in ("", each.key.attempt_id)]
     if not matching:
-        raise HttpError(404, f"There is no rollout {query.id!r} in this store.")
+        attempt = f" with the attempt {query.attempt!r}" if query.attempt else ""
+        raise HttpError(404, f"There is no rollout {query.id!r}{attempt} in this store.")
     others = [each for each in named if each is not matching[0]]
     return await _page(library, decoders, matching[0], others, query)
 
