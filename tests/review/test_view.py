@@ -272,6 +272,16 @@ def test_it_follows_a_store_of_format_1_through_its_migration(store):
         assert listed(client, "run=new&step=0") == ["d"]
 
 
+def test_a_lost_call_hides_no_older_call_with_no_rollout(store, monkeypatch):
+    monkeypatch.setattr(pages, "_ROWS_A_PAGE", 2)
+    with writing(store) as tables:
+        add_calls(tables, [said("a", " b", id=f"call-{number}") for number in range(5)])
+    garble(store, "call-3")
+    with viewing(store) as client:
+        lists = [text for url, text in crawl(client).items() if url.startswith("/calls")]
+    assert sorted(re.findall(r">call-(\d)</a>", "".join(lists))) == ["0", "1", "2", "4"]
+
+
 def test_400_turns_come_in_pages_with_a_map_that_leads_to_each(store):
     viewer_store.write(store, viewer_store.Shape(steps=1, rollouts=1, turns=1))
     with viewing(store) as client:

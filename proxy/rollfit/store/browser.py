@@ -198,8 +198,12 @@ class Browser(Reader):
     def lone_calls(self, before: int, most: int) -> list[tuple[int, Call]]:
         """Calls that name no rollout, newest first and without their prompts."""
         query = "SELECT seq FROM calls WHERE rollout_id ISNULL AND seq < ? ORDER BY 1 DESC LIMIT ?"
-        calls = [(seq, self.call(seq)) for (seq,) in self._rows(tuple[int], query, before, most)]
-        return [(seq, call) for seq, call in calls if call]
+        calls: list[tuple[int, Call]] = []
+        # Others take the place of a lost one, or a page would seem to be the last.
+        while rows := self._rows(tuple[int], query, before, most - len(calls)):
+            calls += [(seq, call) for (seq,) in rows if (call := self.call(seq))]
+            before = min(seq for (seq,) in rows)
+        return calls
 
     def call_cursor(self, rollout_id: str | None, call_id: str) -> int | None:
         named = "rollout_id ISNULL AND ?1 ISNULL" if rollout_id is None else "rollout_id = ?1"
