@@ -1,7 +1,9 @@
 """What all commands share: help, exit statuses, one-line errors and lazy imports."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import ANY, Mock
 
 import pytest
@@ -74,6 +76,16 @@ def test_the_flags_of_batch_are_its_options(command, monkeypatch, tmp_path, flag
 def test_the_store_variable_is_one_path(command, monkeypatch):
     monkeypatch.setenv("ROLLFIT_STORE", "my runs/a:b.db")
     assert "no store at my runs/a:b.db." in command("export")[0]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_an_export_to_a_full_standard_output_gets_one_line():
+    store = shutil.copyfile(ROOT / "tests/data/store-format-2.db", "s.db")
+    line = [sys.executable, "-m", "rollfit", "export", "--store", store]
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, timeout=120)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "No space left on device" in done.stderr
 
 
 def test_an_interrupt_gets_status_130(command, monkeypatch):

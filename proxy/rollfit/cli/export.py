@@ -1,5 +1,6 @@
 """`rollfit export`: a store as JSON lines, one for each call and one for each finished rollout."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from msgspec.structs import asdict
 from rollfit.cli import flags
 from rollfit.cli.files import output, say_losses, step_flag, store_flag
 from rollfit.core import wire
+from rollfit.core.errors import ConfigError
 from rollfit.store.reader import Reader
 
 
@@ -23,13 +25,27 @@ def export(stores: list[Path], step: int | None, out: Path | None) -> None:
         with output(out, stores) as file:
             lines = _write(file, stores, step)
     else:
-        lines = _write(sys.stdout.buffer, stores, step)
+        lines = _print(stores, step)
     if lines:
         return
     cause = "no call is recorded"
     if step is not None:
         cause = "no rollout finished in that step"
     print(f"rollfit export: nothing to write: {cause}.", file=sys.stderr)
+
+
+def _print(stores: list[Path], step: int | None) -> int:
+    try:
+        return _write(sys.stdout.buffer, stores, step)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise ConfigError(
+            f"Cannot write standard output ({error.strerror}), so the export is incomplete. Give "
+            "--out a writable file."
+        ) from None
 
 
 def _write(file: BinaryIO, stores: list[Path], step: int | None) -> int:
