@@ -12,7 +12,9 @@ from rollfit import __version__
 from rollfit.core.errors import ConfigError
 from rollfit.store.writer import Writer
 from rollfit.training import BatchOptions
+from tests.review.stored import write
 from tests.support.servers import ROOT
+from tests.training.records import healthy
 
 BATCH = "batch --out b.npz --max-prompt-tokens 8 --max-response-tokens 4"
 
@@ -86,6 +88,13 @@ def test_an_export_to_a_full_standard_output_gets_one_line():
         done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, timeout=120)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "No space left on device" in done.stderr
+
+
+def test_a_report_escapes_what_its_terminal_cannot_encode(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    store = write(Path("s.db"), healthy(rollout_id="caf\xe9"))
+    line = [sys.executable, "-m", "rollfit", "report", "--store", store]
+    assert rb"caf\xe9" in subprocess.check_output(line, timeout=120)
 
 
 def test_an_interrupt_gets_status_130(command, monkeypatch):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from io import TextIOWrapper
 from pathlib import Path
 
 import click
@@ -34,6 +35,8 @@ def report(stores: list[Path], html: Path | None, mode: Mode) -> None:
     if html:
         with output(html, stores, "--html") as file:
             file.write(page.render(summary, steps, losses).encode())
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(terminal.render(summary, steps))
     for loss in losses:
         print(f"rollfit report: {loss}", file=sys.stderr)
