@@ -182,6 +182,17 @@ def test_a_group_may_be_all_overflows_and_a_step_may_not(play, job):
     check_step(lost, options(batch={"max_drop_rate": 1}).batch_options(job))
 
 
+def test_a_step_of_equal_rewards_goes_on_although_an_agent_crashed(play, job):
+    leave_out = {"equal_rewards": "leave_out"}
+    usual = options(batch=leave_out).batch_options(job)
+    crash = raising(KeyError(), calls=False)
+    _, unlucky = play([earning(-1), earning(-1), crash], batch=leave_out)
+    check_step(unlucky, usual)
+    _, broken = play([crash] * 2, batch=leave_out)
+    with pytest.raises(UntrainableError, match="play raised KeyError"):
+        check_step(broken, usual)
+
+
 def test_a_play_that_never_calls_is_named(play, job):
     _, step = play([raising(NameError(), calls=False)] * 2, failure_reward=None)
     assert step_metrics(step)["rollfit/agent_errors"] == 2

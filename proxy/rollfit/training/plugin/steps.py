@@ -24,7 +24,7 @@ def check_step(step: Samples, options: BatchOptions) -> None:
     check_drop_rate(drop_counts(counted), len(members), options.max_drop_rate)
     if options.max_drop_rate == 1 or any(member.trainable for member in members):
         return
-    if all(member.reason == "equal_rewards" for member in members):
+    if step.ledger.untrained["equal_rewards"] and len(step) == 0:
         return  # the user's choice, and the luck of one step
     problem = f"None of the {len(members)} rollouts has a token to train on."
     if errors := _agent_errors(step):
