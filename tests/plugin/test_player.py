@@ -294,6 +294,12 @@ def test_a_server_that_would_spoil_every_rollout_is_refused(client, job, upstrea
         check_servers(client, options(), job)
 
 
+def test_the_first_call_has_the_key_however_its_flag_is_written(job, tmp_path):
+    given = options(store_dir=tmp_path, serve={"--api-key": 12345})  # Hydra reads it as a number
+    with connect(given, job) as client:
+        check_servers(client, given, job)
+
+
 def test_a_gateway_that_cannot_start_says_why(job, tmp_path):
     with pytest.raises(GatewayError, match="--no-such-flag"):
         connect(options(store_dir=tmp_path, serve={"no_such_flag": 1}), job)

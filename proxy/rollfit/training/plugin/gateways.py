@@ -46,7 +46,7 @@ def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:
         "require_open": True,
         "token_in": True,  # a server that does not allow it gets rendered prompts
     }
-    return own | {name.lstrip("-").replace("-", "_"): v for name, v in options.serve.items()}
+    return own | options.serve
 
 
 def _find(client: Client, job: Job) -> Client:

@@ -58,7 +58,8 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         except msgspec.ValidationError as error:
             raise ConfigError(f"One of rollfit's options is wrong: {error}.") from None
         options._check()
-        return options
+        serve = {name.lstrip("-").replace("-", "_"): v for name, v in options.serve.items()}
+        return msgspec.structs.replace(options, serve=serve)
 
     def batch_options(self, job: Job) -> BatchOptions:
         return BatchOptions(

@@ -50,7 +50,7 @@ def _post(url: str, body: Json, options: PluginOptions) -> httpx.Response:
     headers = {}
     keys = options.serve.get("api_key"), os.getenv("ROLLFIT_API_KEY"), os.getenv("OPENAI_API_KEY")
     if key := next(filter(None, keys), None):
-        headers["authorization"] = f"Bearer {key.strip()}"
+        headers["authorization"] = f"Bearer {str(key).strip()}"
     try:
         return httpx.post(url, json=body, headers=headers, timeout=_SECONDS, trust_env=False)
     except httpx.RequestError as error:
