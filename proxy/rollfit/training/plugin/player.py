@@ -30,7 +30,7 @@ _ToMembers = Callable[[Iterable[Rollout | PackedRollout], BatchOptions], list[Me
 
 class Played(NamedTuple):
     rollout_id: str
-    # The agent's, else `failure_reward`. It is for validation: in training, a sample has the say.
+    # The agent's, else `failure_reward`. A trainer gets its member's, which may differ.
     reward: float | None
     error: str | None  # the class of what the agent raised. Its text may hold a key.
 

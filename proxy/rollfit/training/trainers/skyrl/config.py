@@ -16,7 +16,6 @@ _DEFAULTS = (
     f"generator.max_turns={sys.maxsize}",
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# vLLM's arguments that change a prompt's ids, with the gateway's names for them.
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOptions]:
