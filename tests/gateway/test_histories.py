@@ -116,6 +116,21 @@ def test_earlier_calls_get_their_new_name_once_another_tool_takes_the_old_one():
     assert names == ["weather", "weather_2"]
 
 
+def test_no_item_is_lost_while_another_thread_translates_the_same_ones():
+    messages = [user("One."), user("Two."), user("Three.")]
+    document = read(Histories(), dumps({"messages": messages})).document
+
+    class Overtaken(list):
+        def __iter__(self):
+            first, *rest = document["messages"]
+            yield first
+            MESSAGES.read(document, ())
+            yield from rest
+
+    overtaken = {"messages": Overtaken(document["messages"])}
+    assert MESSAGES.read(overtaken, ()).body["messages"] == messages
+
+
 def test_nothing_can_change_what_turns_share():
     messages = read(Histories(), dumps({"messages": [user("Hi.")]})).document["messages"]
     with pytest.raises(TypeError, match="Change a copy"):

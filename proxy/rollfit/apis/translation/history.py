@@ -27,6 +27,7 @@ class _Translated(NamedTuple):
     json: bytes  # the same, without the brackets
     notes: frozenset[Note]  # of all items so far
     context: int
+    start: int  # the position of the first of those items
 
 
 class History:
@@ -62,11 +63,11 @@ class History:
             if type(items[position]) is Message and not is_open:
                 closed = self.messages[done:] = list(map(Message, self.messages[done:]))
                 translated = _Translated(
-                    closed, _without_brackets(closed), frozenset(notes), context
+                    closed, _without_brackets(closed), frozenset(notes), context, start
                 )
                 items[position].derived[History] = translated
                 self._kept_json.append(translated.json)
-                done = len(self.messages)
+                start, done = position + 1, len(self.messages)
         self._kept = slice(first, done)
         request.notes |= notes
 
@@ -77,7 +78,8 @@ class History:
             if type(item) is not Message:
                 break
             if earlier := item.derived.get(History):
-                if earlier.context != context:
+                # Another thread may have translated items that this loop has already passed.
+                if earlier.context != context or earlier.start != start:
                     break
                 self.messages += earlier.messages
                 self._kept_json.append(earlier.json)
