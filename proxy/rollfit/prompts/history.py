@@ -167,5 +167,5 @@ def _canonical(arguments: Any) -> bytes | str:
         if type(arguments) is str:
             return _encode_sorted(_decode(arguments or "{}"))
         return _encode_sorted(arguments or {})
-    except (ValueError, RecursionError):
+    except (msgspec.MsgspecError, ValueError, RecursionError):
         return str(arguments)
