@@ -232,6 +232,34 @@ def test_after_a_kill_a_garbled_log_does_not_hide_the_later_calls(run, tmp_path,
     assert export(run, killed)[0] == calls
 
 
+@pytest.mark.parametrize("renames", range(5))
+def test_a_kill_at_any_point_of_a_repair_loses_nothing(run, tmp_path, monkeypatch, renames):
+    path = tmp_path / "s.db"
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        schema.prepare(db, path)
+        for number in range(100):
+            Tables(db).insert(NewCall(Call(id=str(number), rollout_id="r")))
+        (tmp_path / "killed").mkdir()
+        store = as_if_killed(path, "damaged.db")
+    overwrite(f"{store}-wal", 0, seed=1)
+    calls = export(run, store)[0]
+    rename, done = Path.rename, []
+
+    def copy_the_folder_as_a_kill_would_leave_it(source, target):
+        if len(done) == renames:
+            for file in tmp_path.glob("damaged.db*"):
+                shutil.copy(file, tmp_path / "killed")
+        done.append(source)
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", copy_the_folder_as_a_kill_would_leave_it)
+    Writer(store).close()
+    monkeypatch.undo()
+    assert (len(calls) > 90, len(done)) == (True, 5)
+    Writer(killed := tmp_path / "killed/damaged.db").close()
+    assert export(run, killed)[0] == calls
+
+
 @pytest.mark.parametrize("page", [512, 4096, 65536])
 def test_a_store_that_was_given_another_page_size_is_repaired_too(run, original, store, page):
     with contextlib.closing(sqlite3.connect(store)) as db:

@@ -22,6 +22,7 @@ from rollfit.store.tables import Tables
 from rollfit.store.watch import Change, Watch
 
 _OWN_BYTE = 1 << 31  # SQLite's own locks are on bytes near 1 << 30
+_SUFFIXES = ("-wal", "-shm", "")
 _RETRY_SECONDS = 10  # after a repair or a rescue that failed, each of which reads the whole file
 
 
@@ -110,6 +111,9 @@ class ServedStore:
         # The first release knows only this lock.
         lock = self._lock.enter_context(open(f"{self.path}-lock", "w"))  # noqa: SIM115
         self._take(lambda: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        if self._repaired.exists():  # a kill came in the middle of a swap
+            self._swap()
+            return
         if not self.path.exists():
             for copy in rescue.earlier_copies(self.path):
                 self._alert(
@@ -127,7 +131,7 @@ class ServedStore:
                     "--store another file. `rollfit export` reads what is left of it."
                 ) from None
             if not self._salvage():  # so nothing says that the file is ours
-                self._repaired.unlink()
+                self._draft.unlink()
                 raise
             self._replace()
 
@@ -169,26 +173,40 @@ class ServedStore:
             ) from None
 
     @property
+    def _draft(self) -> Path:
+        return Path(f"{self.path}-repairing")
+
+    @property
     def _repaired(self) -> Path:
+        """The draft once it is whole. It has this name only until the swap ends."""
         return Path(f"{self.path}-repaired")
+
+    @property
+    def _damaged(self) -> str:
+        return f"{self.path}-damaged"
 
     def _salvage(self) -> int:
         """Returns the number of whole records."""
-        self._repaired.unlink(missing_ok=True)
+        self._draft.unlink(missing_ok=True)
         try:
-            with closing(sqlite3.connect(self._repaired, isolation_level=None)) as copy:
-                shutil.copymode(self.path, self._repaired)
+            with closing(sqlite3.connect(self._draft, isolation_level=None)) as copy:
+                shutil.copymode(self.path, self._draft)
                 return salvage(Pages(self._file, log_of(self.path)), copy)
         except BaseException:
-            self._repaired.unlink(missing_ok=True)
+            self._draft.unlink(missing_ok=True)
             raise
 
     def _replace(self) -> None:
-        damaged = f"{self.path}-damaged"
-        for suffix in ("-wal", "-shm", ""):
-            Path(damaged + suffix).unlink(missing_ok=True)
+        for suffix in _SUFFIXES:
+            Path(self._damaged + suffix).unlink(missing_ok=True)
+        self._draft.rename(self._repaired)
+        self._swap()
+
+    def _swap(self) -> None:
+        """It can be run again from any point."""
+        for suffix in _SUFFIXES:
             with suppress(FileNotFoundError):
-                Path(f"{self.path}{suffix}").rename(damaged + suffix)
+                Path(f"{self.path}{suffix}").rename(self._damaged + suffix)
         self._repaired.rename(self.path)
         self._files.close()
         self.repairs += 1
@@ -207,7 +225,7 @@ class ServedStore:
         self._alert(
             f"The store {self.path} was damaged, and is repaired. Calls lost: {calls}. Finishes "
             f"lost: {finishes}. `rollfit export` names their rollouts, which are not trained on. "
-            f"Check the disk. The damaged file is kept as {damaged}."
+            f"Check the disk. The damaged file is kept as {self._damaged}."
         )
 
     def _rescue(self, change: Change) -> None:
