@@ -31,6 +31,7 @@ MENDED = {
     "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc": (
         "algorithm.filter_groups.metric=reward"
     ),
+    "+rollfit.batch.equal_rewards=leave_out": "rollfit.batch.equal_rewards=keep",
     f"{ROLLOUT}.n=1": f"{ROLLOUT}.n=2",
     f"{ROLLOUT}.name=trtllm": f"{ROLLOUT}.name=vllm",
     f"{ROLLOUT}.disaggregation.enabled=true": f"{ROLLOUT}.disaggregation.enabled=false",

@@ -17,7 +17,7 @@ def check_config(config: DictConfig, options: PluginOptions) -> None:
     """Raise one ConfigError that names every problem, since a start of verl takes minutes."""
     problems = [
         *_of_the_trainer(config),
-        *_of_the_advantages(config),
+        *_of_the_advantages(config, options),
         *_of_the_servers(config, options),
         *_of_the_prompts(config),
     ]
@@ -73,7 +73,7 @@ def _of_the_trainer(config: DictConfig) -> Iterator[str]:
         yield "verl's teacher scores only a rollout's last row. Set distillation.enabled=false."
 
 
-def _of_the_advantages(config: DictConfig) -> Iterator[str]:
+def _of_the_advantages(config: DictConfig, options: PluginOptions) -> Iterator[str]:
     algorithm = config.algorithm
     if algorithm.adv_estimator != "grpo":
         yield (
@@ -96,6 +96,11 @@ def _of_the_advantages(config: DictConfig) -> Iterator[str]:
     groups = algorithm.get("filter_groups") or {}
     if groups.get("enable") and groups.get("metric") != "reward":
         yield "Rows have a reward and no other metric. Set algorithm.filter_groups.metric=reward."
+    if options.batch.get("equal_rewards") == "leave_out":
+        yield (
+            "Leaving out groups of equal rewards could leave a step with no row. Set "
+            "rollfit.batch.equal_rewards=keep. With algorithm.filter_groups, verl replaces them."
+        )
 
 
 def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[str]:
