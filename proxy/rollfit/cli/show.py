@@ -86,8 +86,8 @@ def _chosen_step(stores: Stores, run: str | None, step: int | None) -> StepKey:
     sizes = stores.steps()
     if not sizes:
         raise ConfigError(
-            "no rollout has finished in this store. Name an unfinished one by its id, or see them "
-            "all in `rollfit view`."
+            "no rollout has finished in this store. Name an unfinished one by its id. "
+            "`rollfit view` lists those, and the calls that have no rollout."
         )
     allowed = [key for key in sizes if _is_allowed(key, run, step)]
     if not allowed:

@@ -17,7 +17,8 @@ _NOTES: dict[Note, str] = {
     "against {limit}. The fault is in the data or the agent: filter such tasks out, or shorten "
     "the system prompt and the tools.",
     "uncounted": "A prompt could not be counted, so it was not fitted and upstream's verdict "
-    "decides. If the request is well formed, give --tokenizer and --max-model-len.",
+    "decides. If upstream is up and the request is well formed, give --tokenizer and "
+    "--max-model-len.",
     "repeated_prompt": "Two turns were cut to the same prompt, and Agent Lightning 1.0 keeps only "
     "the last of them. Raise the window or the prompt cap, or stop an agent that repeats itself.",
     "prompt_ids_missing": "A reply had no prompt token ids, so its record cannot be trained on. "
