@@ -1,3 +1,3 @@
-"""A gateway in front of vLLM that fits, flags and records the calls of RL agents."""
+"""A gateway in front of vLLM or SGLang that fits, flags and records the calls of RL agents."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
