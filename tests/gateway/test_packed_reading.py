@@ -27,6 +27,11 @@ OPTIONS = BatchOptions(max_prompt_tokens=4000, max_response_tokens=4000)
 _serial = itertools.count()
 
 
+def limit_pages(monkeypatch, size):
+    monkeypatch.setattr(reading, "_PACKED_PAGE_BYTES", size)
+    monkeypatch.setattr(reading, "_PACKED_PART_BYTES", size)
+
+
 def write(store, step, *calls):
     """Each call is its rollout's name, the text of its prompt's ids, and its reply's ids."""
     with closing(sqlite3.connect(store, isolation_level=None)) as db:
@@ -99,7 +104,7 @@ def test_any_prompts_come_back_as_on_the_released_route(agent, monkeypatch):
     )
     def check(steps, block, separator, page_bytes):
         monkeypatch.setattr(delta, "_BLOCK", block)
-        monkeypatch.setattr(reading, "_PACKED_PAGE_BYTES", page_bytes)
+        limit_pages(monkeypatch, page_bytes)
         prompts, calls, draw = {"a": [[]], "b": [[]]}, [], random.Random(0)
         for name, back, share, added in steps:
             if added is None:
@@ -136,7 +141,7 @@ def in_float32(call):
 
 @pytest.mark.parametrize("page_bytes", [1, 1 << 20])
 def test_a_prompt_that_is_no_list_of_ids_spoils_no_other(agent, monkeypatch, page_bytes):
-    monkeypatch.setattr(reading, "_PACKED_PAGE_BYTES", page_bytes)
+    limit_pages(monkeypatch, page_bytes)
     ids = list(range(400))
     texts = [json.dumps(ids)[:-1] + ",,1]", json.dumps(ids), json.dumps([*ids, 2**31, 5])]
     write(agent.gateway.settings.store, 1, *[("r", text, [2**40]) for text in texts])
@@ -158,8 +163,16 @@ def test_no_whole_prompt_is_built_and_size_grows_linearly(tmp_path, monkeypatch)
     assert sizes[1] < 11 * sizes[0]
 
 
-def test_pages_are_bounded_even_inside_a_rollout_whose_prompts_share_nothing(agent, monkeypatch):
+def test_a_rollout_of_several_pages_size_is_read_in_one_pass(agent, monkeypatch):
     monkeypatch.setattr(reading, "_PACKED_PAGE_BYTES", 10_000)
+    monkeypatch.setattr(Reader, "_whole", lambda *_: pytest.fail("built whole"))
+    write(agent.gateway.settings.store, 1, *growing("r", 100))
+    (rollout,) = streamed(Client(agent.url), 1)
+    assert len(rollout.calls) == 100
+
+
+def test_pages_are_bounded_even_inside_a_rollout_whose_prompts_share_nothing(agent, monkeypatch):
+    limit_pages(monkeypatch, 10_000)
     calls = [("r", *growing(turn, 1)[0][1:]) for turn in range(50)]
     write(agent.gateway.settings.store, 1, *calls)
     client, sizes = Client(agent.url), []
@@ -172,7 +185,7 @@ def test_pages_are_bounded_even_inside_a_rollout_whose_prompts_share_nothing(age
 @pytest.fixture
 def fleet(serve, monkeypatch):
     """Two gateways, whose rollouts finished in turn, and each take several pages."""
-    monkeypatch.setattr(reading, "_PACKED_PAGE_BYTES", 3000)
+    limit_pages(monkeypatch, 3000)
     agents = [serve(), serve()]
     for name, agent in zip("abcde", itertools.cycle(agents)):
         write(agent.gateway.settings.store, 1, *growing(name, 4))

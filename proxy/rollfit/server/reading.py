@@ -15,6 +15,9 @@ from rollfit.store.reader import Reader
 
 _PAGE_BYTES = 32 << 20
 _PACKED_PAGE_BYTES = 2 << 20  # a client holds two pages of each of its gateways
+# To go on inside a rollout, a page builds its latest prompt again from all earlier calls. So a
+# rollout is split only at about twice the size of a prompt of a million ids.
+_PACKED_PART_BYTES = 8 << 20
 
 After = Annotated[int, Query(ge=0, le=LARGEST)]
 Limit = Annotated[int, Query(ge=1)]
@@ -90,7 +93,7 @@ async def packed(
             run=run or None,
             rollout_ids=rollout_id or (),
             from_call=from_call,
-            most_bytes=_PACKED_PAGE_BYTES,
+            most_bytes=_PACKED_PART_BYTES,
         ):
             encoded = msgpack.encode(part.packed)
             page.append(Raw(encoded))
