@@ -217,14 +217,18 @@ def test_a_truncated_store_is_read_as_far_as_it_goes(run, original, store):
     assert f"is truncated, to {size // 2} of its {size} bytes" in said
 
 
-@pytest.mark.parametrize("start", [0, 20_000])
-def test_after_a_kill_a_garbled_log_does_not_hide_the_later_calls(run, tmp_path, start):
-    path = tmp_path / "s.db"
+def killed_after_100_calls(folder, name):
+    path = folder / "s.db"
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         schema.prepare(db, path)
         for number in range(100):
             Tables(db).insert(NewCall(Call(id=str(number), rollout_id="r")))
-        killed = as_if_killed(path, "killed.db")
+        return as_if_killed(path, name)
+
+
+@pytest.mark.parametrize("start", [0, 20_000])
+def test_after_a_kill_a_garbled_log_does_not_hide_the_later_calls(run, tmp_path, start):
+    killed = killed_after_100_calls(tmp_path, "killed.db")
     overwrite(f"{killed}-wal", start, seed=1)
     calls, _, said = export(run, killed)
     assert (len(calls) > 90, "is damaged" in said) == (True, True)
@@ -234,13 +238,8 @@ def test_after_a_kill_a_garbled_log_does_not_hide_the_later_calls(run, tmp_path,
 
 @pytest.mark.parametrize("renames", range(5))
 def test_a_kill_at_any_point_of_a_repair_loses_nothing(run, tmp_path, monkeypatch, renames):
-    path = tmp_path / "s.db"
-    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
-        schema.prepare(db, path)
-        for number in range(100):
-            Tables(db).insert(NewCall(Call(id=str(number), rollout_id="r")))
-        (tmp_path / "killed").mkdir()
-        store = as_if_killed(path, "damaged.db")
+    store = killed_after_100_calls(tmp_path, "damaged.db")
+    (tmp_path / "killed").mkdir()
     overwrite(f"{store}-wal", 0, seed=1)
     calls = export(run, store)[0]
     rename, done = Path.rename, []

@@ -10,9 +10,8 @@ from typing import BinaryIO
 import click
 
 from rollfit.core.errors import ConfigError
+from rollfit.store.pages import STORE_SUFFIXES
 from rollfit.store.reader import Reader
-
-_STORE_SUFFIXES = ("", "-wal", "-shm")
 
 
 def _stores(_context: click.Context, _flag: click.Parameter, named: Sequence[Path]) -> list[Path]:
@@ -55,7 +54,7 @@ def output(path: Path, stores: Sequence[Path], flag: str = "--out") -> Iterator[
     """A file that appears whole or not at all, so that no trainer reads half of it."""
     target = path.resolve()
     for store in stores:
-        if str(target) in [f"{store.resolve()}{suffix}" for suffix in _STORE_SUFFIXES]:
+        if str(target) in [f"{store.resolve()}{suffix}" for suffix in STORE_SUFFIXES]:
             raise ConfigError(
                 f"{flag} names the store, which it would overwrite. Name another file."
             )

@@ -14,6 +14,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# Of a store's files. The log comes first, so that a move never leaves it beside another database.
+STORE_SUFFIXES = ("-wal", "-shm", "")
+
 PAGE_SIZE = 1024  # of every store that rollfit makes; a VACUUM by hand can change it
 MAGIC = b"SQLite format 3\0"
 LOG_MAGIC = b"\x37\x7f\x06"

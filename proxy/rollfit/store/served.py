@@ -16,13 +16,12 @@ from pathlib import Path
 from rollfit.core.errors import StoreError
 from rollfit.store import causes, rescue, schema
 from rollfit.store.damage import LOST, is_damage
-from rollfit.store.pages import Pages, log_of
+from rollfit.store.pages import STORE_SUFFIXES, Pages, log_of
 from rollfit.store.salvage import check_log, salvage
 from rollfit.store.tables import Tables
 from rollfit.store.watch import Change, Watch
 
 _OWN_BYTE = 1 << 31  # SQLite's own locks are on bytes near 1 << 30
-_SUFFIXES = ("-wal", "-shm", "")
 _RETRY_SECONDS = 10  # after a repair or a rescue that failed, each of which reads the whole file
 
 
@@ -197,14 +196,14 @@ class ServedStore:
             raise
 
     def _replace(self) -> None:
-        for suffix in _SUFFIXES:
+        for suffix in STORE_SUFFIXES:
             Path(self._damaged + suffix).unlink(missing_ok=True)
         self._draft.rename(self._repaired)
         self._swap()
 
     def _swap(self) -> None:
         """It can be run again from any point."""
-        for suffix in _SUFFIXES:
+        for suffix in STORE_SUFFIXES:
             with suppress(FileNotFoundError):
                 Path(f"{self.path}{suffix}").rename(self._damaged + suffix)
         self._repaired.rename(self.path)
