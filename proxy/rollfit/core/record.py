@@ -48,6 +48,9 @@ Note = Literal[
     "system_folded",  # a late system message was moved to where the template accepts it
     "effort_left_out",  # the template does not know the reasoning effort that was asked for
     "model_replaced",  # the opened rollout's model was called in place of the agent's
+    "quotes_answer",  # its prompt has the last answer that its rollout got under another name
+    "raw_logprobs",  # the server reports logprobs from before this call's sampling was applied
+    "restarted_replica",  # its server has restarted since the trainer last resumed
 ]
 PromptSource = Literal["extended", "rendered"]
 # Why a prompt was rendered from its messages under --token-in.
@@ -80,6 +83,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     logprobs: list[float] | None = None
     finish_reason: str | None = None
     cut_by: CutBy | None = None
+    tokens_past_stop: int = 0  # the last ids, whose text lies wholly behind a stop string
     text: str | None = None
     reasoning: str | None = None
     tool_calls: list[Any] | None = None
@@ -126,6 +130,7 @@ class Call(Struct, frozen=True, kw_only=True):
     api: str = "chat"
     stream: bool = False
     model: str | None = None
+    model_requested: str | None = None  # the agent's name, with the note `model_replaced`
     base_model: str | None = None  # what the server loaded for `model`; of an adapter, its base
     is_adapter: bool = False
     weight_version: str | int | None = None  # in force when it was sent
@@ -133,6 +138,8 @@ class Call(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None  # the gateway's, without the agent's own
     sampling: dict[str, Any] | None = None  # the fields that were forwarded
     sampling_pinned: bool = False
+    # What the server uses for a field that is left out, where that is not neutral. None: not known.
+    default_sampling: dict[str, Any] | None = None
     retry_of: str | None = None
     response_id: str | None = None  # the `id` of the chat or completions reply
     upstream: str | None = None
@@ -160,6 +167,7 @@ class Call(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     # Characters of the prompt as asked, by source: a role, `tool:<name>`, or `tool schemas`.
     prompt_chars: dict[str, int] = {}
+    media: list[int] = []  # a digest of each image, sound or video that was forwarded, in order
     task: Task | None = None
     lineage: Lineage | None = None
 
