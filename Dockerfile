@@ -12,8 +12,8 @@ RUN /opt/rollfit/bin/pip install --no-cache-dir --no-deps /src \
 FROM python:3.11-slim
 COPY --from=build /opt/rollfit /opt/rollfit
 RUN install -d -o 10001 /data
-# Everything that rollfit writes goes under /data: the store, and the tokenizers it downloads.
-# In a pod the agent is a loopback peer too, so /rollfit/ stays shut until ROLLFIT_ADMIN_KEY is set.
+# Everything that rollfit writes goes under /data: the store, downloaded tokenizers, and an admin key
+# if it is given none.
 ENV PATH=/opt/rollfit/bin:$PATH \
     HOME=/data \
     HF_HOME=/data/huggingface \
@@ -21,8 +21,7 @@ ENV PATH=/opt/rollfit/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     ROLLFIT_HOST=0.0.0.0 \
     ROLLFIT_PORT=8100 \
-    ROLLFIT_STORE=/data/rollfit.db \
-    ROLLFIT_REQUIRE_ADMIN_KEY=true
+    ROLLFIT_STORE=/data/rollfit.db
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 WORKDIR /data

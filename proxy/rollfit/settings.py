@@ -97,8 +97,7 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = _text("the key that agents must send")
     upstream_key: SecretStr | None = _text("the key for upstream (default: pass on the agent's)")
-    admin_key: SecretStr | None = _text("the key for /rollfit/ (default: loopback peers only)")
-    require_admin_key: bool = Field(False, description="keep /rollfit/ shut until it has a key")
+    admin_key: SecretStr | None = _text("the key for /rollfit/ (default: one made for this user)")
 
     timeout: float | None = Field(None, gt=0, description="seconds that upstream gets per request")
     stall_timeout: float = Field(

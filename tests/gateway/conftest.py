@@ -47,10 +47,8 @@ def serve(request, tmp_path, monkeypatch):
     def start(upstream=None, *, transport=None, ready=True, **flags):
         upstream = upstream or request.getfixturevalue("fake").url
         flags.setdefault("store", tmp_path / f"{next(numbers)}.db")
-        app, port = (
-            create_app(Settings.load(upstream=upstream, **flags), transport),
-            servers.free_port(),
-        )
+        port = flags.setdefault("port", servers.free_port())
+        app = create_app(Settings.load(upstream=upstream, **flags), transport)
         config = uvicorn.Config(
             app, "127.0.0.1", port, log_config=None, access_log=False, timeout_graceful_shutdown=1
         )

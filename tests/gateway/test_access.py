@@ -5,14 +5,11 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rollfit.server.app import create_app
 from rollfit.server.intake import Admission, Intake
-from rollfit.settings import Settings
 from tests.support.clients import CHAT
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, system, tool, user, w
@@ -42,22 +39,6 @@ def test_keys_guard_their_own_routes(serve, fake):
         for key, refused in (("agent-key", True), ("admin-key", False)):
             response = agent.request(method, f"/rollfit/{route}", headers=bearer(key))
             assert (response.status_code == 401) == refused
-
-
-@pytest.mark.parametrize(
-    ("peer", "required", "status"),
-    [("127.0.0.1", False, 200), ("::1", False, 200), ("192.0.2.1", False, 403), ("::1", True, 403)],
-)
-def test_with_no_admin_key_only_loopback_may_control(tmp_path, peer, required, status):
-    app = create_app(Settings.load(store=tmp_path / "s.db", require_admin_key=required))
-
-    async def ask():  # in process: the peer's address is only a label
-        transport = httpx.ASGITransport(app, client=(peer, 1))
-        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-            return await client.get("/rollfit/status", headers={"x-forwarded-for": "127.0.0.1"})
-
-    assert asyncio.run(ask()).status_code == status
-    app.state.gateway.recorder.writer.close()
 
 
 def test_the_agents_key_is_passed_on_and_serves_for_discovery(serve, fake):

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from tests.released import surface
+from tests.support.clients import Agent
 from tests.support.servers import MODEL, fetch, free_port
 
 RELEASED = json.loads(surface.FROZEN.read_text())
@@ -83,7 +84,7 @@ def test_routes(gateway, upstream):
         "/upstreams": {"upstreams": [upstream]},
     }
     lost = {}
-    with httpx.Client(base_url=gateway, timeout=60, trust_env=False) as http:
+    with Agent(gateway) as http:
         for route in RELEASED["routes"]:
             method, path = route.split()
             body = next((body for end, body in bodies.items() if path.endswith(end)), {})

@@ -9,13 +9,13 @@ import pytest
 from rollfit.training import Batch, BatchOptions, Client, UntrainableError
 from tests.support import released
 from tests.support.clients import Agent
-from tests.support.servers import wait_for
+from tests.support.servers import made_key, wait_for
 
 READ = """
 import json, sys
 from rollfit.training import BatchOptions, Client
 
-client = Client(sys.argv[1], retry_seconds=0)
+client = Client(sys.argv[1], admin_key=sys.argv[2], retry_seconds=0)
 batch = client.batch(5, BatchOptions(max_prompt_tokens=64, max_response_tokens=8))
 print(json.dumps({
     "calls": [[call.status, call.drop_reason] for call in client.calls("refused")],
@@ -71,7 +71,7 @@ def test_it_reads_calls_and_builds_a_batch_with_a_call_that_found_the_gateway_fu
         client.finish("served", 1.0, group_id="task", step=5)
         client.finish("refused", 0.0, group_id="task", step=5)
 
-    seen = json.loads(released.python("-c", READ, gateway))
+    seen = json.loads(released.python("-c", READ, gateway, made_key(gateway)))
     assert seen["calls"] == [[429, "aborted"]]
     assert seen["arrays"]["rollout_id"] == ["served", "refused"]
     assert seen["arrays"]["drop_reason"] == ["", "aborted"]

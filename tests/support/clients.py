@@ -7,7 +7,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.servers import MODEL, fetch, wait_for
+from tests.support.servers import MODEL, admin_headers, fetch, wait_for
 from tests.support.words import user, w
 
 CHAT = "/v1/chat/completions"
@@ -38,8 +38,17 @@ def unread_request(port, body, *, path=CHAT, withheld=0):
     return client
 
 
+def _as_admin(request):
+    for name, value in admin_headers(str(request.url)).items():
+        request.headers.setdefault(name, value)
+    return request
+
+
 class Agent(httpx.Client):
+    """It plays the trainer too: on /rollfit/ routes it sends the key that the gateway has made."""
+
     def __init__(self, url, **options):
+        options.setdefault("auth", _as_admin)
         super().__init__(base_url=url, timeout=300, verify=False, **options)
         self.url = url
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -21,6 +22,12 @@ REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 WINDOW = 4608  # of the real vLLM; give rollfit a smaller --max-model-len to keep a test quick
 # Without bytecode, every start would compile torch and transformers again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Gateways keep their keys here and not in the real home. Child processes share their parent's.
+if "TEST_STATE_HOME" not in os.environ:
+    _state_home = tempfile.TemporaryDirectory(prefix="rollfit-state-")
+    os.environ["TEST_STATE_HOME"] = os.environ["XDG_STATE_HOME"] = _state_home.name
+    os.environ.pop("ROLLFIT_ADMIN_KEY", None)
+STATE_HOME = Path(os.environ["TEST_STATE_HOME"])
 NO_TELEMETRY = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -51,10 +58,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def made_key(url):
+    """The admin key that the gateway at this URL has made for itself, or None."""
+    file = STATE_HOME / "rollfit" / f"{urllib.parse.urlsplit(url).port}.key"
+    return file.read_text().strip() if file.exists() else None
+
+
+def admin_headers(url):
+    """What a request for this URL needs: that key on a /rollfit/ route, and nothing elsewhere."""
+    if urllib.parse.urlsplit(url).path.startswith("/rollfit/") and (key := made_key(url)):
+        return {"authorization": f"Bearer {key}"}
+    return {}
+
+
 def fetch(url, body=None, *, method=None, headers=None, timeout=60):
     """GET, or POST `body`, and return the parsed JSON (or the text). Raises on a failing status."""
     data = None if body is None else json.dumps(body).encode()
-    headers = {"content-type": "application/json", **(headers or {})}
+    headers = {"content-type": "application/json", **admin_headers(url), **(headers or {})}
     request = urllib.request.Request(url, data, headers, method=method)
     with urllib.request.urlopen(request, timeout=timeout) as reply:
         text = reply.read().decode()

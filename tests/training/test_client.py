@@ -207,5 +207,5 @@ def test_a_proxy_in_the_environment_is_not_sent_the_admin_key(gateway, monkeypat
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
-    with Client(gateway.url, admin_key="admin-key", retry_seconds=0) as client:
+    with Client(gateway.url, retry_seconds=0) as client:
         assert client.calls("none") == []

@@ -17,6 +17,7 @@ from rollfit.core.errors import RollfitError
 _COMMANDS = {
     "serve": "run the gateway",
     "doctor": "check a live set-up before a run",
+    "key": "print a gateway's admin key",
     "batch": "build a training batch from a store",
     "export": "write a store as JSON lines",
     "show": "read a rollout in the terminal, or list a step's",

@@ -8,6 +8,7 @@ from collections import Counter
 import click
 import httpx
 
+from rollfit.admin_key import find as find_admin_key
 from rollfit.cli import flags
 from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
@@ -34,7 +35,7 @@ def _positive(text: str) -> int:
     help="the gateway (default: $ROLLFIT_URL, else http://127.0.0.1:8100)",
 )
 @click.option("--model", metavar="MODEL", help="the model to call (default: the first one served)")
-@click.option("--admin-key", metavar="KEY", help="default: $ROLLFIT_ADMIN_KEY")
+@click.option("--admin-key", metavar="KEY", help="default: what `rollfit key` prints")
 @click.option(
     "--api-key", metavar="KEY", help="the key that agents send (default: $ROLLFIT_API_KEY)"
 )
@@ -61,7 +62,7 @@ def doctor(
     expected = Trainer(trainer, max_prompt_tokens, max_response_tokens)
     levels: Counter[str] = Counter()
     with _client(url, timeout) as http:
-        session = Session(http, admin_key, api_key)
+        session = Session(http, admin_key or find_admin_key(str(http.base_url)), api_key)
         for check, finding in examine(session, model, expected, tools=not no_tools):
             levels[finding.level] += 1
             _show(check, finding)

@@ -16,8 +16,6 @@ def at_start(settings: Settings) -> list[str]:
             "No --max-response-tokens: a reply that is over the trainer's own response limit is "
             "not protected."
         )
-    if settings.require_admin_key and not settings.admin_key:
-        advice.append("The /rollfit/ routes are shut until --admin-key is set.")
     if settings.trainer != "auto":
         advice += PROFILES[settings.trainer].advice(settings.setup)
     return advice

@@ -1,13 +1,14 @@
 """Who may call what, and which headers go on to upstream."""
 
 import hmac
-import ipaddress
 from collections.abc import Mapping
 
 from pydantic import SecretStr
 
+from rollfit import admin_key
 from rollfit.core.errors import HttpError
 from rollfit.settings import Settings
+from rollfit.telemetry.log import logger
 
 _NOT_PASSED_ON = frozenset(
     {
@@ -15,6 +16,10 @@ _NOT_PASSED_ON = frozenset(
         *("host", "content-length", "content-type", "content-encoding", "transfer-encoding"),
         "accept-encoding",
     }
+)
+_SHUT = (
+    "The /rollfit/ routes are shut, because rollfit has nowhere to keep a key. Start it with "
+    "ROLLFIT_ADMIN_KEY, or with XDG_STATE_HOME set to a folder that it can write."
 )
 
 
@@ -31,22 +36,28 @@ def check_agent(settings: Settings, headers: Mapping[str, str]) -> None:
         raise HttpError(401, message, code="invalid_api_key")
 
 
-def check_admin(settings: Settings, headers: Mapping[str, str], peer: str | None) -> None:
+def settle_admin_key(settings: Settings) -> SecretStr | None:
+    """The stated key, else the one that is kept for this port. None keeps control shut."""
     if settings.admin_key:
-        if not _has_key(headers, settings.admin_key):
-            raise HttpError(401, "Send rollfit's --admin-key as `Authorization: Bearer KEY`.")
-    elif settings.require_admin_key:
-        raise HttpError(403, "The /rollfit/ routes are shut. Start rollfit with --admin-key.")
-    elif not _is_loopback(peer):
-        raise HttpError(403, "The /rollfit/ routes answer only loopback peers. Set --admin-key.")
-
-
-def _is_loopback(peer: str | None) -> bool:
+        return settings.admin_key
     try:
-        address = ipaddress.ip_address(peer or "")
-    except ValueError:
-        return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+        key = admin_key.make(settings.port)
+    except OSError as error:
+        logger.warning("%s The cause: %s.", _SHUT, error)
+        return None
+    logger.info("The key for /rollfit/ is in %s.", admin_key.file(settings.port))
+    return SecretStr(key)
+
+
+def check_admin(key: SecretStr | None, headers: Mapping[str, str]) -> None:
+    if key is None:
+        raise HttpError(403, _SHUT)
+    if not _has_key(headers, key):
+        message = (
+            "Send the admin key as `Authorization: Bearer KEY`. It is the gateway's --admin-key, "
+            "or else `rollfit key` prints it on the gateway's machine."
+        )
+        raise HttpError(401, message)
 
 
 def upstream_headers(settings: Settings, headers: Mapping[str, str]) -> dict[str, str]:

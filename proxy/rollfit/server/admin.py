@@ -27,9 +27,8 @@ Salt = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
 
 
 async def _gateway(request: Request) -> Gateway:
+    access.check_admin(request.app.state.admin_key, request.headers)
     gateway: Gateway = request.app.state.gateway
-    peer = request.client.host if request.client else None
-    access.check_admin(gateway.settings, request.headers, peer)
     return gateway
 
 

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from rollfit.apis.chat import openai_error
 from rollfit.core.errors import ConflictError, HttpError, RollfitError
 from rollfit.gateway.service import Gateway
-from rollfit.server import control, lifecycle, ops, reading
+from rollfit.server import access, control, lifecycle, ops, reading
 from rollfit.server.inference import InferenceRoutes
 from rollfit.settings import Settings
 
@@ -19,10 +19,14 @@ _NO_ROUTE = (
 
 
 def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> FastAPI:
-    """Opens the store. Raises ConfigError or StoreError. `transport` replaces the network."""
+    """The application to serve on `settings.port`. `transport` replaces the network.
+
+    Opens the store. Raises ConfigError or StoreError.
+    """
     gateway = Gateway(settings, transport)
     app = FastAPI(lifespan=lambda _: gateway.running(), openapi_url=None)
     app.state.gateway = gateway
+    app.state.admin_key = access.settle_admin_key(settings)
     for routes in (ops, lifecycle, reading, control):
         app.include_router(routes.router)
     app.add_middleware(InferenceRoutes, gateway=gateway)

@@ -45,12 +45,13 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings) -> None:
     """Raises ConfigError or StoreError before it serves anything."""
     with _listen(settings) as listener:
+        settings = settings.model_copy(update={"port": listener.getsockname()[1]})  # for --port 0
         app = create_app(settings)
         _raise_file_limit(settings.max_in_flight)
         # Calls allocate many small objects and leave few cycles; the default of 700 would have
         # the collector walk every history in flight over and over.
         gc.set_threshold(50_000, 20, 20)
-        _announce(settings, listener.getsockname()[1])
+        _announce(settings)
         config = uvicorn.Config(
             InferenceRoutes(app, app.state.gateway),  # so that calls pass no other middleware
             loop="asyncio",  # a saturated uvloop is slow to accept connections
@@ -60,7 +61,7 @@ def serve(settings: Settings) -> None:
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
-            proxy_headers=False,  # a header must not be able to claim that a peer is loopback
+            proxy_headers=False,
             server_header=False,
             access_log=False,
             log_config=None,
@@ -104,11 +105,11 @@ def _raise_file_limit(max_in_flight: int) -> None:
         )
 
 
-def _announce(settings: Settings, port: int) -> None:
+def _announce(settings: Settings) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     logger.info(
         "rollfit %s on http://%s:%d/v1, in front of %s, recording to %s.",
-        *(__version__, host, port, ", ".join(settings.upstream), settings.store),
+        *(__version__, host, settings.port, ", ".join(settings.upstream), settings.store),
     )
     logger.info(
         "Budget: window %s, prompt cap %s, response cap %s, observation cap %s. "

@@ -8,6 +8,7 @@ import httpx
 import msgspec
 import tenacity
 
+from rollfit.admin_key import find as find_admin_key
 from rollfit.core import wire
 from rollfit.core.errors import ConfigError, ConflictError, RollfitError
 from rollfit.training.client import tolerant
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 _RETRIED = {502, 503, 504}
 _BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=1.0)
-_KEY_REMEDY = "Pass the gateway's --admin-key as admin_key, or set ROLLFIT_ADMIN_KEY."
+_KEY_REMEDY = "Pass it as admin_key, or set ROLLFIT_ADMIN_KEY."
 _REMEDIES = {401: _KEY_REMEDY, 403: _KEY_REMEDY, 404: "Is this rollfit's address, and not vLLM's?"}
 # How every rollfit begins to say that it lacks a route, a method or a field.
 _NOT_KNOWN = {
@@ -72,8 +73,7 @@ class Connection:
         if not (timeout > 0 and retry_seconds >= 0):
             raise ConfigError("timeout must be above 0 seconds, and retry_seconds at least 0.")
         headers = {"content-type": "application/json"}
-        if admin_key:
-            headers["authorization"] = f"Bearer {admin_key.strip()}"
+        self._stated_key = admin_key and admin_key.strip()
         limits = httpx.Limits(max_connections=None)
         # No proxy from the environment: one set for downloads would be sent the admin key.
         self._http = httpx.Client(headers=headers, limits=limits, trust_env=False)
@@ -96,6 +96,10 @@ class Connection:
         except (ValueError, msgspec.MsgspecError) as error:
             raise GatewayError(f"{url} does not answer like rollfit: {error}.") from None
         return answer
+
+    def key_for(self, url: str) -> str | None:
+        """Looked up each time, since a gateway may start, and make its key, after its client."""
+        return self._stated_key or find_admin_key(url)
 
     def close(self) -> None:
         self._closed.set()
@@ -125,12 +129,18 @@ class Connection:
     ) -> httpx.Response:
         if self._closed.is_set():
             raise GatewayError("The client is closed. Make a new one.")
+        key = self.key_for(url)
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         try:
-            response = self._http.request(method, url, content=content, timeout=timeout)
+            response = self._http.request(
+                method, url, content=content, headers=headers, timeout=timeout
+            )
         except httpx.RequestError as error:
             raise _UnansweredError(f"{type(error).__name__}: {error}") from None
         if response.status_code in _RETRIED:
             raise _UnansweredError(f"{response.status_code}: {_message(response)}")
+        if response.status_code == 401 and self.key_for(url) != key:
+            raise _UnansweredError("it has only just made its key")
         return response
 
 
