@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -50,6 +51,10 @@ def raising(error, *, calls=True):
         raise error
 
     return task
+
+
+class Abort(BaseException):
+    pass
 
 
 def options(play=act, **given):
@@ -121,6 +126,44 @@ def test_no_agent_costs_the_step(play, job, caplog):
         check_step(step, options(batch={"max_drop_rate": 0}).batch_options(job))
         assert step_metrics(step)["rollfit/agent_errors"] == 7
     assert caplog.text.count("Later failures with KeyError") == 2  # once for each player
+
+
+def test_nothing_that_a_play_raises_reaches_the_trainer(play):
+    async def act_on_the_loop(base_url, task):
+        return task(base_url)
+
+    def cancels_itself(_):
+        return asyncio.current_task().cancel()
+
+    tasks = [raising(error) for error in (Abort(), GeneratorExit(), StopIteration())]
+    played, step = play([*tasks, raising(KeyboardInterrupt())])
+    assert [each.error for each in played[2:]] == ["StopIteration", "KeyboardInterrupt"]
+    assert [member.reward for member in step.members] == [-1] * 4
+    played, step = play([*tasks, cancels_itself], play=act_on_the_loop)
+    assert [played[0].error, played[3].error] == ["Abort", "CancelledError"]
+    assert [member.reward for member in step.members] == [-1] * 4
+
+
+@pytest.mark.parametrize(
+    ("task", "shown"),
+    [
+        (raising(KeyError("sk-secret")), r"(?s)in task\n.*KeyError: 'sk-secret'"),
+        (earning("sk-secret"), "What play returns must be a finite number.*'sk-secret'"),
+    ],
+)
+def test_a_step_in_which_every_play_fails_stops_the_run(play, client, job, task, shown):
+    usual = options().batch_options(job)
+    groups = [play([task] * 2, step=7)[1], play([raising(OSError())] * 2, step=7)[1]]
+    groups = pickle.loads(pickle.dumps(groups))  # as from Ray's workers
+    with pytest.raises(UntrainableError, match=shown):
+        check_step(joined(groups, usual), usual)
+    assert "sk-secret" not in repr([client.rollouts(7), groups[0].members])
+
+    lenient = options(batch={"max_drop_rate": 1}).batch_options(job)
+    check_step(joined(groups, lenient), lenient)
+    _, lucky = play([task] * 3 + [earning(1)])
+    check_step(joined([*groups, lucky], usual), usual)
+    assert [sample.advantage > 0 for sample in lucky] == [False, False, False, True]
 
 
 def test_a_sub_agent_that_fails_in_a_task_group_does_not_cost_the_step(play):
@@ -200,13 +243,79 @@ def test_a_play_that_never_calls_is_named(play, job):
         check_step(step, options().batch_options(job))
 
 
-def test_a_play_that_hangs_is_given_up_and_frees_its_place(play):
+def test_hung_plays_cost_only_their_own_time(play):
     release = threading.Event()
+    tasks = [lambda _: release.wait()] * 2 + [earning(1)] * 4
     try:
-        played, _ = play([lambda _: release.wait(), lambda _: 1], timeout=2, concurrency=1)
+        played, step = play(tasks, timeout=3, concurrency=2)
     finally:
         release.set()
-    assert [(each.reward, each.error) for each in played] == [(-1, "TimeoutError"), (1, None)]
+    assert [each.error for each in played] == ["TimeoutError"] * 2 + [None] * 4
+    assert [member.reward for member in step.members] == [-1] * 2 + [1] * 4
+
+
+def test_a_play_that_swallows_its_cancellation_loses_its_reward_and_may_clean_up(play):
+    cleaned = []
+
+    async def agent(base_url, seconds):
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            await asyncio.sleep(seconds)
+            cleaned.append(seconds)
+        return 1
+
+    _, step = play([0, 1.5], play=agent, timeout=0.1)
+    assert [member.reward for member in step.members] == [-1, -1]
+    assert cleaned == [0, 1.5]
+
+
+HUNG_TRAINER = """
+import asyncio, pickle, sys, threading
+from rollfit.training.plugin import Player, PluginOptions
+
+async def stubborn():
+    while True:
+        try:
+            await asyncio.sleep(1000)
+        except:
+            pass
+
+def play(base_url, hang):
+    return hang()
+
+async def main(client, job):
+    options = PluginOptions.load({"play": play, "failure_reward": -1, "timeout": 0.2})
+    player = Player(client, options, job)
+    forever = lambda: threading.Event().wait()
+    hangs = [forever, stubborn, lambda: asyncio.to_thread(forever)]
+    played = await asyncio.gather(*(player.play(hang, group_id="g", step=0) for hang in hangs))
+    print([member.reward for member in (await player.samples(played)).members])
+
+asyncio.run(main(*pickle.load(sys.stdin.buffer)))
+"""
+
+
+def test_no_hung_play_keeps_the_trainer_from_exiting(client, job):
+    command = [sys.executable, "-c", HUNG_TRAINER]
+    given = pickle.dumps((client, job))
+    ended = subprocess.run(command, input=given, capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stdout) == (0, b"[-1.0, -1.0, -1.0]\n"), ended.stderr
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_during_an_async_play_stops_the_trainer(play, presses):
+    async def agent(base_url, task):
+        for _ in range(presses):  # asyncio.run cancels at the first, and raises at the second
+            signal.raise_signal(signal.SIGINT)
+        await asyncio.Event().wait()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            play([None], play=agent)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_play_that_is_given_up_during_a_call_is_no_drop(play, job):

@@ -1,7 +1,8 @@
 """What every trainer's plug-in does between a user's `play` and the trainer's rows.
 
     options     what the user sets, in the same words under every trainer
-    plays       finds the user's function, and calls it
+    plays       finds the user's function
+    running     runs it once, whatever it raises and however long it hangs
     job         what a plug-in reads from its trainer's configuration
     rendering   the gateways' flags that must match the servers'
     gateways    starts them, or finds them and checks their caps

@@ -1,29 +1,33 @@
 """Open, play and finish rollouts, and read them as samples."""
 
 import asyncio
-import copy
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
-
-import anyio
 
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout, RolloutMode
 from rollfit.training.client import AsyncClient, Client
 from rollfit.training.client.alerts import log
 from rollfit.training.client.connection import Connection
+from rollfit.training.client.opened import OpenedRollout
 from rollfit.training.client.streaming import stream_by_id
 from rollfit.training.errors import GatewayError
-from rollfit.training.options import BatchOptions, finite
+from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.job import Job
 from rollfit.training.plugin.options import PluginOptions
-from rollfit.training.plugin.plays import call_play, load_play
+from rollfit.training.plugin.plays import load_play
+from rollfit.training.plugin.running import Outcome, give_up, outcome_of, start_play
 from rollfit.training.plugin.validation import validation_members
 from rollfit.training.samples import Member, Samples
 from rollfit.training.samples.sample import members_of
 
 AGENT_ERROR = "agent_error"  # in a rollout's metadata
+
+_HANG_UP_SECONDS = 1  # for a cancelled play to close its call before its rollout is finished
+_CLEAN_UP_SECONDS = 5  # for those that are still running when the player closes
 
 _ToMembers = Callable[[Iterable[Rollout | PackedRollout], BatchOptions], list[Member]]
 
@@ -33,6 +37,14 @@ class Played(NamedTuple):
     # The agent's, else `failure_reward`. A trainer gets its member's, which may differ.
     reward: float | None
     error: str | None  # the class of what the agent raised. Its text may hold a key.
+    traceback: str | None = None  # with that text, so it must reach no record
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FailedMember(Member):
+    """One whose play failed. It takes the traceback to the process that checks the step."""
+
+    traceback: str = field(repr=False)
 
 
 class Player:
@@ -46,7 +58,7 @@ class Player:
         self._model = job.model
         self._play = load_play(options.play)
         self._slots = asyncio.Semaphore(options.concurrency)
-        self._threads = anyio.CapacityLimiter(options.concurrency)
+        self._given_up: set[asyncio.Task[Outcome]] = set()  # and still running
         self._logged_errors: set[type[BaseException]] = set()
 
     async def play(
@@ -63,14 +75,10 @@ class Player:
             group_id=group_id, step=step, mode=mode, model=self._model, sampling=sampling
         )
         async with self._slots, opened as rollout:
-            try:
-                rollout.reward = await self._reward(rollout.base_url, task)
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if _is_being_cancelled():
-                    raise
-                self._log(error, rollout.id)
-                rollout.metadata[AGENT_ERROR] = type(error).__name__
-                return Played(rollout.id, self._options.failure_reward, type(error).__name__)
+            outcome = await self._outcome(rollout, task)
+            if isinstance(outcome, BaseException):
+                return self._failed(rollout, outcome)
+            rollout.reward = outcome
         return Played(rollout.id, rollout.reward, None)
 
     async def samples(self, played: Sequence[Played]) -> Samples:
@@ -79,6 +87,9 @@ class Player:
         Give whole groups, and then a whole step to `check_step`.
         """
         members = await asyncio.to_thread(self._read, played, members_of)
+        for index, each in enumerate(played):
+            if each.traceback is not None:
+                members[index] = FailedMember(**vars(members[index]), traceback=each.traceback)
         return Samples(members, self.batch_options)
 
     async def validated(self, played: Sequence[Played]) -> list[Member]:
@@ -86,27 +97,42 @@ class Player:
         return await asyncio.to_thread(self._read, played, validation_members)
 
     async def aclose(self) -> None:
+        if self._given_up:
+            await asyncio.wait(self._given_up, timeout=_CLEAN_UP_SECONDS)
         await self.client.aclose()
         self._reading.close()
 
-    async def _reward(self, base_url: str, task: Any) -> float:
-        own_task = copy.deepcopy(task)  # agents append to its prompt, and a group shares it
-        async with asyncio.timeout(self._options.timeout):
-            returned = await call_play(self._play, base_url, own_task, self._threads)
-        return finite(returned, "What play returns")
+    async def _outcome(self, rollout: OpenedRollout, task: Any) -> Outcome:
+        running = start_play(self._play, rollout.base_url, task)
+        try:
+            if await self._ends_in_time(running, rollout.id):
+                return outcome_of(running)
+            return TimeoutError(f"play outlasted the option timeout, {self._options.timeout} s.")
+        finally:
+            if not running.done():
+                give_up(running)
+                self._given_up.add(running)
+                running.add_done_callback(self._given_up.discard)
+                await asyncio.wait([running], timeout=_HANG_UP_SECONDS)
 
-    def _log(self, error: BaseException, rollout_id: str) -> None:
-        if type(error) in self._logged_errors:
-            return
-        self._logged_errors.add(type(error))
-        log.warning(
-            "play failed in rollout %s, whose reward is failure_reward (%s). Later failures with "
-            "%s show only in rollfit/agent_errors.",
-            rollout_id,
-            self._options.failure_reward,
-            type(error).__name__,
-            exc_info=error,
-        )
+    async def _ends_in_time(self, running: asyncio.Task[Outcome], rollout_id: str) -> bool:
+        await asyncio.wait([running], timeout=self._options.timeout)
+        return running.done()
+
+    def _failed(self, rollout: OpenedRollout, error: BaseException) -> Played:
+        name = rollout.metadata[AGENT_ERROR] = type(error).__name__
+        if type(error) not in self._logged_errors:
+            self._logged_errors.add(type(error))
+            log.warning(
+                "play failed in rollout %s. Unless a server or a gateway was at fault, its reward "
+                "is failure_reward (%s). Later failures with %s show only in rollfit/agent_errors.",
+                rollout.id,
+                self._options.failure_reward,
+                name,
+                exc_info=error,
+            )
+        text = "".join(traceback.format_exception(error))
+        return Played(rollout.id, self._options.failure_reward, name, text)
 
     def _read(self, played: Sequence[Played], to_members: _ToMembers) -> list[Member]:
         rollout_ids = [each.rollout_id for each in played]
@@ -126,9 +152,3 @@ class Player:
                 "restarts, give it room for a step, and give each job its own run."
             )
         return [by_id[name] for name in rollout_ids]
-
-
-def _is_being_cancelled() -> bool:
-    """By the trainer. An agent can also let out the cancellation of a task of its own."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

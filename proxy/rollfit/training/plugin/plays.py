@@ -1,6 +1,5 @@
-"""Find the user's `play(base_url, task)`, and call it whether it is sync or async."""
+"""Find the user's `play(base_url, task)`."""
 
-import asyncio
 import functools
 import importlib.util
 import inspect
@@ -9,8 +8,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import anyio
 
 from rollfit.core.errors import ConfigError
 
@@ -26,37 +23,6 @@ def load_play(play: object) -> Play:
         raise ConfigError(f"play must be a function of (base_url, task): {error}.") from None
     assert callable(found)
     return found
-
-
-async def call_play(play: Play, base_url: str, task: Any, threads: anyio.CapacityLimiter) -> Any:
-    """In a task of its own, so that only the caller's cancellations count as the caller's.
-
-    Before Python 3.13, a TaskGroup whose child fails leaves its task marked as being cancelled.
-    """
-    exits = []
-
-    async def call() -> Any:
-        try:
-            return await _call(play, base_url, task, threads)
-        except SystemExit as error:  # out of a task, it would stop the event loop
-            exits.append(error)
-
-    result = await asyncio.create_task(call())
-    if exits:
-        raise exits[0]
-    return result
-
-
-async def _call(play: Play, base_url: str, task: Any, threads: anyio.CapacityLimiter) -> Any:
-    if inspect.iscoroutinefunction(play):
-        return await play(base_url, task)
-    # A thread cannot be stopped. An abandoned one gets a 409 on its next call.
-    result = await anyio.to_thread.run_sync(
-        play, base_url, task, abandon_on_cancel=True, limiter=threads
-    )
-    if inspect.isawaitable(result):  # from a lambda, or an object with an async __call__
-        return await result
-    return result
 
 
 def _by_name(name: str) -> object:

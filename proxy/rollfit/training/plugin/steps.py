@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rollfit.training.errors import UntrainableError, check_drop_rate
 from rollfit.training.options import BatchOptions
-from rollfit.training.plugin.player import AGENT_ERROR
+from rollfit.training.plugin.player import AGENT_ERROR, FailedMember
 from rollfit.training.samples import Member, Samples
 from rollfit.training.samples.members import drop_counts
 
@@ -15,11 +15,13 @@ def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
 
 
 def check_step(step: Samples, options: BatchOptions) -> None:
-    """Raise UntrainableError if too many were dropped, or none has a token to train on.
+    """Raise UntrainableError if every play failed, too many were dropped, or none can be trained.
 
-    An agent that raised by itself is no drop. A `max_drop_rate` of 1 turns both checks off.
+    An agent that raised by itself is no drop. A `max_drop_rate` of 1 turns these checks off.
     """
     members = step.members
+    if options.max_drop_rate < 1:
+        _check_that_a_play_ended_well(step)
     counted = [member for member in members if not _crashed_by_itself(member)]
     check_drop_rate(drop_counts(counted), len(members), options.max_drop_rate)
     if options.max_drop_rate == 1 or any(member.trainable for member in members):
@@ -38,6 +40,24 @@ def step_metrics(step: Samples, metrics: dict[str, float] | None = None) -> dict
     if metrics is None:
         metrics = step.metrics
     return metrics | {"rollfit/agent_errors": _agent_errors(step).total()}
+
+
+def _check_that_a_play_ended_well(step: Samples) -> None:
+    """Or else all have `failure_reward`, and the run would go on with no gradient."""
+    members = step.members
+    # A play that a server's fault ended says nothing about the agent.
+    telling = [member for member in members if not member.server_fault]
+    failed = [member for member in telling if isinstance(member, FailedMember)]
+    if len(failed) < len(telling) or len(failed) <= len(members) / 2:
+        return
+    problem = (
+        f"No play of this step returned a reward: play raised "
+        f"{', '.join(sorted(_agent_errors(step)))}. Fix the agent, or set batch.max_drop_rate "
+        f"to 1 to go on through such steps. The first failure, in rollout "
+        f"{failed[0].rollout.rollout_id}:\n\n{failed[0].traceback}"
+    )
+    dropped = drop_counts([member for member in members if not _crashed_by_itself(member)])
+    raise UntrainableError(problem, dropped, len(members))
 
 
 def _agent_errors(step: Samples) -> Counter[str]:
