@@ -92,6 +92,32 @@ def test_one_wrong_row_does_not_hide_in_the_mean(fields, expected):
     assert cause(batch, trainers) == expected
 
 
+def flat_batch(rows):
+    """Of a thousand tokens a row."""
+    reply = choice([5] * 1000, logprobs=[-1.0] * 1000)
+    return build(*(rollout(row, call([1], reply)) for row in range(rows)), max_response_tokens=1000)
+
+
+@pytest.mark.parametrize("gap", [-24, -100])
+def test_a_few_tokens_that_are_far_off_do_not_hide_in_the_mean(gap):
+    batch = flat_batch(4)
+    trainers = batch["rollout_log_probs"].copy()
+    trainers[2, 10:14] += gap
+    assert cause(batch, trainers) == "outliers"
+    with pytest.raises(LogprobError, match=rf"4 of 4000 tokens.* {-gap}, in row 2"):
+        batch.check_logprobs(trainers)
+    batch.check_logprobs(trainers, tolerance=1)
+
+
+def test_the_long_tail_of_tipped_routers_passes():
+    batch = flat_batch(20)
+    trainers = batch["rollout_log_probs"].copy()
+    trainers[:, ::100] -= 1
+    trainers[:, 1] -= 5
+    trainers[0, 2] -= 12
+    assert batch.check_logprobs(trainers) < 0.05
+
+
 def test_a_shift_and_a_nan_are_named():
     batch, logprobs = step()
     assert cause(batch, np.roll(logprobs(MODEL), 1, axis=1)) == "shifted"

@@ -65,6 +65,19 @@ def test_the_same_model_passes_and_a_wrong_temperature_is_named(batches, policy)
     assert cause(logits_of(policy, cooled) / 0.7, cooled) == "raw_logprobs"
 
 
+def test_bfloat16_passes_and_one_forced_token_does_not(batches, policy):
+    batch = batches[1.0]
+    logits = logits_of(policy.to(torch.bfloat16), batch).float()
+    # The mean over so few tokens varies, so it gets more room than the default.
+    gap = batch.check_logprobs(logprobs_of(logits, batch), tolerance=0.08)
+    assert gap > 0.001
+    # As a grammar would: the server was sure of a token that the model all but rules out.
+    logits[0, 0, batch["responses"][0, 0]] -= 40
+    with pytest.raises(LogprobError, match="On 1 of") as raised:
+        batch.check_logprobs(logprobs_of(logits, batch), tolerance=0.08)
+    assert raised.value.cause == "outliers"
+
+
 def test_moved_weights_are_told_from_another_model(batches, policy):
     batch = batches[1.0]
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ Only the sampled tokens' logprobs are known, so the cause is read from the shape
   them as the sampling temperature would, the server has reported logprobs from before sampling.
 - Other weights move tokens both ways: a little if they are an earlier state of the same model, and
   far if they are not. Where only the rows of one model or of older weights are off, that tells.
+- A few tokens that are very far off, where the rest agree, were forced or had another context.
 """
 
 import math
@@ -26,6 +27,11 @@ _ENOUGH_TOKENS = 12  # by chance, so many agree in one try of two thousand
 _AGREEMENT = 0.95
 _STRAIGHT = 0.99  # the correlation of a flat distribution's logprobs at two temperatures
 _SAME_MODEL = 0.9  # a correlation; slightly moved weights leave 0.99, and a damaged model 0.5
+# Rounding to bfloat16 moved no token of a mixture of experts by even one nat. Larger ones have more
+# routers that rounding can tip, so the bound is far above that, and a rare token may pass it.
+_FAR_NATS = 10
+_FAR_TOLERANCES = 200  # so that a wider tolerance widens this bound too
+_FAR_SHARE = 1e-4
 _CAUSES = {
     "shifted": "they are off by one position. The logits at a position are those of the next token",
     "raw_logprobs": "the server reports raw logprobs, from before the temperature was applied. "
@@ -82,6 +88,7 @@ def check_logprobs(
         is_telling = min(len(some.row), len(rest.row)) >= _ENOUGH_TOKENS
         if is_telling and rest.gap() <= tolerance < some.gap() / 2:
             raise _error(some, tolerance, cause or _cause(some, temperatures))
+    _check_outliers(pairs, tolerance)
     if pairs.gap() <= tolerance:
         return pairs.gap()
 
@@ -90,6 +97,22 @@ def check_logprobs(
         if np.median(np.abs(moved - pairs.server)) <= min(tolerance, _median_gap(pairs) / 4):
             raise _error(pairs, tolerance, "shifted")
     raise _error(pairs, tolerance, _cause(pairs, temperatures))
+
+
+def _check_outliers(pairs: _Pairs, tolerance: float) -> None:
+    """They hardly move the mean, yet one of them can take a whole row's importance ratio to 0."""
+    gaps = np.abs(pairs.trainer - pairs.server)
+    far = max(_FAR_NATS, _FAR_TOLERANCES * tolerance)
+    is_far = gaps > far
+    if is_far.mean() <= _FAR_SHARE or is_far.all() or gaps[~is_far].mean() > tolerance:
+        return
+    raise LogprobError(
+        f"On {is_far.sum()} of {len(gaps)} tokens the trainer's logprobs are more than {far:g} "
+        f"from the server's, and the rest agree. The widest gap is {gaps.max():.3g}, in row "
+        f"{pairs.row[gaps.argmax()]}. Most likely a grammar or a logit bias on the server forced "
+        "those tokens, or the trainer sees other ids or images before them. Read that row's calls.",
+        "outliers",
+    )
 
 
 def _as_array(logprobs: Any, shape: tuple[int, ...]) -> NDArray[Any]:
