@@ -20,10 +20,13 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
     break_after                    close the connection after this many chunks (0: before any reply)
 
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
-and `cancelled`. Token-in's probes are no calls, and count only in `probes`. POST /fake/config
+and `cancelled`. rollfit's own probes are no calls, and count only in `probes`. POST /fake/config
 changes max_model_len, stated_len, models, tokenize, version, api_key, chat_template, ignores_ids,
 refuses_ids, probe (its script), dead (500 for every call), down (close every connection) or stale
 (close one that is used again). POST /pause aborts running calls and refuses new ones until /resume.
+
+A probe's logprobs follow a temperature near 0, unless /fake/config has `raw_logprobs`. With
+`rendered_sampling` there, /v1/completions/render gives those fields.
 
 More faults of /fake/config:
 
@@ -195,7 +198,9 @@ class Fake:
         headers = {name.lower(): value for name, value in request.headers.items()}
         if headers.get("x-request-id", "").startswith("rollfit-probe-"):
             self.probes += 1
-            return await self.answer(request, body, self.config.get("probe") or {})
+            is_cold = 0 < body.get("temperature", 1) < 0.1 and not self.config.get("raw_logprobs")
+            script = {"logprobs": [0.0] * 4} if is_cold else {}
+            return await self.answer(request, body, self.config.get("probe") or script)
         self.requests.append({"path": request.raw_path, "headers": headers, "body": body})
         script = self.script.popleft() if self.script else body.get("fake", {})
         self.calls += 1
@@ -357,6 +362,8 @@ class Fake:
             return web.json_response({"object": "list", "data": self.cards()})
         if path == "/version":
             return web.json_response({"version": self.config["version"]})
+        if path == "/v1/completions/render" and "rendered_sampling" in self.config:
+            return web.json_response([{"sampling_params": self.config["rendered_sampling"]}])
         if path == "/fake/script":
             self.script.extend(await request.json())
         elif path == "/fake/config":
