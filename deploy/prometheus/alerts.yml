@@ -63,13 +63,13 @@ groups:
           summary: "{{ $labels.instance }} has been paused for {{ $value | humanizeDuration }}"
           description: If the trainer has died, start it again or POST /rollfit/resume. If updates take this long, raise --long-pause.
 
-      - alert: RollfitPauseLost
-        expr: rollfit_pause_lost == 1
+      - alert: RollfitUpstreamRestarted
+        expr: rollfit_upstreams_restarted > 0
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} restarted during a pause"
-          description: Its calls have the note spans_update until the trainer resumes. If no update is under way, POST /rollfit/resume.
+          summary: "A server behind {{ $labels.instance }} restarted and lost the trainer's weights"
+          description: Its turns carry no loss until the trainer has sent it weights and resumed.
 
       - alert: RollfitModelUncounted
         expr: rollfit_models{counted_by="nobody"} > 0

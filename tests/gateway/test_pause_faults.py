@@ -1,4 +1,4 @@
-"""A pause that lasts too long, cannot drain or is lost in a restart is never silent."""
+"""A pause that lasts too long, cannot drain or is lost is never silent, and a restart ends none."""
 
 import asyncio
 import re
@@ -9,13 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from rollfit.gateway import weights
-from rollfit.training import AsyncClient, BatchOptions, Client, GatewayError
+from rollfit.store.tables import Tables
+from rollfit.training import AsyncClient, Client, GatewayError
 from tests.support import servers
 from tests.support.clients import Agent
 from tests.support.servers import wait_for
-
-pytestmark = pytest.mark.filterwarnings("error:The rollfit at")
 
 
 def status(agent):
@@ -24,7 +22,7 @@ def status(agent):
 
 def resume(agent, **body):
     answer = agent.post("/rollfit/resume", json=body).raise_for_status().json()
-    return answer["was_paused"], answer["pause_lost"]
+    return answer["was_paused"]
 
 
 def logged(caplog, pattern):
@@ -47,7 +45,7 @@ def test_a_long_pause_is_warned_about_again_and_again(serve, caplog):
     assert agent.metric("rollfit_paused_seconds") >= 4
     assert (status(agent)["paused_seconds"] >= 4, status(agent)["held"]) == (True, 3)
 
-    assert resume(agent) == (True, False)
+    assert resume(agent)
     assert [call.result().status_code for call in held] == [200] * 3
     assert agent.metric("rollfit_paused_seconds") == 0
     assert (status(agent)["paused_seconds"], status(agent)["held"]) == (0, 0)
@@ -79,112 +77,86 @@ def test_a_pause_that_cannot_drain_names_the_oldest_calls(serve, fake, caplog):
     assert status(agent)["waiting_for"] == []
 
 
-def test_calls_after_a_lost_pause_have_no_known_version_until_the_resume(serve, caplog):
-    agent = serve(long_pause=1)
+def test_a_gateway_that_restarts_in_a_pause_comes_back_paused(serve):
+    agent = serve()
     resume(agent, weight_version=1)
-    agent.chat(rollout="before")
+    agent.chat()
     agent.post("/rollfit/pause")
-    agent = serve.restart(serve.restart(agent), long_pause=1)
-    caplog.clear()
-    wait_for(lambda: len(logged(caplog, "was paused when it last stopped")) >= 2)
-    assert (status(agent)["pause_lost"], agent.metric("rollfit_pause_lost")) == (True, 1)
-    agent.chat(rollout="between", stream=True)
-    assert resume(agent, weight_version=2) == (False, True)
-    agent.chat(rollout="after")
-    assert (status(agent)["pause_lost"], agent.metric("rollfit_pause_lost")) == (False, 0)
-
-    calls = agent.calls()
-    assert [call["notes"] for call in calls] == [[], ["spans_update"], []]
-    assert len({call["cache_salt"] for call in calls}) == 3
-    for call in calls:
-        agent.finish(call["rollout_id"], reward=1, step=0)
-    options = BatchOptions(max_prompt_tokens=64, max_response_tokens=8)
-    batch = Client(agent.url).batch(0, options)
-    assert batch["weight_version_min"].tolist() == [1, -1, 2]
-    assert status(serve.restart(agent))["pause_lost"] is False
+    agent = serve.restart(serve.restart(agent))
+    held = ThreadPoolExecutor(1).submit(agent.chat, stream=True)
+    wait_for(lambda: status(agent)["held"] == 1)
+    assert resume(agent, weight_version=2)
+    assert held.result().status_code == 200
+    before, after = agent.calls()
+    assert [(call["weight_version"], call["notes"]) for call in (before, after)] == [
+        (1, []),
+        (2, []),
+    ]
+    assert before["cache_salt"] != after["cache_salt"]
+    assert not status(serve.restart(agent))["paused"]
 
 
-def test_a_new_pause_does_not_hide_a_lost_one_and_a_retry_gets_the_same_answer(serve):
+def test_a_resume_that_is_sent_again_gets_the_same_answer(serve):
     agent = serve()
     agent.post("/rollfit/pause")
-    agent = serve.restart(agent)
-    agent.post("/rollfit/pause")
     first = {"weight_version": 1, "cache_salt": "first"}
-    assert resume(agent, **first) == resume(agent, **first) == (True, True)
+    assert resume(agent, **first) is resume(agent, **first) is True
     agent = serve.restart(agent)
-    assert resume(agent, **first) == (True, True)
-    assert resume(agent, weight_version=1, cache_salt="second") == (False, False)
-    agent.post("/rollfit/pause")
-    assert resume(agent, **first) == resume(agent, **first) == (True, False)
+    assert resume(agent, **first)
+    assert not resume(agent, weight_version=1, cache_salt="second")
 
 
 def test_a_pause_that_the_store_failed_to_take_is_stored_later(serve, monkeypatch):
     agent = serve()
-    expect_update, tries = weights.expect_update, []
+    set_state, tries = Tables.set_state, []
 
-    def fail_once(tables):
-        tries.append(tables)
-        if len(tries) == 1:
-            raise sqlite3.OperationalError("database or disk is full")
-        expect_update(tables)
+    def fail_once(tables, name, value):
+        if name == "gates":
+            tries.append(value)
+            if len(tries) == 1:
+                raise sqlite3.OperationalError("database or disk is full")
+        set_state(tables, name, value)
 
-    monkeypatch.setattr(weights, "expect_update", fail_once)
+    monkeypatch.setattr(Tables, "set_state", fail_once)
     assert agent.post("/rollfit/pause").json()["paused"]
     wait_for(lambda: len(tries) > 1)
-    assert status(serve.restart(agent))["pause_lost"]
+    assert status(serve.restart(agent))["paused"]
 
 
-def test_a_trainer_is_told_when_another_ended_its_pause_and_not_otherwise(serve):
+def test_a_trainer_is_stopped_when_another_ended_its_pause_early_and_not_otherwise(serve):
     agent = serve()
-    client = Client(agent.url)
+    client, other_rank = Client(agent.url), Client(agent.url)
     for version in (1, 2):
         client.pause()
+        other_rank.pause()
         client.resume(version)
-        client.resume(version)
+        other_rank.resume(version)
     client.pause()
     resume(agent)
-    with pytest.warns(RuntimeWarning, match="another client resumed it"):
+    with pytest.raises(GatewayError, match=r"lost its pause.*discard"):
         client.resume(3)
-
-
-def test_a_gateway_that_is_down_does_not_hide_the_lost_pause_of_another(serve):
-    agent, down = serve(), serve()
-    agent.post("/rollfit/pause")
-    agent = serve.restart(agent)
-    down.stop_gateway()
-    client = Client([agent.url, down.url], retry_seconds=0)
-    with pytest.warns(RuntimeWarning, match=agent.url), pytest.raises(GatewayError, match=down.url):
-        client.resume(1)
+    assert status(agent)["weight_version"] == 3
 
 
 @pytest.mark.slow
-def test_the_trainer_is_told_which_gateway_was_killed_in_a_pause(serve, fake, tmp_path, caplog):
+def test_a_kill_in_a_pause_stops_the_trainer_only_if_the_store_went_too(serve, fake, tmp_path):
     steady = serve()
     folder = tmp_path / "volume"
     folder.mkdir()
 
     async def update(version, *, lose_store):
-        async with AsyncClient([steady.url, server.url]) as client:
+        async with AsyncClient([steady.url, server.url], run="job") as client:
             assert await client.pause()
             server.stop(signal.SIGKILL)
             for file in folder.iterdir() if lose_store else ():
                 file.unlink()
             server.start()
-            agent.chat().raise_for_status()
-            with pytest.warns(RuntimeWarning, match=f"at {server.url} lost its pause") as told:
-                await client.resume(version)
-            found = (await client.status()).values()
-            assert [(each["paused"], each["weight_version"]) for each in found] == [
-                (False, version)
-            ] * 2
-        (warning,) = (each for each in told if each.category is RuntimeWarning)
-        assert str(warning.message) in caplog.messages
-        return str(warning.message), agent.calls()[-1]
+            assert status(agent)["paused"] is not lose_store
+            await client.resume(version)
 
     with servers.rollfit(fake.url, folder / "s.db") as server, Agent(server.url) as agent:
-        message, call = asyncio.run(update(1, lose_store=False))
-        assert ("spans_update" in message, call["notes"]) == (True, ["spans_update"])
-        assert "was paused when it last stopped" in server.log
-        assert "Resumed after a lost pause" in server.log
-        message, call = asyncio.run(update(2, lose_store=True))
-        assert ("without its store" in message, call["weight_version"]) == (True, None)
+        asyncio.run(update(1, lose_store=False))
+        with pytest.raises(GatewayError, match=f"at {server.url} lost its pause"):
+            asyncio.run(update(2, lose_store=True))
+        for each in (steady, agent):
+            assert (status(each)["paused"], status(each)["weight_version"]) == (False, 2)

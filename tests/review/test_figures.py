@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollfit.review import words
-from rollfit.review.ruling import OPTIONS
+from rollfit.review.ruling import Rules
 from rollfit.review.steps import Step, read_some
 from rollfit.review.stores import Stores
 from rollfit.review.transcript import Transcript
@@ -19,6 +19,7 @@ from tests.review.stored import write
 from tests.training.chats import Chat, system, user
 from tests.training.records import call, choice, failure, healthy, placeholder, rollout, untrained
 
+OPTIONS = Rules().options
 KEY = StepKey(None, 3)
 
 
@@ -65,7 +66,7 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
     metrics = batch.metrics | validation_metrics(rollouts)
 
     with Stores(paths) as stores:
-        step = Step(stores).read_now(stores.places(KEY))
+        step = Step(stores, KEY).read_now(stores.places(KEY))
         train, val, _ = step.figures()
         assert train.ledger.untrained == untrained(metrics)
         assert set(train.ledger.untrained) <= set(words.NO_LOSS)
@@ -123,5 +124,5 @@ def test_a_copy_of_a_store_counts_once_and_a_second_finish_is_named(tmp_path):
     copy = shutil.copyfile(first, tmp_path / "copy.db")
     for other, expected in [(copy, (1, 0)), (second, (2, 1))]:
         with Stores([first, other]) as stores:
-            figures = Step(stores).read_now(stores.places(KEY)).figures()
+            figures = Step(stores, KEY).read_now(stores.places(KEY)).figures()
             assert (figures.train.rollouts, figures.finished_twice) == expected

@@ -233,7 +233,7 @@ def test_a_copy_of_the_store_adds_to_no_count(command, show, store, tmp_path):
 def test_a_rollout_shows_the_reward_that_it_is_listed_by(show, store):
     write(store, healthy(0.5, rollout_id="r", turn_rewards=[0.25]))
     assert "\n0.75 " in show()
-    assert "with turns'  0.75\n" in show("r")
+    assert "as trained   0.75\n" in show("r")
 
 
 def test_no_other_message_is_shown_as_the_cut_one_once_system_messages_were_folded(show, store):

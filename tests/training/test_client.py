@@ -60,16 +60,6 @@ def test_a_read_rides_out_a_restart_between_two_pages(respx_mock):
     assert [each.request.url.params["after"] for each in route.calls] == list("044449")
 
 
-def test_every_read_asks_for_all_values(respx_mock):
-    refused = rollout(0, failure("gateway_full"), failure("gateway_fault"))
-    calls = httpx.Response(200, content=msgspec.json.encode({"calls": refused.calls, "next": 2}))
-    respx_mock.get(f"{A}/rollfit/rollouts").side_effect = [page(1, refused), page(1)]
-    respx_mock.get(f"{A}/rollfit/calls").side_effect = [calls, page(2)]
-    assert Client(A).rollouts(1) == [refused]
-    assert Client(A).calls(refused.rollout_id) == refused.calls
-    assert [each.request.url.params.get("values") for each in respx_mock.calls] == ["all"] * 4
-
-
 def test_a_newer_gateways_words_are_kept_and_its_fields_left_out(respx_mock):
     strange = call([1], choice([2], cut_by="oracle"), mode="critic", notes=["rerun", "novel"])
     newer = rollout(1.0, strange, failure("eclipse"), call([3], [4]), mode="warmup")

@@ -68,10 +68,10 @@ def test_an_error_that_the_agent_recovered_from_is_no_drop():
 def test_only_an_overflow_gets_the_overflow_reward_and_only_when_one_is_set(overflow):
     died = [rollout(None, overflow), rollout(None, failure("timeout")), healthy(None)]
     rollouts = healthy(-1), healthy(-2), rollout(-3, overflow), *died
-    batch = build(*rollouts, max_drop_rate=1)
+    batch = build(*rollouts, max_drop_rate=1, failure_reward=None)
     assert rewards(batch) == [-1, -2, -3]
     assert metric(batch, "unrewarded_share") == 3 / 6
-    batch = build(*rollouts, max_drop_rate=1, overflow_reward=-5)
+    batch = build(*rollouts, max_drop_rate=1, failure_reward=None, overflow_reward=-5)
     assert rewards(batch) == [-1, -2, -3, -5]
     assert (metric(batch, "unrewarded_share"), metric(batch, "overflow_rewards")) == (2 / 6, 1)
 
@@ -114,12 +114,12 @@ def test_more_than_half_dropped_raises_with_the_counts_and_the_remedies():
     half = healthy(), healthy(), rollout(0, placeholder()), rollout(0, placeholder())
     assert metric(build(*half), "drop_rate") == 0.5
     with pytest.raises(UntrainableError) as raised:
-        build(*half, healthy(None))
+        build(*half, rollout(None))
     error = pickle.loads(pickle.dumps(raised.value))
-    assert (error.counts, error.total) == ({"prompt_too_long": 2, "no_reward": 1}, 5)
+    assert (error.counts, error.total) == ({"prompt_too_long": 2, "no_calls": 1}, 5)
     assert "3 of 5 rollouts" in str(error)
     assert "prompt_too_long: 2 (raise --max-prompt-tokens" in str(error)
-    assert len(build(*half, healthy(None), max_drop_rate=0.6)) == 4
+    assert len(build(*half, rollout(None), max_drop_rate=0.6)) == 5
 
 
 def test_a_batch_of_only_drops_is_an_error_at_any_rate():

@@ -46,6 +46,8 @@ OWN = {
     "logprobs_missing": ({}, {"logprobs": None}),
     "forced_tokens": ({"notes": ["forced_tokens"]}, {}),
     "other_sampling": ({"sampling": {"temperature": 0.0}}, {}),
+    "raw_logprobs": ({"notes": ["raw_logprobs"]}, {}),
+    "restarted_replica": ({"notes": ["restarted_replica"]}, {}),
     "stale_weights": ({"weight_version": 0}, {}),
 }
 MASK_ALL = {
@@ -55,6 +57,7 @@ MASK_ALL = {
     "forced_tokens": "mask",
     "other_sampling": "mask",
     "max_staleness": 1,
+    "failure_reward": None,
 }
 
 
@@ -127,11 +130,11 @@ def test_the_ledger_balances_under_any_options_and_in_trls_rows():
         rollouts += [healthy(group_id="equal"), healthy(group_id="equal")]
         chosen = options(
             **{name: value for name, value in MASK_ALL.items() if draw.random() < 0.5}
-            | {"max_drop_rate": 1, "max_prompt_tokens": draw.randint(2, 20)},
+            | {"max_drop_rate": 1, "max_prompt_tokens": draw.randint(2, 20)}
+            | {"failure_reward": draw.choice([None, -1, "lowest"])},
             conversations=draw.choice(["all", "main", lambda each: len(each.calls) < 2]),
             equal_rewards=draw.choice(["keep", "leave_out"]),
             server_faults=draw.choice(["keep", "leave_out"]),
-            failure_reward=draw.choice([None, -1]),
             other_models=draw.choice(["keep", "mask"]),
             cut_tasks=draw.choice(["keep", "mask", "mask_rollout"]),
         )

@@ -22,7 +22,7 @@ ROLLOUTS = [
 
 
 def test_each_has_its_rollouts_reward_advantage_and_reason_group_by_group():
-    found = samples(ROLLOUTS, options(normalize_std=False))
+    found = samples(ROLLOUTS, options(normalize_std=False, failure_reward=None))
     assert [(s.rollout.rollout_id, s.uid, s.reward, s.advantage, s.reason) for s in found] == [
         ("two rows", "task", 3, 1, None),
         ("two rows", "task", 3, 1, None),
@@ -32,7 +32,7 @@ def test_each_has_its_rollouts_reward_advantage_and_reason_group_by_group():
 
 
 def test_a_rollout_without_a_reward_is_kept_with_its_reason_and_no_sample():
-    found = samples(ROLLOUTS, options())
+    found = samples(ROLLOUTS, options(failure_reward=None))
     assert [len(found.of(member)) for member in found.members] == [2, 1, 1, 0]
     assert found.members[-1].reason == "no_reward"
 

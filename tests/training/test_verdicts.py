@@ -73,7 +73,7 @@ def test_an_id_that_no_vocabulary_has_is_never_kept(token):
 def test_what_may_be_wanted_is_counted_and_masked_on_request(reason, fields, mask):
     later = call([1, 2, 3], [4], weight_version=40)
     rollouts = rollout(1, call([1], [2], **fields), later), rollout(0, call([1], [2], **fields))
-    batch = build(*rollouts)
+    batch = build(*rollouts, forced_tokens="keep", other_sampling="keep")
     assert (untrained(batch), metric(batch, f"turns/{reason}")) == ({}, 2)
     batch = build(*rollouts, **mask, max_drop_rate=0)
     assert [row[2] for row in rows(batch)] == [[0, 0, 1], [0]]
@@ -84,7 +84,7 @@ def test_what_may_be_wanted_is_counted_and_masked_on_request(reason, fields, mas
     ("recorded", "pinned", "trainers", "is_other"),
     [
         (None, False, None, False),
-        ({}, False, None, True),
+        ({}, False, None, False),
         ({"temperature": 1, "top_k": 0, "seed": 7, "min_tokens": 0}, False, None, False),
         ({"temperature": 1.0, "logit_bias": '{"5":100}'}, False, None, True),
         ({"temperature": 0.7, "top_p": 1.0}, True, None, False),
@@ -95,7 +95,8 @@ def test_what_may_be_wanted_is_counted_and_masked_on_request(reason, fields, mas
 )
 def test_which_sampling_is_not_the_trainers(recorded, pinned, trainers, is_other):
     turn = call([1], [2], sampling=recorded, sampling_pinned=pinned)
-    assert metric(build(rollout(1, turn), sampling=trainers), "turns/other_sampling") == is_other
+    batch = build(rollout(1, turn), sampling=trainers, other_sampling="keep")
+    assert metric(batch, "turns/other_sampling") == is_other
 
 
 def test_a_row_shows_its_range_of_weight_versions():
@@ -144,7 +145,8 @@ def test_aliases_and_newer_adapters_are_the_policy_and_a_frozen_base_is_not():
     everything = rollout(1, base, alias, old, new, foreign)
     assert trained_models(everything, model="base") == ["alias", "base"]
     for named in ("lora-9", None):
-        assert rows(build(everything, model=named)) == [([6], [6, 7, 7], [1, 0, 1])]
+        batch = build(everything, model=named, other_models="mask")
+        assert rows(batch) == [([6], [6, 7, 7], [1, 0, 1])]
 
 
 def test_a_policy_that_nobody_called_is_an_error_that_names_the_option():
@@ -199,7 +201,7 @@ def test_a_crashed_agent_gets_the_failure_reward_and_an_overflow_its_own():
     assert rewards(batch) == [1, -2, -1, -2]
     assert batch["drop_reason"].tolist() == ["", "", "prompt_too_long", "no_calls"]
     assert (metric(batch, "failure_rewards"), metric(batch, "loss_tokens")) == (2, 4)
-    assert untrained(build(*rollouts, max_drop_rate=1)) == {"no_reward": 2}
+    assert untrained(build(*rollouts, max_drop_rate=1, failure_reward=None)) == {"no_reward": 2}
 
 
 def test_groups_with_equal_rewards_are_counted_and_left_out_on_request():
@@ -225,9 +227,9 @@ def test_turn_rewards_land_on_their_turns_and_add_to_the_rollouts_reward():
 
 def test_no_turn_reward_is_lost_with_a_masked_or_missing_turn():
     turns = call([1], [2]), call([1, 2], [3], task_cut=True), call([1, 2, 3], [4]), call([5], None)
-    batch = build(rollout(1, *turns, turn_rewards=[0, 2, 0, 4, 8]))
-    assert batch["token_level_scores"][0, :3].tolist() == [2, 0, 1 + 4 + 8]
-    assert metric(batch, "turn_rewards_unplaced") == 2
+    batch = build(rollout(1, *turns, turn_rewards=[0, 2, 0, 4]))
+    assert batch["token_level_scores"][0, :3].tolist() == [2, 0, 1 + 4]
+    assert metric(batch, "turn_rewards_unplaced") == 1
 
 
 def test_each_row_has_its_own_turns_rewards():

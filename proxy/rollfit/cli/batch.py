@@ -17,6 +17,9 @@ from rollfit.cli.files import output, say_losses, step_flag, store_flag
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, build_batch
 from rollfit.training.client import arguments
+from rollfit.training.client.expected import check_sound, counted, expectation
+from rollfit.training.options import LOWEST
+from rollfit.training.samples.episodes import once_each
 
 # Every field of BatchOptions is a flag. One that is on by default is turned off by --no-NAME.
 _HELP = {
@@ -33,11 +36,15 @@ _HELP = {
     "logprobs": "train on replies without logprobs, and write no rollout_log_probs",
     "ranks": "give each of these a token to train on",
     "micro_batch_size": "and each micro-batch of this many rows",
-    "failure_reward": "for other agents that died without one, by no fault of the server",
+    "failure_reward": "for other agents that died without one, by no fault of the server: a "
+    "number, the step's lowest, or none to leave them out",
     "server_faults": "rollouts that a fault of the server ended",
     "equal_rewards": "groups whose rewards are all equal",
-    "conversations": "those to train on",
+    "conversations": "those to train on (default: all, but for a simulated user's dialogue)",
     "model": "the policy (default: as opened, else the model that most rollouts called)",
+    "raw_logprobs": "turns whose logprobs are from before their sampling was applied",
+    "restarted_replicas": "turns of a server that had restarted since the last resume",
+    "weight_version": "the trainer's (default: the newest in the batch)",
     "other_models": "turns of any model but the policy",
     "media": "turns that saw an image, audio or video",
     "impossible_logprobs": "turns with a logprob that no sampled token can have",
@@ -46,7 +53,7 @@ _HELP = {
     "forced_tokens": "turns in which a grammar or a budget chose tokens",
     "sampling": "the trainer's, as JSON (default: as pinned, else neutral)",
     "other_sampling": "turns that were sampled otherwise",
-    "max_staleness": "mask turns that are more weight versions behind the newest",
+    "max_staleness": "mask turns that are more weight versions behind that",
 }
 _WARNINGS = {
     "unfinished": "attempts were opened or have calls but no finish, and were left out",
@@ -62,7 +69,7 @@ def _option_flags() -> Iterator[click.Parameter]:
     for field in dataclasses.fields(BatchOptions):
         yield flags.for_field(
             field.name,
-            annotations[field.name],
+            str if field.name == "failure_reward" else annotations[field.name],
             getattr(BatchOptions, field.name, None),
             _HELP.get(field.name, ""),
             required=field.default is dataclasses.MISSING,
@@ -73,9 +80,20 @@ def _option_flags() -> Iterator[click.Parameter]:
 @store_flag
 @step_flag
 @click.option("--run", metavar="NAME", help="this run's rollouts (default: those with no run)")
+@click.option("--expected", type=int, default=0, metavar="N", help="the rollouts that were played")
+@click.option("--at-least", type=int, default=0, metavar="N", help="those that the step needs")
 @click.option("--out", type=Path, required=True, metavar="FILE.npz")
-def batch(stores: list[Path], step: int | None, run: str | None, out: Path, **fields: Any) -> None:
-    options = BatchOptions(**flags.given(fields))
+def batch(
+    stores: list[Path],
+    step: int | None,
+    run: str | None,
+    expected: int,
+    at_least: int,
+    out: Path,
+    **fields: Any,
+) -> None:
+    options = _options(flags.given(fields))
+    wanted = expectation(expected, at_least)
     run = arguments.run(run)
     with output(out, stores) as file, ExitStack() as stack:
         readers = [stack.enter_context(Reader(store)) for store in stores]
@@ -88,11 +106,24 @@ def batch(stores: list[Path], step: int | None, run: str | None, out: Path, **fi
         # First, since these may explain why there is no batch.
         _warn(left_out)
         _name_other_runs({name for reader in readers for name in reader.runs(step)}, run)
+        check_sound([reader.soundness(run, step) for reader in readers], step, wanted)
         rollouts = (part.packed for reader in readers for part in reader.packed(step, run=run))
-        built = build_batch(rollouts, options, step=step)
+        built = build_batch(counted(once_each(rollouts, step), step, wanted), options, step=step)
         np.savez_compressed(file, **built.arrays)  # type: ignore[arg-type]
     _warn(built.metrics)
     print(json.dumps({**built.metrics, **left_out}, indent=2))
+
+
+def _options(fields: dict[str, Any]) -> BatchOptions:
+    reward = fields.get("failure_reward", LOWEST)
+    if reward == "none":
+        fields["failure_reward"] = None
+    elif reward != LOWEST:
+        try:
+            fields["failure_reward"] = float(reward)
+        except ValueError:
+            raise click.UsageError("--failure-reward takes a number, lowest or none.") from None
+    return BatchOptions(**fields)
 
 
 def _name_other_runs(runs: set[str], chosen: str | None) -> None:

@@ -123,7 +123,7 @@ def _listing(stores: Stores, key: StepKey, mode: str, discarded: bool, limit: in
     modes = _modes(stores, key, discarded)
     places = [place for place in modes if modes[place] == mode]
     shown = places[: limit or None]
-    step = Step(stores).read_now(shown) if discarded else read_some(stores, key, shown)
+    step = Step(stores, key).read_now(shown) if discarded else read_some(stores, key, shown)
     lines = map(step.line, shown)
     kind = f"discarded {mode}" if discarded else mode
     yield from terminal.listing(key, kind, list(filter(None, lines)), len(places))

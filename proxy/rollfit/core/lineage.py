@@ -70,6 +70,14 @@ def reply_marks(text: str | None, tool_calls: Sequence[Any] | None) -> ReplyMark
     return ReplyMarks(whole, _digest([words[:_START]]))
 
 
+def ends_with_message(lineage: Lineage, text: str) -> bool:
+    """Whether the request has one message after its last reply, if any, with just this text."""
+    reply = [str(lineage.reply)] if lineage.reply else []
+    answer = text.rpartition(_END_OF_REASONING)[2]
+    forms = filter(None, {text, answer, answer.strip()})
+    return any(lineage.last == _digest([*reply, form]) for form in forms)
+
+
 def _lineage(messages: list[Any], tools: object) -> Lineage:
     system = list(takewhile(lambda message: message.get("role") in _SYSTEM_ROLES, messages))
     users = (message for message in messages if message.get("role") == "user")

@@ -25,6 +25,7 @@ CutBy = Literal["request", "response_cap", "window", "server"]
 Mode = Literal["train", "val", "judge"]  # of a call
 CountedBy = Literal["local", "server"]
 RolloutMode = Literal["train", "val"]
+RolloutEnding = Literal["cancelled"]  # by the trainer, before its agent was done
 Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
     "count_mismatch",  # our count differed from the reply's usage
@@ -110,6 +111,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     """Seconds. `total` ends where the record is handed to the store."""
 
     started_at: float = 0.0  # Unix time
+    started: float | None = None  # on the machine's steady clock, which is never set back
     total: float = 0.0
     upstream: float = 0.0
     paused: float = 0.0
@@ -189,7 +191,10 @@ class Opening(Struct, frozen=True, kw_only=True):
     model: str | None = None
     sampling: dict[str, Any] | None = None
     metadata: dict[str, Any] = {}
+    # The gateway's own, as the rollout was opened:
     at: float = 0.0  # Unix time
+    outages: int = 0  # that its store had seen
+    pause_clock: float = 0.0  # the seconds for which the run had been paused in all
 
 
 class Rollout(Struct, frozen=True, kw_only=True):
@@ -211,5 +216,7 @@ class Rollout(Struct, frozen=True, kw_only=True):
     turn_rewards: list[float | None] = []  # by the turn's place in the rollout
     metadata: dict[str, Any] = {}
     opened_at: float | None = None
+    ending: RolloutEnding | None = None  # None: its agent returned, or died
+    calls_before_outage: int | None = None  # the latest of the gateway's that it was open across
     discarded_at: float | None = None
     late_calls: int = 0  # for training, recorded after its finish, by the time that it was read

@@ -53,7 +53,6 @@ class Status(msgspec.Struct):
     upstreams: list[UpstreamStatus]
     models: list[ModelStatus]
     require_open: bool = False
-    pause_lost: bool = False
     token_in: bool | None = None  # None: too old to have it
     sampling: Json | msgspec.UnsetType | None = msgspec.UNSET  # unset: too old to have a pin
 

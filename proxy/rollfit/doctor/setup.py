@@ -26,12 +26,6 @@ def gateway(status: Status) -> Finding:
             "The breaker is open.",
             "Find the cause with `rollfit report`, then POST /rollfit/breaker/reset.",
         )
-    if status.pause_lost:
-        return Finding(
-            "FAIL",
-            "It restarted during a pause, so it serves calls on weights that it does not know.",
-            "Once the servers have whole weights, POST /rollfit/resume with their weight_version.",
-        )
     return Finding("ok", f"rollfit {status.version} answers.")
 
 

@@ -16,7 +16,8 @@ from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
 from rollfit.gateway import adapting, asking, endings, overflow, resends
 from rollfit.gateway.fitter import Fitter
-from rollfit.gateway.gate import Gate, shutting_down
+from rollfit.gateway.gate import shutting_down
+from rollfit.gateway.gates import Gates
 from rollfit.gateway.headers import id_headers, outcome_headers
 from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
@@ -31,6 +32,7 @@ from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.sending import Sending
 from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
 from rollfit.gateway.tasks import Tasks
+from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, rendered
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
@@ -53,7 +55,8 @@ class Services:
     fitter: Fitter
     mismatches: Mismatches
     token_in: TokenIn | None
-    gate: Gate
+    gates: Gates
+    tenancy: Tenancy
     rollouts: Rollouts
     histories: Histories
     tasks: Tasks
@@ -70,6 +73,7 @@ class Flow:
         self._agent = agent
         self._outbox = Outbox(agent, arrival, is_lean=services.lean_replies)
         self._progress = Progress(arrival)
+        self._gate = services.gates.of(None)  # until the call's run is known
         self.record: Call | None = None  # once it has gone to the store
         self._is_committed = False
 
@@ -110,6 +114,7 @@ class Flow:
         self._advance(arrival=until_recorded.enter_context(rollouts.running(self._arrival)))
         arrival, objection = await rollouts.admit(self._arrival)
         self._advance(arrival=arrival)
+        self._gate = self._services.gates.of(arrival.run)
         if objection:
             raise DropError(own_drop("bad_request", objection))
 
@@ -132,9 +137,11 @@ class Flow:
 
     async def _serve(self, asked: Asked) -> None:
         """Prepare and send, until there is a sample or the table allows no other send."""
-        gate = self._services.gate
+        gate = self._gate
         while True:
             await self._wait_out_pause()
+            if objection := self._services.tenancy.objection(self._arrival.run):
+                raise DropError(failure("upstream_error", objection))
             self._services.recorder.refuse_if_unwritable()
             with gate.passage(self._arrival):
                 pauses = gate.pauses
@@ -151,11 +158,11 @@ class Flow:
                 await self._services.upstream.recheck(send.replica, self._arrival.headers)
 
     async def _wait_out_pause(self) -> None:
-        if not self._services.gate.paused:
+        if not self._gate.paused:
             return
         since = time.perf_counter()
         try:
-            await self._services.gate.wait_until_open()
+            await self._gate.wait_until_open()
         finally:
             waited = time.perf_counter() - since
             self._advance(paused_seconds=self._progress.paused_seconds + waited)
@@ -182,7 +189,7 @@ class Flow:
         if services.token_in is None:
             return await services.fitter.fit(asked, model)
         progress = self._progress
-        replica = resends.next_replica(progress, services.upstream.replicas, services.gate.pauses)
+        replica = resends.next_replica(progress, services.upstream.replicas, self._gate.pauses)
         ids_refused = resends.ids_were_refused(progress.sends)
         return await services.token_in.prepare(asked, model, replica, ids_refused=ids_refused)
 
@@ -209,7 +216,7 @@ class Flow:
 
     async def _send(self) -> Send:
         services = self._services
-        sending = Sending(self._progress, services.upstream, services.gate, self._outbox)
+        sending = Sending(self._progress, services.upstream, self._gate, self._outbox)
         try:
             await sending.run(services.timeout)
         finally:
@@ -218,6 +225,8 @@ class Flow:
         return send
 
     async def _deliver_sample(self, asked: Asked, send: Send) -> None:
+        if send.had_restarted:
+            self._note(["restarted_replica"])
         if not send.ignored_ids:
             self._note(self._services.mismatches.check_reply(asked, send))
         if self._services.token_in:

@@ -1,9 +1,11 @@
-"""Hold new calls during a weight update, and know when those in flight have drained."""
+"""Hold one run's new calls during a weight update, and know when those in flight have drained."""
 
 import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from msgspec import Struct
 
 from rollfit.core.drop import Drop, DropError, failure
 from rollfit.gateway.stages import Arrival
@@ -14,19 +16,33 @@ def shutting_down() -> Drop:
     return failure("aborted", "rollfit is shutting down. Send the call again.")
 
 
+class GateState(Struct, frozen=True):
+    """What a restart keeps of a gate."""
+
+    weights: Weights = Weights()
+    paused_at: float | None = None  # Unix time
+    earlier_pauses: float = 0.0  # seconds, of those that have ended
+    resume_ended_pause: bool = False  # the latest one did; its retry must get the same answer
+
+
 class Gate:
-    def __init__(self) -> None:
-        self.weights = Weights()
-        self.paused = False
+    def __init__(self, state: GateState) -> None:
+        self.state = state
         self.pauses = 0  # lets a call tell whether a pause began while it ran
-        self.pause_lost = False  # a restart ended one, and the trainer has not resumed since
-        self.left_calls_running = False  # the pause returned before they had drained, or was lost
+        self.left_calls_running = False  # the pause returned before they had drained
         self.held = 0
         self.passing: dict[object, Arrival | None] = {}  # calls in flight, or trials of replicas
-        self._paused_at = 0.0
         self._closing = False
         self._changed = asyncio.Event()
         self._drained = asyncio.Event()
+
+    @property
+    def weights(self) -> Weights:
+        return self.state.weights
+
+    @property
+    def paused(self) -> bool:
+        return self.state.paused_at is not None
 
     @property
     def in_flight(self) -> int:
@@ -34,7 +50,24 @@ class Gate:
 
     @property
     def paused_seconds(self) -> float:
-        return time.monotonic() - self._paused_at if self.paused else 0.0
+        """The age of the present pause."""
+        if self.state.paused_at is None:
+            return 0.0
+        return max(0.0, time.time() - self.state.paused_at)
+
+    @property
+    def pause_clock(self) -> float:
+        """Seconds on a clock that runs only during pauses."""
+        return self.state.earlier_pauses + self.paused_seconds
+
+    def change(self, state: GateState) -> None:
+        was_paused = self.paused
+        self.state = state
+        if self.paused and not was_paused:
+            self.pauses += 1
+        if not self.paused:
+            self.left_calls_running = False
+            self._wake()
 
     async def wait_until_open(self) -> None:
         """Raises DropError if the gateway shuts down first."""
@@ -60,28 +93,11 @@ class Gate:
             if not self.passing:
                 self._drained.set()
 
-    def pause(self) -> None:
-        if not self.paused:
-            self.pauses += 1
-            self._paused_at = time.monotonic()
-        self.paused = True
-
-    def lose_pause(self) -> None:
-        """The trainer takes the gateway to be paused, and may be loading weights at any moment."""
-        self.pause_lost = True
-        self.left_calls_running = True
-
     async def drain(self, timeout: float) -> None:
         if self.in_flight:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), timeout)
         self.left_calls_running = self.paused and self.in_flight > 0
-
-    def resume(self) -> None:
-        self.paused = False
-        self.pause_lost = False
-        self.left_calls_running = False
-        self._wake()
 
     def close(self) -> None:
         """No resume can arrive once the server stops listening, so held calls end now."""

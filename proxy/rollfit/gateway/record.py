@@ -119,6 +119,7 @@ def _timing(progress: Progress, ending: Ending) -> Timing:
     upstream = sum([send.seconds for send in progress.sends], 0.0)
     return Timing(
         started_at=progress.arrival.started_at,
+        started=progress.arrival.started,
         total=total,
         upstream=upstream,
         paused=progress.paused_seconds,

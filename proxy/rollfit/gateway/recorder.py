@@ -18,7 +18,7 @@ from rollfit.gateway.models import UNLISTED, Model
 from rollfit.gateway.record import forwarded_tokens
 from rollfit.gateway.stages import Progress
 from rollfit.settings import Settings
-from rollfit.store import retention
+from rollfit.store import outages, retention
 from rollfit.store.causes import has_little_room
 from rollfit.store.damage import DamageError
 from rollfit.store.reader import Reader
@@ -29,6 +29,7 @@ from rollfit.telemetry.metrics import Metrics
 
 T = TypeVar("T")
 _LEAST_PROBE_BYTES = 256 << 10
+_STANDSTILL_SECONDS = 15  # with no write; upkeep makes one every two seconds
 _BYTES_PER_REPLY_TOKEN = 16  # its id, its logprob and its text
 
 
@@ -39,9 +40,17 @@ class Recorder:
         self._warnings = warnings
         self.writer = Writer(settings.store, self._alert)
         self.failure: str | None = None  # from a write that failed, until a probe succeeds
+        self._wrote_at = time.monotonic()
+        self._stood_still = False
         self._probe_bytes = _LEAST_PROBE_BYTES
         self._prune_again = 0.0
         self._tokenizers: set[tuple[str, str]] = set()  # those that the store has been told of
+
+    @property
+    def is_in_outage(self) -> bool:
+        """Whether calls may have failed with no record, and the store has not been told yet."""
+        is_standing = time.monotonic() - self._wrote_at > _STANDSTILL_SECONDS
+        return bool(self.failure) or self._stood_still or is_standing
 
     def refuse_if_unwritable(self) -> None:
         """Raises StoreError, so that no reply is generated that could not be recorded."""
@@ -115,12 +124,16 @@ class Recorder:
             after = done.resume_after
         if self.failure or has_little_room(self.writer.path):
             await self._probe()
+        if self._stood_still:
+            await self.write(outages.note_end)
+            self._stood_still = False
         self._metrics.store_bytes.set(await self.write(Tables.used_bytes))
 
     async def _probe(self) -> None:
         """Only this ends a failure: a small record can fit where most would not."""
         await asyncio.shield(self._watched(self.writer.probe(self._probe_bytes)))
         if self.failure:
+            await self.write(outages.note_end)
             logger.warning("The store can be written again, and calls are served.")
         self.failure = None
         self._probe_bytes = _LEAST_PROBE_BYTES
@@ -168,6 +181,9 @@ class Recorder:
         return written
 
     def _notice_failure(self, written: "asyncio.Future[T]") -> None:
+        now = time.monotonic()
+        self._stood_still |= now - self._wrote_at > _STANDSTILL_SECONDS
+        self._wrote_at = now
         if isinstance(error := written.exception(), StoreError):
             self._failed(error)
 

@@ -6,6 +6,7 @@ job ends, so it follows the store in the store's own order.
 """
 
 import asyncio
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError
 from rollfit.core.record import Opening, Rollout
+from rollfit.core.wire import Json, dumps
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.stages import Arrival, Identity
 from rollfit.settings import Settings
@@ -59,7 +61,12 @@ class Rollouts:
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
         must_be_open = was_opened or self._settings.require_open
-        job = partial(lifecycle.finish, rollout=rollout, must_be_open=must_be_open)
+        job = partial(
+            lifecycle.finish,
+            rollout=rollout,
+            must_be_open=must_be_open,
+            in_outage=self._recorder.is_in_outage,
+        )
         return await self._in_store(job, lambda _: self._known.pop(rollout.rollout_id, None))
 
     async def discard(self, run: str | None, from_step: int) -> Discarded:
@@ -91,13 +98,15 @@ class Rollouts:
             objection = _objection(arrival, opened)
             mode = "judge" if arrival.identity.mode == "judge" else opened.opening.mode
             identity = Identity(opened.opening.rollout_id, None, mode, opened.era)
-            arrival = replace(arrival, identity=identity)
+            arrival = replace(arrival, identity=identity, opening=opened.opening)
             pin = opened.opening.sampling
             model = opened.opening.model
         if arrival.identity.mode == "judge":
             return arrival, objection
         if pin is None and arrival.identity.mode == "train":
             pin = self._settings.sampling
+        if pin and "seed" in pin and arrival.identity.rollout_id:
+            pin = _with_own_seed(pin, arrival.identity)
         return replace(arrival, pin=pin, opened_model=model), objection
 
     async def find(self, rollout_id: str | None) -> Opened | None:
@@ -132,6 +141,13 @@ class Rollouts:
     def _begin_era(self, discarded: Discarded) -> None:
         self._era = discarded.era
         self._known.clear()
+
+
+def _with_own_seed(pin: Json, identity: Identity) -> Json:
+    """With one seed, all the rollouts of a group would be the same."""
+    name = dumps([pin["seed"], identity.rollout_id, identity.attempt_id])
+    digest = hashlib.blake2b(name, digest_size=4).digest()
+    return pin | {"seed": int.from_bytes(digest) >> 1}  # every server takes 31 bits
 
 
 def _objection(arrival: Arrival, opened: Opened) -> HttpError | None:

@@ -48,7 +48,7 @@ class Sending:
         self._asked = asked
         self._prepared = prepared
         self._engine = prepared.model.engine
-        self._weights = gate.weights
+        self._weights = gate.weights.for_rollout(progress.arrival.opening)
         body = prepared.fit.body
         if self._weights.cache_salt:
             body = self._engine.salted(body, self._weights.cache_salt)
@@ -64,6 +64,7 @@ class Sending:
 
         replica = prepared.source.replica if prepared.source else None
         self._replica = replica or resends.next_replica(progress, upstream.replicas, gate.pauses)
+        self._had_restarted = self._replica.has_restarted
         self._tried = [*resends.passed_over(progress.sends, gate.pauses), self._replica]
         self._had_alternative = has_others(prepared.model.replicas, self._tried)
         self._fresh = resends.needs_fresh_connection(progress.sends)
@@ -131,12 +132,16 @@ class Sending:
                 trials.start_due(self._upstream, self._gate, self._asked, self._prepared.model)
             elif drop.reason == "bad_output":
                 self._replica.health.failed("had an unusable reply")
+        weights_at_end = None
+        if not self._gate.left_calls_running:
+            weights_at_end = self._gate.weights.for_rollout(self._arrival.opening)
         return Send(
             prepared=self._prepared,
             replica=self._replica,
+            had_restarted=self._had_restarted or self._replica.has_restarted,
             had_alternative=self._had_alternative,
             weights=self._weights,
-            weights_at_end=None if self._gate.left_calls_running else self._gate.weights,
+            weights_at_end=weights_at_end,
             pauses=self._pauses,
             met_pause=self._met_a_pause,
             seconds=self._seconds,

@@ -11,25 +11,30 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.profiles import PROFILES, Profile
-from rollfit.core.record import Rollout
-from rollfit.gateway import advice, asking, weights
+from rollfit.core.record import Opening, Rollout
+from rollfit.core.step import Taken
+from rollfit.gateway import advice, asking
 from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.flow import Flow, Services
-from rollfit.gateway.gate import Gate
+from rollfit.gateway.gates import Gates
 from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent
-from rollfit.gateway.pauses import PauseWatch
+from rollfit.gateway.pauses import PauseWatch, why_undrained
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
+from rollfit.gateway.restarts import Restarts
 from rollfit.gateway.retries import Retries
-from rollfit.gateway.rollouts import Rollouts
+from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.stages import Arrival
 from rollfit.gateway.tasks import Tasks
+from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, plain_obstacle
+from rollfit.gateway.weights import Version
 from rollfit.settings import Settings
+from rollfit.store import outages, steps
 from rollfit.store.lifecycle import Discarded, Finished
 from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
 from rollfit.telemetry.metrics import Metrics
@@ -54,9 +59,12 @@ class Gateway:
         self.upstream = Upstream(settings.upstream, transport)
         self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
         self.recorder = Recorder(settings, self.metrics, self._warnings)
-        self.gate = Gate()
-        self._switching = asyncio.Lock()  # so that the store and the gate agree on a pause
-        self._pause_watch = PauseWatch(self.gate, settings.long_pause)
+        self.gates = Gates(self.recorder)
+        self.gate = self.gates
+        self._pause_watch = PauseWatch(self.gates, settings.long_pause)
+        replicas = self.upstream.replicas
+        self.tenancy = Tenancy(settings.upstream, replicas, self.models, self.recorder)
+        self._restarts = Restarts(self.upstream, self.recorder)
         self.rollouts = Rollouts(settings, self.recorder)
         attempts = Attempts()
         self.refusals = Refusals(settings, attempts, self._warnings)
@@ -72,7 +80,8 @@ class Gateway:
             fitter=fitter,
             mismatches=Mismatches(self._warnings),
             token_in=self.token_in,
-            gate=self.gate,
+            gates=self.gates,
+            tenancy=self.tenancy,
             rollouts=self.rollouts,
             histories=Histories(),
             tasks=Tasks(attempts, self.recorder),
@@ -89,11 +98,16 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         for line in advice.at_start(self.settings):
             self._warnings.once(line, line)
-        self.gate.weights, was_paused = await self.recorder.write(weights.restore)
-        if was_paused:
-            self.gate.lose_pause()
-        await self.rollouts.restore()
-        jobs = (self._pause_watch.remind, self._watch_upstream, self._keep_store, self._summarise)
+        await self.recorder.write(outages.note_end)
+        for part in (self.gates, self.rollouts, self.tenancy, self._restarts):
+            await part.restore()
+        jobs = (
+            self._pause_watch.remind,
+            self._watch_upstream,
+            self._restarts.watch,
+            self._keep_store,
+            self._summarise,
+        )
         loops = [asyncio.create_task(_repeat(job)) for job in jobs]
         try:
             yield
@@ -159,23 +173,37 @@ class Gateway:
             )
         return count
 
-    async def pause(self, timeout: float) -> None:
-        """Waits that long for the calls in flight. It holds calls even if the store fails."""
-        async with self._switching:
-            self.gate.pause()
-        await self._store_pause()
-        await self.gate.drain(timeout)
-        if timeout and self.gate.left_calls_running:
-            self._warnings.warn("undrained", self._pause_watch.why_undrained())
+    async def pause(self, run: str | None, timeout: float) -> None:
+        """Waits that long for the calls in flight."""
+        await self.gates.pause(run, timeout)
+        gates = list(self.gates.steered_by(run).values())
+        if timeout and any(gate.left_calls_running for gate in gates):
+            self._warnings.warn("undrained", why_undrained(gates))
 
-    async def resume(self, version: str | int | None, cache_salt: str | None) -> weights.Ended:
-        async with self._switching:
-            found = weights.Ended(self.gate.paused, self.gate.pause_lost)
-            job = partial(weights.resume, version=version, offer=cache_salt, ended=found)
-            self.gate.weights, ended = await self.recorder.write(job)
-            self._pause_watch.announce_resume()
-            self.gate.resume()
-        return ended
+    async def resume(self, run: str | None, version: Version, cache_salt: str | None) -> bool:
+        """Returns whether it ended a pause."""
+        if run is not None:
+            await self.tenancy.use(run)
+        await self._restarts.forgive(has_trained=version not in (None, 0))
+        paused_seconds = self.gates.of(run).paused_seconds
+        was_paused = await self.gates.resume(run, version, cache_salt)
+        if paused_seconds >= self.settings.long_pause:
+            logger.info("Resumed after %.0f s.", paused_seconds)
+        return was_paused
+
+    async def open(self, opening: Opening) -> None:
+        if opening.mode == "train":
+            await self.tenancy.use(opening.run)
+        pause_clock = self.gates.of(opening.run).pause_clock
+        await self.rollouts.open(replace(opening, pause_clock=pause_clock))
+
+    async def paused_seconds(self, rollout_id: str) -> float:
+        """For how long its run has been paused since it was opened. 0 if it is not open."""
+        with suppress(NotOpenError):
+            if opened := await self.rollouts.find(rollout_id):
+                now = self.gates.of(opened.opening.run).pause_clock
+                return max(0.0, now - opened.opening.pause_clock)
+        return 0.0
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
         finished = await self.rollouts.finish(rollout, was_opened=was_opened)
@@ -188,21 +216,30 @@ class Gateway:
 
     async def discard(self, run: str | None, from_step: int, cache_salt: str | None) -> Discarded:
         """The trainer has gone back to a checkpoint, so its weights have too."""
-        self.gate.weights = await self.recorder.write(partial(weights.renew, offer=cache_salt))
+        await self.gates.salt_anew(run, cache_salt)
         return await self.rollouts.discard(run, from_step)
 
+    async def record_step(self, run: str | None, step: int | None, taken: Taken) -> None:
+        await self.recorder.write(partial(steps.record, run=run, step=step, taken=taken))
+        if not self.gates.of(run).weights.is_announced:  # an update follows, and nobody will say so
+            await self.gates.salt_anew(run, taken.cache_salt)
+
     def _wire_gauges(self) -> None:
-        metrics, replicas = self.metrics, self.upstream.replicas
+        metrics, replicas, gates = self.metrics, self.upstream.replicas, self.gates
         metrics.series(UNLISTED)
         metrics.in_flight.set_function(lambda: self.in_flight)
         metrics.breaker_open.set_function(lambda: self.refusals.breaker.is_open)
-        metrics.paused.set_function(lambda: self.gate.paused)
-        metrics.paused_seconds.set_function(lambda: self.gate.paused_seconds)
+        metrics.paused.set_function(lambda: any(gate.paused for gate in gates.by_run.values()))
+        metrics.paused_seconds.set_function(
+            lambda: max(gate.paused_seconds for gate in gates.by_run.values())
+        )
         metrics.long_pause.set(self.settings.long_pause)
-        metrics.pause_lost.set_function(lambda: self.gate.pause_lost)
         metrics.upstreams.labels("up").set_function(lambda: len(replicas.all) - len(replicas.down))
         metrics.upstreams.labels("down").set_function(lambda: len(replicas.down))
         metrics.upstreams_failing.set_function(lambda: len(replicas.failing))
+        metrics.upstreams_restarted.set_function(
+            lambda: sum(replica.has_restarted for replica in replicas.all)
+        )
 
     def _show_models(self) -> None:
         models = self.models.known
@@ -225,14 +262,8 @@ class Gateway:
     async def _keep_store(self) -> float:
         with suppress(StoreError):  # the recorder has counted and logged it
             await self.recorder.maintain()
-        await self._store_pause()  # the store may have been failing when it began
+        await self.gates.store_pauses()
         return _UPKEEP_SECONDS
-
-    async def _store_pause(self) -> None:
-        async with self._switching:
-            if self.gate.paused:
-                with suppress(StoreError):
-                    await self.recorder.write(weights.expect_update)
 
     async def _summarise(self) -> float:
         self._warnings.summarise()

@@ -16,7 +16,7 @@ from rollfit.core import sampling
 from rollfit.core.drop import Drop
 from rollfit.core.lineage import Lineage
 from rollfit.core.profiles import Profile
-from rollfit.core.record import CountedBy, Mode, Note, RenderReason, Task
+from rollfit.core.record import CountedBy, Mode, Note, Opening, RenderReason, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
@@ -71,6 +71,11 @@ class Arrival(Struct, frozen=True, kw_only=True):
     retry_count: int = 0  # as the agent's SDK numbers its own retries
     pin: Json | None = None  # the sampling that the trainer has decided on
     opened_model: str | None = None  # the model that the trainer has decided on
+    opening: Opening | None = None
+
+    @property
+    def run(self) -> str | None:
+        return self.opening.run if self.opening else None
 
     @property
     def attempt(self) -> Hashable:
@@ -185,6 +190,7 @@ class Send(Struct, frozen=True, kw_only=True):
 
     prepared: Prepared
     replica: Replica
+    had_restarted: bool  # the replica, since the trainer last resumed
     had_alternative: bool  # there was another replica, not yet found unreachable
     weights: Weights  # in force when it began
     weights_at_end: Weights | None  # None if the trainer may have been loading others just then

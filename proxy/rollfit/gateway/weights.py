@@ -1,71 +1,40 @@
-"""Which weights upstream has, as far as the trainer has said, and the salt of their cache.
+"""Which weights the servers have, as far as the trainer has said, and the salt of their cache.
 
 A server's prefix cache outlives a weight update, and logprobs computed on it belong to neither the
 old weights nor the new. So calls carry a salt, which keeps caches apart, and whenever the weights
 may have changed there is a new one. It is random, and not made from the version, since a resumed
 run repeats its version numbers with other weights.
-
-The functions here are jobs for the store's writer, so a restart changes no salt and loses none.
 """
 
+import hashlib
 import secrets
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from rollfit.store.tables import Tables
+from rollfit.core.record import Opening
+from rollfit.core.wire import dumps
+
+Version = str | int | None
 
 
 class Weights(Struct, frozen=True):
-    version: str | int | None = None
-    cache_salt: str | None = None  # None until the trainer first says anything about weights
+    version: Version = None
+    cache_salt: str | None = None  # None until the weights may have changed
+    is_announced: bool = False  # the trainer has resumed, so it will tell of later updates too
 
+    def salted_anew(self, offer: str | None) -> "Weights":
+        """`offer` is a salt that the client gives to all its gateways."""
+        return replace(self, cache_salt=offer or secrets.token_urlsafe(12))
 
-class Ended(Struct, frozen=True):
-    """What a resume found."""
+    def for_rollout(self, opening: Opening | None) -> "Weights":
+        """A trainer that announces no update still makes one after each step's rollouts."""
+        if self.is_announced or opening is None or opening.step is None:
+            return self
+        # A step's validation may follow its update.
+        parts = [self.cache_salt, opening.run, opening.step, opening.mode]
+        return replace(self, cache_salt=hashlib.blake2b(dumps(parts), digest_size=8).hexdigest())
 
-    was_paused: bool = False
-    pause_lost: bool = False  # to a restart, even if the trainer has paused again since
-
-
-def restore(tables: Tables) -> tuple[Weights, bool]:
-    """The weights, and whether the gateway was paused when it last stopped."""
-    weights = _stored(tables)
-    was_paused = bool(tables.state("update_expected"))
-    lacks_salt = weights.version is not None and weights.cache_salt is None  # as in format 1
-    if was_paused or lacks_salt:
-        weights = renew(tables, None)
-    return weights, was_paused
-
-
-def expect_update(tables: Tables) -> None:
-    """A restart ends a pause, and the gateway has to know afterwards that it did."""
-    tables.set_state("update_expected", True)
-
-
-def resume(
-    tables: Tables, version: str | int | None, offer: str | None, ended: Ended
-) -> tuple[Weights, Ended]:
-    """`offer` is a new salt that the client gives to all its gateways.
-
-    So a resume that offers the salt in force is a retry, and gets the answer that went astray.
-    """
-    weights = _stored(tables)
-    if not ended.was_paused and not tables.state("update_expected"):
-        if offer and offer == weights.cache_salt and version in (None, weights.version):
-            return weights, Ended(**tables.state("latest_resume") or {})
-        if version is not None and version == weights.version:
-            return weights, ended
-    if version is not None:
-        tables.set_state("weight_version", version)
-    tables.set_state("update_expected", False)
-    tables.set_state("latest_resume", ended)
-    return renew(tables, offer), ended
-
-
-def renew(tables: Tables, offer: str | None) -> Weights:
-    tables.set_state("cache_salt", offer or secrets.token_urlsafe(12))
-    return _stored(tables)
-
-
-def _stored(tables: Tables) -> Weights:
-    return Weights(tables.state("weight_version"), tables.state("cache_salt"))
+    def go_back_to(self, version: Version) -> bool:
+        """Whether that is an earlier version, as after a restart from a checkpoint."""
+        return isinstance(version, int) and isinstance(self.version, int) and version < self.version

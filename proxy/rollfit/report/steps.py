@@ -102,7 +102,7 @@ def _ledger(steps: Sequence[StepFigures]) -> Table:
     if sampled:
         parts = [("trained", sum(ledger.trained for ledger in ledgers)), *untrained.most_common()]
         rows = [[name, tokens, tokens / sampled] for name, tokens in parts]
-    notes = [words.DEFAULT_OPTIONS]
+    notes = [words.WHOSE_FIGURES]
     if twice := sum(each.finished_twice for each in steps):
         notes.append(words.finished_twice(twice))
     title = "The ledger: where the sampled tokens went"

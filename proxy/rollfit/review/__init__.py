@@ -10,5 +10,5 @@
     chart       figures over steps; `templates` sets Jinja up
 
 Nothing here decides what is trained: every verdict, conversation and advantage is that of
-`training.samples`, under default options and with no limit on a row's width.
+`training.samples`, under the options that the trainer recorded with the step.
 """

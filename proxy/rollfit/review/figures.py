@@ -14,6 +14,7 @@ class Figures(NamedTuple):
     """Of a step's training rollouts, or of its validation."""
 
     rollouts: int
+    cancelled: int
     dropped: int
     truncated: int  # rollouts with such a call
     rewarded: int
@@ -27,7 +28,7 @@ class Figures(NamedTuple):
 
     @property
     def drop_rate(self) -> float:
-        return self.dropped / self.rollouts
+        return self.dropped / max(self.rollouts - self.cancelled, 1)
 
     @property
     def truncation(self) -> float:
@@ -50,7 +51,7 @@ class StepFigures(NamedTuple):
 
 
 def figures_of(lines: Sequence[Line]) -> StepFigures:
-    training = [line for line in lines if line.mode == "train"]
+    training = [line for line in lines if line.mode == "train" and line.is_taken]
     names = {(line.rollout_id, line.attempt_id, line.group_id) for line in training}
     validation = [line for line in lines if line.mode == "val"]
     return StepFigures(_figures(training), _figures(validation), len(training) - len(names))
@@ -68,6 +69,7 @@ def _figures(lines: Sequence[Line]) -> Figures | None:
     scores = score_means(dict(line.scores) for line in lines)
     return Figures(
         rollouts=len(lines),
+        cancelled=sum(line.reason == "cancelled" for line in lines),
         dropped=sum(line.is_drop for line in lines),
         truncated=sum(line.is_truncated for line in lines),
         rewarded=len(rewards),

@@ -16,7 +16,7 @@ class Line(Struct, kw_only=True, gc=False):
     group_id: str | None
     finished_at: float
     mode: str
-    reward: float | None  # with the turns' rewards
+    reward: float | None  # as the trainer had it
     scores: tuple[tuple[str, float], ...]
     calls: int
     longest_prompt: int  # as asked
@@ -28,7 +28,9 @@ class Line(Struct, kw_only=True, gc=False):
     # The rest is of training rollouts only.
     cast: Cast | None = None
     others: Others = NO_OTHERS
+    is_taken: bool = True  # by the trainer; otherwise it counts in no figure
     is_in_group: bool = False
+    above_lowest: float | None = None  # its reward less its step's lowest, if that is what it gets
     advantage: float | None = None
     reason: str | None = None
     sampled: int = 0

@@ -9,16 +9,17 @@ from msgspec.structs import replace
 from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Call
+from rollfit.core.step import name_of
 from rollfit.review import ruling, words
 from rollfit.review.figures import StepFigures, figures_of
 from rollfit.review.lines import Line, group_rewards, groups_of
-from rollfit.review.ruling import NO_OTHERS, OPTIONS, Others
+from rollfit.review.ruling import NO_OTHERS, Others, Rules
 from rollfit.review.stores import Place, Stores
 from rollfit.store.browser import StepKey
 from rollfit.training.samples.episodes import mode_of, read_episode
 from rollfit.training.samples.groups import advantages
 from rollfit.training.samples.ledger import ledger_of
-from rollfit.training.samples.members import make_member
+from rollfit.training.samples.members import lowest_reward
 from rollfit.training.samples.validation import validation_metrics
 
 T = TypeVar("T")
@@ -27,8 +28,10 @@ T = TypeVar("T")
 class Step:
     """The lines of the rollouts that were last asked for. Only new ones are read."""
 
-    def __init__(self, stores: Stores) -> None:
+    def __init__(self, stores: Stores, key: StepKey) -> None:
         self._stores = stores
+        self._key = key
+        self.rules: list[Rules] = []  # by store
         self._read: dict[Place, Line] = {}
         self._shared: dict[Any, Any] = {}
         self._by_identity: dict[object, Line] = {}
@@ -43,20 +46,28 @@ class Step:
 
     def read(self, places: Sequence[Place]) -> Iterator[None]:
         """Yields after each rollout, so that its caller can do other work. `lines` changes last."""
+        rules = [Rules(browser.training(self._key)) for browser in self._stores.browsers]
+        if [each.training for each in rules] != [each.training for each in self.rules]:
+            self.rules, self._read = rules, {}
         self._read = {place: self._read[place] for place in places if place in self._read}
         for place in places:
             if place not in self._read:
                 self._read_one(place, NO_OTHERS)
                 yield
         lines = _once_each([self._read[place] for place in places if place in self._read])
-        others = ruling.others_by_cast([line.cast for line in lines if line.cast])
+        others = ruling.others_by_cast([line.cast for line in lines if line.cast], self.named_model)
         for line in lines:
             if line.cast and others[line.cast] != line.others:
                 self._read_one(line.place, others[line.cast])
                 yield
         self._by_identity = {_identity(line): self._read[line.place] for line in lines}
+        _set_lowest_rewards(self.lines)
         for group in groups_of(self.lines):
-            _set_advantages(group)
+            self._set_advantages(group)
+
+    @property
+    def named_model(self) -> str | None:
+        return next((each.options.model for each in self.rules if each.options.model), None)
 
     def read_now(self, places: Sequence[Place]) -> "Step":
         for _ in self.read(places):
@@ -110,8 +121,11 @@ class Step:
         )
 
     def _as_trained(self, line: Line, packed: PackedRollout, others: Others) -> Line:
+        rules = self.rules[line.place.store]
+        if not rules.is_taken(packed.rollout):
+            return replace(line, is_taken=False, reason="not_taken")
         episode = read_episode(packed)
-        member = make_member(ruling.standing(episode, others))
+        member = rules.member(rules.standing(episode, others))
         ledger = ledger_of([member])
         cast = ruling.cast_of(episode)
         cast = cast._replace(roles=tuple(map(self._share, cast.roles)))
@@ -121,6 +135,7 @@ class Step:
             cast=self._share(cast),
             others=others,
             is_in_group=member.reward is not None,
+            above_lowest=member.reward if member.awaits_lowest else None,
             is_drop=member.dropped,
             is_truncated=any(call.outcome == "truncated" for call in member.calls),
             reason=member.reason,
@@ -128,6 +143,17 @@ class Step:
             trained=ledger.trained,
             untrained=tuple((+ledger.untrained).items()),
         )
+
+    def _set_advantages(self, group: Sequence[Line]) -> None:
+        members = [line for line in group if line.is_in_group]
+        if not members:
+            return
+        options = self.rules[members[0].place.store].options
+        found = advantages(group_rewards(members), options.normalize_std)
+        for line, advantage in zip(members, found, strict=True):
+            line.advantage = advantage
+            if (trainers := self.rules[line.place.store].training.advantages) is not None:
+                line.advantage = trainers.get(name_of(line.rollout_id, line.attempt_id))
 
     def _share(self, value: T) -> T:
         """One object for equal values, which halves a large step's memory."""
@@ -141,40 +167,49 @@ def read_all(stores: Stores) -> tuple[dict[StepKey, StepFigures], list[str]]:
     failures = []
     for key in stores.steps():
         try:
-            figures[key] = Step(stores).read_now(stores.places(key)).figures()
+            figures[key] = Step(stores, key).read_now(stores.places(key)).figures()
         except ConfigError as error:
             failures.append(words.no_figures(key, str(error)))
     return figures, failures
 
 
 def read_some(stores: Stores, key: StepKey, places: Sequence[Place]) -> Step:
-    """Lines for `places`, as the whole step would rule. It is read only if it has two models."""
-    step = Step(stores).read_now(places)
+    """Lines for `places`, as the whole step would rule. That is read only if it has a say."""
+    step = Step(stores, key).read_now(places)
     everywhere = stores.places(key)
-    if len(places) == len(everywhere) or names_its_policy(step):
+    if len(places) == len(everywhere) or stands_alone(step):
         return step
-    models = {model for browser in stores.browsers for model in browser.called_models(key)}
-    if ruling.is_one_model(models):
-        return step
+    if not _awaits_lowest(step):
+        models = {model for browser in stores.browsers for model in browser.called_models(key)}
+        if ruling.is_one_model(models):
+            return step
     return step.read_now(everywhere)
 
 
-def names_its_policy(step: Step) -> bool:
-    """Whether each rollout was opened with a model and called no other, so no other has a say."""
+def stands_alone(step: Step) -> bool:
+    """Whether no rollout that is unread could change these lines.
+
+    None can if each has a reward, and was opened with a model and called no other.
+    """
     casts = {line.cast for line in step.lines if line.cast}
-    return all(cast.opened_with and ruling.is_one_model(cast.models()) for cast in casts)
+    is_named = all(cast.opened_with and ruling.is_one_model(cast.models()) for cast in casts)
+    return is_named and not _awaits_lowest(step)
+
+
+def _awaits_lowest(step: Step) -> bool:
+    return any(line.above_lowest is not None for line in step.lines)
 
 
 def _asked_tokens(call: Call) -> int:
     return call.prompt_tokens_original or call.prompt_tokens or 0
 
 
-def _set_advantages(group: Sequence[Line]) -> None:
-    members = [line for line in group if line.is_in_group]
-    if members:
-        found = advantages(group_rewards(members), OPTIONS.normalize_std)
-        for line, advantage in zip(members, found, strict=True):
-            line.advantage = advantage
+def _set_lowest_rewards(lines: Sequence[Line]) -> None:
+    earned = [line.reward for line in lines if line.is_in_group and line.above_lowest is None]
+    lowest = lowest_reward(earned)
+    for line in lines:
+        if line.above_lowest is not None:
+            line.reward = line.above_lowest + lowest
 
 
 def _as_validated(line: Line, packed: PackedRollout) -> Line:

@@ -133,6 +133,7 @@ def _sum(size: StepSize, other: StepSize | None) -> StepSize:
         size.discarded + other.discarded,
         size.cursor_sum + other.cursor_sum,
         max(size.last_finished_at, other.last_finished_at),
+        size.revision + other.revision,
     )
 
 

@@ -10,13 +10,12 @@ from msgspec.structs import replace
 
 from rollfit.core.packed import PackedChoice, PackedRollout
 from rollfit.core.record import Call, Choice, Cut
-from rollfit.review import ruling
 from rollfit.review.changes import Change, changes
 from rollfit.review.decoding import Decoder, Decoders, missing
 from rollfit.review.lines import Line
-from rollfit.review.ruling import NO_OTHERS
+from rollfit.review.ruling import NO_OTHERS, Rules
 from rollfit.review.stores import Found
-from rollfit.store.browser import Browser
+from rollfit.store.browser import Browser, StepKey
 from rollfit.training.samples.episodes import mode_of, read_episode
 from rollfit.training.samples.members import make_member
 from rollfit.training.samples.packing import ID, LOGPROB
@@ -81,13 +80,17 @@ class Transcript:
             self._in_no_batch = "damaged"
         elif self.mode != "train":
             self._in_no_batch = "validation" if self.mode == "val" else "unknown_mode"
+        elif line and not line.is_taken:
+            self._in_no_batch = "not_taken"
 
+        self._rules = Rules(browser.training(StepKey(self.rollout.run, self.rollout.step)))
         self._episode = read_episode(_with_links(packed, self.mode))
-        self._standing = ruling.standing(self._episode, line.others if line else NO_OTHERS)
+        self._standing = self._rules.standing(self._episode, line.others if line else NO_OTHERS)
         self._turns: dict[int, list[Turn]] = {}
         for turn in self._episode.turns:
             self._turns.setdefault(turn.position, []).append(turn)
         self._rows: dict[Turn, int] = {}
+        self._left_out: dict[Turn, str] = {}  # in a row that did not reach the trainer
         self._turn_rewards: dict[int, float] = {}
         if self._in_no_batch is None:
             self._place_turns()
@@ -175,8 +178,11 @@ class Transcript:
     def _place_turns(self) -> None:
         member = make_member(self._standing)
         rewards = dict(member.turn_rewards)
+        reason, indexes = self._rules.left_out(self.rollout)
         for number, row in enumerate(member.rows, 1):
             for entry in row.entries:
+                if reason and (indexes is None or number - 1 in indexes):
+                    self._left_out[entry.turn] = reason
                 self._rows[entry.turn] = number
                 if entry.place in rewards:
                     self._turn_rewards[entry.turn.position] = rewards[entry.place]
@@ -220,7 +226,11 @@ class Transcript:
         if self._in_no_batch:
             return self._in_no_batch
         verdict = rule_on(turn, self._standing).verdict
-        return verdict.reason if verdict else None
+        if verdict:
+            return verdict.reason
+        if turn not in self._rows:
+            return "too_wide"
+        return self._left_out.get(turn)
 
     def _reply(self, turn: Turn, arrays: PackedChoice) -> Reply:
         ids = np.frombuffer(arrays.token_ids or b"", ID).tolist()

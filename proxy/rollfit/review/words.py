@@ -6,25 +6,41 @@ from rollfit.core.record import Call, Choice, Cut
 from rollfit.store.browser import StepKey
 from rollfit.telemetry.log import printable
 
-DEFAULT_OPTIONS = (
-    "Loss, advantages and the ledger are those of a batch with default options and rows of any "
-    "width."
+WHOSE_FIGURES = (
+    "Rewards, loss, advantages and the ledger are the trainer's. Until it has taken a step of a "
+    "run, they are those of default options and rows of any width."
 )
-# Every verdict that default options can give, and then the states that are in no batch.
+# Every verdict, and then the states that are in no batch.
 NO_LOSS = {
     "judge": "it is a judge's call, or validation in a training rollout",
     "unknown_mode": "only a newer rollfit knows its mode",
     "superseded": "the agent's SDK sent the call again",
     "fragment": "the call was dropped",
     "other_model": "it is not the policy's",
+    "cancelled": "the trainer cancelled the rollout",
     "server_fault": "a fault of the server ended the rollout",
     "no_reward": "the rollout has no reward",
     "ids_missing": "the ids of its prompt or its reply are missing",
     "unknown_token": "it has an id that the vocabulary lacks",
     "saw_media": "its prompt had an image, audio or video",
+    "simulated_user": "it is one side of a dialogue that the policy held with itself",
+    "side_conversation": "the trainer did not ask for side conversations",
+    "abandoned": "the agent rejected it, and the trainer did not ask for such replies",
+    "not_selected": "the trainer's predicate refused its conversation",
     "task_cut": "the task was cut in its prompt",
+    "reply_cut": "it ran into a token limit",
     "logprobs_missing": "it lacks a logprob for some token",
     "impossible_logprobs": "it has a logprob that no sampled token can have",
+    "restarted_replica": "its server had restarted, and lost the trainer's weights",
+    "forced_tokens": "a grammar or a budget chose some of its tokens",
+    "other_sampling": "it was not sampled as the trainer assumes",
+    "raw_logprobs": "its logprobs are from before its sampling was applied",
+    "stale_weights": "its weights were too many versions behind",
+    "past_stop": "these tokens follow a stop string, and the agent never got them",
+    "too_wide": "it is longer than the batch's rows",
+    "equal_rewards": "all the rewards of its group are equal",
+    "row_left_out": "its row did not reach the trainer",
+    "not_taken": "the trainer took its step without this rollout",
     "placeholder": "rollfit made this reply up for a refused call",
     "validation": "validation is not trained on",
     "unfinished": "the rollout has not been finished",
@@ -144,6 +160,8 @@ def reply_size(ids: Sequence[int]) -> str:
 
 def ending(choice: Choice) -> str:
     reason = choice.finish_reason or "unfinished"
+    if choice.tokens_past_stop:
+        reason += f", with no loss on {counted(choice.tokens_past_stop, 'token')} past the stop"
     return f"{reason}, cut_by {choice.cut_by}" if choice.cut_by else reason
 
 

@@ -23,7 +23,7 @@ _MOST_BODY_BYTES = 1 << 20
 
 Id = Annotated[str, Meta(max_length=MAX_ID_LENGTH)]
 Int = Annotated[int, Meta(ge=-LARGEST, le=LARGEST)]
-Salt = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 
 
 async def _gateway(request: Request) -> Gateway:
@@ -39,9 +39,9 @@ def json_reply(value: object, status: int = 200) -> Response:
     return Response(dumps(value), status, media_type="application/json")
 
 
-async def read_body(request: Request, shape: type[T]) -> T:
+async def read_body(request: Request, shape: type[T], most_bytes: int = _MOST_BODY_BYTES) -> T:
     """Raises HttpError, which names the field at fault."""
-    data = await _read(request, shape)
+    data = await _read(request, shape, most_bytes)
     document, is_strict = requests.read(data.strip() or b"{}")
     if not is_strict:
         _check_strict(document)
@@ -52,14 +52,14 @@ async def read_body(request: Request, shape: type[T]) -> T:
         raise HttpError(400, f"{error}. Send a JSON object with any of: {fields}.") from None
 
 
-async def _read(request: Request, shape: type[Struct]) -> bytes:
+async def _read(request: Request, shape: type[Struct], most_bytes: int) -> bytes:
     try:
-        with Admission(Intake(_MOST_BODY_BYTES, 1)) as admission:
+        with Admission(Intake(most_bytes, 1)) as admission:
             return await admission.read(request.receive, request.headers)
     except HttpError as error:
         if error.status != 413:
             raise
-    problem = f"The body is over {_MOST_BODY_BYTES} bytes."
+    problem = f"The body is over {most_bytes} bytes."
     if "metadata" in shape.__struct_fields__:
         remedy = f"`metadata` may have {MOST_METADATA_BYTES}: keep the rest elsewhere."
         raise HttpError(400, f"{problem} {remedy}", param="metadata")

@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 from rollfit import __version__
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
+from rollfit.core.step import Salt
 from rollfit.gateway.pauses import waiting_for
-from rollfit.server.admin import Admin, Id, Int, Salt, json_reply, read_body
+from rollfit.server.admin import Admin, Id, Int, Name, json_reply, read_body
 
 _SHOWN_SETTINGS = {
     "trainer",
@@ -25,15 +26,18 @@ _SHOWN_SETTINGS = {
 
 class PauseBody(Struct, forbid_unknown_fields=True):
     timeout: Annotated[float, Meta(ge=0, le=1e9)] = 60
+    run: Name | None = None
 
 
 class ResumeBody(Struct, forbid_unknown_fields=True):
     weight_version: Id | Int | None = None
     cache_salt: Salt | None = None
+    run: Name | None = None
 
 
 class UpstreamsBody(Struct, forbid_unknown_fields=True):
     upstreams: Annotated[list[str], Meta(min_length=1)]
+    run: Name | None = None
 
 
 router = APIRouter(prefix="/rollfit")
@@ -42,28 +46,29 @@ router = APIRouter(prefix="/rollfit")
 @router.post("/pause")
 async def pause(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, PauseBody)
-    await gateway.pause(body.timeout)
-    gate = gateway.gate
+    await gateway.pause(body.run, body.timeout)
+    gates = gateway.gates.steered_by(body.run).values()
+    is_paused = gateway.gates.of(body.run).paused
+    in_flight = sum(gate.in_flight for gate in gates)
     answer: dict[str, object] = {
-        "paused": gate.paused,
-        "drained": gate.paused and not gate.in_flight,
-        "in_flight": gate.in_flight,
+        "paused": is_paused,
+        "drained": is_paused and not in_flight,
+        "in_flight": in_flight,
     }
-    if body.timeout and gate.in_flight:
-        answer["waiting_for"] = waiting_for(gate)
+    if body.timeout and in_flight:
+        answer["waiting_for"] = waiting_for(gates)
     return json_reply(answer)
 
 
 @router.post("/resume")
 async def resume(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, ResumeBody)
-    ended = await gateway.resume(body.weight_version, body.cache_salt)
-    weights = gateway.gate.weights
+    was_paused = await gateway.resume(body.run, body.weight_version, body.cache_salt)
+    weights = gateway.gates.of(body.run).weights
     return json_reply(
         {
             "paused": False,
-            "was_paused": ended.was_paused,
-            "pause_lost": ended.pause_lost,
+            "was_paused": was_paused,
             "weight_version": weights.version,
             "cache_salt": weights.cache_salt,
         }
@@ -88,13 +93,12 @@ async def replace_upstreams(gateway: Admin, request: Request) -> Response:
         urls = [base_url(url) for url in body.upstreams]
     except ValueError as error:
         raise HttpError(400, f"Each upstream {error}.", param="upstreams") from None
-    gateway.upstream.replicas.replace(urls)
-    await gateway.models.refresh(anew=True)
+    await gateway.tenancy.name(body.run, urls)
     return await upstreams(gateway)
 
 
 @router.get("/status")
-async def status(gateway: Admin) -> Response:
+async def status(gateway: Admin, run: str | None = None) -> Response:
     models = [
         {
             "name": model.name,
@@ -109,18 +113,24 @@ async def status(gateway: Admin) -> Response:
     ]
     replicas = gateway.upstream.replicas
     upstreams = [
-        {"url": each.url, "up": each.up, "failing": each in replicas.failing}
+        {
+            "url": each.url,
+            "up": each.up,
+            "failing": each in replicas.failing,
+            "restarted": each.has_restarted,
+        }
         for each in replicas.all
     ]
+    own = gateway.gates.of(run)
+    gates = gateway.gates.steered_by(run or None).values()
     return json_reply(
         {
             "version": __version__,
-            "paused": gateway.gate.paused,
-            "paused_seconds": round(gateway.gate.paused_seconds, 3),
-            "held": gateway.gate.held,
-            "waiting_for": waiting_for(gateway.gate),
-            "pause_lost": gateway.gate.pause_lost,
-            "weight_version": gateway.gate.weights.version,
+            "paused": own.paused,
+            "paused_seconds": round(own.paused_seconds, 3),
+            "held": sum(gate.held for gate in gates),
+            "waiting_for": waiting_for(gates),
+            "weight_version": own.weights.version,
             "breaker_open": gateway.refusals.breaker.is_open,
             **gateway.settings.model_dump(include=_SHOWN_SETTINGS),
             "upstreams": upstreams,

@@ -1,4 +1,4 @@
-"""The routes by which a trainer opens, finishes and discards rollouts."""
+"""The routes by which a trainer opens, finishes and discards rollouts, and records its steps."""
 
 import secrets
 import time
@@ -10,13 +10,14 @@ from msgspec import Meta, Struct
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from rollfit.core.errors import HttpError
-from rollfit.core.record import LARGEST_REWARD, Opening, Rollout, RolloutMode
-from rollfit.core.request import MAX_ID_LENGTH, checked_id
+from rollfit.core.record import LARGEST_REWARD, Opening, Rollout, RolloutEnding, RolloutMode
+from rollfit.core.request import checked_id
 from rollfit.core.sampling import checked_pin
+from rollfit.core.step import Salt, Taken
 from rollfit.core.wire import Json, dumps
-from rollfit.server.admin import MOST_METADATA_BYTES, Admin, Id, Int, Salt, json_reply, read_body
+from rollfit.server.admin import MOST_METADATA_BYTES, Admin, Id, Int, Name, json_reply, read_body
 
-Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
+_MOST_STEP_BYTES = 64 << 20  # it names each rollout
 Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]  # as a batch holds it
 ScoreName = Annotated[str, Meta(min_length=1, max_length=64)]
 Scores = Annotated[dict[ScoreName, Reward], Meta(max_length=64)]
@@ -44,6 +45,7 @@ class FinishBody(Struct, forbid_unknown_fields=True):
     scores: Scores | None = None
     turn_rewards: TurnRewards | None = None
     metadata: Json | None = None
+    ending: RolloutEnding | None = None
     opened: bool = False  # the caller opened it, so one that is not open must have been discarded
 
 
@@ -51,6 +53,12 @@ class DiscardBody(Struct, forbid_unknown_fields=True):
     from_step: Int
     run: Name | None = None
     cache_salt: Salt | None = None
+
+
+class StepBody(Struct, forbid_unknown_fields=True):
+    taken: Taken
+    run: Name | None = None
+    step: Int | None = None
 
 
 class _AnyText(PathConvertor):
@@ -75,7 +83,7 @@ async def open_rollout(gateway: Admin, request: Request) -> Response:
         metadata=_metadata(body.metadata),
         at=time.time(),
     )
-    await gateway.rollouts.open(opening)
+    await gateway.open(opening)
     return json_reply({"rollout_id": opening.rollout_id})
 
 
@@ -99,11 +107,24 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
         scores={_printable("scores", name): score for name, score in scores.items()},
         turn_rewards=body.turn_rewards or [],
         metadata=_metadata(body.metadata),
+        ending=body.ending,
     )
     finished = await gateway.finish(rollout, was_opened=body.opened)
     return json_reply(
         {"rollout_id": rollout_id, "attempt_id": finished.attempt_id, "calls": finished.calls}
     )
+
+
+@router.get("/rollouts/{rollout_id:any_text}/paused")
+async def paused(gateway: Admin, rollout_id: str) -> Response:
+    return json_reply({"seconds": await gateway.paused_seconds(rollout_id)})
+
+
+@router.post("/step")
+async def record_step(gateway: Admin, request: Request) -> Response:
+    body = await read_body(request, StepBody, most_bytes=_MOST_STEP_BYTES)
+    await gateway.record_step(body.run, body.step, body.taken)
+    return json_reply({})
 
 
 @router.post("/discard")
@@ -114,7 +135,7 @@ async def discard(gateway: Admin, request: Request) -> Response:
         {
             "finished": discarded.finished,
             "unfinished": discarded.unfinished,
-            "cache_salt": gateway.gate.weights.cache_salt,
+            "cache_salt": gateway.gates.of(body.run).weights.cache_salt,
         }
     )
 

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Query, Response
 from msgspec import Raw, msgpack
 
 from rollfit.core.record import Call, Rollout
-from rollfit.core.released import call_in_released_values, rollout_in_released_values
 from rollfit.core.wire import dumps
 from rollfit.gateway.service import Gateway
 from rollfit.server.admin import LARGEST, Admin, json_reply
@@ -23,7 +22,6 @@ After = Annotated[int, Query(ge=0, le=LARGEST)]
 Limit = Annotated[int, Query(ge=1)]
 Step = Annotated[int | None, Query(ge=-LARGEST, le=LARGEST)]
 RolloutIds = Annotated[list[str] | None, Query(max_length=500)]
-Values = Literal["all"] | None  # see core/released.py
 
 router = APIRouter(prefix="/rollfit")
 
@@ -35,11 +33,9 @@ async def calls(
     after: After = 0,
     limit: Limit = 100,
     ids: bool = True,
-    values: Values = None,
 ) -> Response:
     def read(reader: Reader) -> Iterator[tuple[int, Call]]:
-        for cursor, call in reader.calls(rollout_id or None, after, ids):
-            yield cursor, call if values else call_in_released_values(call)
+        return reader.calls(rollout_id or None, after, ids)
 
     return await _page(gateway, "calls", read, after, limit)
 
@@ -53,19 +49,18 @@ async def rollouts(
     after: After = 0,
     limit: Limit = 100,
     ids: bool = True,
-    values: Values = None,
 ) -> Response:
     def read(reader: Reader) -> Iterator[tuple[int, Rollout]]:
-        found = reader.rollouts(
+        return reader.rollouts(
             step, after, run=run or None, ids=ids, only_validation=bool(mode), for_training=True
         )
-        for cursor, rollout in found:
-            if values:
-                yield cursor, rollout
-            elif released := rollout_in_released_values(rollout):
-                yield cursor, released
 
     return await _page(gateway, "rollouts", read, after, limit)
+
+
+@router.get("/step")
+async def soundness(gateway: Admin, run: str | None = None, step: Step = None) -> Response:
+    return json_reply(await gateway.recorder.read(lambda it: it.soundness(run or None, step)))
 
 
 @router.get("/packed")

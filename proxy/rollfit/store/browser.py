@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Opening, Rollout
-from rollfit.store import schema
+from rollfit.core.step import Training
+from rollfit.store import schema, steps
 from rollfit.store.damage import LostError
 from rollfit.store.reader import ANY_RUN, Reader
 from rollfit.store.rollout_rows import ERA
@@ -32,12 +33,13 @@ class StepKey(NamedTuple):
 
 
 class StepSize(NamedTuple):
-    """Equal for as long as the step has the same rollouts."""
+    """Equal for as long as the step has the same rollouts, and was trained in the same way."""
 
     kept: int
     discarded: int
     cursor_sum: float
     last_finished_at: float
+    revision: int  # of how it was trained
 
 
 class Head(NamedTuple):
@@ -104,7 +106,11 @@ class Browser(Reader):
         query = """SELECT run, step, sum(discarded_at ISNULL), sum(discarded_at NOTNULL),
             total(seq * (discarded_at ISNULL)), max(finished_at) FROM rollouts GROUP BY 1, 2"""
         rows = self._rows(tuple[str | None, int | None, int, int, float, float], query)
-        return {StepKey(*row[:2]): StepSize(*row[2:]) for row in rows}
+        revisions = self._read(lambda: steps.revisions(self._db))
+        return {StepKey(*row[:2]): StepSize(*row[2:], revisions.get(row[:2], 0)) for row in rows}
+
+    def training(self, key: StepKey) -> Training | None:
+        return self._read(lambda: steps.training_of(self._db, *key))
 
     def kept(self, key: StepKey, group_id: str | None = None) -> list[int]:
         """The cursors of the step's rollouts that were not discarded, or of one group's."""
@@ -192,7 +198,8 @@ class Browser(Reader):
         head = Rollout(rollout_id=key.rollout_id, attempt_id=key.attempt_id or None)
         if opening := self.opening(key):
             stated = msgspec.structs.asdict(opening)
-            head = replace(head, opened_at=stated.pop("at"), **stated)
+            shared = {name: stated[name] for name in stated.keys() & Rollout.__struct_fields__}
+            head = replace(head, opened_at=opening.at, **shared)
         return self._with_calls(head, f"SELECT seq FROM calls {OF_EPISODE} ORDER BY seq", *key)
 
     def lone_calls(self, before: int, most: int) -> list[tuple[int, Call]]:

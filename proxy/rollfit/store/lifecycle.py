@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Opening, Rollout, RolloutMode
-from rollfit.store import rollout_rows
+from rollfit.store import outages, rollout_rows, steps
 from rollfit.store.damage import DamageError
 from rollfit.store.rollout_rows import ERA, RolloutRow
 from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
@@ -20,7 +20,7 @@ _KEPT = "discarded_at IS NULL"
 _IS_FINISHED = f"""EXISTS (
     SELECT 1 FROM rollouts WHERE rollouts.rollout_id = openings.rollout_id AND {_KEPT})"""
 _OPENED_FIELDS = ("run", "step", "group_id", "mode")
-_FINISHED_FIELDS = (*_OPENED_FIELDS, "reward", "scores", "turn_rewards", "metadata")
+_FINISHED_FIELDS = (*_OPENED_FIELDS, "reward", "scores", "turn_rewards", "metadata", "ending")
 
 
 class Opened(NamedTuple):
@@ -65,17 +65,22 @@ def open_rollout(tables: Tables, opening: Opening, *, has_running_call: bool) ->
             "after a restart from a checkpoint, discard the steps that are played again."
         )
     if earlier is None:
+        opening = replace(opening, outages=outages.so_far(tables).number)
         tables.db.execute(
             "INSERT INTO openings VALUES (?, ?, ?, ?, ?, ?)",
             (rollout_id, era, opening.run, opening.mode, opening.at, msgspec.json.encode(opening)),
         )
         return Opened(opening, era, is_finished=False)
-    if replace(opening, at=earlier.opening.at) != earlier.opening:
+    if _as_decided(opening) != _as_decided(earlier.opening):
         raise ConflictError(
             f"Rollout {rollout_id!r} is already open, with other values. Give each episode its "
             "own id."
         )
     return earlier
+
+
+def _as_decided(opening: Opening) -> Opening:
+    return replace(opening, at=0.0, outages=0, pause_clock=0.0)
 
 
 def _is_used(tables: Tables, rollout_id: str, era: int) -> bool:
@@ -85,7 +90,9 @@ def _is_used(tables: Tables, rollout_id: str, era: int) -> bool:
     return bool(tables.db.execute(query, (rollout_id, era)).fetchone()[0])
 
 
-def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> Finished:
+def finish(
+    tables: Tables, rollout: Rollout, *, must_be_open: bool = False, in_outage: bool = False
+) -> Finished:
     """An equal repeat is fine. Raises ConflictError."""
     rollout_id = rollout.rollout_id
     if opened := find_opened(tables, rollout_id):
@@ -115,7 +122,10 @@ def finish(tables: Tables, rollout: Rollout, *, must_be_open: bool = False) -> F
         if not opened:
             _check_not_discarded(tables, episode)
         lost_calls = int(tables.is_suspect(episode))
-        rollout_rows.insert(tables.db, replace(rollout, finished_at=time.time()), era, lost_calls)
+        opening = opened.opening if opened else None
+        before_outage = outages.calls_before(tables, episode, opening, in_outage=in_outage)
+        rollout = replace(rollout, finished_at=time.time(), calls_before_outage=before_outage)
+        rollout_rows.insert(tables.db, rollout, era, lost_calls)
         row = _finished_row(tables, rollout_id, attempt_id)
         if row is None:
             raise DamageError("the index lacks a finish that was written")
@@ -235,5 +245,6 @@ def discard(tables: Tables, run: str | None, from_step: int) -> Discarded:
     finished = db.execute(
         f"UPDATE rollouts SET discarded_at = ? WHERE {replayed}", (time.time(), run, from_step)
     ).rowcount
+    steps.forget(tables, run, from_step)
     tables.set_state("era", era + 1)
     return Discarded(finished, opened + never_opened, era + 1)

@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from rollfit.core.errors import StoreError
 from rollfit.core.packed import PackedCall, PackedRollout, pack_call
 from rollfit.core.record import Call, Rollout
+from rollfit.core.step import Soundness
 from rollfit.core.wire import loads
-from rollfit.store import call_rows, causes, cursors, rollout_rows, schema
+from rollfit.store import call_rows, causes, cursors, rollout_rows, schema, steps
 from rollfit.store.call_rows import CallRow
 from rollfit.store.codec import Codec
 from rollfit.store.damage import DamageError, Losses, LostError, is_damage
@@ -176,6 +177,9 @@ class Reader:
         arguments = (True, None) if run is ANY_RUN else (False, run)
         return self._read(lambda: int(self._db.execute(query, arguments).fetchone()[0]))
 
+    def soundness(self, run: str | None, step: int | None) -> Soundness:
+        return self._read(lambda: steps.soundness(self._db, run, step))
+
     def stray_calls(self) -> int:
         """The number of training calls that name no rollout, or came after its finish."""
         query = """
@@ -284,8 +288,8 @@ class Reader:
     def _withheld(self, seq: int, row: RolloutRow) -> Call:
         """The one call that a trainer gets of an incomplete rollout.
 
-        As a fault of the gateway it takes the rollout out of its group and counts as a drop, with
-        every release of the client. To leave the rollout out would fail the trainer's own count.
+        As a fault of the gateway it takes the rollout out of its group and counts as a drop. To
+        leave the rollout out would fail the trainer's own count.
         """
         return Call(
             id=f"damaged-{seq}",

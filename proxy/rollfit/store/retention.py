@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Literal, NamedTuple
 
+from rollfit.store import steps
 from rollfit.store.rollout_rows import ERA
 from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
 
@@ -38,12 +39,23 @@ def prune(tables: Tables, limit: int, now: float, after: int) -> Pass:
         elif episode not in seen:
             seen.add(episode)
             if state := _removable_as(tables, episode, now):
-                removed[state] += tables.remove(episode)
+                removed[state] += _remove(tables, episode)
     if tables.used_bytes() <= limit:
         return Pass(removed, resume_after=None, over_limit=False)
     if rows:
         return Pass(removed, resume_after=rows[-1][0], over_limit=True)
     return Pass(removed, resume_after=None, over_limit=True)
+
+
+def _remove(tables: Tables, episode: EpisodeKey) -> int:
+    """With the record of its step, if it is that step's last. Returns its calls."""
+    its_steps = tables.db.execute(
+        f"SELECT run, step FROM rollouts {OF_EPISODE}", episode
+    ).fetchall()
+    calls = tables.remove(episode)
+    for run, step in its_steps:
+        steps.forget_if_empty(tables, run, step)
+    return calls
 
 
 def _removable_as(tables: Tables, episode: EpisodeKey, now: float) -> State | None:
@@ -79,4 +91,4 @@ def _remove_rollouts_with_no_call(tables: Tables, now: float) -> None:
         WHERE opened_at < ? AND {has_no_call}
             AND rollout_id NOT IN (SELECT rollout_id FROM rollouts WHERE discarded_at IS NULL)"""
     for ids in tables.db.execute(query, (now - READ_WITHIN, now - ABANDONED_AFTER)).fetchall():
-        tables.remove(EpisodeKey(*ids))
+        _remove(tables, EpisodeKey(*ids))

@@ -10,7 +10,10 @@ from rollfit.core.record import Rollout, RolloutMode
 from rollfit.store.damage import LOST, DamageError, checksum
 
 _FIELDS = ("rollout_id", "attempt_id", "group_id", "step", "reward", "finished_at", "run")
-_DETAILS = ("mode", "model", "sampling", "scores", "turn_rewards", "metadata", "opened_at")
+_DETAILS = (
+    *("mode", "model", "sampling", "scores", "turn_rewards", "metadata", "opened_at"),
+    *("ending", "calls_before_outage"),
+)
 # The table's, in their order.
 COLUMNS = (
     *("seq", "rollout_id", "attempt_id", "group_id", "step", "reward", "finished_at", "last_call"),

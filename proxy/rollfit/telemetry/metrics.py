@@ -105,8 +105,10 @@ class Metrics:
         self.paused = gauge("paused", "1 while new calls are held.")
         self.paused_seconds = gauge("paused_seconds", "The age of the present pause, or 0.")
         self.long_pause = gauge("long_pause_seconds", "The age at which a pause is warned about.")
-        self.pause_lost = gauge("pause_lost", "1 from a restart in a pause until the next resume.")
         self.upstreams = gauge("upstreams", "Replicas, by whether they answer.", "state")
+        self.upstreams_restarted = gauge(
+            "upstreams_restarted", "Replicas that restarted since the trainer last resumed."
+        )
         self.upstreams_failing = gauge("upstreams_failing", "Those that answer, but fail calls.")
         self.store_bytes = gauge("store_bytes", "Bytes of the store that are in use.")
         self.store_errors = counter("store_errors", "Failed writes, refused calls and repairs.")

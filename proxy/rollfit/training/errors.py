@@ -22,23 +22,32 @@ REMEDIES = {
     "gateway_full": "raise --max-in-flight or --max-body-bytes, as the call's record says, or add "
     "a sidecar",
     "gateway_fault": "rollfit itself failed; see the cause in the gateway's log",
+    "outage": "the gateway stopped, stood still or could not write its store; see its log",
     "timeout": "raise --timeout, or lower the load",
     "disconnected": "raise the agent's own timeout, lower the load, or pause for less time",
     "ids_missing": "use vLLM 0.10.2 or SGLang 0.5.17, or later, with nothing in between that "
     "strips token ids",
     "logprobs_missing": "let logprobs through from the server, or build the batch without logprobs",
-    "no_reward": "finish each rollout with a reward, or set failure_reward",
+    "no_reward": "finish each rollout with a reward, or set failure_reward to a number",
     "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
     "other_model": 'name the policy with model=, or train on every model with other_models="keep"',
     "saw_media": 'if the trainer supplies the media itself, set media="keep"',
     "unknown_token": "check that the server, the gateway and the trainer have one vocabulary, or "
     'set unknown_tokens="keep"',
     "impossible_logprobs": 'check the weights, or set impossible_logprobs="keep"',
+    "raw_logprobs": "start vLLM with --logprobs-mode processed_logprobs, or SGLang without "
+    'SGLANG_RETURN_ORIGINAL_LOGPROB; if no loss reads the logprobs, set raw_logprobs="keep"',
+    "simulated_user": "two conversations answer each other: call the simulated user at its "
+    'rollout\'s judge_url, or train on both sides with conversations="all"',
+    "restarted_replica": "give a server that restarts the trainer's weights, and resume; if it "
+    'loads them by itself, set restarted_replicas="keep"',
+    "cancelled": "let more rollouts end before the rest are cancelled",
     "side_conversation": 'set conversations="all"',
     "abandoned": 'set conversations="all"',
     "not_selected": "let the predicate in conversations= keep main conversations",
     "forced_tokens": 'let the agent sample freely, or set forced_tokens="keep"',
-    "other_sampling": 'pin the trainer\'s sampling, or set other_sampling="keep"',
+    "other_sampling": "pin the trainer's sampling on each rollout, or give the batch the agents' "
+    'as sampling=, or set other_sampling="keep"',
     "stale_weights": "raise max_staleness, or let fewer rollouts span a weight update",
     "equal_rewards": 'use tasks that the policy solves only at times, or set equal_rewards="keep"',
 }
@@ -48,8 +57,12 @@ class GatewayError(RollfitError):
     """A gateway could not be reached, or refused a request of the training client."""
 
 
+class TurnRewardsError(ConfigError):
+    """They fit no turns, so their rollout was finished without them."""
+
+
 class UntrainableError(RollfitError):
-    """Too many rollouts were dropped, or none has a token to train on.
+    """Too many rollouts were dropped or masked, or none has a token to train on.
 
     `counts` holds the dropped rollouts by reason, out of `total` rollouts.
     """
@@ -90,6 +103,6 @@ def check_drop_rate(counts: Mapping[str, int], total: int, max_drop_rate: float 
     if total and dropped / total > max_drop_rate:
         problem = (
             f"{dropped} of {total} rollouts were dropped, more than the {max_drop_rate:.0%} "
-            "that the maximum drop rate allows."
+            "that max_drop_rate allows."
         )
         raise UntrainableError(problem, counts, total)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Final, Literal, get_args
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import LARGEST_REWARD, Call, Rollout
@@ -15,20 +15,28 @@ CutReplies = Literal["keep", "mask", "penalize"]
 CutTasks = Literal["mask", "mask_rollout", "keep"]
 KeepOrMask = Literal["keep", "mask"]
 KeepOrLeaveOut = Literal["keep", "leave_out"]
+LOWEST: Final = "lowest"
 Conversations = Literal["all", "main"]
 ConversationKind = Literal["main", "side", "abandoned"]
 
 _CHOICES = {
-    "cut_tasks": CutTasks,
-    "cut_replies": CutReplies,
-    "server_faults": KeepOrLeaveOut,
-    "equal_rewards": KeepOrLeaveOut,
-    "other_models": KeepOrMask,
-    "media": KeepOrMask,
-    "impossible_logprobs": KeepOrMask,
-    "unknown_tokens": KeepOrMask,
-    "forced_tokens": KeepOrMask,
-    "other_sampling": KeepOrMask,
+    "cut_replies": get_args(CutReplies),
+    "server_faults": get_args(KeepOrLeaveOut),
+    "equal_rewards": get_args(KeepOrLeaveOut),
+    "cut_tasks": (*get_args(CutTasks), None),
+    **dict.fromkeys(
+        (
+            "other_models",
+            "media",
+            "impossible_logprobs",
+            "raw_logprobs",
+            "unknown_tokens",
+            "forced_tokens",
+            "other_sampling",
+            "restarted_replicas",
+        ),
+        (*get_args(KeepOrMask), None),
+    ),
 }
 
 
@@ -43,15 +51,19 @@ class Conversation:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions:
-    """The two caps are the widths of a row. A merged row's response holds all its later turns."""
+    """The two caps are the widths of a row. A merged row's response holds all its later turns.
+
+    An option for turns that would train wrongly is None until it is stated. Those turns are then
+    masked, and if that takes over half of a batch, the batch raises and names the option.
+    """
 
     max_prompt_tokens: int
     max_response_tokens: int
     pad_token_id: int = 0
-    # For an agent that overflowed and died without a reward. None leaves such a rollout out.
+    # For an agent that overflowed and died without a reward. None gives it `failure_reward`.
     overflow_reward: float | None = None
     max_drop_rate: float = 0.5
-    cut_tasks: CutTasks = "mask"
+    cut_tasks: CutTasks | None = None
     cut_replies: CutReplies = "keep"
     # DAPO's penalty grows to `penalty_factor` over the last `penalty_tokens` before a reply's
     # limit. None is a fifth of that limit.
@@ -64,24 +76,27 @@ class BatchOptions:
     ranks: int = 1
     micro_batch_size: int | None = None
 
-    # For any other rollout that ended with no reward and no server fault. None leaves it out.
-    failure_reward: float | None = None
+    # For any other rollout that ended with no reward and no server fault. "lowest" is its step's
+    # lowest reward, or 0 if that is lower. None leaves it out.
+    failure_reward: float | Literal["lowest"] | None = LOWEST
     server_faults: KeepOrLeaveOut = "leave_out"
     equal_rewards: KeepOrLeaveOut = "keep"
-    conversations: Conversations | Callable[[Conversation], bool] = "all"
+    conversations: Conversations | Callable[[Conversation], bool] | None = None
     # The policy, for rollouts that were not opened with one. None is the model that most called.
     model: str | None = None
-    other_models: KeepOrMask = "mask"
-    media: KeepOrMask = "mask"
-    impossible_logprobs: KeepOrMask = "mask"
-    unknown_tokens: KeepOrMask = "mask"
+    other_models: KeepOrMask | None = None
+    media: KeepOrMask | None = None
+    impossible_logprobs: KeepOrMask | None = None
+    raw_logprobs: KeepOrMask | None = None
+    unknown_tokens: KeepOrMask | None = None
     vocab_size: int | None = None  # ids from this one on are unknown, whatever the gateway noted
-    forced_tokens: KeepOrMask = "keep"
+    forced_tokens: KeepOrMask | None = None
     # The trainer's, as a pin or its JSON. None is whatever was pinned, else neutral sampling.
     sampling: str | Mapping[str, Any] | None = None
-    other_sampling: KeepOrMask = "keep"
-    # How many weight versions a turn may be behind the newest of its run in the batch.
-    max_staleness: int | None = None
+    other_sampling: KeepOrMask | None = None
+    restarted_replicas: KeepOrMask | None = None
+    max_staleness: int | None = None  # how many versions a turn may be behind `weight_version`
+    weight_version: int | None = None  # the trainer's. None is its run's newest in the batch.
 
     def __post_init__(self) -> None:
         _check_whole(self.max_prompt_tokens, "max_prompt_tokens")
@@ -96,9 +111,11 @@ class BatchOptions:
             _check_whole(self.vocab_size, "vocab_size")
         if self.max_staleness is not None:
             _check_whole(self.max_staleness, "max_staleness", least=0)
+        if self.weight_version is not None:
+            _check_whole(self.weight_version, "weight_version", least=0)
         for name, choices in _CHOICES.items():
-            check_one_of(getattr(self, name), name, get_args(choices))
-        if not callable(self.conversations):
+            check_one_of(getattr(self, name), name, choices)
+        if self.conversations is not None and not callable(self.conversations):
             check_one_of(self.conversations, "conversations", get_args(Conversations))
         if self.model is not None and not (isinstance(self.model, str) and self.model):
             raise ConfigError(f"model must be the name that agents call, not {self.model!r}.")
@@ -109,7 +126,7 @@ class BatchOptions:
             raise ConfigError("penalty_factor is subtracted from the reward: make it positive.")
         if self.overflow_reward is not None:
             finite(self.overflow_reward, "overflow_reward")
-        if self.failure_reward is not None:
+        if self.failure_reward is not None and self.failure_reward != LOWEST:
             finite(self.failure_reward, "failure_reward")
 
 
@@ -133,7 +150,7 @@ def _check_whole(value: object, name: str, least: int = 1) -> None:
         raise ConfigError(f"{name} must be a whole number from {least}, not {value!r}.")
 
 
-def check_one_of(value: object, name: str, allowed: tuple[str, ...]) -> None:
+def check_one_of(value: object, name: str, allowed: tuple[str | None, ...]) -> None:
     if value not in allowed:
         raise ConfigError(f"{name} must be one of {allowed}, not {value!r}.")
 

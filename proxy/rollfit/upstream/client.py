@@ -1,6 +1,7 @@
 """HTTP to the replicas. A call is sent exactly once here: only the gateway may send it again."""
 
 import asyncio
+import errno
 import os
 import ssl
 import time
@@ -88,7 +89,7 @@ class _RequestBody(httpx.AsyncByteStream):
 
     def __init__(self, data: bytes | None) -> None:
         self._data = data or b""
-        self._made = time.monotonic()
+        self.made = time.monotonic()
         self._written: float | None = None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
@@ -98,7 +99,7 @@ class _RequestBody(httpx.AsyncByteStream):
 
     @property
     def was_late(self) -> bool:
-        return (self._written or time.monotonic()) - self._made > _LATE_SECONDS
+        return (self._written or time.monotonic()) - self.made > _LATE_SECONDS
 
 
 class Upstream:
@@ -143,7 +144,10 @@ class Upstream:
                 kind = type(failure)
                 if kind is UnreachableError or (fresh and kind is ConnectionLostError):
                     replica.up = False
+                if getattr(error.__cause__, "errno", None) == errno.ECONNREFUSED:
+                    replica.refused_at = time.monotonic()
                 raise failure from None
+            replica.answered(stream.made)
             try:
                 yield Response(replica, response)
             finally:

@@ -1,9 +1,12 @@
 """Which replica gets a call."""
 
+import logging
 from collections.abc import Collection, Iterable
 from hashlib import blake2b
 
 from rollfit.upstream.health import Health
+
+_logger = logging.getLogger("rollfit")
 
 
 class Replica:
@@ -18,6 +21,29 @@ class Replica:
         self.counts = True  # its /tokenize works, as far as is known
         self.count_is_doubted = False  # by an error that a request may have caused
         self.counts_given = 0
+        # Whether it still has the trainer's weights: see gateway/restarts.py.
+        self.is_watched = False
+        self.has_answered = False
+        self.refused_at: float | None = None  # a connection, if it has taken none since
+        self.started_at: float | None = None  # that process, by its own metrics
+        self.has_restarted = False  # since the trainer last resumed
+
+    def answered(self, asked_at: float) -> None:
+        """A server that is shutting down refuses connections, and still answers earlier calls."""
+        if self.refused_at is not None and asked_at > self.refused_at:
+            self.refused_at = None
+            if self.has_answered:
+                self.restarted()
+        self.has_answered = True
+
+    def restarted(self) -> None:
+        if self.is_watched and not self.has_restarted:
+            self.has_restarted = True
+            _logger.warning(
+                "Upstream %s has restarted, and so lost the trainer's weights. Until the trainer "
+                "resumes, its turns carry no loss, and other replicas get its calls.",
+                self.url,
+            )
 
 
 class Replicas:
@@ -57,7 +83,7 @@ class Replicas:
 def choose(
     replicas: list[Replica], rollout_id: str | None, avoid: Collection[Replica] = ()
 ) -> Replica:
-    """One that is down, failing or to be avoided is still chosen, if there is no better.
+    """One that is down, failing, restarted or to be avoided is still chosen, if there is no better.
 
     A rollout ranks them by a hash of both names, so it keeps its replica's prefix cache, moves
     only while that one is in trouble, and agrees with every other sidecar.
@@ -65,11 +91,12 @@ def choose(
     if len(replicas) == 1:
         return replicas[0]
 
-    def rank(replica: Replica) -> tuple[bool, bool, bool, int | bytes]:
+    def rank(replica: Replica) -> tuple[bool | int | bytes, ...]:
         preference: int | bytes = replica.in_flight
         if rollout_id is not None:
             preference = blake2b(f"{replica.url} {rollout_id}".encode(), digest_size=8).digest()
-        return replica in avoid, not replica.up, replica.health.is_failing, preference
+        troubles = (not replica.up, replica.health.is_failing, replica.has_restarted)
+        return replica in avoid, *troubles, preference
 
     return min(replicas, key=rank)
 

@@ -140,7 +140,7 @@ class Library:
         return True
 
     def _new_job(self, key: StepKey) -> _Job:
-        step = self._steps.get(key) or Step(self.stores)
+        step = self._steps.get(key) or Step(self.stores, key)
         return _Job(self.sizes[key], step, step.read(self.stores.places(key)))
 
 

@@ -10,7 +10,7 @@ from rollfit.core.errors import HttpError
 from rollfit.review.decoding import Decoder, Decoders
 from rollfit.review.lines import Line
 from rollfit.review.passages import Passage, Span, abridged, passages
-from rollfit.review.steps import Step, names_its_policy
+from rollfit.review.steps import Step, stands_alone
 from rollfit.review.stores import Found, Place, reward_order
 from rollfit.review.transcript import Entry, Reply, Transcript
 from rollfit.store.browser import StepKey
@@ -43,7 +43,7 @@ class RolloutQuery(Struct):
 class _Standing(NamedTuple):
     line: Line | None = None
     group: Sequence[Line] = ()
-    is_provisional: bool = False  # the policy is the group's, until the whole step has been read
+    is_provisional: bool = False  # it is judged by its group, until the whole step has been read
 
 
 class _Shown(NamedTuple):
@@ -124,8 +124,8 @@ def _standing(library: Library, found: Found) -> _Standing:
     step = library.step(key, seconds=0.1) if key in library.sizes else None
     is_provisional = False
     if step is None or step.line(place) is None:
-        step = Step(library.stores).read_now(group)
-        is_provisional = head.mode == "train" and not names_its_policy(step)
+        step = Step(library.stores, key).read_now(group)
+        is_provisional = head.mode == "train" and not stands_alone(step)
     lines = {line.place: line for line in map(step.line, group) if line and line.mode == head.mode}
     in_order = sorted(lines.values(), key=lambda line: reward_order(line.reward))
     return _Standing(step.line(place), in_order, is_provisional)

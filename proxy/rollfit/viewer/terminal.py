@@ -42,7 +42,7 @@ def heading(transcript: Transcript) -> Iterator[str]:
         "model": ", ".join(transcript.models) or rollout.model,
         "reward": words.exact(rollout.reward) if found.head else None,
         "turn rewards": ", ".join(map(words.exact, rollout.turn_rewards)) or None,
-        "with turns'": words.exact(line.reward) if line and rollout.turn_rewards else None,
+        "as trained": words.exact(line.reward) if line and line.reward != rollout.reward else None,
         "scores": _scores(rollout.scores.items()) or None,
         "metadata": json.dumps(rollout.metadata, ensure_ascii=False) if rollout.metadata else None,
         "calls": _calls(transcript),
@@ -53,7 +53,7 @@ def heading(transcript: Transcript) -> Iterator[str]:
         if value is not None:
             yield f"  {name:<13}{printable(str(value))}"
     if line and line.mode == "train":
-        yield style(words.DEFAULT_OPTIONS, dim=True)
+        yield style(words.WHOSE_FIGURES, dim=True)
     if rollout.late_calls:
         yield words.late(rollout.late_calls)
 

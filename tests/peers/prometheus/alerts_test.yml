@@ -119,7 +119,7 @@ tests:
       - { series: 'rollfit_long_pause_seconds{instance="a"}', values: 300x7 }
       - { series: 'rollfit_paused_seconds{instance="b"}', values: 0+60x7 }
       - { series: 'rollfit_long_pause_seconds{instance="b"}', values: 900x7 }
-      - { series: 'rollfit_pause_lost{instance="a"}', values: 0 1 0 }
+      - { series: 'rollfit_upstreams_restarted{instance="a"}', values: 0 1 0 }
     alert_rule_test:
       - { eval_time: 4m, alertname: RollfitLongPause, exp_alerts: [] }
       - eval_time: 6m
@@ -130,15 +130,15 @@ tests:
               summary: a has been paused for 6m 0s
               description: If the trainer has died, start it again or POST /rollfit/resume. If updates take this long, raise --long-pause.
       - { eval_time: 7m, alertname: RollfitLongPause, exp_alerts: [] }
-      - { eval_time: 0m, alertname: RollfitPauseLost, exp_alerts: [] }
+      - { eval_time: 0m, alertname: RollfitUpstreamRestarted, exp_alerts: [] }
       - eval_time: 1m
-        alertname: RollfitPauseLost
+        alertname: RollfitUpstreamRestarted
         exp_alerts:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
-              summary: a restarted during a pause
-              description: Its calls have the note spans_update until the trainer resumes. If no update is under way, POST /rollfit/resume.
-      - { eval_time: 2m, alertname: RollfitPauseLost, exp_alerts: [] }
+              summary: A server behind a restarted and lost the trainer's weights
+              description: Its turns carry no loss until the trainer has sent it weights and resumed.
+      - { eval_time: 2m, alertname: RollfitUpstreamRestarted, exp_alerts: [] }
 
   - name: a model that stays without a local count fires, and one whose tokenizer is loading does not
     interval: 1m

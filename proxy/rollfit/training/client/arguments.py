@@ -12,7 +12,7 @@ from rollfit.training.options import finite
 
 
 def given(**fields: object) -> Json:
-    """Those that are not None. An older gateway refuses a field that it does not know."""
+    """Those that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -77,8 +77,10 @@ class AsyncClient:
     calls = _awaited(Client.calls)
     batch = _awaited(Client.batch)
     samples = _awaited(Client.samples)
+    record_step = _awaited(Client.record_step)
     validation = _awaited(Client.validation)
     pause = _awaited(Client.pause)
+    paused_seconds = _awaited(Client.paused_seconds)
     resume = _awaited(Client.resume)
     set_upstreams = _awaited(Client.set_upstreams)
     status = _awaited(Client.status)
@@ -100,9 +102,16 @@ class AsyncClient:
     async def _leave(self, opened: Future[OpenedRollout], raised: BaseException | None) -> None:
         """A cancellation shortens the wait for the finish, and never stops it."""
 
+        # An agent can also let out the cancellation of a task of its own.
+        task = asyncio.current_task()
+        is_cancelling = task is not None and task.cancelling() > 0
+        cancelled = isinstance(raised, KeyboardInterrupt) or (
+            is_cancelling and isinstance(raised, asyncio.CancelledError)
+        )
+
         def finish_once_open() -> None:
             if opened.exception() is None:
-                leave(self._client, opened.result(), raised)
+                leave(self._client, opened.result(), raised, cancelled=cancelled)
 
         finishing = asyncio.wrap_future(self._threads.submit(finish_once_open))
         self._finishing.add(finishing)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from rollfit.core.errors import ConfigError, RollfitError
-from rollfit.core.record import RolloutMode
+from rollfit.core.record import RolloutEnding, RolloutMode
 from rollfit.training.client.alerts import log
 from rollfit.training.client.connection import BadRequestError
+from rollfit.training.errors import TurnRewardsError
 
 if TYPE_CHECKING:
     from rollfit.training.client.sync import Client
@@ -47,10 +48,14 @@ def open_rollout(client: "Client", rollout_id: str | None, opening: OpenKeywords
     )
 
 
-def leave(client: "Client", rollout: OpenedRollout, raised: BaseException | None) -> None:
+def leave(
+    client: "Client", rollout: OpenedRollout, raised: BaseException | None, *, cancelled: bool
+) -> None:
     """Finish the rollout. A failure to do so never takes the place of what its block raised."""
+    # An agent that had its reward already was done.
+    ending: RolloutEnding | None = "cancelled" if cancelled and rollout.reward is None else None
     try:
-        _finish_with_what_is_sound(client, rollout)
+        _finish_with_what_is_sound(client, rollout, ending)
     except Exception as error:
         problem = f"While finishing rollout {rollout.id!r}: {error}"
         log.error(problem)  # a task that is cancelled shows no exception
@@ -59,26 +64,33 @@ def leave(client: "Client", rollout: OpenedRollout, raised: BaseException | None
         raised.add_note(problem)
 
 
-def _finish_with_what_is_sound(client: "Client", rollout: OpenedRollout) -> None:
+def _finish_with_what_is_sound(
+    client: "Client", rollout: OpenedRollout, ending: RolloutEnding | None
+) -> None:
     """A bad value is an error, but an unfinished rollout would be missing from its group too."""
     try:
         client.finish(
             rollout.id,
             rollout.reward,
             scores=rollout.scores,
-            turn_rewards=rollout.turn_rewards,
+            turn_rewards=None if ending else rollout.turn_rewards,
+            ending=ending,
             metadata=rollout.metadata,
             opened=True,
         )
+    except TurnRewardsError:
+        raise  # `finish` has done all that it could
     except (ConfigError, BadRequestError) as refusal:
-        raise type(refusal)(f"{refusal} {_finish_with_less(client, rollout)}") from None
+        raise type(refusal)(f"{refusal} {_finish_with_less(client, rollout, ending)}") from None
 
 
-def _finish_with_less(client: "Client", rollout: OpenedRollout) -> str:
+def _finish_with_less(
+    client: "Client", rollout: OpenedRollout, ending: RolloutEnding | None
+) -> str:
     """Says what became of the rollout."""
     try:
         try:
-            client.finish(rollout.id, rollout.reward, opened=True)
+            client.finish(rollout.id, rollout.reward, ending=ending, opened=True)
         except ConfigError:
             client.finish(rollout.id, None, opened=True)
             return "The rollout was finished with no reward."

@@ -7,10 +7,10 @@ from urllib.parse import urlencode
 from msgspec import Struct
 
 from rollfit.core.record import Call, Rollout
+from rollfit.core.step import Soundness
 from rollfit.training.client.alerts import alert
 from rollfit.training.client.arguments import given
-from rollfit.training.client.connection import Connection, OldGatewayError
-from rollfit.training.samples.members import is_validation
+from rollfit.training.client.connection import Connection
 
 
 class Page(Struct):
@@ -29,7 +29,7 @@ def validation(
     connection: Connection, url: str, run: str | None, step: int | None
 ) -> list[Rollout]:
     pages = rollout_pages(connection, url, run, step, mode="val", ids=False)
-    return [rollout for page in pages for rollout in page.rollouts if is_validation(rollout)]
+    return [rollout for page in pages for rollout in page.rollouts]
 
 
 def rollout_pages(
@@ -40,22 +40,20 @@ def rollout_pages(
     after: int = 0,
     **hints: object,
 ) -> Iterator[Page]:
-    """`hints` ask for less, and an older gateway ignores them."""
     query = given(run=run, step=step, **hints)
-    for page in _pages(connection, f"{url}/rollfit/rollouts", after, query):
-        if any(rollout.run != run for rollout in page.rollouts):
-            raise OldGatewayError(
-                f"The rollfit at {url} is too old to keep runs apart, and gave rollouts that are "
-                f"not of run {run!r}. Upgrade it, or leave out `run`."
-            )
-        yield page
+    return _pages(connection, f"{url}/rollfit/rollouts", after, query)
+
+
+def soundness(connection: Connection, url: str, run: str | None, step: int | None) -> Soundness:
+    query = urlencode(given(run=run, step=step))
+    return connection.request("GET", f"{url}/rollfit/step?{query}", Soundness)
 
 
 def _pages(
     connection: Connection, route: str, after: int, query: Mapping[str, Any]
 ) -> Iterator[Page]:
     while True:
-        search = urlencode({"after": after, "values": "all", **query}, errors="replace")
+        search = urlencode({"after": after, **query}, errors="replace")
         page = connection.request("GET", f"{route}?{search}", Page)
         for line in page.lost:
             alert(f"{route}: {line}")

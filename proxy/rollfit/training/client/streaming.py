@@ -12,15 +12,13 @@ from urllib.parse import urlencode
 from msgspec import Struct
 
 from rollfit.core.packed import PackedRollout
-from rollfit.core.record import Rollout
-from rollfit.training.client import reading
 from rollfit.training.client.alerts import alert
 from rollfit.training.client.arguments import given
-from rollfit.training.client.connection import Connection, OldGatewayError
+from rollfit.training.client.connection import Connection
 from rollfit.training.client.fleet import on_all
 from rollfit.training.errors import GatewayError
 
-_Rollouts = Sequence[Rollout | PackedRollout]
+_Rollouts = Sequence[PackedRollout]
 _IDS_PER_QUERY = 100  # of 32 characters, within the 8 KB that proxies allow a URL
 
 
@@ -33,8 +31,8 @@ class _PackedPage(Struct):
 
 def stream(
     connection: Connection, urls: Sequence[str], run: str | None, step: int | None
-) -> Iterator[Rollout | PackedRollout]:
-    pages = {url: _pages(connection, url, run, step) for url in urls}
+) -> Iterator[PackedRollout]:
+    pages = {url: _packed_pages(connection, url, given(run=run, step=step)) for url in urls}
     # Together, so that one error names all the gateways that are down.
     firsts = on_all(urls, lambda url: next(pages[url], None))
     pool = ThreadPoolExecutor(len(urls), "rollfit-reader")
@@ -47,7 +45,7 @@ def stream(
 
 def stream_by_id(
     connection: Connection, url: str, run: str | None, rollout_ids: Sequence[str]
-) -> Iterator[Rollout | PackedRollout]:
+) -> Iterator[PackedRollout]:
     """Only these, from one gateway, at a cost that does not grow with their step."""
     for start in range(0, len(rollout_ids), _IDS_PER_QUERY):
         some = rollout_ids[start : start + _IDS_PER_QUERY]
@@ -57,22 +55,12 @@ def stream_by_id(
 
 def _read_ahead(
     pool: Executor, pages: Iterator[_Rollouts], page: _Rollouts | None
-) -> Iterator[Rollout | PackedRollout]:
+) -> Iterator[PackedRollout]:
     """Each gateway makes its next page while this one is used."""
     while page is not None:
         coming = pool.submit(next, pages, None)
         yield from page
         page = coming.result()
-
-
-def _pages(
-    connection: Connection, url: str, run: str | None, step: int | None
-) -> Iterator[_Rollouts]:
-    try:
-        yield from _packed_pages(connection, url, given(run=run, step=step))
-    except OldGatewayError:
-        for unpacked in reading.rollout_pages(connection, url, run, step):
-            yield unpacked.rollouts
 
 
 def _packed_pages(
@@ -110,7 +98,5 @@ def _identity(packed: PackedRollout) -> tuple[str, str | None, float]:
     return packed.rollout.rollout_id, packed.rollout.attempt_id, packed.rollout.finished_at
 
 
-def _finished_at(rollout: Rollout | PackedRollout) -> float:
-    if isinstance(rollout, PackedRollout):
-        return rollout.rollout.finished_at
-    return rollout.finished_at
+def _finished_at(rollout: PackedRollout) -> float:
+    return rollout.rollout.finished_at

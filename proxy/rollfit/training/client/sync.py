@@ -1,5 +1,6 @@
 """The blocking client. AsyncClient runs these same methods on threads."""
 
+import asyncio
 import hashlib
 import heapq
 import operator
@@ -10,22 +11,26 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar, Unpack, get_args
+from urllib.parse import urlencode
 
 from msgspec import Struct
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.packed import PackedRollout
-from rollfit.core.record import Call, Mode, Rollout, RolloutMode
+from rollfit.core.record import Call, Mode, Rollout, RolloutEnding, RolloutMode
+from rollfit.core.step import Taken
 from rollfit.training.client import arguments, reading, weights
 from rollfit.training.client.addresses import roots, segment
 from rollfit.training.client.connection import Connection
-from rollfit.training.client.expected import counted
+from rollfit.training.client.expected import check_sound, counted, expectation
 from rollfit.training.client.fleet import on_all
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
 from rollfit.training.client.streaming import stream
-from rollfit.training.layouts.padded import Batch, build_batch
+from rollfit.training.client.turn_rewards import misfit
+from rollfit.training.errors import TurnRewardsError
+from rollfit.training.layouts.padded import Batch, batch_of
 from rollfit.training.options import BatchOptions, check_one_of, finite
-from rollfit.training.samples import Samples, samples
+from rollfit.training.samples import Row, Samples, samples
+from rollfit.training.samples.training import training_of
 from rollfit.training.samples.validation import validation_metrics
 
 T = TypeVar("T")
@@ -33,6 +38,10 @@ T = TypeVar("T")
 
 class _Finished(Struct):
     calls: int
+
+
+class _Paused(Struct):
+    seconds: float
 
 
 class _Discarded(Struct):
@@ -61,7 +70,7 @@ class Client:
         self.admin_key = admin_key or os.environ.get("ROLLFIT_ADMIN_KEY")
         self._limits: dict[str, Any] = {"timeout": timeout, "retry_seconds": retry_seconds}
         self._connection = Connection(self.admin_key, timeout, retry_seconds)
-        self._updates = weights.Updates(self._connection, self.urls)
+        self._updates = weights.Updates(self._connection, self.urls, self.run)
 
     def gateway(self, rollout_id: str) -> str:
         """The gateway of a rollout: the same in every process that has these URLs, in any order."""
@@ -94,9 +103,10 @@ class Client:
         try:
             yield rollout
         except BaseException as raised:
-            leave(self, rollout, raised)
+            cancelled = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError)
+            leave(self, rollout, raised, cancelled=cancelled)
             raise
-        leave(self, rollout, None)
+        leave(self, rollout, None, cancelled=False)
 
     def open(
         self,
@@ -140,12 +150,14 @@ class Client:
         scores: Mapping[str, float] | None = None,
         turn_rewards: Iterable[float | None] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        ending: RolloutEnding | None = None,
         opened: bool = False,
     ) -> int:
         """Close a rollout and return its number of calls. None is the reward of an agent that died.
 
         A repeat is fine. Other values, or ones that contradict the opening, raise ConflictError.
         With `opened`, so does a rollout that is no longer open, as after a discard.
+        Turn rewards that fit no turns raise ConfigError, once it is finished without them.
         """
         body = arguments.given(
             opened=bool(opened) or None,
@@ -155,12 +167,22 @@ class Client:
             attempt_id=arguments.text(attempt_id),
             run=self.run,
             mode=arguments.text(mode),
+            ending=ending,
             scores=arguments.scores(scores),
             turn_rewards=arguments.turn_rewards(turn_rewards),
             metadata=arguments.json_object(metadata, "metadata") or None,
         )
-        url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{segment(rollout_id)}/finish"
-        return self._connection.request("POST", url, _Finished, body).calls
+        gateway = self.gateway(rollout_id)
+        problem = None
+        if "turn_rewards" in body:
+            problem = misfit(self._connection, gateway, str(rollout_id), body)
+        if problem:
+            del body["turn_rewards"]
+        url = f"{gateway}/rollfit/rollouts/{segment(rollout_id)}/finish"
+        finished = self._connection.request("POST", url, _Finished, body)
+        if problem:
+            raise TurnRewardsError(f"{problem} The rollout was finished without them.")
+        return finished.calls
 
     def discard(self, *, from_step: int) -> int:
         """After a restart from a checkpoint: leave out of all later batches what is played again.
@@ -194,13 +216,16 @@ class Client:
         oldest_first = heapq.merge(*by_gateway, key=operator.attrgetter("finished_at"))
         return list(oldest_first), cursor
 
-    def rollouts(self, step: int | None = None, *, expected: int = 0) -> list[Rollout]:
+    def rollouts(
+        self, step: int | None = None, *, expected: int = 0, at_least: int = 0
+    ) -> list[Rollout]:
         """The finished rollouts of `step`, or all of them.
 
-        Fewer training rollouts than `expected` is an error, and more is a warning.
+        Another number of training rollouts than `expected`, or fewer than `at_least`, is an error.
         """
+        wanted = expectation(expected, at_least)
         found, _ = self.read(step=step)
-        return list(counted(found, step, expected))
+        return list(counted(found, step, wanted))
 
     def calls(self, rollout_id: str, *, ids: bool = True) -> list[Call]:
         """Every call of a rollout, finished or not, from whichever gateways took them.
@@ -212,13 +237,48 @@ class Client:
         oldest_first = heapq.merge(*by_gateway, key=operator.attrgetter("timing.started_at"))
         return list(oldest_first)
 
-    def batch(self, step: int | None, options: BatchOptions, *, expected: int = 0) -> Batch:
-        """One batch from all gateways. The drop rate and the timings are those of their sum."""
-        return build_batch(self._stream(step, expected), options, step=step)
+    def batch(
+        self, step: int | None, options: BatchOptions, *, expected: int = 0, at_least: int = 0
+    ) -> Batch:
+        """One batch from all gateways. The drop rate and the timings are those of their sum.
 
-    def samples(self, step: int | None, options: BatchOptions, *, expected: int = 0) -> Samples:
+        With neither `expected` nor `at_least`, all that were opened for the step must be finished.
+        """
+        return batch_of(self.samples(step, options, expected=expected, at_least=at_least))
+
+    def samples(
+        self, step: int | None, options: BatchOptions, *, expected: int = 0, at_least: int = 0
+    ) -> Samples:
         """The rows of `batch`, unpadded."""
-        return samples(self._stream(step, expected), options, step=step)
+        step = arguments.whole(step)
+        wanted = expectation(expected, at_least)
+        soundness = partial(reading.soundness, self._connection, run=self.run, step=step)
+        check_sound(on_all(self.urls, soundness), step, wanted)
+        rollouts = stream(self._connection, self.urls, self.run, step)
+        found = samples(counted(rollouts, step, wanted), options, step=step)
+        self.record_step(step, found)
+        return found
+
+    def record_step(
+        self,
+        step: int | None,
+        samples: Samples,
+        rows: Iterable[Row] | None = None,
+        advantages: Mapping[str, float] | None = None,
+    ) -> None:
+        """Keep how a step is trained, so that `show`, `view` and `report` give the same figures.
+
+        `rows` are those that the trainer got, if not all. `advantages`, by rollout id, are its own,
+        if they are not GRPO's. A rollout that was opened for another step moves to this one.
+        """
+        step = arguments.whole(step)
+        rollouts = [member.rollout for member in samples.members]
+        taken = Taken(
+            training=training_of(samples, rows, advantages),
+            moved=[each.rollout_id for each in rollouts if step not in (None, each.step)],
+            cache_salt=weights.new_salt(),
+        )
+        self._ask_all("POST", "step", dict, arguments.given(run=self.run, step=step, taken=taken))
 
     def validation(self, step: int | None) -> dict[str, float]:
         """The numbers of a step's validation rollouts, flat, as in a batch's metrics."""
@@ -227,26 +287,32 @@ class Client:
         return validation_metrics(chain.from_iterable(on_all(self.urls, read_one)))
 
     def pause(self, timeout: float = 60.0) -> bool:
-        """Hold new calls everywhere. True if those in flight ended within `timeout` seconds."""
+        """Hold this run's new calls. True if those in flight ended within `timeout` seconds."""
         return self._updates.pause(finite(timeout, "timeout"))
+
+    def paused_seconds(self, rollout_id: str) -> float:
+        """For how long this run has been paused since the rollout was opened."""
+        url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{segment(rollout_id)}/paused"
+        return self._connection.request("GET", url, _Paused).seconds
 
     def resume(self, weight_version: str | int | None = None) -> None:
         """Let calls go on everywhere. Their records name `weight_version`.
 
-        No later call uses a prefix cache of earlier weights. If a gateway lost its pause, as in a
-        restart, this says so in the log and as a RuntimeWarning, once all have resumed.
+        No later call uses a prefix cache of earlier weights. If a gateway lost its pause, as with
+        its store, this raises GatewayError once all have resumed.
         """
         if not isinstance(weight_version, str):
             weight_version = arguments.whole(weight_version)
         self._updates.resume(weight_version)
 
     def set_upstreams(self, upstreams: str | Sequence[str]) -> None:
-        """Replace the vLLM servers behind every gateway."""
-        self._ask_all("PUT", "upstreams", dict, {"upstreams": roots(upstreams, "upstream")})
+        """Replace the vLLM servers behind every gateway. Another run's raise ConflictError."""
+        body = arguments.given(upstreams=roots(upstreams, "upstream"), run=self.run)
+        self._ask_all("PUT", "upstreams", dict, body)
 
     def status(self) -> dict[str, dict[str, Any]]:
         """Each gateway's `/rollfit/status`, by its URL."""
-        answers = self._ask_all("GET", "status", dict)
+        answers = self._ask_all("GET", f"status?{urlencode(arguments.given(run=self.run))}", dict)
         return dict(zip(self.urls, answers, strict=True))
 
     def close(self) -> None:
@@ -261,10 +327,6 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild = partial(Client, run=self.run, admin_key=self.admin_key, **self._limits)
         return rebuild, (self.urls,)
-
-    def _stream(self, step: int | None, expected: int) -> Iterator[Rollout | PackedRollout]:
-        rollouts = stream(self._connection, self.urls, self.run, arguments.whole(step))
-        return counted(rollouts, step, expected)
 
     def _ask_all(self, method: str, route: str, shape: type[T], body: Any = None) -> list[T]:
         def ask_one(url: str) -> T:

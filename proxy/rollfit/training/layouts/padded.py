@@ -14,7 +14,7 @@ from rollfit.core.record import Rollout
 from rollfit.training.layouts.logprobs import Temperatures, check_logprobs
 from rollfit.training.layouts.shares import deal
 from rollfit.training.options import BatchOptions, trainers_sampling
-from rollfit.training.samples import Row, Sample, samples
+from rollfit.training.samples import Row, Sample, Samples, samples
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -48,7 +48,11 @@ def build_batch(
 
     Raises UntrainableError if too many were dropped, or none has a token to train on.
     """
-    found = samples(rollouts, options, step=step)
+    return batch_of(samples(rollouts, options, step=step))
+
+
+def batch_of(found: Samples) -> Batch:
+    options = found.options
     dealt, layout_counts = deal(list(found), options)
     try:
         arrays = _tensors(dealt, options) | _labels(dealt)

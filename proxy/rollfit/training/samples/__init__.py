@@ -10,13 +10,15 @@ Once all have arrived:
 
     policy         which model is being trained
     conversations  main, side and abandoned
+    roles          a grader or a simulated user that the policy's own weights play
     faults         the drop that shaped a rollout, and whether it was the server's
-    standing       those three, for each rollout
+    standing       those four, for each rollout
     verdicts       the table that says of each turn whether it carries loss, and if not, why
     rows           a rollout's turns, merged where one extends another; `breaks` says why not
     members        what each rollout brings to its group
     groups         the advantages, with one vote for each rollout
     sample         `samples()`, which puts those together
+    checks         when a batch raises
     ledger         where every sampled token went; `metrics` counts the rest
 
 Three invariants hold for the result. Each token with loss was sampled by the policy, after exactly

@@ -37,7 +37,7 @@ def cause_of_break(turn: Turn, standing: Standing, placed: Mapping[int, Turn]) -
     if _setup_changed(before, call):
         return "setup_changed"
     parent = placed.get(link.parent)
-    if parent is None:
+    if parent is None or call.media[: len(before.media)] != before.media:
         return "history_changed"
 
     tree = episode.tree

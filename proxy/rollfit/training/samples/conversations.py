@@ -81,11 +81,10 @@ def _is_afterthought(
     episode: Episode, later: Sequence[int], earlier: Sequence[int], tokens: Counter[int]
 ) -> bool:
     """Whether it began after the other had ended, has another setup, and sampled less."""
-    began = min(episode.calls[at].timing.started_at for at in later)
-    timings = [episode.calls[at].timing for at in earlier]
+    began = min(episode.spans[at].start for at in later)
     setups = {episode.links[at].setup for at in earlier}
     return (
-        all(began > timing.started_at + timing.total for timing in timings)
+        all(began > episode.spans[at].end for at in earlier)
         and not any(episode.links[at].setup in setups for at in later)
         and sum(tokens[at] for at in later) < sum(tokens[at] for at in earlier)
     )
@@ -103,10 +102,10 @@ def _abandoned(episode: Episode, positions: Sequence[int]) -> set[int]:
         if first is None:
             first = position
         again = asked_again.get(first, -math.inf)
-        ended = call.timing.started_at + call.timing.total
-        if again >= ended and not call.is_drop and position not in built_on:
+        span = episode.spans[position]
+        if again >= span.end and not call.is_drop and position not in built_on:
             abandoned.add(position)
-        asked_again[first] = max(again, call.timing.started_at)
+        asked_again[first] = max(again, span.start)
     return abandoned
 
 
@@ -116,4 +115,4 @@ def _is_selected(
     if callable(options.conversations):
         calls = [episode.calls[position] for position in positions]
         return bool(options.conversations(Conversation(kind, calls, episode.rollout)))
-    return options.conversations == "all" or kind == "main"
+    return options.conversations != "main" or kind == "main"

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
 from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Rollout
 from rollfit.training.samples.links import Link, Prompt, link_calls
-from rollfit.training.samples.packing import pack
+from rollfit.training.samples.order import Span, spans_of
+from rollfit.training.samples.packing import ID, pack
 from rollfit.training.samples.tree import ROOT, TokenTree
 from rollfit.training.samples.turns import Turn, make_turn
 
@@ -21,6 +25,11 @@ class Episode:
     links: dict[int, Link]  # of the calls for training, by their position
     superseded: frozenset[int]
 
+    @cached_property
+    def spans(self) -> list[Span]:
+        """When each call ran."""
+        return spans_of(self.calls)
+
     def live(self) -> list[int]:
         """The positions of the calls for training that were not superseded."""
         return [position for position in self.links if position not in self.superseded]
@@ -33,7 +42,7 @@ def mode_of(rollout: Rollout | PackedRollout) -> str:
         modes = {packed.call.mode for packed in rollout.calls}
     else:
         modes = {call.mode for call in rollout.calls}
-    if stated := _head(rollout).mode:
+    if stated := head_of(rollout).mode:
         return stated
     modes.discard("judge")
     if not modes or "train" in modes:
@@ -50,7 +59,7 @@ def once_each(
     """
     finished: dict[object, float] = {}
     for rollout in rollouts:
-        head = _head(rollout)
+        head = head_of(rollout)
         if head.discarded_at is not None or step not in (None, head.step):
             continue
         name = (head.run, head.rollout_id, head.attempt_id, head.group_id, head.step)
@@ -92,6 +101,8 @@ def read_episode(rollout: Rollout | PackedRollout) -> Episode:
 
 
 def _turns(position: int, packed: PackedCall, node: int | None, tree: TokenTree) -> Iterator[Turn]:
+    with_ids = sum(len(arrays.token_ids or b"") for arrays in packed.choices) // ID.itemsize
+    hidden = max(0, packed.call.reply_tokens - with_ids)
     for choice, arrays in zip(packed.call.choices, packed.choices, strict=True):
         prompt = node
         if arrays.prompt_token_ids:
@@ -100,10 +111,12 @@ def _turns(position: int, packed: PackedCall, node: int | None, tree: TokenTree)
         end = None
         if prompt is not None and prompt != ROOT and reply:
             end, _ = tree.extend(prompt, reply, position)
-        yield make_turn(position, packed.call, choice, (prompt, end), reply, arrays.logprobs)
+        turn = make_turn(position, packed.call, choice, (prompt, end), reply, arrays.logprobs)
+        yield replace(turn, hidden_tokens=hidden)
+        hidden = 0
 
 
-def _head(rollout: Rollout | PackedRollout) -> Rollout:
+def head_of(rollout: Rollout | PackedRollout) -> Rollout:
     if isinstance(rollout, PackedRollout):
         return rollout.rollout
     return rollout

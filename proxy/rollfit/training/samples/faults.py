@@ -6,11 +6,26 @@ from collections.abc import Sequence
 
 from rollfit.core.record import AGENT_FAULTS, Call
 from rollfit.training.samples.episodes import Episode
+from rollfit.training.samples.order import spans_of
 
 _SERVERS = frozenset({"aborted", "bad_output", "gateway_full", "gateway_fault"})
 # A policy that rambles runs into the timeout, or outlasts its agent's patience.
 _POLICYS = AGENT_FAULTS | {"timeout", "disconnected"}
 _NOT_SERVED = frozenset({401, 403, 404})
+
+
+def ended_in_outage(episode: Episode, own: Sequence[int]) -> bool:
+    """Whether it was open across an outage of its gateway, and no call shows that it went on."""
+    before = episode.rollout.calls_before_outage
+    if before is None:
+        return False
+    later = [episode.calls[position] for position in own if position >= before]
+    return not any(_reached_the_model(call) for call in later)
+
+
+def _reached_the_model(call: Call) -> bool:
+    """A call that its client gave up on may have been waiting since the outage."""
+    return not call.is_drop or call.placeholder or call.drop_reason in {*AGENT_FAULTS, "timeout"}
 
 
 def server_fault_of(episode: Episode, own: Sequence[int], main: Sequence[int]) -> Call | None:
@@ -27,9 +42,9 @@ def server_fault_of(episode: Episode, own: Sequence[int], main: Sequence[int]) -
 def _went_on(episode: Episode, own: Sequence[int], failed: int) -> bool:
     """Whether the agent outlived the fault. A title after a broken conversation is no sign."""
     calls, links = episode.calls, episode.links
-    ended = calls[failed].timing.started_at + calls[failed].timing.total
+    ended = episode.spans[failed].end
     served = [at for at in own if not calls[at].is_drop]
-    later = [at for at in served if at > failed and calls[at].timing.started_at >= ended]
+    later = [at for at in served if at > failed and episode.spans[at].start >= ended]
     if links[failed].parent is None:
         return bool(later)
     threads = Counter(links[at].thread for at in own)
@@ -53,8 +68,8 @@ def _is_the_servers(episode: Episode, position: int) -> bool:
     call = episode.calls[position]
     if not call.is_drop or call.placeholder:
         return False
-    if call.drop_reason == "disconnected" and call.timing.paused and not call.timing.upstream:
-        return True
+    if call.drop_reason == "disconnected" and call.timing.paused:
+        return True  # the pause used up its agent's patience, or some of it
     if call.drop_reason in _POLICYS:
         return False
     if call.status in _NOT_SERVED and call.model is not None:
@@ -71,13 +86,13 @@ def _is_the_servers(episode: Episode, position: int) -> bool:
 def refusal_of(calls: Sequence[Call]) -> str | None:
     """The drop that shaped the rollout. An error that the agent recovered from is none."""
     last_start = -math.inf  # of the calls recorded later
-    for call in reversed(calls):
+    for call, span in zip(reversed(calls), reversed(spans_of(calls)), strict=True):
         if call.drop_reason in AGENT_FAULTS:
             # A call that ran in parallel is no recovery.
-            recovered = last_start >= call.timing.started_at + call.timing.total
+            recovered = last_start >= span.end
         else:
             recovered = call is not calls[-1]
         if call.is_drop and (call.placeholder or not recovered):
             return call.drop_reason
-        last_start = max(last_start, call.timing.started_at)
+        last_start = max(last_start, span.start)
     return None

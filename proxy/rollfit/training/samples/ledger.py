@@ -12,7 +12,7 @@ from rollfit.training.samples.verdicts import VERDICTS
 logger = logging.getLogger("rollfit.training")
 
 _NOTABLE = 0.05  # of the sampled tokens, less the judges'
-_ADVICE = REMEDIES | {
+ADVICE = REMEDIES | {
     "unknown_mode": "upgrade rollfit on the trainer's side",
     "superseded": "raise the agent's own timeout, so that its SDK sends less again",
     "fragment": "see which calls were dropped in `rollfit report`",
@@ -20,6 +20,7 @@ _ADVICE = REMEDIES | {
     "task_cut": f'{REMEDIES["task_cut"]}, or set cut_tasks="keep"',
     "reply_cut": 'raise the reply\'s token limit, or set cut_replies="keep"',
     "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
+    "past_stop": "upgrade the server, whose ids run on behind a stop string",
     "too_wide": "raise max_prompt_tokens and max_response_tokens",
     "row_left_out": "under TRL, which takes one row a rollout, use EveryRowTrainer or see "
     "rollfit/prefix_breaks/ for why there are more; under verl, these are the surplus "
@@ -54,7 +55,7 @@ class Ledger(NamedTuple):
                 warn_once(
                     reason,
                     f"{tokens} of {expected} sampled tokens ({tokens / expected:.0%}) carry no "
-                    f"loss because of {reason}: {_ADVICE[reason]}. Later batches show this only "
+                    f"loss because of {reason}: {ADVICE[reason]}. Later batches show this only "
                     f"in rollfit/tokens/untrained/{reason}.",
                 )
 

@@ -26,6 +26,7 @@ _COUNTS = (
     "turn_rewards_mismatched",
     *(f"turns/{verdict.reason}" for verdict in VERDICTS if verdict.is_optional),
     "turns/user_text_cut",
+    "turns/unknown_sampling",
     *(f"conversations/{kind}" for kind in ("main", "side", "abandoned")),
     "prefix_breaks",
     *(f"prefix_breaks/{cause}" for cause in CAUSES),
@@ -91,13 +92,15 @@ def _of_rollouts(members: Sequence[Member]) -> dict[str, float]:
     drops = drop_counts(members)
     known = {f"dropped/{reason}": drops[reason] for reason in _DROP_REASONS}
     faulted = [member.sampled for member in members if member.server_fault]
-    unrewarded = [each for each in members if each.reward is None and each.rollout.reward is None]
+    played = [member for member in members if member.reason != "cancelled"]
+    unrewarded = [each for each in played if each.reward is None and each.rollout.reward is None]
     return {
         "rollouts": len(members),
-        "drop_rate": drops.total() / len(members),
+        "cancelled": len(members) - len(played),
+        "drop_rate": drops.total() / max(len(played), 1),
         **known,
         "dropped/other": drops.total() - sum(known.values()),  # a newer gateway's reasons
-        "unrewarded_share": len(unrewarded) / len(members),
+        "unrewarded_share": len(unrewarded) / max(len(played), 1),
         "server_faults": len(faulted),
         # Aborts favour long rollouts, so leaving those out can teach a length of its own.
         "server_fault_tokens/mean": statistics.fmean(faulted or [0]),

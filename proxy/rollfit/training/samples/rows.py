@@ -26,6 +26,11 @@ class Entry(NamedTuple):
     carries_loss: bool
     conversation: ConversationKind
 
+    @property
+    def loss_tokens(self) -> int:
+        """The first so many of its reply carry loss."""
+        return self.turn.seen_tokens if self.carries_loss else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Row:
@@ -54,7 +59,8 @@ class Row:
         """1 on the response's tokens that carry loss."""
         mask = np.zeros(self._response_length, np.int8)
         for entry in self.entries:
-            mask[self.span(entry)] = entry.carries_loss
+            start = self.span(entry).start
+            mask[start : start + entry.loss_tokens] = 1
         if self.loss_within is None:
             return mask
         share = np.zeros_like(mask)
@@ -83,11 +89,11 @@ class Row:
     def loss_tokens(self) -> int:
         if self.loss_within is not None:
             return int(self.mask.sum())
-        return sum(entry.turn.tokens for entry in self.entries if entry.carries_loss)
+        return sum(entry.loss_tokens for entry in self.entries)
 
     @property
     def trainable(self) -> bool:
-        return any(entry.carries_loss for entry in self.entries)
+        return any(entry.loss_tokens for entry in self.entries)
 
     @property
     def minimal(self) -> bool:
@@ -140,6 +146,11 @@ class Merged(NamedTuple):
     counts: Counter[str]  # why there are further rows
 
 
+def _has_its_media(turn: Turn, earlier: Turn) -> bool:
+    """Two images of one size have the same ids."""
+    return turn.call.media[: len(earlier.call.media)] == earlier.call.media
+
+
 def merge_turns(entries: Sequence[Entry], standing: Standing) -> Merged:
     tree = standing.episode.tree
     options = standing.options
@@ -152,10 +163,12 @@ def merge_turns(entries: Sequence[Entry], standing: Standing) -> Merged:
     counts: Counter[str] = Counter()
     # The abandoned go last, so that it is the reply which the agent kept that goes on with a row.
     for entry in sorted(entries, key=lambda each: each.conversation == "abandoned"):
-        extended = ending_at.get(last_reply_in(entry.prompt))
+        ending_there = ending_at.get(last_reply_in(entry.prompt), [])
+        extended = [row for row in ending_there if _has_its_media(entry.turn, row[-1].turn)]
         end = tree.length(entry.end)
         if extended and end - tree.length(extended[-1][0].prompt) <= options.max_response_tokens:
-            row = extended.pop()
+            row = extended[-1]
+            ending_there[:] = [each for each in ending_there if each is not row]
         elif (
             tree.length(entry.prompt) <= options.max_prompt_tokens
             and entry.turn.tokens <= options.max_response_tokens

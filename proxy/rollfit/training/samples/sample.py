@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
 from rollfit.training.errors import UntrainableError, check_drop_rate
-from rollfit.training.options import BatchOptions
+from rollfit.training.options import LOWEST, BatchOptions
+from rollfit.training.samples.checks import check_unstated_options, played, unasked_drops
 from rollfit.training.samples.episodes import Episode, mode_of, once_each, read_episode
 from rollfit.training.samples.groups import advantages, group_members, has_equal_rewards
 from rollfit.training.samples.ledger import Ledger, ledger_of, warn_once
-from rollfit.training.samples.members import Member, drop_counts, make_member
+from rollfit.training.samples.members import Member, make_member, with_lowest_rewards
 from rollfit.training.samples.metrics import batch_metrics
 from rollfit.training.samples.rows import Row
 from rollfit.training.samples.standing import standings_of
@@ -59,6 +60,8 @@ class Samples:
     """Iterates over the samples group by group, and keeps the rollouts that gave none."""
 
     def __init__(self, members: list[Member], options: BatchOptions) -> None:
+        members = with_lowest_rewards(members)
+        self.options = options
         if options.equal_rewards == "leave_out":
             members = _without_equal_groups(members)
         self.members = members
@@ -83,6 +86,10 @@ class Samples:
         """In the order of their latest turn. A member without a reward has none."""
         return self._by_member.get(member, [])
 
+    def check(self) -> None:
+        """Raise UntrainableError if an option that is not stated takes over half of the loss."""
+        check_unstated_options(self.members, self.options)
+
     @cached_property
     def ledger(self) -> Ledger:
         return ledger_of(self.members)
@@ -106,12 +113,11 @@ def samples(
 ) -> Samples:
     """The samples of `step`, or of all the rollouts given, which are read once and one at a time.
 
-    Raises UntrainableError if too many were dropped, or none has a token to train on.
+    Raises UntrainableError if too many were dropped or masked, or none has a token to train on.
     """
     found = Samples(members_of(rollouts, options, step), options)
-    _check_worth_a_step(found.members, options, step)
+    _check_worth_a_step(found, step)
     found.ledger.warn()
-    _warn_of_turn_rewards(found.members)
     return found
 
 
@@ -120,17 +126,6 @@ def members_of(
 ) -> list[Member]:
     episodes = list(_training_episodes(rollouts, step))
     return [make_member(standing) for standing in standings_of(episodes, options)]
-
-
-def _warn_of_turn_rewards(members: Sequence[Member]) -> None:
-    if mismatched := sum(member.counts["turn_rewards_mismatched"] for member in members):
-        warn_once(
-            "turn_rewards_mismatched",
-            f"In {mismatched} of {len(members)} rollouts, turn_rewards may be on the wrong turns: "
-            "give one entry, or None, for each call of the policy that got a reply, or for each "
-            "such call of the main conversation. Later batches show this only in "
-            "rollfit/turn_rewards_mismatched.",
-        )
 
 
 def _training_episodes(
@@ -154,15 +149,25 @@ def _without_equal_groups(members: Sequence[Member]) -> list[Member]:
     return [each.without_rows("equal_rewards") if each in equal else each for each in members]
 
 
-def _check_worth_a_step(members: Sequence[Member], options: BatchOptions, step: int | None) -> None:
+def _check_worth_a_step(found: Samples, step: int | None) -> None:
+    members, options = played(found.members), found.options
     if not members:
         problem = "No training rollout has finished"
         if step is not None:
             problem += f" in step {step}"
         remedy = "Finish each one with its reward, group_id and step before building the batch."
         raise UntrainableError(f"{problem}. {remedy}", {}, 0)
+    found.check()
     if not any(member.trainable for member in members):
         reasons = Counter(member.reason for member in members if member.reason)
         problem = f"None of the {len(members)} rollouts has a token to train on."
         raise UntrainableError(problem, reasons, len(members))
-    check_drop_rate(drop_counts(members), len(members), options.max_drop_rate)
+    check_drop_rate(unasked_drops(members, options), len(members), options.max_drop_rate)
+    in_groups = [member for member in members if member.reward is not None]
+    if options.failure_reward == LOWEST and all(_got_failure_reward(each) for each in in_groups):
+        problem = f"None of the {len(members)} rollouts has a reward, so none has an advantage."
+        raise UntrainableError(problem, {"no_reward": len(in_groups)}, len(members))
+
+
+def _got_failure_reward(member: Member) -> bool:
+    return bool(member.counts["failure_rewards"])

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollfit.core.record import Call, Choice
+from rollfit.core.sampling import NEUTRAL
 from rollfit.core.shaping import shaping
 from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions
@@ -26,6 +27,13 @@ class Turn(Struct, frozen=True, eq=False):
     highest_id: int
     logprobs: bytes | None  # only if there is a finite one for each id
     has_impossible_logprob: bool
+    # Its call sampled these too, by the server's usage, and gave no ids. The first choice has all.
+    hidden_tokens: int = 0
+
+    @property
+    def seen_tokens(self) -> int:
+        """Without the ids behind a stop string, whose text the agent never got."""
+        return max(0, self.tokens - self.choice.tokens_past_stop)
 
 
 def make_turn(
@@ -83,6 +91,11 @@ def has_other_sampling(call: Call, trainers: Json | None) -> bool:
     """Whether the call drew its tokens otherwise than the trainer assumes."""
     if call.sampling is None or (trainers is None and call.sampling_pinned):
         return False
-    if "temperature" not in call.sampling:
-        return True  # the model's own defaults applied, and nothing says what they are
-    return shaping(call.sampling) != shaping(trainers or {})
+    assumed = trainers or {}
+    left_out = assumed if call.default_sampling is None else call.default_sampling
+    return shaping(left_out | call.sampling) != shaping(assumed)
+
+
+def has_unknown_sampling(call: Call) -> bool:
+    """Whether it left a field to a default of the server's that its record does not give."""
+    return call.default_sampling is None and not NEUTRAL.keys() <= (call.sampling or {}).keys()

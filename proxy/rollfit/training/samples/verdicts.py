@@ -1,7 +1,7 @@
 """The table that says of each sampled turn whether it carries loss, and if not, why.
 
 Nothing else may take loss from a turn. The first line that applies, and that its option does not
-turn off, gives the reason. The last three lines are applied later, by what builds rows, groups and
+turn off, gives the reason. The last four lines are applied later, by what builds rows, groups and
 a trainer's layout. docs/training.md has the same table in words.
 """
 
@@ -28,6 +28,7 @@ class Verdict(NamedTuple):
     masks: Test = _always  # whether the options let it take the loss
     in_row: bool = False  # the turn stays in its row, masked; otherwise it gives no token
     is_drop: bool = True  # a rollout that it leaves with no loss counts toward the drop rate
+    option: str | None = None  # one that is None until the user states it: see checks.py
 
     @property
     def is_optional(self) -> bool:
@@ -36,6 +37,13 @@ class Verdict(NamedTuple):
 
 def _unless_kept(option: str) -> Test:
     return lambda _, standing: getattr(standing.options, option) != "keep"
+
+
+def _wrong(
+    reason: str, applies: Test, option: str, *, in_row: bool = False, is_drop: bool = True
+) -> Verdict:
+    """For turns that would train wrongly. They have no loss until that option says "keep"."""
+    return Verdict(reason, applies, _unless_kept(option), in_row, is_drop, option)
 
 
 def _noted(note: str) -> Test:
@@ -62,7 +70,11 @@ def _has_unknown_token(turn: Turn, standing: Standing) -> bool:
 
 
 def _masks_unknown_token(turn: Turn, standing: Standing) -> bool:
-    return standing.options.unknown_tokens == "mask" or turn.lowest_id < 0
+    return standing.options.unknown_tokens != "keep" or turn.lowest_id < 0
+
+
+def _has_raw_logprobs(turn: Turn, standing: Standing) -> bool:
+    return standing.options.logprobs and "raw_logprobs" in turn.call.notes
 
 
 def _saw_cut_task(turn: Turn, standing: Standing) -> bool:
@@ -76,11 +88,11 @@ def _is_stale(turn: Turn, standing: Standing) -> bool:
 
 
 def staleness(turn: Turn, standing: Standing) -> int:
-    """How many versions its weights are behind the newest. 0 where that is not known."""
+    """How many versions its weights are behind the trainer's. 0 where that is not known."""
     known = [version for version in versions_of(turn.call) if version is not None]
-    if not known or standing.newest_version is None:
+    if not known or standing.weight_version is None:
         return 0
-    return standing.newest_version - min(known)
+    return max(0, standing.weight_version - min(known))
 
 
 VERDICTS = (
@@ -89,24 +101,27 @@ VERDICTS = (
     Verdict("unknown_mode", lambda turn, _: turn.call.mode != "train"),
     Verdict("superseded", lambda turn, standing: turn.position in standing.episode.superseded),
     Verdict("fragment", lambda turn, _: turn.call.is_drop),
-    Verdict(
-        "other_model",
-        lambda turn, standing: turn.position in standing.other_models,
-        _unless_kept("other_models"),
-    ),
+    _wrong("other_model", lambda turn, it: turn.position in it.other_models, "other_models"),
     # Its rollout is in no group.
+    Verdict("cancelled", lambda _, standing: standing.is_cancelled, is_drop=False),
     Verdict("server_fault", lambda _, it: it.server_fault, _unless_kept("server_faults")),
     Verdict("no_reward", lambda _, standing: standing.reward is None),
     # No row can hold it. Even masked, an unknown id or a missing image breaks the forward pass.
     Verdict("ids_missing", lambda turn, _: turn.end is None),
-    Verdict("unknown_token", _has_unknown_token, _masks_unknown_token),
-    Verdict("saw_media", _noted("saw_media"), _unless_kept("media")),
+    Verdict("unknown_token", _has_unknown_token, _masks_unknown_token, option="unknown_tokens"),
+    _wrong("saw_media", _noted("saw_media"), "media"),
     # Its conversation was not asked for.
+    Verdict(
+        "simulated_user",
+        lambda turn, standing: turn.position in standing.dialogue,
+        lambda _, standing: standing.options.conversations is None,
+        option="conversations",
+    ),
     Verdict("side_conversation", _in_conversation("side"), _is_not_selected, is_drop=False),
     Verdict("abandoned", _in_conversation("abandoned"), _is_not_selected, is_drop=False),
     Verdict("not_selected", _is_not_selected, is_drop=False),
     # It is context for later turns, and no more.
-    Verdict("task_cut", _saw_cut_task, _unless_kept("cut_tasks"), in_row=True),
+    _wrong("task_cut", _saw_cut_task, "cut_tasks", in_row=True),
     Verdict(
         "reply_cut",
         lambda turn, _: is_cut(turn.choice),
@@ -120,26 +135,22 @@ VERDICTS = (
         lambda _, standing: standing.options.logprobs,
         in_row=True,
     ),
-    Verdict(
+    _wrong(
         "impossible_logprobs",
         lambda turn, _: turn.has_impossible_logprob,
-        _unless_kept("impossible_logprobs"),
+        "impossible_logprobs",
         in_row=True,
     ),
-    Verdict(
-        "forced_tokens",
-        _noted("forced_tokens"),
-        _unless_kept("forced_tokens"),
-        in_row=True,
-        is_drop=False,
-    ),
-    Verdict(
+    _wrong("restarted_replica", _noted("restarted_replica"), "restarted_replicas", in_row=True),
+    _wrong("forced_tokens", _noted("forced_tokens"), "forced_tokens", in_row=True, is_drop=False),
+    _wrong(
         "other_sampling",
         lambda turn, standing: has_other_sampling(turn.call, standing.sampling),
-        _unless_kept("other_sampling"),
+        "other_sampling",
         in_row=True,
         is_drop=False,
     ),
+    _wrong("raw_logprobs", _has_raw_logprobs, "raw_logprobs", in_row=True, is_drop=False),
     Verdict(
         "stale_weights",
         _is_stale,
@@ -147,6 +158,7 @@ VERDICTS = (
         in_row=True,
         is_drop=False,
     ),
+    Verdict("past_stop", _later, is_drop=False),  # of a turn's last ids only
     Verdict("too_wide", _later),
     Verdict("equal_rewards", _later, is_drop=False),
     Verdict("row_left_out", _later, is_drop=False),
