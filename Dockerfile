@@ -14,6 +14,8 @@ COPY --from=build /opt/rollfit /opt/rollfit
 RUN install -d -o 10001 /data
 # Everything that rollfit writes goes under /data: the store, downloaded tokenizers, and an admin key
 # if it is given none.
+# It listens on every address, so it starts only with ROLLFIT_API_KEY, ROLLFIT_REQUIRE_OPEN or
+# ROLLFIT_ALLOW_ANYONE.
 ENV PATH=/opt/rollfit/bin:$PATH \
     HOME=/data \
     HF_HOME=/data/huggingface \

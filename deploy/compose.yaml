@@ -41,8 +41,11 @@ services:
       ROLLFIT_UPSTREAM: http://vllm:8000
       # Under the grace period, so that a call that runs on is ended and recorded, not killed.
       ROLLFIT_DRAIN_TIMEOUT: "50"
+      # The port is published on loopback only. Remove this line if you publish it wider.
+      ROLLFIT_ALLOW_ANYONE: "true"
       ROLLFIT_ADMIN_KEY:
       ROLLFIT_API_KEY:
+      ROLLFIT_REQUIRE_OPEN:
       ROLLFIT_MAX_PROMPT_TOKENS:
       ROLLFIT_MAX_RESPONSE_TOKENS:
       ROLLFIT_TRAINER:

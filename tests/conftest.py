@@ -1,4 +1,5 @@
 import importlib.util
+import sys
 
 import pytest
 
@@ -23,6 +24,14 @@ def tiny():
     """A tiny model on a real vLLM of its own. Each test loads the weights that it needs."""
     with tiny_model() as model:
         yield model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_hidden_keys():
+    """A plug-in keeps an exported key for the life of its process, which here has many jobs."""
+    yield
+    if keys := sys.modules.get("rollfit.training.keys"):
+        keys._hidden.clear()
 
 
 def pytest_collection_modifyitems(items):

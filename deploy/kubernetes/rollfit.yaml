@@ -51,6 +51,10 @@ spec:
             - name: ROLLFIT_ADMIN_KEY
               valueFrom:
                 secretKeyRef: { name: rollfit, key: admin-key }
+            # Any pod can reach the port, so only the rollouts that the trainer opened are served.
+            # For a trainer that opens none, give ROLLFIT_API_KEY from the secret instead.
+            - name: ROLLFIT_REQUIRE_OPEN
+              value: "true"
             # Under the grace period, so that a call that runs on is ended and recorded, not killed.
             - name: ROLLFIT_DRAIN_TIMEOUT
               value: "50"

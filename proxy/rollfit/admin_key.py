@@ -19,12 +19,13 @@ _KEY = re.compile(rb"[0-9a-f]{64}")
 
 def file(port: int) -> Path:
     """Raises OSError if the user has no home."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(state):
-        state = os.path.expanduser("~/.local/state")
-    if not os.path.isabs(state):
-        raise FileNotFoundError("this user has no home folder")
-    return Path(state, "rollfit", f"{port}.key")
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not state.is_absolute():
+        try:
+            state = Path.home() / ".local/state"
+        except RuntimeError:
+            raise FileNotFoundError("this user has no home folder") from None
+    return state / "rollfit" / f"{port}.key"
 
 
 def make(port: int) -> str:

@@ -8,18 +8,17 @@ from pathlib import Path
 
 def opener(path: str | os.PathLike[str], flags: int) -> int:
     """For `open(path, mode, opener=private.opener)`. A file that exists is restricted too."""
-    descriptor = os.open(path, flags, 0o600)
-    restrict(descriptor)
-    return descriptor
+    restrict(Path(path))
+    return os.open(path, flags, 0o600)
 
 
-def restrict(file: Path | int) -> None:
+def restrict(file: Path) -> None:
     """Take away what the group and others may do. A pipe or a device is left as it is."""
     # The file may be missing or another user's, and some file systems have no modes.
     with contextlib.suppress(OSError):
-        mode = os.stat(file).st_mode
+        mode = file.stat().st_mode
         if stat.S_ISREG(mode) and mode & 0o077:
-            os.chmod(file, mode & 0o700)
+            file.chmod(mode & 0o700)
 
 
 def make_folder(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Every setting of the gateway. Each field is a flag and a ROLLFIT_ environment variable."""
 
+import ipaddress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -96,6 +97,9 @@ class Settings(BaseSettings):
     )
 
     api_key: SecretStr | None = _text("the key that agents must send")
+    allow_anyone: bool = Field(
+        False, description="serve off loopback with neither --api-key nor --require-open"
+    )
     upstream_key: SecretStr | None = _text("the key for upstream (default: pass on the agent's)")
     admin_key: SecretStr | None = _text("the key for /rollfit/ (default: one made for this user)")
 
@@ -143,6 +147,10 @@ class Settings(BaseSettings):
             compact=self.on_overflow == "compact",
             longest_prompt=longest_prompt,
         )
+
+    @property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.host)
 
     @property
     def setup(self) -> Setup:
@@ -207,9 +215,23 @@ class Settings(BaseSettings):
                 "--admin-key equals a key that agents or upstream see, so an agent could write "
                 "its own reward. Give it a key of its own"
             )
+        if not (self.on_loopback or self.api_key or self.require_open or self.allow_anyone):
+            raise ValueError(
+                f"On {self.host or 'every address'}, any peer could call the model and fill the "
+                "store. Set --api-key (ROLLFIT_API_KEY) or --require-open (ROLLFIT_REQUIRE_OPEN). "
+                "If only those that you trust can reach the port, set --allow-anyone "
+                "(ROLLFIT_ALLOW_ANYONE)"
+            )
         if self.trainer != "auto" and (objection := PROFILES[self.trainer].objection(self.setup)):
             raise ValueError(objection)
         return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def flag(field: str) -> str:

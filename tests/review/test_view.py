@@ -125,7 +125,8 @@ def test_every_link_leads_to_a_page_on_which_no_text_is_markup(store):
 def test_other_sites_get_nothing(store):
     write(store, healthy(rollout_id="secret"))
     with viewing(store) as client:
-        page = client.get("/step", headers={"origin": "https://other.example"})
+        assert client.get("/step", headers={"origin": "https://other.example"}).status_code == 403
+        page = client.get("/step", headers={"origin": "http://127.0.0.1:1234"})
         assert "secret" in page.text
         assert not [name for name in page.headers if name.startswith("access-control")]
         assert "frame-ancestors 'none'" in page.headers["content-security-policy"]

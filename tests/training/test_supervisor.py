@@ -1,6 +1,11 @@
-"""When the supervisor starts its next process. tests/peers/ray has real ones."""
+"""When the supervisor starts its next process. tests/peers/ray kills and hangs real ones."""
 
+import ctypes
 import threading
+import time
+
+import httpx
+import pytest
 
 from rollfit.training.supervisor import Launch, Supervisor
 from tests.support.servers import free_port, wait_for
@@ -32,3 +37,21 @@ def test_it_backs_off_until_a_process_serves_and_a_stop_ends_the_wait(tmp_path, 
     finally:
         supervisor.stop()
     assert waits == [0.5, 1.5, 3.5, 7.5, 10, 10, 0.5, 1.5]
+
+
+@pytest.mark.slow
+def test_a_grader_that_holds_the_gil_costs_a_healthy_gateway_nothing(tmp_path):
+    env = {"ROLLFIT_ADMIN_KEY": "key"}
+    launch = Launch("127.0.0.1", free_port(), tmp_path / "a.db", [], env, 300, hang_seconds=1)
+    launch.remember([f"http://127.0.0.1:{free_port()}"])
+    supervisor = Supervisor(launch)
+    try:
+        supervisor.wait_until_up()
+        with httpx.Client(base_url=launch.url, trust_env=False) as http:
+            ctypes.PyDLL(None).sleep(2)  # PyDLL keeps the GIL
+            for _ in range(15):  # over several of the supervisor's probes
+                http.get("/health").raise_for_status()
+                time.sleep(0.1)
+    finally:
+        supervisor.stop()
+    assert launch.log.read_text().count("recording to") == 1

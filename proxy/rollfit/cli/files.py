@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import click
 
+from rollfit import private
 from rollfit.core.errors import ConfigError
 from rollfit.store.pages import STORE_SUFFIXES
 from rollfit.store.reader import Reader
@@ -51,7 +52,10 @@ def say_losses(command: str, reader: Reader) -> None:
 
 @contextmanager
 def output(path: Path, stores: Sequence[Path], flag: str = "--out") -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all, so that no trainer reads half of it."""
+    """A file that appears whole or not at all, so that no trainer reads half of it.
+
+    Like the store that it comes from, only its owner can read it.
+    """
     target = path.resolve()
     for store in stores:
         if str(target) in [f"{store.resolve()}{suffix}" for suffix in STORE_SUFFIXES]:
@@ -76,7 +80,7 @@ def output(path: Path, stores: Sequence[Path], flag: str = "--out") -> Iterator[
 def _replacing(target: Path) -> Iterator[BinaryIO]:
     partial = target.with_name(f".rollfit-{os.getpid()}.part")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=private.opener) as file:
             yield file
         partial.replace(target)
     finally:

@@ -30,6 +30,10 @@ def _has_key(headers: Mapping[str, str], key: SecretStr) -> bool:
     return any(hmac.compare_digest(each.strip().encode(), secret) for each in offered)
 
 
+def has_any_key(headers: Mapping[str, str], *keys: SecretStr | None) -> bool:
+    return any(_has_key(headers, key) for key in keys if key)
+
+
 def check_agent(settings: Settings, headers: Mapping[str, str]) -> None:
     if settings.api_key and not _has_key(headers, settings.api_key):
         message = "The API key is missing or wrong. Send the one that rollfit has as --api-key."

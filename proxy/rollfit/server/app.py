@@ -29,7 +29,7 @@ def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = 
     app.state.admin_key = access.settle_admin_key(settings)
     for routes in (ops, lifecycle, reading, control):
         app.include_router(routes.router)
-    app.add_middleware(InferenceRoutes, gateway=gateway)
+    app.add_middleware(InferenceRoutes, gateway=gateway, admin_key=app.state.admin_key)
     for kind in (RollfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_reply)
     return app

@@ -3,6 +3,8 @@
 import random
 import time
 
+from pydantic import SecretStr
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollfit.apis import APIS
@@ -17,31 +19,45 @@ from rollfit.server import access, paths
 from rollfit.server.agent import AsgiAgent
 from rollfit.server.identity import Identified, identify
 from rollfit.server.intake import Admission, Intake
+from rollfit.server.pages import is_from_a_page
 from rollfit.server.paths import Route
 from rollfit.upstream.client import UpstreamError
 from rollfit.upstream.keys import without_keys
 
+_NO_PAGES = (
+    "rollfit does not serve web pages, and this request has a foreign Origin or Host. Send it "
+    "with the gateway's --api-key, or to the base URL of an opened rollout."
+)
+
 
 class InferenceRoutes:
-    """Middleware: it answers the listed paths, and leaves every other to the application."""
+    """Middleware: it refuses web pages, answers the listed paths, and passes the rest on."""
 
-    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+    def __init__(self, app: ASGIApp, gateway: Gateway, admin_key: SecretStr | None) -> None:
         self._app = app
         self._gateway = gateway
         self._settings = gateway.settings
+        self._on_loopback = self._settings.on_loopback
+        self._admin_key = admin_key
         self._ids = random.Random()  # seeded by the system once, and not for each call
         self._intake = Intake(self._settings.max_body_bytes, self._settings.max_in_flight)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = None
-        if scope["type"] == "http":
-            route = paths.match(scope["raw_path"].partition(b"?")[0].decode("latin-1"))
-        if route is None:
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        route = paths.match(scope["raw_path"].partition(b"?")[0].decode("latin-1"))
         headers = {
             name.decode(): value.decode(errors="replace") for name, value in scope["headers"]
         }
+        is_page = is_from_a_page(headers, on_loopback=self._on_loopback)
+        if is_page and not await self._knows_a_secret(route, headers):
+            refusal = _api(route).error(HttpError(403, _NO_PAGES, code="foreign_origin"))
+            await Response(refusal, 403, media_type="application/json")(scope, receive, send)
+            return
+        if route is None:
+            await self._app(scope, receive, send)
+            return
         with (
             Admission(self._intake) as admission,
             AsgiAgent(scope, receive, send, headers, admission) as agent,
@@ -54,6 +70,18 @@ class InferenceRoutes:
                 await agent.reply(error.status, error.headers, _api(route).error(error))
             except StoreError as error:
                 await agent.reply(503, {}, _api(route).error(HttpError(503, str(error))))
+
+    async def _knows_a_secret(self, route: Route | None, headers: dict[str, str]) -> bool:
+        """A key, or the id of an opened rollout: an agent that runs in a browser has one."""
+        if access.has_any_key(headers, self._settings.api_key, self._admin_key):
+            return True
+        if route is None:
+            return False
+        try:
+            rollout_id = identify(route, headers).identity.rollout_id
+            return await self._gateway.rollouts.find(rollout_id) is not None
+        except (HttpError, StoreError):
+            return False
 
     async def _serve(self, route: Route, headers: dict[str, str], agent: AsgiAgent) -> None:
         """Only a call has a record, and waits out a pause."""
@@ -102,8 +130,10 @@ class InferenceRoutes:
         await agent.reply(answer.status, retry, without_keys(answer.data, headers))
 
 
-def _api(route: Route) -> Api:
+def _api(route: Route | None) -> Api:
     """Whose envelope an error takes."""
+    if route is None:
+        return CHAT
     if route.name == paths.COUNT_TOKENS:
         return MESSAGES
     return APIS.get(route.name, CHAT)

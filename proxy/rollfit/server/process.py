@@ -53,7 +53,8 @@ def serve(settings: Settings) -> None:
         gc.set_threshold(50_000, 20, 20)
         _announce(settings)
         config = uvicorn.Config(
-            InferenceRoutes(app, app.state.gateway),  # so that calls pass no other middleware
+            # In front, so that calls pass no other middleware.
+            InferenceRoutes(app, app.state.gateway, app.state.admin_key),
             loop="asyncio",  # a saturated uvloop is slow to accept connections
             http=stalls.Connection,
             ws="none",

@@ -6,13 +6,13 @@ Once it is open, only the writer's thread calls this.
 import errno
 import fcntl
 import os
-import shutil
 import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from rollfit import private
 from rollfit.core.errors import StoreError
 from rollfit.store import causes, rescue, schema
 from rollfit.store.damage import LOST, is_damage
@@ -108,7 +108,7 @@ class ServedStore:
         if self.path.is_dir():
             raise IsADirectoryError(errno.EISDIR, "")
         # The first release knows only this lock.
-        lock = self._lock.enter_context(open(f"{self.path}-lock", "w"))  # noqa: SIM115
+        lock = self._lock.enter_context(open(f"{self.path}-lock", "w", opener=private.opener))  # noqa: SIM115
         self._take(lambda: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
         if self._repaired.exists():  # a kill came in the middle of a swap
             self._swap()
@@ -144,6 +144,9 @@ class ServedStore:
         self._files.enter_context(closing(db))
         check_log(db, self.path)
         schema.prepare(db, self.path)
+        for suffix in STORE_SUFFIXES:  # an earlier release let anyone read them
+            private.restrict(Path(f"{self.path}{suffix}"))
+            private.restrict(Path(self._damaged + suffix))
         self.tables = Tables(db)
         self.tables.set_state("probe", True)
         self._lock_file()  # SQLite lets go of the whole file until it has a log
@@ -153,7 +156,7 @@ class ServedStore:
         self._watch = Watch(self._named, self.path, self._file, self._log, index)
 
     def _keep_open(self, name: str | Path, flags: int) -> int:
-        descriptor = os.open(name, flags, 0o644)
+        descriptor = os.open(name, flags, 0o600)  # SQLite gives its other files the same mode
         self._files.callback(os.close, descriptor)
         return descriptor
 
@@ -188,8 +191,8 @@ class ServedStore:
         """Returns the number of whole records."""
         self._draft.unlink(missing_ok=True)
         try:
+            self._draft.touch(0o600)
             with closing(sqlite3.connect(self._draft, isolation_level=None)) as copy:
-                shutil.copymode(self.path, self._draft)
                 return salvage(Pages(self._file, log_of(self.path)), copy)
         except BaseException:
             self._draft.unlink(missing_ok=True)

@@ -97,6 +97,9 @@ class _Site:
 
 def _is_from_another_site(request: Request) -> bool:
     """It could not read the answer, but could tell from its timing whether an id exists."""
+    own_origin = f"http://{request.headers.get('host')}"
+    if request.headers.get("origin", own_origin) != own_origin:
+        return True
     is_own = request.headers.get("sec-fetch-site", "none") in ("same-origin", "none")
     return not is_own and request.headers.get("sec-fetch-dest") != "document"
 

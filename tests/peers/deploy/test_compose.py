@@ -42,6 +42,13 @@ def test_config_passes_with_no_variable_set(compose):
     assert found["rollfit"]["environment"].get("ROLLFIT_ADMIN_KEY") is None
 
 
+def test_it_serves_anyone_only_on_a_port_that_is_published_on_loopback(compose):
+    gateway = services(compose)["rollfit"]
+    assert gateway["environment"]["ROLLFIT_ALLOW_ANYONE"] == "true"
+    (port,) = gateway["ports"]
+    assert "127.0.0.1" in str(port)
+
+
 def test_vllm_stops_after_rollfit_which_does_not_wait_for_it_to_load(compose):
     dependencies = services(compose)["rollfit"]["depends_on"]
     assert dependencies["vllm"]["condition"] == "service_started"

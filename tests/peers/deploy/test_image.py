@@ -90,6 +90,12 @@ def chat(url, text="Hi", role="user", **fields):
     return fetch(url + "/v1/chat/completions", body | fields, timeout=600)
 
 
+def opened(container):
+    """The root of a new rollout's base URL."""
+    receipt = fetch(container.url + "/rollfit/rollouts", {}, headers=ADMIN)
+    return f"{container.url}/rollouts/{receipt['rollout_id']}"
+
+
 def records(container):
     return fetch(container.url + "/rollfit/calls", headers=ADMIN)["calls"]
 
@@ -112,9 +118,9 @@ def test_calls_go_through_it_and_its_store_outlives_it(engine, launch, vllm_url,
         assert_is_confined(first)
         first.wait_until(first.is_healthy)
 
-        truncated = chat(first.url, LONG_TEXT)
+        truncated = chat(opened(first), LONG_TEXT)
         assert cap / 2 < len(truncated["prompt_token_ids"]) <= cap
-        placeholder = chat(first.url, LONG_TEXT, role="system")  # which is never cut
+        placeholder = chat(opened(first), LONG_TEXT, role="system")  # which is never cut
         assert placeholder["rollfit"]["drop_reason"] == "prompt_too_long"
         assert placeholder["choices"][0]["token_ids"]
 
@@ -128,11 +134,15 @@ def test_calls_go_through_it_and_its_store_outlives_it(engine, launch, vllm_url,
             assert status(vllm_url + route) == 200
             for base in ("", "/v1", "/rollouts/a/v1"):
                 assert status(first.url + base + route) == 404
+        # Compose publishes the port on loopback alone. In a cluster, any pod reaches it.
+        stranger = 200 if "ROLLFIT_ALLOW_ANYONE" in launch.env else 403
+        assert status(first.url + "/v1/models") == stranger
+        assert first.exec("stat", "--format=%a", "/data/rollfit.db").stdout == "600\n"
         assert first.stop() == 0
         assert not re.search("Read-only|Permission denied|Traceback", first.log)
 
     with gateway(engine, launch, vllm_url, *mounted_tokenizer) as second:
-        chat(second.url)
+        chat(opened(second))
         wait_for(lambda: len(records(second)) == 3)
         calls = records(second)
         assert second.exec("find", "/data/huggingface", "-name", "tokenizer.json").stdout
@@ -150,7 +160,7 @@ def test_a_stop_waits_for_the_call_in_flight(engine, launch, fake, mounted_token
         ThreadPoolExecutor() as pool,
         gateway(engine, launch, fake.url, *mounted_tokenizer) as first,
     ):
-        reply = pool.submit(chat, first.url, max_tokens=16, **held)
+        reply = pool.submit(chat, opened(first), max_tokens=16, **held)
         first.wait_until(lambda: fetch(fake.url + "/fake/state")["running"])
         exit_code = pool.submit(first.stop)
         wait_for(lambda: status(first.url + "/health") != 200, timeout=120)
@@ -172,20 +182,30 @@ def test_a_drain_ends_before_the_engine_kills(launch):
 ASK = """
 import http.client, sys
 connection = http.client.HTTPConnection(sys.argv[1], 8100)
-connection.request("GET", sys.argv[2])
+connection.request("GET", sys.argv[2], headers={"x-api-key": sys.argv[3]})
 print(connection.getresponse().status)
 """
 
 
-def test_with_no_setting_it_is_healthy_before_vllm_is_up_and_shut_without_a_key(engine):
+def test_with_no_setting_it_refuses_to_serve_every_address(engine):
     with engine.container(IMAGE, ["--network=none", "--read-only"]) as container:
+        wait_for(lambda: not container.state["Running"], timeout=240)
+        assert container.state["ExitCode"] == 1
+        assert "ROLLFIT_REQUIRE_OPEN" in container.log
 
-        def ask(host, path):
-            return int(container.exec("python", "-c", ASK, host, path).stdout)
+
+def test_it_is_healthy_before_vllm_is_up_and_makes_its_own_admin_key(engine):
+    flags = ["--network=none", "--read-only", "--env=ROLLFIT_REQUIRE_OPEN=true"]
+    with engine.container(IMAGE, flags) as container:
+
+        def ask(host, path, key="none"):
+            return int(container.exec("python", "-c", ASK, host, path, key).stdout)
 
         container.wait_until(container.is_healthy)
         assert ask("127.0.0.1", "/ready") == 503
-        assert ask("127.0.0.1", "/rollfit/calls") in (401, 403)
+        assert ask("127.0.0.1", "/rollfit/calls") == 401
+        key = container.exec("rollfit", "key").stdout.strip()
+        assert ask("127.0.0.1", "/rollfit/calls", key) == 200
         # A published port and a kubelet's probe both come in at another address than 127.0.0.1.
         assert ask("127.0.0.2", "/health") == 200
 

@@ -41,6 +41,7 @@ def cluster():
                 caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
                 home.setenv("XDG_CACHE_HOME", str(caches))  # where the tokenizer is
                 home.setenv("HOME", folder)
+                home.setenv("TMPDIR", folder)
                 for _ in range(2):
                     add_node(nodes)
             ray.init(address=nodes.address)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import ray
-from openai import OpenAI
+from openai import OpenAI, PermissionDeniedError
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import BatchOptions, GatewayError, UntrainableError
@@ -171,12 +171,24 @@ def test_the_admin_key_guards_the_gateways_and_is_in_no_command_line_or_file(gat
         fetch(f"{gateways.urls[0]}/rollfit/status")
     stores = list(gateways.stores.values())
     lines = command_lines()
-    assert all(
-        KEY not in lines[pid] for store in stores for pid in (*pids(store), supervisor_pid(store))
-    )
+    for pid in (pid for store in stores for pid in (*pids(store), supervisor_pid(store))):
+        assert KEY not in lines[pid] + Path(f"/proc/{pid}/environ").read_text(errors="replace")
     files = [path for root in (cluster, stores[0].parent) for path in root.rglob("*")]
     assert any(path.name.startswith("raylet") for path in files)
     assert not [path for path in files if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_a_node_off_loopback_serves_only_opened_rollouts_from_its_own_folder(
+    upstream, cluster, monkeypatch
+):
+    monkeypatch.setattr("rollfit.training.cluster.ray.is_loopback", lambda host: False)
+    with start_gateways(upstream, run="exp", nodes=[ray.nodes()[0]["NodeID"]]) as gateways:
+        with pytest.raises(PermissionDeniedError):
+            list(ask(gateways.base_url("stranger"), "Hello."))
+        with gateways.rollout() as rollout:
+            assert list(ask(rollout.base_url, "Hello."))
+        (store,) = gateways.stores.values()
+    assert store.parents[1] == cluster / f"rollfit-{os.getuid()}"  # by the node's own TMPDIR
 
 
 def test_a_gateway_that_cannot_start_says_why_and_leaves_nothing_running(upstream, tmp_path):

@@ -110,6 +110,7 @@ def _run(command, folder, server_url):
         env = {
             "HOME": home,
             "RAY_TMPDIR": home,
+            "TMPDIR": str(folder),  # which gets the gateways' stores
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # its address is then loopback
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",

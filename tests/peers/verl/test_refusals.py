@@ -88,6 +88,21 @@ def test_where_verl_makes_no_sampler_the_manager_refuses(wrong, remedy):
         public.Manager.create(config=config(wrong), llm_client=None)
 
 
+@pytest.mark.parametrize(
+    "place",
+    [
+        "rollfit.serve.api_key",
+        "rollfit.serve.admin-key",
+        "rollfit.serve.upstream_key",
+        "ray_kwargs.ray_init.runtime_env.env_vars.ROLLFIT_ADMIN_KEY",
+    ],
+)
+def test_a_key_in_the_configuration_is_refused_since_verl_logs_it(place):
+    with pytest.raises(ConfigError, match=r"export ROLLFIT_\w+_KEY") as refusal:
+        start(f"+{place}=canary")
+    assert "canary" not in str(refusal.value)
+
+
 def test_one_error_names_every_problem():
     with pytest.raises(ConfigError, match=r"(?s)adv_estimator=grpo.*lora.merge=true"):
         start(f"algorithm.adv_estimator=rloo {MODEL}.lora_rank=8")

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import httpx
@@ -11,10 +12,12 @@ import tenacity
 from rollfit.admin_key import find as find_admin_key
 from rollfit.core import wire
 from rollfit.core.errors import ConfigError, ConflictError, RollfitError
+from rollfit.training import keys
 from rollfit.training.client import tolerant
 from rollfit.training.errors import GatewayError
 
 T = TypeVar("T")
+AdminKey = str | Mapping[str, str] | None  # one for all gateways, or one by each one's URL
 
 _RETRIED = {502, 503, 504}
 _BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=1.0)
@@ -66,14 +69,16 @@ class _RetryClock:
 class Connection:
     """Safe to share among threads. Every control request can be repeated, so all are retried."""
 
-    def __init__(self, admin_key: str | None, timeout: float, retry_seconds: float) -> None:
-        # httpx would quote a malformed header, key and all, in its error.
-        if admin_key and not (admin_key.isascii() and admin_key.strip().isprintable()):
-            raise ConfigError("The admin key must be printable ASCII.")
+    def __init__(self, admin_key: AdminKey, timeout: float, retry_seconds: float) -> None:
+        self._stated_key = None
+        self._keys_by_url = {}
+        if isinstance(admin_key, Mapping):
+            self._keys_by_url = {url: _checked(key) for url, key in admin_key.items()}
+        elif admin_key:
+            self._stated_key = _checked(admin_key)
         if not (timeout > 0 and retry_seconds >= 0):
             raise ConfigError("timeout must be above 0 seconds, and retry_seconds at least 0.")
         headers = {"content-type": "application/json"}
-        self._stated_key = admin_key and admin_key.strip()
         limits = httpx.Limits(max_connections=None)
         # No proxy from the environment: one set for downloads would be sent the admin key.
         self._http = httpx.Client(headers=headers, limits=limits, trust_env=False)
@@ -99,7 +104,17 @@ class Connection:
 
     def key_for(self, url: str) -> str | None:
         """Looked up each time, since a gateway may start, and make its key, after its client."""
-        return self._stated_key or find_admin_key(url)
+        given = (key for root, key in self._keys_by_url.items() if f"{url}/".startswith(f"{root}/"))
+        key = self._stated_key or find_admin_key(url) or next(given, None)
+        if not key and (exported := keys.exported().get(keys.ADMIN)):  # a plug-in has hidden it
+            return _checked(exported)
+        return key
+
+    def keys_for(self, urls: Sequence[str]) -> AdminKey:
+        """What a copy of the client needs on another machine, which has no key files."""
+        if self._stated_key:
+            return self._stated_key
+        return {url: key for url in urls if (key := self.key_for(url))} or None
 
     def close(self) -> None:
         self._closed.set()
@@ -142,6 +157,13 @@ class Connection:
         if response.status_code == 401 and self.key_for(url) != key:
             raise _UnansweredError("it has only just made its key")
         return response
+
+
+def _checked(key: str) -> str:
+    """httpx would quote a malformed header, key and all, in its error."""
+    if not (key.isascii() and key.strip().isprintable()):
+        raise ConfigError("The admin key must be printable ASCII.")
+    return key.strip()
 
 
 def _document(response: httpx.Response) -> Any:

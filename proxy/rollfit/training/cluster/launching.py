@@ -1,34 +1,35 @@
 """Settle how a supervised gateway is started, wherever it runs."""
 
 import json
-import os
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rollfit import private
 from rollfit.core.errors import ConfigError
+from rollfit.training import keys
+from rollfit.training.cluster.folders import node_folder
 from rollfit.training.cluster.supervisor import Launch
 
 Flag = str | float | bool | Mapping[str, Any] | None
 
 
-def default_admin_key() -> str:
-    return os.environ.get("ROLLFIT_ADMIN_KEY") or secrets.token_urlsafe(32)
-
-
 def command_line(flags: Mapping[str, Flag]) -> tuple[list[str], dict[str, str]]:
-    """The command line, and the environment for keys, which any user could read from the former."""
+    """The flags, and apart from them the keys, since any user can read a command line.
+
+    A key that is not among the flags is the exported one. With neither, the admin key is random.
+    """
     if taken := flags.keys() & {"host", "store"}:
         raise ConfigError(f"Leave out {min(taken)}: each node has its own address and store.")
     arguments = []
-    env = {}
+    env = {keys.ADMIN: secrets.token_urlsafe(32)} | keys.exported()
     for name, value in flags.items():
         if value is None or value is False:
             continue
-        if name in ("admin_key", "api_key", "upstream_key"):
-            env[f"ROLLFIT_{name.upper()}"] = str(value)
+        if (variable := f"ROLLFIT_{name.upper()}") in keys.VARIABLES:
+            env[variable] = str(value)
             continue
         flag = "--" + name.replace("_", "-")
         if value is True:
@@ -40,14 +41,26 @@ def command_line(flags: Mapping[str, Flag]) -> tuple[list[str], dict[str, str]]:
     return arguments, env
 
 
-def prepare(launch: Launch, upstreams: Sequence[str]) -> Launch:
-    """On the node: settle the port and the store once, so that every restart has the same."""
+def prepare(launch: Launch, upstreams: Sequence[str], *, in_node_folder: bool) -> Launch:
+    """On the node: settle the port and the store once, so that every restart has the same.
+
+    With `in_node_folder`, the store's path is within the node's default folder.
+    """
     family = socket.AF_INET
     if launch.is_ipv6:
         family = socket.AF_INET6
     with socket.create_server((launch.host, launch.port), family=family) as probe:
         port = probe.getsockname()[1]
-    launch = replace(launch, port=port, store=launch.store.expanduser().absolute())
-    launch.store.parent.mkdir(parents=True, exist_ok=True)
+    store = launch.store.expanduser().absolute()
+    try:
+        if in_node_folder:
+            store = node_folder() / launch.store
+        private.make_folder(store.parent)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot make the folder {error.filename} for a store ({error.strerror}). Set "
+            "store_dir to a folder on a local disk."
+        ) from None
+    launch = replace(launch, port=port, store=store)
     launch.remember(upstreams)
     return launch

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rollfit.training import keys
 from rollfit.training.client import Client, roots
-from rollfit.training.cluster.launching import Flag, command_line, default_admin_key, prepare
+from rollfit.training.cluster.folders import job_folder
+from rollfit.training.cluster.launching import Flag, command_line, prepare
 from rollfit.training.cluster.supervisor import Launch, Supervisor
 
 _START_SECONDS = 300.0
@@ -17,15 +19,19 @@ class LocalGateway(Client):
     """
 
     def __init__(
-        self, upstreams: Sequence[str], store: Path, flags: Mapping[str, Flag], run: str | None
+        self,
+        upstreams: Sequence[str],
+        store_dir: Path | None,
+        flags: Mapping[str, Flag],
+        run: str | None,
     ) -> None:
         rest = dict(flags)
         port = int(str(rest.pop("port", 0)))
-        admin_key = str(rest.pop("admin_key", None) or default_admin_key())
-        arguments, env = command_line({**rest, "admin_key": admin_key})
+        arguments, env = command_line(rest)
+        store = (store_dir or job_folder(run)) / "rollfit.db"
         launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS)
-        launch = prepare(launch, roots(upstreams, "upstream"))
-        super().__init__(launch.url, run=run, admin_key=admin_key)
+        launch = prepare(launch, roots(upstreams, "upstream"), in_node_folder=store_dir is None)
+        super().__init__(launch.url, run=run, admin_key=env[keys.ADMIN])
         self.stores = {launch.url: launch.store}
         self._supervisor = Supervisor(launch)
         try:

@@ -11,8 +11,11 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollfit.core.errors import ConfigError
+from rollfit.settings import is_loopback
+from rollfit.training import keys
 from rollfit.training.client import Client, roots
-from rollfit.training.cluster.launching import Flag, command_line, default_admin_key, prepare
+from rollfit.training.cluster.folders import job_folder
+from rollfit.training.cluster.launching import Flag, command_line, prepare
 from rollfit.training.cluster.supervisor import Launch, Supervisor
 from rollfit.training.errors import GatewayError
 
@@ -48,7 +51,7 @@ class Gateways(Client):
 
 def start_gateways(
     upstream: str | Sequence[str],
-    store_dir: str | os.PathLike[str],
+    store_dir: str | os.PathLike[str] | None = None,
     *,
     run: str | None = None,
     nodes: Sequence[str] | None = None,
@@ -62,25 +65,31 @@ def start_gateways(
     Each listens on its node's address, on `port` or a free one, and keeps its store and log in
     `store_dir` there. `flags` are those of `rollfit serve`, as in `max_prompt_tokens=4096`. The
     admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one. `run` is the client's.
+
+    Off loopback, gateways with no `api_key` serve only opened rollouts, unless `allow_anyone`.
     """
     hosts = _hosts(nodes)
-    admin_key = admin_key or default_admin_key()
-    arguments, env = command_line({**flags, "admin_key": admin_key})
+    is_decided = flags.get("api_key") or keys.API in keys.exported() or flags.get("allow_anyone")
+    if not (is_decided or all(map(is_loopback, hosts.values()))):
+        flags.setdefault("require_open", True)
+    arguments, env = command_line({**flags, "admin_key": admin_key or None})
+    folder = job_folder(run) if store_dir is None else Path(store_dir)
     upstreams = roots(upstream, "upstream")
     prepare_there = ray.remote(prepare)
     with contextlib.ExitStack() as undo:
         try:
             pending = []
             for node_id, host in hosts.items():
-                store = Path(store_dir, f"rollfit-{node_id[:12]}.db")
+                store = folder / f"rollfit-{node_id[:12]}.db"
                 launch = Launch(host, port, store, arguments, env, start_seconds)
-                pending.append(prepare_there.options(**_on(node_id)).remote(launch, upstreams))
+                there = prepare_there.options(**_on(node_id))
+                pending.append(there.remote(launch, upstreams, in_node_folder=store_dir is None))
             prepared = ray.get(pending, timeout=start_seconds)
             urls = {launch.url for launch in prepared}
             if len(urls) < len(prepared):
                 raise ConfigError("Two nodes share an address, so leave `port` out.")
             launches = dict(zip(hosts, prepared, strict=True))
-            gateways = undo.enter_context(Gateways(launches, admin_key, run))
+            gateways = undo.enter_context(Gateways(launches, env[keys.ADMIN], run))
             started = [supervisor.wait_until_up.remote() for supervisor in gateways._supervisors]
             ray.get(started, timeout=start_seconds + _STOP_SECONDS)
         except RayError as error:

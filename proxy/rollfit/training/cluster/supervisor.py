@@ -1,11 +1,11 @@
 """Keep one gateway running as a child process, on the same port and store."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,15 +13,20 @@ from pathlib import Path
 import httpx
 import tenacity
 
+from rollfit import private
+from rollfit.training import keys
 from rollfit.training.errors import GatewayError
 
-# The gateway dies when its standard input closes. That happens however the supervisor ends, so no
-# orphan keeps the port from the next one.
+# The first line of the gateway's standard input has the flags for its keys, so that no other
+# process sees them in its command line or its environment. The gateway dies when that input closes.
+# That happens however the supervisor ends, so no orphan keeps the port from the next one.
 _BOOTSTRAP = (
-    "import os, runpy, threading; "
+    "import json, os, runpy, sys, threading; "
+    "sys.argv += json.loads(sys.stdin.readline()); "
     "threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start(); "
     "runpy.run_module('rollfit', run_name='__main__')"
 )
+_PROBE_SECONDS = 5.0
 _POLL_SECONDS = 0.5
 # Seconds between processes that never answered. The last repeats.
 _BACKOFF = tenacity.wait_chain(*map(tenacity.wait_fixed, [0.5, 1.5, 3.5, 7.5, 10]))
@@ -35,7 +40,7 @@ class Launch:
     port: int
     store: Path
     flags: Sequence[str]
-    env: Mapping[str, str] = field(repr=False)  # the keys
+    env: Mapping[str, str] = field(repr=False)  # the keys, by their variables
     start_seconds: float
     hang_seconds: float = 30.0
 
@@ -56,6 +61,7 @@ class Launch:
     def remember(self, upstreams: Sequence[str]) -> None:
         """In a file, since the supervisor can be restarted too."""
         unfinished = self.store.with_suffix(".draft")
+        unfinished.touch(0o600)
         unfinished.write_text("\n".join(upstreams))
         unfinished.replace(self.store.with_suffix(".upstreams"))
 
@@ -69,7 +75,9 @@ class Supervisor:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         key = {"authorization": f"Bearer {launch.env['ROLLFIT_ADMIN_KEY']}"}
-        self._http = httpx.Client(base_url=launch.url, headers=key, trust_env=False)
+        self._http = httpx.Client(
+            base_url=launch.url, headers=key, timeout=_PROBE_SECONDS, trust_env=False
+        )
         self._answered = False
         self._settled = threading.Event()  # the first process has answered, or ended
         self._stopping = threading.Event()
@@ -119,12 +127,16 @@ class Supervisor:
         command += [f"--upstream={url}" for url in launch.upstreams()]
         # Ray may have put rollfit on this worker's path only, from a job's py_modules.
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **launch.env}
+        key_flags = _take_keys(env)
         with (
-            launch.log.open("ab") as log,
+            open(launch.log, "ab", opener=private.opener) as log,
             subprocess.Popen(
-                command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log
+                command, bufsize=0, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log
             ) as child,
         ):
+            assert child.stdin is not None
+            with contextlib.suppress(BrokenPipeError):  # it has ended, and its log says why
+                child.stdin.write(f"{json.dumps(key_flags)}\n".encode())
             served = self._watch(child)
             if self._stopping.is_set():
                 child.terminate()
@@ -138,19 +150,37 @@ class Supervisor:
         return served
 
     def _watch(self, child: "subprocess.Popen[bytes]") -> bool:
+        """Until it ends, or has failed its probes for too long.
+
+        Only failed probes count, and no clock does: this thread stands still whenever the trainer
+        holds the GIL or is suspended, which says nothing about the gateway.
+        """
         served = False
-        deadline = time.monotonic() + self._launch.start_seconds
+        seconds_left = self._launch.start_seconds
         while not self._stopping.wait(_POLL_SECONDS):
-            if child.poll() is not None or time.monotonic() > deadline:
+            if child.poll() is not None or seconds_left <= 0:
                 break
             try:
                 upstreams = self._http.get("/rollfit/upstreams").json()["upstreams"]
-            except (httpx.HTTPError, ValueError, LookupError):
+            except (httpx.HTTPError, ValueError, LookupError) as error:
+                seconds_left -= _POLL_SECONDS
+                if isinstance(error, httpx.TimeoutException):
+                    seconds_left -= _PROBE_SECONDS
                 continue
             if upstreams != self._launch.upstreams():
                 self._launch.remember(upstreams)
             served = True
-            deadline = time.monotonic() + self._launch.hang_seconds
+            seconds_left = self._launch.hang_seconds
             self._answered = True
             self._settled.set()
         return served
+
+
+def _take_keys(env: dict[str, str]) -> list[str]:
+    """Remove the keys from an environment, and give them as flags of `rollfit serve`."""
+    flags = []
+    for variable in keys.VARIABLES:
+        if key := env.pop(variable, None):
+            name = variable.removeprefix("ROLLFIT_").lower().replace("_", "-")
+            flags.append(f"--{name}={key}")
+    return flags

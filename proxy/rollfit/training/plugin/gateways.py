@@ -1,12 +1,15 @@
 """Start a job's gateways, or find them and check that they fit it."""
 
+import shlex
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from rollfit.core.errors import ConfigError
+from rollfit.training import keys
 from rollfit.training.client import Client
-from rollfit.training.client.alerts import log
 from rollfit.training.cluster.local import LocalGateway
 from rollfit.training.plugin.job import Job
 from rollfit.training.plugin.options import PluginOptions
@@ -18,22 +21,38 @@ def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client
     """Closing the client stops the gateways that were started for it, and so does exiting."""
     run = options.run or job.run
     if options.gateways is not None:
-        return _find(Client(options.gateways, run=run), job)
+        admin_key = keys.exported().get(keys.ADMIN)
+        return _find(Client(options.gateways, run=run, admin_key=admin_key), job)
     flags = _flags(options, job)
     _check_caps(flags, job, "The option serve")
-    folder = Path(options.store_dir, quote(run, safe="")).expanduser().absolute()
-    log.info("rollfit keeps its stores and logs in %s.", folder)
+    folder = None
+    if options.store_dir is not None:
+        folder = Path(options.store_dir, quote(run, safe="")).expanduser().absolute()
     if on_ray:
         from rollfit.training.cluster.ray import start_gateways
 
-        return start_gateways(job.upstreams, folder, run=run, **flags)
-    return LocalGateway(job.upstreams, folder / "rollfit.db", flags, run)
+        gateways = start_gateways(job.upstreams, folder, run=run, **flags)
+        _announce(gateways.stores)
+        return gateways
+    gateway = LocalGateway(job.upstreams, folder, flags, run)
+    _announce(gateway.stores)
+    return gateway
 
 
 def start_from(client: Client, step: int, weight_version: int) -> None:
     """Before the first rollout of a job, resumed or not. `step` is the first that it will play."""
     client.discard(from_step=step)
     client.resume(weight_version)  # a trainer may have died during a pause
+
+
+def _announce(stores: Mapping[str, Path]) -> None:
+    """Printed, since trainers show no library's INFO lines, and a user needs these paths."""
+    for url, store in stores.items():
+        print(
+            f"rollfit: the gateway at {url} records to a store on its machine, with its log "
+            f"beside it. To watch: rollfit view --store {shlex.quote(str(store))}",
+            file=sys.stderr,
+        )
 
 
 def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:

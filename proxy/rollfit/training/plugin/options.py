@@ -32,7 +32,7 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     failure_reward: float | None
     run: str | None = None
     gateways: str | tuple[str, ...] | None = None
-    store_dir: str = "rollfit-stores"
+    store_dir: str | None = None
     serve: dict[str, Any] = {}
     batch: dict[str, Any] = {}
     timeout: Annotated[float, Meta(gt=0)] | None = None
@@ -51,7 +51,7 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             if name not in given:
                 raise ConfigError(remedy)
         plain = dict(given)
-        if "store_dir" in plain:
+        if plain.get("store_dir") is not None:
             plain["store_dir"] = str(plain["store_dir"])
         try:
             options = msgspec.convert(plain, cls, strict=False)

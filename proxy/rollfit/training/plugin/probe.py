@@ -1,11 +1,10 @@
 """One call through a gateway, to refuse at start-up a server that would spoil every rollout."""
 
-import os
-
 import httpx
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.wire import Json
+from rollfit.training import keys
 from rollfit.training.client import Client
 from rollfit.training.errors import REMEDIES, GatewayError
 from rollfit.training.plugin.job import Job
@@ -34,6 +33,11 @@ def check_servers(client: Client, options: PluginOptions, job: Job) -> None:
             "If it has --api-key, set ROLLFIT_API_KEY for the trainer."
         )
     call = calls[-1]
+    if call.status in (401, 403):
+        raise ConfigError(
+            f"The server refused a first call with {call.status}. Give the gateways its key, in "
+            f"{keys.UPSTREAM}."
+        )
     if call.drop_reason is not None:
         remedy = f"To mend it, {REMEDIES.get(call.drop_reason, 'see the log of the gateway')}."
         if options.tools and call.drop_reason in ("misconfigured", "bad_request"):
@@ -46,10 +50,9 @@ def check_servers(client: Client, options: PluginOptions, job: Job) -> None:
 
 
 def _post(url: str, body: Json, options: PluginOptions) -> httpx.Response:
-    """With the key that an agent would send."""
+    """With the gateway's own API key alone, since it passes on to the server what it is sent."""
     headers = {}
-    keys = options.serve.get("api_key"), os.getenv("ROLLFIT_API_KEY"), os.getenv("OPENAI_API_KEY")
-    if key := next(filter(None, keys), None):
+    if key := options.serve.get("api_key") or keys.exported().get(keys.API):
         headers["authorization"] = f"Bearer {str(key).strip()}"
     try:
         return httpx.post(url, json=body, headers=headers, timeout=_SECONDS, trust_env=False)

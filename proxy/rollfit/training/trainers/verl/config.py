@@ -5,7 +5,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from rollfit.core.errors import ConfigError
 from rollfit.core.record import RolloutMode
+from rollfit.training import keys
 from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
 from rollfit.training.trainers.verl.refusals import check_config
 
@@ -13,6 +15,7 @@ from rollfit.training.trainers.verl.refusals import check_config
 def checked_options(config: DictConfig) -> PluginOptions:
     """The section `rollfit`. Raises ConfigError if it, or the rest, would train wrongly."""
     options = PluginOptions.load(_plain(config, "rollfit"))
+    _refuse_keys(config, options)
     check_config(config, options)
     trusts_code = config.actor_rollout_ref.model.trust_remote_code
     return rendering_as_vllm(options, {"trust_remote_code": trusts_code, **_engine(config)})
@@ -44,6 +47,24 @@ def sampling_of(config: DictConfig, mode: RolloutMode) -> dict[str, Any]:
 
 def group_size(config: DictConfig, mode: RolloutMode) -> int:
     return int(_section(config, mode).n)
+
+
+def _refuse_keys(config: DictConfig, options: PluginOptions) -> None:
+    """verl prints its whole configuration, and sends it to its loggers."""
+    for variable in keys.VARIABLES:
+        flag = variable.removeprefix("ROLLFIT_").lower()
+        for_ray = f"ray_kwargs.ray_init.runtime_env.env_vars.{variable}"
+        places = {
+            f"rollfit.serve.{flag}": options.serve.get(flag),
+            for_ray: OmegaConf.select(config, for_ray),
+        }
+        for place, key in places.items():
+            if key is not None:
+                raise ConfigError(
+                    f"verl logs its configuration, so {place} would give the key away. Leave it "
+                    f"out, and export {variable} where Ray starts. Choose a new key, since verl "
+                    "may have printed this one."
+                )
 
 
 def _section(config: DictConfig, mode: RolloutMode) -> DictConfig:

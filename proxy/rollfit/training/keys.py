@@ -1,0 +1,22 @@
+"""The keys in the trainer's environment, and how those that agents must not have leave it."""
+
+import os
+
+ADMIN = "ROLLFIT_ADMIN_KEY"
+API = "ROLLFIT_API_KEY"
+UPSTREAM = "ROLLFIT_UPSTREAM_KEY"
+VARIABLES = (ADMIN, API, UPSTREAM)
+
+_hidden: dict[str, str] = {}
+
+
+def hide_from_tools() -> None:
+    """Move the trainer's own keys into memory, since an agent's tools inherit the environment."""
+    for name in (ADMIN, UPSTREAM):
+        if key := os.environ.pop(name, None):
+            _hidden[name] = key
+
+
+def exported() -> dict[str, str]:
+    """By their variables, the hidden ones included."""
+    return _hidden | {name: os.environ[name] for name in VARIABLES if os.environ.get(name)}
