@@ -42,8 +42,8 @@ def test_it_backs_off_until_a_process_serves_and_a_stop_ends_the_wait(tmp_path, 
 @pytest.mark.slow
 def test_a_grader_that_holds_the_gil_costs_a_healthy_gateway_nothing(tmp_path):
     env = {"ROLLFIT_ADMIN_KEY": "key"}
-    launch = Launch("127.0.0.1", free_port(), tmp_path / "a.db", [], env, 300, hang_seconds=1)
-    launch.remember([f"http://127.0.0.1:{free_port()}"])
+    flags = [f"--upstream=http://127.0.0.1:{free_port()}"]
+    launch = Launch("127.0.0.1", free_port(), tmp_path / "a.db", flags, env, 300, hang_seconds=1)
     supervisor = Supervisor(launch)
     try:
         supervisor.wait_until_up()

@@ -66,9 +66,6 @@ def gateways(cluster, upstream, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stores")
     with start_gateways(nowhere, folder, admin_key=KEY, **CAPS) as gateways:
         gateways.set_upstreams(upstream)
-        for store in gateways.stores.values():
-            remembered = store.with_suffix(".upstreams")
-            wait_for(lambda file=remembered: file.read_text().startswith(upstream))
         yield gateways
     assert not any(map(pids, gateways.stores.values()))
 
@@ -127,8 +124,8 @@ def test_after_a_kill_mid_run_the_batch_holds_every_answered_call_once(gateways,
 
 def test_a_gateway_that_hangs_is_replaced(upstream, tmp_path):
     store, env = tmp_path / "hung.db", {"ROLLFIT_ADMIN_KEY": KEY}
-    launch = Launch("127.0.0.1", free_port(), store, [], env, start_seconds=300, hang_seconds=5)
-    launch.remember([upstream])
+    flags = [f"--upstream={upstream}"]
+    launch = Launch("127.0.0.1", free_port(), store, flags, env, start_seconds=300, hang_seconds=5)
     supervisor = Supervisor(launch)
     try:
         supervisor.wait_until_up()

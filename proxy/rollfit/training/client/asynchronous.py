@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from rollfit.training.client.connection import AdminKey
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
 from rollfit.training.client.sync import Client
 
@@ -40,7 +41,7 @@ class AsyncClient:
         urls: str | Sequence[str],
         *,
         run: str | None = None,
-        admin_key: str | None = None,
+        admin_key: AdminKey = None,
         timeout: float = 60.0,
         retry_seconds: float = 120.0,
     ) -> None:

@@ -20,7 +20,7 @@ from rollfit.core.record import Call, Mode, Rollout, RolloutEnding, RolloutMode
 from rollfit.core.step import Taken
 from rollfit.training.client import arguments, reading, weights
 from rollfit.training.client.addresses import roots, segment
-from rollfit.training.client.connection import Connection
+from rollfit.training.client.connection import AdminKey, Connection
 from rollfit.training.client.expected import check_sound, counted, expectation
 from rollfit.training.client.fleet import on_all
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
@@ -61,7 +61,7 @@ class Client:
         urls: str | Sequence[str],
         *,
         run: str | None = None,
-        admin_key: str | None = None,
+        admin_key: AdminKey = None,
         timeout: float = 60.0,
         retry_seconds: float = 120.0,
     ) -> None:
@@ -325,7 +325,8 @@ class Client:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rebuild = partial(Client, run=self.run, admin_key=self.admin_key, **self._limits)
+        admin_key = self._connection.keys_for(self.urls)
+        rebuild = partial(Client, run=self.run, admin_key=admin_key, **self._limits)
         return rebuild, (self.urls,)
 
     def _ask_all(self, method: str, route: str, shape: type[T], body: Any = None) -> list[T]:

@@ -16,14 +16,18 @@ from rollfit.training.cluster.supervisor import Launch
 Flag = str | float | bool | Mapping[str, Any] | None
 
 
-def command_line(flags: Mapping[str, Flag]) -> tuple[list[str], dict[str, str]]:
+def command_line(
+    upstreams: Sequence[str], flags: Mapping[str, Flag]
+) -> tuple[list[str], dict[str, str]]:
     """The flags, and apart from them the keys, since any user can read a command line.
 
     A key that is not among the flags is the exported one. With neither, the admin key is random.
     """
     if taken := flags.keys() & {"host", "store"}:
         raise ConfigError(f"Leave out {min(taken)}: each node has its own address and store.")
-    arguments = []
+    if "upstream" in flags:
+        raise ConfigError("Leave out upstream: the gateways are given the trainer's servers.")
+    arguments = [f"--upstream={url}" for url in upstreams]
     env = {keys.ADMIN: secrets.token_urlsafe(32)} | keys.exported()
     for name, value in flags.items():
         if value is None or value is False:
@@ -41,7 +45,7 @@ def command_line(flags: Mapping[str, Flag]) -> tuple[list[str], dict[str, str]]:
     return arguments, env
 
 
-def prepare(launch: Launch, upstreams: Sequence[str], *, in_node_folder: bool) -> Launch:
+def prepare(launch: Launch, *, in_node_folder: bool) -> Launch:
     """On the node: settle the port and the store once, so that every restart has the same.
 
     With `in_node_folder`, the store's path is within the node's default folder.
@@ -61,6 +65,4 @@ def prepare(launch: Launch, upstreams: Sequence[str], *, in_node_folder: bool) -
             f"Cannot make the folder {error.filename} for a store ({error.strerror}). Set "
             "store_dir to a folder on a local disk."
         ) from None
-    launch = replace(launch, port=port, store=store)
-    launch.remember(upstreams)
-    return launch
+    return replace(launch, port=port, store=store)

@@ -27,15 +27,16 @@ class LocalGateway(Client):
     ) -> None:
         rest = dict(flags)
         port = int(str(rest.pop("port", 0)))
-        arguments, env = command_line(rest)
+        arguments, env = command_line(roots(upstreams, "upstream"), rest)
         store = (store_dir or job_folder(run)) / "rollfit.db"
         launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS)
-        launch = prepare(launch, roots(upstreams, "upstream"), in_node_folder=store_dir is None)
+        launch = prepare(launch, in_node_folder=store_dir is None)
         super().__init__(launch.url, run=run, admin_key=env[keys.ADMIN])
         self.stores = {launch.url: launch.store}
         self._supervisor = Supervisor(launch)
         try:
             self._supervisor.wait_until_up()
+            self.set_upstreams(upstreams)  # the run claims them; an old store may name others
         except BaseException:
             self.close()
             raise

@@ -72,9 +72,9 @@ def start_gateways(
     is_decided = flags.get("api_key") or keys.API in keys.exported() or flags.get("allow_anyone")
     if not (is_decided or all(map(is_loopback, hosts.values()))):
         flags.setdefault("require_open", True)
-    arguments, env = command_line({**flags, "admin_key": admin_key or None})
-    folder = job_folder(run) if store_dir is None else Path(store_dir)
     upstreams = roots(upstream, "upstream")
+    arguments, env = command_line(upstreams, {**flags, "admin_key": admin_key or None})
+    folder = job_folder(run) if store_dir is None else Path(store_dir)
     prepare_there = ray.remote(prepare)
     with contextlib.ExitStack() as undo:
         try:
@@ -83,7 +83,7 @@ def start_gateways(
                 store = folder / f"rollfit-{node_id[:12]}.db"
                 launch = Launch(host, port, store, arguments, env, start_seconds)
                 there = prepare_there.options(**_on(node_id))
-                pending.append(there.remote(launch, upstreams, in_node_folder=store_dir is None))
+                pending.append(there.remote(launch, in_node_folder=store_dir is None))
             prepared = ray.get(pending, timeout=start_seconds)
             urls = {launch.url for launch in prepared}
             if len(urls) < len(prepared):
@@ -95,6 +95,7 @@ def start_gateways(
         except RayError as error:
             cause = getattr(error, "cause", None) or error
             raise GatewayError(f"Ray could not start the gateways: {cause}") from None
+        gateways.set_upstreams(upstreams)  # the run claims them; an old store may name others
         undo.pop_all()
     return gateways
 

@@ -58,26 +58,13 @@ class Launch:
     def log(self) -> Path:
         return self.store.with_suffix(".log")
 
-    def remember(self, upstreams: Sequence[str]) -> None:
-        """In a file, since the supervisor can be restarted too."""
-        unfinished = self.store.with_suffix(".draft")
-        unfinished.touch(0o600)
-        unfinished.write_text("\n".join(upstreams))
-        unfinished.replace(self.store.with_suffix(".upstreams"))
-
-    def upstreams(self) -> list[str]:
-        return self.store.with_suffix(".upstreams").read_text().splitlines()
-
 
 class Supervisor:
-    """Starts the gateway again when it exits or hangs, with the upstreams that it last had."""
+    """Starts the gateway again when it exits or hangs. Its store has all that it must remember."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        key = {"authorization": f"Bearer {launch.env['ROLLFIT_ADMIN_KEY']}"}
-        self._http = httpx.Client(
-            base_url=launch.url, headers=key, timeout=_PROBE_SECONDS, trust_env=False
-        )
+        self._http = httpx.Client(base_url=launch.url, timeout=_PROBE_SECONDS, trust_env=False)
         self._answered = False
         self._settled = threading.Event()  # the first process has answered, or ended
         self._stopping = threading.Event()
@@ -124,7 +111,6 @@ class Supervisor:
         launch = self._launch
         command = [sys.executable, "-c", _BOOTSTRAP, "serve", *launch.flags]
         command += [f"--host={launch.host}", f"--port={launch.port}", f"--store={launch.store}"]
-        command += [f"--upstream={url}" for url in launch.upstreams()]
         # Ray may have put rollfit on this worker's path only, from a job's py_modules.
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **launch.env}
         key_flags = _take_keys(env)
@@ -161,14 +147,12 @@ class Supervisor:
             if child.poll() is not None or seconds_left <= 0:
                 break
             try:
-                upstreams = self._http.get("/rollfit/upstreams").json()["upstreams"]
-            except (httpx.HTTPError, ValueError, LookupError) as error:
+                self._http.get("/health").raise_for_status()
+            except httpx.HTTPError as error:
                 seconds_left -= _POLL_SECONDS
                 if isinstance(error, httpx.TimeoutException):
                     seconds_left -= _PROBE_SECONDS
                 continue
-            if upstreams != self._launch.upstreams():
-                self._launch.remember(upstreams)
             served = True
             seconds_left = self._launch.hang_seconds
             self._answered = True
