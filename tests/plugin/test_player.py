@@ -25,6 +25,7 @@ from rollfit.training.plugin import (
     start_from,
     step_metrics,
 )
+from tests.support import servers
 from tests.support.servers import MODEL, fetch, wait_for
 
 pytestmark = pytest.mark.slow
@@ -51,6 +52,10 @@ def raising(error, *, calls=True):
         raise error
 
     return task
+
+
+def failed(base_url):
+    ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})
 
 
 class Abort(BaseException):
@@ -184,17 +189,11 @@ def test_a_sub_agent_that_fails_in_a_task_group_does_not_cost_the_step(play):
 
 
 def test_a_server_fault_leaves_the_group_although_the_agent_raised(play):
-    def failed(base_url):
-        ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})
-
     _, step = play([earning(1), earning(0), failed])
     assert [member.reward for member in step.members] == [1, 0, None]
 
 
 def test_validation_blames_the_policy_for_a_crash_and_not_for_a_server_fault(client, job):
-    def failed(base_url):
-        ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})
-
     def overflow(base_url):
         return ask(base_url, "word " * 300) and 0.5
 
@@ -268,6 +267,88 @@ def test_a_play_that_swallows_its_cancellation_loses_its_reward_and_may_clean_up
     _, step = play([0, 1.5], play=agent, timeout=0.1)
     assert [member.reward for member in step.members] == [-1, -1]
     assert cleaned == [0, 1.5]
+
+
+def test_time_in_a_pause_does_not_count_toward_the_timeout(play, client):
+    together = threading.Barrier(3, action=pause_for(client, 4), timeout=60)
+
+    def plain(base_url):
+        together.wait()
+        return ask(base_url) and 1
+
+    async def on_the_loop(base_url):
+        return await asyncio.to_thread(plain, base_url)
+
+    async def hung(base_url):
+        await on_the_loop(base_url)
+        await asyncio.Event().wait()
+
+    _, step = play([plain, on_the_loop, hung], timeout=3)
+    assert [member.reward for member in step.members] == [1, 1, -1]
+
+
+def pause_for(client, seconds):
+    def pause():
+        client.pause()
+        threading.Timer(seconds, client.resume).start()
+
+    return pause
+
+
+def test_plays_that_die_or_time_out_in_an_outage_are_not_blamed(upstream, job, tmp_path):
+    gateway = servers.rollfit(upstream, tmp_path / "rollfit.db")
+    together = threading.Barrier(2, action=lambda: gateway.stop(signal.SIGKILL), timeout=60)
+    restart = threading.Thread(target=gateway.start)
+    release = threading.Event()
+
+    def dies(base_url):
+        ask(base_url)
+        together.wait()
+        try:
+            ask(base_url)
+        finally:
+            restart.start()
+
+    def waits(base_url):
+        ask(base_url)
+        together.wait()
+        release.wait()
+
+    async def main(client):
+        player = Player(client, options(timeout=3), job)
+        plays = [player.play(task, group_id="g", step=0) for task in (dies, waits)]
+        step = await player.samples(await asyncio.gather(*plays))
+        await player.aclose()
+        return step
+
+    with gateway, Client(gateway.url) as client:
+        step = asyncio.run(main(client))
+        release.set()
+        restart.join()
+    assert [(member.reward, member.reason) for member in step.members] == [(None, "outage")] * 2
+    with pytest.raises(UntrainableError, match="2 of 2 rollouts were dropped"):
+        check_step(step, step.options)
+
+
+def test_plays_that_a_server_ended_do_not_count_as_a_broken_agent(play):
+    _, step = play([failed, raising(KeyError())])
+    check_step(step, step.options)
+    _, step = play([failed, raising(KeyError()), raising(KeyError())])
+    with pytest.raises(UntrainableError, match="No play of this step returned a reward"):
+        check_step(step, step.options)
+
+
+def test_an_option_that_is_not_stated_cannot_take_over_half_of_a_step(play):
+    def forced(base_url):
+        schema = {"name": "answer", "schema": {"type": "object"}}
+        return ask(base_url, response_format={"type": "json_schema", "json_schema": schema}) and 1
+
+    tasks = [forced, forced, earning(0)]
+    _, step = play(tasks)
+    with pytest.raises(UntrainableError, match='forced_tokens="mask"'):
+        check_step(step, step.options)
+    _, step = play(tasks, batch={"forced_tokens": "mask"})
+    check_step(step, step.options)
 
 
 HUNG_TRAINER = """

@@ -1,6 +1,7 @@
 """Open, play and finish rollouts, and read them as samples."""
 
 import asyncio
+import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from rollfit.training.samples.sample import members_of
 
 AGENT_ERROR = "agent_error"  # in a rollout's metadata
 
+_LEAST_WAIT_SECONDS = 0.5  # between questions to a gateway that is still paused
 _HANG_UP_SECONDS = 1  # for a cancelled play to close its call before its rollout is finished
 _CLEAN_UP_SECONDS = 5  # for those that are still running when the player closes
 
@@ -116,7 +118,17 @@ class Player:
                 await asyncio.wait([running], timeout=_HANG_UP_SECONDS)
 
     async def _ends_in_time(self, running: asyncio.Task[Outcome], rollout_id: str) -> bool:
-        await asyncio.wait([running], timeout=self._options.timeout)
+        """Time in a pause does not count. The gateway is asked for it once the time seems up."""
+        began = time.monotonic()
+        timeout = self._options.timeout
+        await asyncio.wait([running], timeout=timeout)
+        while not running.done():
+            assert timeout is not None
+            elapsed = time.monotonic() - began
+            left = timeout + await self.client.paused_seconds(rollout_id) - elapsed
+            if left <= 0:
+                break
+            await asyncio.wait([running], timeout=max(left, _LEAST_WAIT_SECONDS))
         return running.done()
 
     def _failed(self, rollout: OpenedRollout, error: BaseException) -> Played:

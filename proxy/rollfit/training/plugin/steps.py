@@ -7,7 +7,7 @@ from rollfit.training.errors import UntrainableError, check_drop_rate
 from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.player import AGENT_ERROR, FailedMember
 from rollfit.training.samples import Member, Samples
-from rollfit.training.samples.members import drop_counts
+from rollfit.training.samples.checks import unasked_drops
 
 
 def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
@@ -15,15 +15,17 @@ def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
 
 
 def check_step(step: Samples, options: BatchOptions) -> None:
-    """Raise UntrainableError if every play failed, too many were dropped, or none can be trained.
+    """Raise UntrainableError where a batch would, or if every play failed.
 
     An agent that raised by itself is no drop. A `max_drop_rate` of 1 turns these checks off.
     """
     members = step.members
-    if options.max_drop_rate < 1:
-        _check_that_a_play_ended_well(step)
     counted = [member for member in members if not _crashed_by_itself(member)]
-    check_drop_rate(drop_counts(counted), len(members), options.max_drop_rate)
+    drops = unasked_drops(counted, options)
+    if options.max_drop_rate < 1:
+        _check_that_a_play_ended_well(step, drops)
+    step.check()
+    check_drop_rate(drops, len(members), options.max_drop_rate)
     if options.max_drop_rate == 1 or any(member.trainable for member in members):
         return
     if step.ledger.untrained["equal_rewards"] and len(step) == 0:
@@ -42,7 +44,7 @@ def step_metrics(step: Samples, metrics: dict[str, float] | None = None) -> dict
     return metrics | {"rollfit/agent_errors": _agent_errors(step).total()}
 
 
-def _check_that_a_play_ended_well(step: Samples) -> None:
+def _check_that_a_play_ended_well(step: Samples, drops: Counter[str]) -> None:
     """Or else all have `failure_reward`, and the run would go on with no gradient."""
     members = step.members
     # A play that a server's fault ended says nothing about the agent.
@@ -56,8 +58,7 @@ def _check_that_a_play_ended_well(step: Samples) -> None:
         f"to 1 to go on through such steps. The first failure, in rollout "
         f"{failed[0].rollout.rollout_id}:\n\n{failed[0].traceback}"
     )
-    dropped = drop_counts([member for member in members if not _crashed_by_itself(member)])
-    raise UntrainableError(problem, dropped, len(members))
+    raise UntrainableError(problem, drops, len(members))
 
 
 def _agent_errors(step: Samples) -> Counter[str]:
