@@ -59,7 +59,7 @@ def test_a_side_conversation_does_not_stand_in_for_a_main_one_without_a_row():
     chat = Chat()
     chat.play(2, notes=["saw_media"])
     chat.ask(TITLE, "Parser fix")
-    given = rollout_rows([chat.rollout(rollout_id="r")], ["r"], options(**WIDE))
+    given = rollout_rows([chat.rollout(rollout_id="r")], ["r"], options(**WIDE, max_drop_rate=1))
     assert (given["completion_ids"], given["env_mask"]) == ([[0]], [[0]])
 
 

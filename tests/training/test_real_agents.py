@@ -158,7 +158,7 @@ POEM = "A line of verse. " * 20
 
 
 def trls_row(chat):
-    given = rollout_rows([chat.rollout(rollout_id="r")], ["r"], options(**WIDE))
+    given = rollout_rows([chat.rollout(rollout_id="r")], ["r"], options(**WIDE, max_drop_rate=1))
     return given["completion_ids"][0]
 
 

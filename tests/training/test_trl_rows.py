@@ -55,4 +55,18 @@ def test_the_plug_in_gives_one_sequence_for_each_rollout(choose, completion, sha
     assert output["completion_ids"] == [completion, [0]]
     assert output["env_mask"] == [[1] * len(completion), [0]]
     assert output["rollfit_reward"] == [1, None]
-    assert layout.metrics_given(step, chosen)["rollfit/left_out_share"] == share
+    metrics = layout.metrics_given(step, chosen, options(max_drop_rate=1))
+    assert metrics["rollfit/left_out_share"] == share
+
+
+def test_losing_over_half_of_the_loss_to_one_row_a_rollout_raises_until_that_is_allowed():
+    rewrites = rollout(1, *(call([turn], [9] * 8) for turn in range(5)), rollout_id="a")
+    step = samples([rewrites], options())
+    best = [layout.best_row(member, options()) for member in step.members]
+    remedy = "only 8 of the 40 tokens .* EveryRowTrainer .* max_drop_rate=1"
+    with pytest.raises(UntrainableError, match=remedy):
+        layout.metrics_given(step, best, options())
+    with pytest.raises(UntrainableError, match=remedy):
+        rollout_rows([rewrites], ["a"], options())
+    rows = rollout_rows([rewrites], ["a"], options(max_drop_rate=1))
+    assert rows["rollfit_metrics"]["rollfit/tokens/untrained/row_left_out"] == 32

@@ -56,6 +56,7 @@ def test_the_documented_command_passes_both_checks_and_gives_the_caps():
         ("generator.chat_template_kwargs={a:1}", "default_chat_template_kwargs"),
         ("generator.sampling_params.stop=[END]", "agent's own"),
         ("generator.eval_sampling_params.stop=[END]", "agent's own"),
+        ("generator.eval_sampling_params.max_generate_length=7", "which is 2048"),
         ("generator.vision_language_generator=true", "Leave it out"),
         (f"{ENGINE}.enable_return_routed_experts=true", "Leave it out"),
         (
@@ -118,15 +119,7 @@ def test_the_gateways_render_as_vllm_does_and_their_keys_stay_out_of_skyrls_log(
     assert "secret-value" not in get_config_as_yaml_str(cfg)
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [
-        "trainer.algorithm.loss_reduction=sequence_mean",
-        "generator.eval_sampling_params.max_generate_length=7",
-    ],
-)
-def test_a_doubtful_setting_is_warned_of(caplog, setting):
-    check_config(*read_arguments(documented()))
-    assert not caplog.records
-    check_config(*read_arguments([*documented(), setting]))
-    assert setting.split("=")[0] in caplog.text
+def test_evaluation_keeps_the_cap_of_training_when_its_sampling_is_set():
+    cfg, options = read_arguments([*documented(), "generator.eval_sampling_params.temperature=0.5"])
+    check_config(cfg, options)
+    assert cfg.generator.eval_sampling_params.max_generate_length == 2048

@@ -8,6 +8,7 @@ from openai import OpenAI
 
 FILLER = " apple" * 70  # two are too long for the window
 REWARDS = {"answers": 1.0, "is cut": 0.75, "restarts": 0.5, "delegates": 0.25, "overflows": -0.5}
+REWARDS["rewrites"] = 0.0
 FAILURE_REWARD = -1.0
 TRAINING = [
     ["answers", "is cut", "overflows", "raises"],
@@ -48,6 +49,9 @@ def play(base_url, task):
         elif fate == "restarts":
             del messages[1:]
             say("Start again.")
+        elif fate == "rewrites":
+            for count in range(4):
+                ask([messages[0], {"role": "user", "content": f"{count} are done."}], max_tokens=5)
         elif fate == "delegates":
             ask([{"role": "system", "content": "You help."}, {"role": "user", "content": "Help."}])
             say("It helped.")

@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_client import VLLMClient
 
 from rollfit.core.errors import ConfigError
-from rollfit.training import Client, GatewayError
+from rollfit.training import Client, GatewayError, UntrainableError
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
 from tests.peers.trainers import cpu, server, tasks
 from tests.peers.trainers.reference import assert_step, calls_of_best_row, every_call, tokens
@@ -95,7 +95,7 @@ def by_step(url, run, mode="train"):
 
 @pytest.fixture(scope="module")
 def page(model, server_url):
-    """The page's script after its two steps, and an evaluation in which no prompt fits."""
+    """The page's script after its two steps, and an evaluation of two more datasets."""
     gateways = set()
     settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     settings |= {"per_device_eval_batch_size": 2, "output_dir": "runs/page"}
@@ -111,20 +111,17 @@ def page(model, server_url):
     (url,) = gateways
     with trainer.rollout_func:
         logs, validation = list(trainer.state.log_history), by_step(url, "page", "val")
-        overlong = trainer.evaluate(tasks.dataset([["overflows"]] * 3))
+        fates = {"overlong": [["overflows"]] * 3, "easy": [["answers"]] * 2}
+        trainer.evaluate({name: tasks.dataset(each) for name, each in fates.items()})
         steps = by_step(url, "page")
-    last = trainer.state.log_history[-1]
-    return SimpleNamespace(
-        url=url, logs=logs, steps=steps, validation=validation, overlong=overlong | last
-    )
+    later = trainer.state.log_history[len(logs) :]
+    return SimpleNamespace(url=url, logs=logs, steps=steps, validation=validation, later=later)
 
 
-def test_each_step_trains_the_best_rows_with_the_groups_advantages(page, model):
+def test_each_step_trains_every_row_with_the_groups_advantages(page, model):
     assert logged(page.logs, "reward") == [MEAN_REWARD] * 2
-    assert_step(model, "runs/page/checkpoint-1", page.steps[1], calls_of_best_row)
-    assert_step(
-        "runs/page/checkpoint-1", "runs/page/checkpoint-2", page.steps[2], calls_of_best_row
-    )
+    assert_step(model, "runs/page/checkpoint-1", page.steps[1], every_call)
+    assert_step("runs/page/checkpoint-1", "runs/page/checkpoint-2", page.steps[2], every_call)
 
 
 def test_the_server_samples_from_the_newest_weights_with_trls_settings(page):
@@ -136,15 +133,11 @@ def test_the_server_samples_from_the_newest_weights_with_trls_settings(page):
         assert {(call.response_cap, call.window) for call in calls} == {(6, server.WINDOW)}
 
 
-def test_the_ledger_and_the_share_left_out_are_logged(page):
+def test_the_ledger_is_logged(page):
     for step in (1, 2):
         (log,) = [log for log in page.logs if log["step"] == step and "loss" in log]
         sampled = sum(tokens(every_call(rollout)) for rollout in page.steps[step])
-        trained = sum(tokens(calls_of_best_row(rollout)) for rollout in page.steps[step])
-        assert log["rollfit/tokens/sampled"] == sampled
-        assert log["rollfit/tokens/trained"] == trained
-        assert log["rollfit/tokens/untrained/row_left_out"] == sampled - trained > 0
-        assert log["rollfit/left_out_share"] == pytest.approx(1 - trained / sampled)
+        assert log["rollfit/tokens/sampled"] == log["rollfit/tokens/trained"] == sampled
         assert log["rollfit/rollouts"] == 8
         assert log["rollfit/dropped/prompt_too_long"] == log["rollfit/calls_truncated"] == 1
         assert log["rollfit/agent_errors"] == log["rollfit/failure_rewards"] == 1
@@ -159,9 +152,14 @@ def test_evaluation_is_apart_and_counts_its_failures(page):
         assert {(call.mode, call.weight_version) for call in calls} == {("val", step)}
 
 
-def test_an_evaluation_in_which_no_prompt_fits_ends_well(page):
-    assert page.overlong["eval_reward"] == tasks.REWARDS["overflows"]
-    assert page.overlong["eval_rollfit/val/dropped"] == 1 + 3
+@pytest.mark.parametrize(
+    ("name", "rollouts", "dropped", "fate"),
+    [("overlong", 3, 3, "overflows"), ("easy", 2, 0, "answers")],
+)
+def test_each_evaluation_dataset_has_its_own_figures(page, name, rollouts, dropped, fate):
+    assert logged(page.later, f"eval_{name}_rollfit/val/rollouts") == [rollouts]
+    assert logged(page.later, f"eval_{name}_rollfit/val/dropped") == [dropped]
+    assert logged(page.later, f"eval_{name}_reward") == [tasks.REWARDS[fate]]
 
 
 def test_closing_stops_the_gateway_that_was_started(page):
@@ -170,6 +168,7 @@ def test_closing_stops_the_gateway_that_was_started(page):
 
 
 def test_a_resumed_run_replaces_the_later_rollouts(page, trainer_for):
+    """Under TRL's own GRPOTrainer, which trains each rollout's best row."""
     gateways, loops = set(), set()
 
     async def play(base_url, task):
@@ -188,6 +187,21 @@ def test_a_resumed_run_replaces_the_later_rollouts(page, trainer_for):
     assert {call.weight_version for each in steps[2] for call in every_call(each)} == {1}
     assert_step("runs/page/checkpoint-1", "resumed/checkpoint-2", steps[2], calls_of_best_row)
     assert len(loops) == 1
+
+    (log,) = [log for log in trainer.state.log_history if log["step"] == 2 and "loss" in log]
+    sampled = sum(tokens(every_call(rollout)) for rollout in steps[2])
+    trained = sum(tokens(calls_of_best_row(rollout)) for rollout in steps[2])
+    assert log["rollfit/tokens/trained"] == trained
+    assert log["rollfit/tokens/untrained/row_left_out"] == sampled - trained > 0
+    assert log["rollfit/left_out_share"] == pytest.approx(1 - trained / sampled)
+
+
+def test_grpo_trainer_stops_before_it_loses_most_of_a_rewritten_history(trainer_for):
+    parts = {"train_dataset": tasks.dataset([["rewrites"]])}
+    trainer = trainer_for("rewrites", parts=parts, per_device_train_batch_size=4)
+    with pytest.raises(UntrainableError, match="Use EveryRowTrainer"):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 @pytest.fixture(scope="module")
@@ -230,6 +244,12 @@ def test_an_untrainable_step_stops_every_process(two_processes):
     assert [seen["dropped"] for seen in two_processes] == [{"prompt_too_long": 8}] * 2
 
 
+def test_any_other_error_of_the_main_process_stops_the_others(two_processes):
+    main, other = (seen["error"] for seen in two_processes)
+    assert main == "ZeroDivisionError"
+    assert "The main process failed with ZeroDivisionError" in other
+
+
 def test_every_row_with_an_entropy_bonus_a_reference_and_a_stream(trainer_for, model, running):
     parts = {"train_dataset": tasks.dataset(tasks.TRAINING).to_iterable_dataset()}
     settings = {"max_steps": 1, "entropy_coef": 0.5, "beta": 0.1, "pad_to_multiple_of": 8}
@@ -264,6 +284,7 @@ IMAGES = tasks.dataset(tasks.TRAINING).add_column("image", ["cat.png"] * 4)
         ({"top_k": 20}, "Leave those three out"),
         ({"remove_unused_columns": True}, "remove_unused_columns=False"),
         ({"mask_truncated_completions": True}, "cut_replies"),
+        ({"metric_for_best_model": "loss"}, "eval_reward"),
         ({"generation_kwargs": {"temperature": 2}}, "GRPOConfig's own fields"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, "--default-chat-template-kwargs"),
         ({"options": {"batch": {"logprobs": False}}}, "Leave logprobs out"),

@@ -4,11 +4,14 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from trl import GRPOConfig
 
+from rollfit.core.errors import RollfitError
 from rollfit.training import UntrainableError
+from rollfit.training.trainers.trl.driver import Driver
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
 from tests.peers.trainers import cpu, tasks
 
@@ -47,10 +50,18 @@ def main(*arguments):
     trainer = trainer_for(tasks.TRAINING, "every-row", *arguments)
     trainer.train()
     seen = {"logs": trainer.state.log_history, "processes": trainer.accelerator.num_processes}
+    trainer = trainer_for([["overflows"]] * 2, "untrainable", *arguments)
     try:
-        trainer_for([["overflows"]] * 2, "untrainable", *arguments).train()
+        trainer.train()
     except UntrainableError as error:
         seen["dropped"] = error.counts
+    try:
+        with patch.object(Driver, "generate", side_effect=ZeroDivisionError):
+            trainer.evaluate()
+    except ZeroDivisionError as error:
+        seen["error"] = type(error).__name__
+    except RollfitError as error:
+        seen["error"] = str(error)
     Path(f"seen-{rank}.json").write_text(json.dumps(seen))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -40,7 +40,7 @@ TRAIN = {
     "d": [("sub_agents", 6), ("overflow_on_turn_1", 0), ("truncated", 1), ("crash_at_once", 9)],
     "equal": [("one_turn", 1)] * 4,
     # What the filter takes in its place
-    "e": [("one_turn", reward) for reward in (1, 2, 3, 5)],
+    "e": [("one_turn", 1), ("one_turn", 2), ("one_turn", 3), ("sub_agents", 5)],
     "f": [("one_turn", reward) for reward in (2, 4, 5, 9)],
     "spare": [("one_turn", 0)] * 4,
 }
@@ -95,12 +95,13 @@ def gateway(first):
 
 @pytest.fixture(scope="module")
 def resumed(first, gateway, tmp_path_factory, model, data, server_url):
-    """Step 2 again, as after a crash, with DAPO's filter."""
+    """Step 2 again, as after a crash, with DAPO's filter and a mean within each sequence."""
     more = [
         "trainer.resume_mode=resume_path",
         f"trainer.resume_from_path={first.folder}/checkpoints/{RUN}/global_step_1",
         f"+rollfit.gateways={gateway.urls[0]}",
         "algorithm.filter_groups.enable=true",
+        "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean",
     ]
     return launch.main_ppo(tmp_path_factory.mktemp("resumed"), model, data, server_url, *more)
 
@@ -118,28 +119,33 @@ def advantages(task):
     return {seat: (reward - mean) / (spread + 1e-6) for seat, reward in rewards.items()}
 
 
-def expected_loss(run, task):
+def expected_loss(run, task, *, by_sequence=False):
     """Each token that must carry loss, as all ids up to it, with its advantage."""
     tokens = []
     for seat, advantage in advantages(task).items():
-        turns = run.turns(task, seat)
-        for prompt, reply in (turns[turn] for turn in TURNS[TRAIN[task][seat][0]][1]):
+        turns = [run.turns(task, seat)[turn] for turn in TURNS[TRAIN[task][seat][0]][1]]
+        if by_sequence and turns:
+            advantage /= sum(len(reply) for _, reply in turns)  # the whole rollout is one
+        for prompt, reply in turns:
             tokens += [(prompt + reply[: end + 1], advantage) for end in range(len(reply))]
     return sorted(tokens)
 
 
-def found_loss(rows):
+def found_loss(rows, *, by_sequence=False):
+    def weight(row, at):
+        return row["advantages"][at] / (sum(row["response_mask"]) if by_sequence else 1)
+
     return sorted(
-        (row["prompts"] + row["responses"][: at + 1], row["advantages"][at])
+        (row["prompts"] + row["responses"][: at + 1], weight(row, at))
         for row in rows
         for at, mask in enumerate(row["response_mask"])
         if mask
     )
 
 
-def assert_trained(run, step, tasks):
-    expected = sorted(token for task in tasks for token in expected_loss(run, task))
-    found = found_loss(run.rows(step))
+def assert_trained(run, step, tasks, **mean):
+    expected = sorted(token for task in tasks for token in expected_loss(run, task, **mean))
+    found = found_loss(run.rows(step), **mean)
     assert [ids for ids, _ in found] == [ids for ids, _ in expected]
     assert [value for _, value in found] == pytest.approx([v for _, v in expected], abs=1e-4)
 
@@ -163,14 +169,15 @@ def test_each_row_has_the_mask_and_the_advantage_worked_out_here(first, step):
     assert_trained(first, step, STEPS[step])
 
 
-def test_a_rollout_with_no_loss_still_has_a_row_and_no_mini_batch_is_empty(first):
-    rows = first.rows(1)
-    # An overflow on turn 1, a crash before any call, and a masked last turn.
-    assert sum(not any(row["response_mask"]) for row in rows) == 3
-    for step in STEPS:
-        assert any(first.rows(step, with_padding=True)[-1]["response_mask"])
-        assert math.isfinite(first.logged(step)["actor/pg_loss"])
-        assert first.logged(step)["actor/grad_norm"] > 0
+@pytest.mark.parametrize("step", STEPS)
+def test_the_updates_share_the_rows_with_loss_evenly(first, step):
+    has_loss = [any(row["response_mask"]) for row in first.rows(step, with_padding=True)]
+    size = 4  # of a mini-batch
+    counts = [sum(has_loss[start : start + size]) for start in range(0, len(has_loss), size)]
+    assert len(counts) == math.ceil(sum(counts) / size)
+    assert max(counts) - min(counts) <= 1
+    assert math.isfinite(first.logged(step)["actor/pg_loss"])
+    assert first.logged(step)["actor/grad_norm"] > 0
 
 
 @pytest.mark.parametrize(("run", "step"), [("first", 1), ("first", 2), ("resumed", 2)])
@@ -198,7 +205,8 @@ def test_verl_logs_the_ledger(first):
         "calls_truncated": 2,  # a history and a task
         "failure_rewards": 2,
         "server_faults": 1,
-        "rows": len(first.rows(1)),
+        # Those with no loss: an overflow on turn 1, a crash before any call, a masked last turn.
+        "rows": sum(any(row["response_mask"]) for row in first.rows(1)) + 3,
     }
     assert {name: logged[f"rollfit/{name}"] for name in counts} == counts
 
@@ -258,7 +266,7 @@ def test_the_ledger_counts_what_verls_filter_leaves_out(resumed):
     candidates = ["lone", "d", "e", "f"]
     prompts = [row["prompts"] for row in resumed.rows(2)]
     (surplus,) = [task for task in candidates if resumed.turns(task, 0)[0][0] not in prompts]
-    assert_trained(resumed, 2, set(candidates) - {surplus})
+    assert_trained(resumed, 2, set(candidates) - {surplus}, by_sequence=True)
     logged = resumed.logged(2)
     assert logged["rollfit/tokens/trained"] == len(found_loss(resumed.rows(2)))
     assert untrained(logged) == {

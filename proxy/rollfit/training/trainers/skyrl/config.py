@@ -15,6 +15,7 @@ _DEFAULTS = (
     # The agent decides on its turns. With one, SkyRL holds every prompt to the dataset's limit.
     f"generator.max_turns={sys.maxsize}",
 )
+_EVALUATION_CAP = "generator.eval_sampling_params.max_generate_length"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -30,6 +31,10 @@ def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOp
     given = OmegaConf.to_container(OmegaConf.from_dotlist(own), resolve=True)
     options = PluginOptions.load(given.get("rollfit") or {})
     cfg = SkyRLTrainConfig.from_cli_overrides(skyrls)
+    if OmegaConf.select(OmegaConf.from_dotlist(skyrls), _EVALUATION_CAP) is None:
+        # Once any of evaluation's sampling is set, SkyRL gives it a cap of its own.
+        cap = cfg.generator.sampling_params.max_generate_length
+        cfg.generator.eval_sampling_params.max_generate_length = cap
     return cfg, _rendering_as_the_servers(options, cfg)
 
 

@@ -8,7 +8,6 @@ from skyrl.train.config import SkyRLTrainConfig
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.sampling import checked_pin
-from rollfit.training.client.alerts import log
 from rollfit.training.plugin import PluginOptions
 from rollfit.training.trainers.skyrl.config import pin_of
 
@@ -84,7 +83,6 @@ def check_config(cfg: SkyRLTrainConfig, options: PluginOptions) -> None:
     if problems := list(_problems(cfg, options)):
         listed = "".join(f"\n- {problem}" for problem in problems)
         raise ConfigError(f"rollfit cannot train with this configuration of SkyRL:{listed}")
-    _warn(cfg)
 
 
 def _problems(cfg: SkyRLTrainConfig, options: PluginOptions) -> Iterator[str]:
@@ -101,6 +99,12 @@ def _problems(cfg: SkyRLTrainConfig, options: PluginOptions) -> Iterator[str]:
             checked_pin(pin_of(getattr(cfg.generator, name)))
         except ValueError as error:
             yield f"generator.{name} cannot be pinned for the agent's calls: {error}."
+    cap = cfg.generator.sampling_params.max_generate_length
+    if cfg.generator.eval_sampling_params.max_generate_length != cap:
+        yield (
+            "generator.eval_sampling_params.max_generate_length would be ignored, since evaluation "
+            f"has the cap of training, which is {cap}. Leave it out."
+        )
     if options.tools and _lacks_tool_parser(cfg):
         yield (
             f"vLLM has no tool parser. Set {_VLLM}.enable_auto_tool_choice=true and "
@@ -116,18 +120,3 @@ def _lacks_tool_parser(cfg: SkyRLTrainConfig) -> bool:
         return False
     given = engine.engine_init_kwargs
     return not (given.get("enable_auto_tool_choice") and given.get("tool_call_parser"))
-
-
-def _warn(cfg: SkyRLTrainConfig) -> None:
-    cap = cfg.generator.sampling_params.max_generate_length
-    if cfg.generator.eval_sampling_params.max_generate_length != cap:
-        log.warning(
-            "generator.eval_sampling_params.max_generate_length has no effect: evaluation has "
-            "the cap of training, which is %d.",
-            cap,
-        )
-    if cfg.trainer.algorithm.loss_reduction == "sequence_mean":
-        log.warning(
-            "trainer.algorithm.loss_reduction=sequence_mean weighs all rows alike, so a rollout "
-            "with more rows moves the weights more. prompt_mean and token_mean weigh tokens."
-        )

@@ -2,9 +2,11 @@
 
 import asyncio
 from contextlib import aclosing
+from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl.train.generators.base import GeneratorOutput
 from skyrl.train.trainer import RayPPOTrainer
@@ -21,6 +23,7 @@ from rollfit.training.plugin import (
     step_metrics,
 )
 from rollfit.training.samples.validation import validation_metrics
+from rollfit.training.trainers.row_shares import row_shares
 
 
 class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
@@ -55,6 +58,20 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
         check_step(step, self._batch_options)
         self.all_metrics.update(step_metrics(step))
         return super().postprocess_generator_output(generator_output, uids, **for_metrics)
+
+    def compute_advantages_and_returns(self, data: TrainingInputBatch) -> TrainingInputBatch:
+        # SkyRL forgets which rows are one rollout before it weighs them.
+        rollouts = list(accumulate(data.metadata["is_last_step"][:-1], initial=0))
+        self._row_shares = row_shares(rollouts, data["loss_mask"].sum(dim=1).int().tolist())
+        return super().compute_advantages_and_returns(data)
+
+    def _normalize_advantages(self, data: TrainingInputBatch, *boundaries: Any) -> Any:
+        """SkyRL applies its `loss_reduction` here, by scaling the advantages."""
+        data = super()._normalize_advantages(data, *boundaries)
+        if self.cfg.trainer.algorithm.loss_reduction == "sequence_mean":
+            advantages = data["advantages"]
+            data["advantages"] = advantages * advantages.new_tensor(self._row_shares)[:, None]
+        return data
 
     async def eval(self, **arguments: Any) -> dict[str, float]:
         metrics: dict[str, float] = {"rollfit/val/failed": 0}

@@ -31,6 +31,10 @@ def check_trainer(trainer: GRPOTrainer, options: PluginOptions) -> None:
         'show it. Give rollfit batch={"cut_replies": "mask"} instead.': (
             args.mask_truncated_completions
         ),
+        "eval_loss is always 0, since evaluation only plays the tasks. Set "
+        'metric_for_best_model="eval_reward" and greater_is_better=True.': (
+            args.metric_for_best_model or ""
+        ).endswith("loss"),
         "generation_kwargs and vllm_structured_outputs_regex do not reach an agent's calls. Set "
         "the sampling with GRPOConfig's own fields, and the rest in play.": (
             args.generation_kwargs or args.vllm_structured_outputs_regex

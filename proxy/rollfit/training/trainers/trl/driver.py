@@ -3,11 +3,13 @@
 import asyncio
 import atexit
 import itertools
+import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from anyio.from_thread import start_blocking_portal
+from msgspec.structs import replace
 from transformers import Trainer, TrainerCallback
 from trl import GRPOTrainer
 
@@ -22,6 +24,8 @@ from rollfit.training.plugin import (
     start_from,
     step_metrics,
 )
+from rollfit.training.samples import Member
+from rollfit.training.samples.validation import validation_metrics
 from rollfit.training.trainers.trl import rows
 from rollfit.training.trainers.trl.configuration import job_of, sampling_of
 from rollfit.training.trainers.trl.every_row import ROWS, EveryRowTrainer, ids_of
@@ -48,6 +52,7 @@ class Driver(TrainerCallback):
             self._stop = atexit.register(stack.pop_all().close)
         self._options = self._player.batch_options
         self._batches = itertools.count()
+        self._evaluated: list[Member] = []  # of the dataset that is being evaluated
         self._state = None
         self._weight_version = trainer.state.global_step
         trainer.add_callback(self)
@@ -59,11 +64,16 @@ class Driver(TrainerCallback):
             return self._train(tasks)
         return self._evaluate(tasks)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Logged here, since TRL would average counts over an evaluation's batches."""
-        metrics = self._client.validation(state.global_step)
+    def on_evaluate(self, *_: Any, metrics: dict[str, float], **__: Any) -> None:
+        """Once for each dataset. Logged here, since TRL would average counts over its batches."""
+        members, self._evaluated = self._evaluated, []
+        figures = validation_metrics(replace(each.rollout, calls=each.calls) for each in members)
+        prefix = _prefix_of(metrics)
+        rewards = [member.reward for member in members if member.reward is not None]
+        if rewards and f"{prefix}_reward" not in metrics:  # TRL calls every dataset's eval_reward
+            figures["reward"] = statistics.fmean(rewards)
         # GRPOTrainer's own log would repeat its table of completions.
-        Trainer.log(self.trainer, {f"eval_{name}": value for name, value in metrics.items()})
+        Trainer.log(self.trainer, {f"{prefix}_{name}": value for name, value in figures.items()})
 
     def close(self) -> None:
         self.trainer.remove_callback(self)
@@ -90,7 +100,7 @@ class Driver(TrainerCallback):
         check_step(step, self._options)
         choose = rows.every_row if isinstance(trainer, EveryRowTrainer) else rows.best_row
         chosen = [choose(member, self._options) for member in step.members]
-        metrics = step_metrics(step, rows.metrics_given(step, chosen))
+        metrics = step_metrics(step, rows.metrics_given(step, chosen, self._options))
         output = rows.training_output(step.members, chosen, metrics, self._options)
         if isinstance(trainer, EveryRowTrainer):
             output[ROWS] = [list(map(ids_of, own)) for own in chosen]
@@ -100,6 +110,7 @@ class Driver(TrainerCallback):
         trainer = self.trainer
         played = self._play(tasks, "val", trainer.state.global_step, trainer.num_generations_eval)
         members = self._run(lambda: self._player.validated(played))
+        self._evaluated += members
         return rows.evaluation_output([member.reward for member in members], self._options)
 
     def _play(
@@ -123,3 +134,9 @@ class Driver(TrainerCallback):
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
+
+
+def _prefix_of(metrics: dict[str, float]) -> str:
+    """Such as "eval", or "eval_math" for one of several datasets. A callback is not told it."""
+    timed = next(name for name in metrics if name.endswith("_samples_per_second"))
+    return timed.removesuffix("_samples_per_second")

@@ -14,7 +14,7 @@ from rollfit.core.errors import RollfitError
 from rollfit.training.plugin import PluginOptions
 from rollfit.training.trainers.trl.configuration import check_trainer
 from rollfit.training.trainers.trl.driver import Driver, Task
-from rollfit.training.trainers.trl.tasks import current_tasks
+from rollfit.training.trainers.trl.tasks import check_no_images, current_tasks
 
 
 class RolloutFunc:
@@ -31,13 +31,15 @@ class RolloutFunc:
     def __call__(self, prompts: Sequence[Any], trainer: GRPOTrainer) -> dict[str, Any]:
         check_trainer(trainer, self._options)
         tasks = gather_object(current_tasks())
-        sent: list[Any] = [None]
+        check_no_images(tasks)
+        output = None
         if trainer.accelerator.is_main_process:
             try:
-                sent = [self._generate(tasks, trainer)]
-            except RollfitError as error:
-                sent = [error]  # or the other processes would wait for their rows
-        (output,) = broadcast_object_list(sent)
+                output = self._generate(tasks, trainer)
+            except Exception as error:
+                broadcast_object_list([_for_the_others(error)])  # or they would wait for rows
+                raise
+        (output,) = broadcast_object_list([output])
         if isinstance(output, RollfitError):
             raise output
         return _share(output, trainer.accelerator.process_index, len(prompts))
@@ -58,6 +60,13 @@ class RolloutFunc:
             self.close()
             self._driver = Driver(trainer, self._options)
         return self._driver.generate(tasks)
+
+
+def _for_the_others(error: Exception) -> RollfitError:
+    """Only rollfit's own errors are sure to survive pickling."""
+    if isinstance(error, RollfitError):
+        return error
+    return RollfitError(f"The main process failed with {type(error).__name__}. See its traceback.")
 
 
 def _share(output: dict[str, Any], process: int, size: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
+from rollfit.training.errors import UntrainableError
 from rollfit.training.options import BatchOptions
 from rollfit.training.samples import Member, Row, Samples, minimal_row, samples
 
@@ -31,6 +32,7 @@ def rollout_rows(
     # Of every rollout, since other processes give TRL the rest and must log the same ledger.
     row_of = {name: _one_row(member, options) for name, member in by_id.items()}
     tokens_left_out = found.ledger.trained - sum(row.loss_tokens for row in row_of.values())
+    _check_left_out(tokens_left_out, found, options)
 
     members = [by_id[name] for name in rollout_ids]
     rows = [row_of[name] for name in rollout_ids]
@@ -74,13 +76,16 @@ def every_row(member: Member, options: BatchOptions) -> list[Row]:
     return [row for row in member.rows if row.trainable] or [minimal_row(options.pad_token_id)]
 
 
-def metrics_given(step: Samples, rows: Sequence[Sequence[Row]]) -> dict[str, float]:
-    """The step's, when the trainer gets only `rows`."""
+def metrics_given(
+    step: Samples, rows: Sequence[Sequence[Row]], options: BatchOptions
+) -> dict[str, float]:
+    """The step's, when the trainer gets only `rows`. Raises if they have too little of its loss."""
     given = list(chain.from_iterable(rows))
     kept = set(given)
     with_loss = [row for member in step.members for row in member.rows if row.trainable]
     left_out = [row for row in with_loss if row not in kept]
     tokens = sum(row.loss_tokens for row in left_out)
+    _check_left_out(tokens, step, options)
     metrics = step.metrics_of(given, Counter(rows_left_out=len(left_out)), tokens_left_out=tokens)
     return metrics | {"rollfit/left_out_share": tokens / max(step.ledger.sampled, 1)}
 
@@ -113,6 +118,19 @@ def _sequences(rows: Sequence[Sequence[Row]], options: BatchOptions) -> dict[str
         "logprobs": logprobs,
         "env_mask": joined(lambda row: row.mask),
     }
+
+
+def _check_left_out(tokens: int, step: Samples, options: BatchOptions) -> None:
+    """Raise if over half of the loss is left out, unless `max_drop_rate` allows that much."""
+    with_loss = step.ledger.trained
+    if tokens > with_loss * max(0.5, options.max_drop_rate):
+        problem = (
+            "GRPOTrainer takes one row for each rollout, so it would train on only "
+            f"{with_loss - tokens} of the {with_loss} tokens that carry loss. Use EveryRowTrainer "
+            "and RolloutFunc from rollfit.training.trl, which train every row. To go on without "
+            "the other rows, set the batch option max_drop_rate=1."
+        )
+        raise UntrainableError(problem, {}, len(step.members))
 
 
 def _check_finished(rollout_ids: Sequence[str], finished: Mapping[str, Member]) -> None:

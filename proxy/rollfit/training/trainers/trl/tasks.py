@@ -7,6 +7,7 @@ running the `rollout_func`, which leaves the trainer as TRL made it.
 
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from trl import GRPOTrainer
@@ -20,18 +21,17 @@ _IMAGE_COLUMNS = ("image", "images")
 def current_tasks() -> list[dict[str, Any]]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is _SCORING:
-            return [_task(row) for row in frame.f_locals["inputs"]]
+            return [dict(row) for row in frame.f_locals["inputs"]]
     raise ConfigError(
         "RolloutFunc found no batch of GRPOTrainer's. Give it to the trainer as its rollout_func, "
         "and call it from no other thread."
     )
 
 
-def _task(row: dict[str, Any]) -> dict[str, Any]:
+def check_no_images(tasks: Sequence[dict[str, Any]]) -> None:
     for column in _IMAGE_COLUMNS:
-        if row.get(column) not in (None, []):
+        if any(task.get(column) not in (None, []) for task in tasks):
             raise ConfigError(
                 f"TRL would add the images in the column {column!r} to rows that have no place for "
                 "them. Rename the column. Turns that saw an image are not trained on."
             )
-    return dict(row)

@@ -9,5 +9,6 @@ manager is given the prompts, and only the sampler's numbers reach verl's logger
     worker      plays a group, and puts its rows into verl's queue
     rows        samples as verl's rows, laid out so that its GRPO gives rollfit's advantages
     sampler     waits for a step, checks it and logs it
+    updates     gives every mini-batch its share of the rows with loss
     data_proto  no part of the plug-in, and the only module that older verls can import
 """

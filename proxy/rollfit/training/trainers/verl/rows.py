@@ -49,19 +49,6 @@ def validation_row(
     return row
 
 
-def spread_out(has_loss: Sequence[bool]) -> list[int]:
-    """An order of rows with the masked ones evenly among the others, and none of them last.
-
-    verl cuts mini-batches in order. It divides by a mini-batch's tokens with loss, so in one that
-    has few they weigh too much, and one that has none gives NaN.
-    """
-    trained = [index for index, loss in enumerate(has_loss) if loss]
-    masked = [index for index, loss in enumerate(has_loss) if not loss]
-    places = {index: (rank + 1) / len(trained) for rank, index in enumerate(trained)}
-    places |= {index: rank / len(masked) for rank, index in enumerate(masked)}
-    return sorted(places, key=places.__getitem__)
-
-
 def _row(prompt: list[int], response: list[int], weight_version: int) -> AgentLoopOutput:
     """With no loss. verl's metrics fail on a row without these extra fields."""
     return AgentLoopOutput(

@@ -1,13 +1,12 @@
 """verl's sampler: it waits for a step's groups, checks the step, and has verl log it."""
 
 from collections.abc import Callable, Container
+from functools import partial
 from itertools import chain
 from typing import Any
 
-import transfer_queue as tq
 from msgspec.structs import replace
 from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
 from rollfit.training.plugin import check_step, joined, step_metrics
@@ -15,7 +14,7 @@ from rollfit.training.samples import Member, Samples
 from rollfit.training.samples.groups import has_equal_rewards
 from rollfit.training.samples.validation import validation_metrics
 from rollfit.training.trainers.verl.config import checked_options
-from rollfit.training.trainers.verl.rows import spread_out
+from rollfit.training.trainers.verl.updates import update_actor
 
 
 class Sampler(ReplayBuffer):  # type: ignore[misc]
@@ -23,9 +22,11 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
 
     def __init__(self, *, refill_fn: Callable[[int], int], **settings: Any) -> None:
         # This method of the trainer's is all that verl gives a sampler of it.
-        self._trainer = refill_fn.__self__  # type: ignore[attr-defined]
-        config = self._trainer.config
+        self._trainer = trainer = refill_fn.__self__  # type: ignore[attr-defined]
+        config = trainer.config
         checked_options(config)  # here, since verl makes its sampler before it loads a model
+        # No hook of verl's lies between the advantages and the update.
+        trainer._update_actor = partial(update_actor, trainer, trainer._update_actor)
         # verl gives these to its own sampler only.
         filter_groups = config.algorithm.filter_groups
         if filter_groups.enable:
@@ -52,20 +53,11 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         self._wait_for_groups()
         batch, metrics = super().sample(global_steps, partition_id, batch_size)
         taken = {key.rsplit("_", 2)[0] for key in batch.keys}
-        return self._in_even_mini_batches(batch), metrics | step_metrics(self._as_trained(taken))
+        return batch, metrics | step_metrics(self._as_trained(taken))
 
     @property
     def _manager(self) -> Any:
         return self._trainer.agent_loop_manager
-
-    def _in_even_mini_batches(self, batch: KVBatchMeta) -> KVBatchMeta:
-        """verl would pad at the end, and give the few rows that are left over a whole update."""
-        config = self._trainer.config.actor_rollout_ref
-        size = config.actor.ppo_mini_batch_size * config.rollout.n
-        batch = upsample_batch_to_divisible_size(batch, size, self._trainer.tokenizer.eos_token_id)
-        masks = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["response_mask"])
-        batch.reorder(spread_out([bool(mask.any()) for mask in masks["response_mask"].unbind()]))
-        return batch
 
     def _refill(self, prompts: int) -> None:
         self._start_groups(prompts)
