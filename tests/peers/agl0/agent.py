@@ -28,25 +28,29 @@ FATES = {
     "dies on turn 2": [[], [UNCUTTABLE]],
     "truncated": [[], [words(90)], [words(40)]],
     "truncated to a wide prompt": [[], [words(40)], [words(100, "system"), words(4)]],
+    "cut again and again": [[], *([words(80 + turn)] for turn in range(5))],
     "task cut": [[]],
+    "greedy": [[]],
+    "dies of its own": [[]],
     "raw 400": [[words(6347)]],
     "raw 5xx": [[], []],
     "dies of a 5xx": [[], []],
 }
 
 
-def play(client, model, fate, elsewhere):
+def play(client, llm, fate, elsewhere):
     """`elsewhere` holds the clients for a last turn that does not go to the working rollfit."""
     messages = [TASK[0], words(300)] if fate == "task cut" else list(TASK)
     reply_tokens = 1 if fate == "one turn" else 3  # most calls are the healthy ones
+    asked = {"model": llm.model, "max_tokens": reply_tokens, "seed": 0, **llm.sampling_parameters}
+    if fate == "greedy":
+        asked["temperature"] = 0
     for turn, added in enumerate(FATES[fate], 1):
         messages = messages[:-1] if added is None else messages + added
         if turn == len(FATES[fate]):
             client = elsewhere.get(fate, client)
         with contextlib.suppress(openai.BadRequestError, openai.InternalServerError):
-            reply = client.chat.completions.create(
-                model=model, messages=messages, max_tokens=reply_tokens, temperature=0
-            )
+            reply = client.chat.completions.create(messages=messages, **asked)
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
     if fate.startswith("dies"):
         raise ValueError("the agent could not parse its last reply")
@@ -68,7 +72,7 @@ def make_agent(client_lines, broken_url, log):
         exec(client_lines, scope)
         broken = direct.with_options(base_url=broken_url + direct.base_url.path)
         elsewhere = {"raw 400": direct, "raw 5xx": broken, "dies of a 5xx": broken}
-        play(scope["client"], llm.model, fate, elsewhere)
+        play(scope["client"], llm, fate, elsewhere)
         return 1.0 if healthy else -1.0
 
     return agent

@@ -16,6 +16,7 @@ from verl.utils.dataset.rl_dataset import collate_fn
 from verl.utils.profiler import performance
 from verl.workers.actor import dp_actor
 
+TEMPERATURE = 0.7
 VOCABULARY = 49152  # SmolLM2's, whose ids the rollouts hold
 torch.set_num_threads(1)  # a pool of threads would not survive a fork
 
@@ -49,7 +50,7 @@ class Workers:
         self.updates = []
 
     def compute_log_prob(self, data):
-        data.meta_info.update(micro_batch_size=1, temperature=1.0, use_dynamic_bsz=False)
+        data.meta_info.update(micro_batch_size=1, temperature=TEMPERATURE, use_dynamic_bsz=False)
         log_probs, entropys = self._actor.compute_log_prob(data, calculate_entropy=True)
         return DataProto.from_dict({"old_log_probs": log_probs, "entropys": entropys})
 

@@ -44,7 +44,11 @@ def verl_config(level, tasks_per_step):
         "actor_rollout_ref": {
             "model": {"path": MODEL},
             "actor": actor,
-            "rollout": {"n": GROUP, "log_prob_micro_batch_size_per_gpu": 1},
+            "rollout": {
+                "n": GROUP,
+                "temperature": cpu.TEMPERATURE,
+                "log_prob_micro_batch_size_per_gpu": 1,
+            },
         },
         "trainer": {
             "n_gpus_per_node": 1,

@@ -8,7 +8,8 @@ import pytest
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import Client, GatewayError, UntrainableError, agl0
-from tests.peers.agl0.agent import FATES
+from tests.peers.agl0.agent import FATES, GROUP
+from tests.peers.agl0.cpu import TEMPERATURE
 from tests.peers.agl0.fit import MAX_PROMPT, MAX_RESPONSE, fit, replay, verl_config
 from tests.peers.agl0.manual import Manual
 from tests.support import servers
@@ -27,9 +28,11 @@ EITHER_LEVEL = {
     "dies of a 5xx": (0, 0),
 }
 THREE_TURNS = ["three turns", "truncated", "truncated to a wide prompt"]
+NOT_OVERFLOWS = {"greedy": ONCE_WITHOUT_LOSS, "dies of its own": ONE_ROW}
 EXPECTED = {
-    "transition": EITHER_LEVEL | dict.fromkeys(THREE_TURNS, (3, 3)),
-    "trajectory": EITHER_LEVEL | dict.fromkeys([*THREE_TURNS, "same call twice"], ONE_ROW),
+    "transition": EITHER_LEVEL | dict.fromkeys(THREE_TURNS, (3, 3)) | NOT_OVERFLOWS,
+    "trajectory": EITHER_LEVEL
+    | dict.fromkeys([*THREE_TURNS, "same call twice", "cut again and again"], ONE_ROW),
     # With no adapter each placeholder is a flagged row, whose reward counts.
     "stock": {"overflow on turn 1": (0, 1), "overflow on turn 2": (1, 2), "truncated": (3, 3)},
 }
@@ -98,6 +101,11 @@ def in_loss(rows):
 def adapter_for(client, level, **options):
     config = agl.VERL(verl_config(level, tasks_per_step=1)).config
     return agl0.Adapter(config, client, **{"overflow_reward": -1.0, **options})
+
+
+def one_step(adapter, spans):
+    for _ in range(GROUP):
+        adapter.adapt(spans)
 
 
 def test_without_rollfit_one_overflow_crashes_the_step(train):
@@ -218,8 +226,32 @@ def test_the_verdicts_apply_to_each_turn(trajectory, client):
     adapter = adapter_for(client, "transition", conversations="main")
     rows, _ = replay(adapter, trajectory.spans[rollout_id], "transition")
     assert in_loss(rows) == samples_of(client, rollout_id)[1:]
-    adapter = adapter_for(client, "transition", other_sampling="mask")  # the agent is greedy
-    assert replay(adapter, trajectory.spans[rollout_id], "transition") == ([], -1)
+
+
+def test_the_trainers_temperature_is_trained_with_no_option(transition, client):
+    calls = [call for row in transition.steps[0] for call in client.calls(row.rollout_id)]
+    assert {call.sampling["temperature"] for call in calls if not call.is_drop} == {TEMPERATURE}
+
+
+def test_a_step_at_another_temperature_raises_until_the_option_is_stated(transition, client):
+    rollout_id = transition.victim("greedy")
+    spans = transition.spans[rollout_id]
+    with pytest.raises(UntrainableError, match='other_sampling="keep"'):
+        one_step(adapter_for(client, "transition"), spans)
+    adapter = adapter_for(client, "transition", other_sampling="keep")
+    assert in_loss(replay(adapter, spans, "transition")[0]) == samples_of(client, rollout_id)
+
+
+def test_with_no_failure_reward_a_dead_agent_leaves_its_group(transition, client):
+    adapter = adapter_for(client, "transition", failure_reward=None)
+    assert adapter.adapt(transition.spans[transition.victim("dies of its own")]) == []
+
+
+def test_losing_most_of_a_step_to_cuts_raises_until_the_choice_is_made(trajectory, client):
+    spans = trajectory.spans[trajectory.victim("cut again and again")]
+    with pytest.raises(UntrainableError, match="split_at_cuts=False"):
+        one_step(adapter_for(client, "trajectory"), spans)
+    one_step(adapter_for(client, "trajectory", split_at_cuts=False), spans)
 
 
 def test_the_failure_reward_is_not_for_a_server_fault(trajectory, client):

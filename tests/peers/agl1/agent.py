@@ -21,7 +21,16 @@ FATES = {
     "dies on turn 2": [[], [UNCUTTABLE]],
     "gives up on turn 2": [[], [UNCUTTABLE]],
     "dies of its own": [[]],
+    "narrows turn 2": [[], [words(3)], [words(4)]],
+    "refused on turn 2": [[], [words(3)]],
+    "narrows": [[]],
     "stuck": [[], *[[{"role": "assistant", "content": "Again."}, words(110)]] * 3],
+}
+# What else it asks for, by fate and turn.
+ASKS = {
+    ("narrows", 1): {"top_p": 0.5},
+    ("narrows turn 2", 2): {"top_p": 0.5},
+    ("refused on turn 2", 2): {"extra_headers": {"Authorization": "Bearer wrong"}},
 }
 
 
@@ -30,9 +39,12 @@ class Agent:
         fate, key = os.environ["FATE"], os.environ["AGL_KEY"]
         client = openai.OpenAI(base_url=os.environ["AGL_OPENAI_BASE_URL"], api_key=key)
         messages = list(TASK)
-        for added in FATES[fate]:
+        for turn, added in enumerate(FATES[fate], 1):
             messages += added
-            reply = client.chat.completions.create(model="auto", messages=messages, max_tokens=64)
+            # agl-server replaces the model and the temperature.
+            asked = {"model": "auto", "temperature": 0.1, "seed": 0, "max_tokens": 64}
+            asked |= ASKS.get((fate, turn), {})
+            reply = client.chat.completions.create(messages=messages, **asked)
             if fate != "stuck":
                 messages.append({"role": "assistant", "content": reply.choices[0].message.content})
         if fate.startswith("dies"):

@@ -2,7 +2,6 @@
 
 import logging
 import logging.handlers
-import math
 import re
 import sys
 import urllib.error
@@ -10,13 +9,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from agentlightning.hooks import load_hooks
+from agentlightning.schemas import Event
 from agentlightning.verl.agl_rollout_manager import AglRolloutManager
 
 from rollfit.core.errors import ConfigError
-from rollfit.training import Client, GatewayError, agl1
+from rollfit.training import Client, GatewayError, UntrainableError, agl1
 from tests.peers.agl0.manual import Manual
 from tests.peers.agl1.agent import FATES
+from tests.peers.agl1.trainer import TEMPERATURE, hooks_of_a_trainer
 from tests.support import servers
 
 WINDOW, MAX_PROMPT, MAX_RESPONSE = 256, 160, 6
@@ -34,7 +34,10 @@ def manual():
 def rollfit(manual, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("agl"), manual.ports[8080]
     gateway = [PROGRAMS / "agl-server", "host=127.0.0.1", f"port={port}", f"key={KEY}"]
-    gateway += [f"default_proxy.model_name={servers.MODEL}", "default_proxy.train.temperature=0"]
+    gateway += [
+        f"default_proxy.model_name={servers.MODEL}",
+        f"default_proxy.train.temperature={TEMPERATURE}",
+    ]
     program, *settings = manual.command("agl-controller")
     controller = [PROGRAMS / program, *settings, "local_runner.poll_interval=0.5"]
     with (
@@ -61,18 +64,44 @@ def warnings():
 
 
 @pytest.fixture(scope="module")
-def manager(manual, rollfit, warnings, vllm_url, tmp_path_factory):
+def hooks_with(manual, rollfit, tmp_path_factory):
+    """The page's, with a change to its text, under a trainer with these overrides."""
+
+    def hooks_with(*overrides, change=("", "")):
+        file = tmp_path_factory.mktemp("hooks") / "hooks.py"
+        file.write_text(manual.block("agl1.Hooks").replace(*change))
+        return hooks_of_a_trainer(file, *overrides)
+
+    return hooks_with
+
+
+def stating(option):
+    return "overflow_reward=", f"{option}, overflow_reward="
+
+
+def events_added(hooks, rollout):
+    """By other hooks, on a rollout that has ended."""
+    added = []
+    store = SimpleNamespace(add_event=lambda *event: added.append(event[-1]))
+    status = SimpleNamespace(last_attempt_id="0")
+    ended = SimpleNamespace(rollout_id=rollout.rollout_id, is_train=True, status=status)
+    if rollout.rollout_state == "failed":
+        hooks.on_failed(ended, store)
+    else:
+        own = [Event(**each) for each in rollout.events if each["data"].get("source") != "rollfit"]
+        hooks.on_succeeded(ended, {"0": own}, store)
+    return added
+
+
+@pytest.fixture(scope="module")
+def manager(manual, hooks_with, warnings, vllm_url):
     """Built as the trainer builds it."""
-    file = tmp_path_factory.mktemp("hooks") / "hooks.py"
-    file.write_text(manual.block("agl1.Hooks"))
-    hooks = load_hooks(str(file))
-    hooks.on_startup()
     manager = AglRolloutManager(
         agl_base_url=manual.url(8080),
         agl_key=KEY,
         model=servers.MODEL,
         step=1,
-        hooks=hooks,
+        hooks=hooks_with(),
         local_agent_class="tests.peers.agl1.agent:Agent",
         local_env_map={"FATE": "input.fate"},
     )
@@ -109,6 +138,7 @@ def test_every_triplet_is_within_the_caps(rollouts):
 def test_triplets_hold_the_ids_that_vllm_returns(rollouts, client, vllm_url):
     rollout = rollouts["outgrows"]
     sent = [e["data"]["request"] for e in rollout.events if e["event_type"] == "model_request"]
+    assert {request["temperature"] for request in sent} == {TEMPERATURE}
     calls = client.calls(rollout.rollout_id)
     for triplet, request, call in zip(rollout.triplets, sent, calls, strict=True):
         direct = servers.fetch(f"{vllm_url}/v1/chat/completions", request, timeout=300)
@@ -123,29 +153,57 @@ def test_triplets_hold_the_ids_that_vllm_returns(rollouts, client, vllm_url):
         ("overflow on turn 2", "succeeded", 0.25),
         ("gives up on turn 2", "succeeded", -1.0),
         ("dies on turn 2", "failed", -1.0),
-        ("dies of its own", "failed", None),
+        ("dies of its own", "failed", -1.0),
     ],
 )
-def test_the_hook_rewards_only_an_overflow_with_no_reward(fate, state, reward, rollouts):
+def test_the_hook_rewards_only_an_agent_with_no_reward(fate, state, reward, rollouts):
     rollout = rollouts[fate]
     assert (rollout.rollout_state, rollout.final_reward) == (state, reward)
     assert [triplet.reward for triplet in rollout.triplets] == [reward]
 
 
 @pytest.mark.parametrize(("fate", "reward"), [("dies of its own", -2), ("dies on turn 2", -1)])
-def test_a_failure_reward_is_for_any_other_death(fate, reward, rollouts, client):
-    rollout_id, events = rollouts[fate].rollout_id, []
-    died = SimpleNamespace(rollout_id=rollout_id, status=SimpleNamespace(last_attempt_id="0"))
-    store = SimpleNamespace(add_event=lambda *event: events.append(event))
-    agl1.Hooks(client, overflow_reward=-1, failure_reward=-2).on_failed(died, store)
-    assert [event[-1]["value"] for event in events] == [reward]
+def test_a_failure_reward_is_for_any_other_death(fate, reward, rollouts, hooks_with):
+    hooks = hooks_with(change=stating("failure_reward=-2"))
+    assert [event["value"] for event in events_added(hooks, rollouts[fate])] == [reward]
+
+
+def test_a_turn_that_would_train_wrongly_does_not_reach_the_trainer(rollouts, client):
+    rollout = rollouts["narrows turn 2"]
+    first, _, last = (call.prompt_token_ids for call in client.calls(rollout.rollout_id))
+    assert [triplet.prompt["token_ids"] for triplet in rollout.triplets] == [first, last]
+    assert rollout.triplets[-1].reward == 0.25
+
+
+def test_a_rollout_that_a_server_ended_leaves_its_group(rollouts, client):
+    rollout = rollouts["refused on turn 2"]
+    assert [call.status for call in client.calls(rollout.rollout_id)] == [200, 401]
+    assert (rollout.final_reward, rollout.triplets) == (None, [])
+
+
+def test_a_server_at_another_temperature_than_the_trainers_stops_the_job(rollouts, hooks_with):
+    trainers = "actor_rollout_ref.rollout.temperature=1.0"
+    with pytest.raises(SystemExit, match=r"default_proxy\.train\.temperature=1\.0"):
+        events_added(hooks_with(trainers), rollouts["outgrows"])
+    keeping = hooks_with(trainers, change=stating('other_sampling="keep"'))
+    assert not events_added(keeping, rollouts["outgrows"])
+
+
+def test_a_step_that_is_mostly_masked_stops_the_job_until_the_option_is_stated(
+    rollouts, hooks_with
+):
+    with pytest.raises(SystemExit, match='other_sampling="mask"') as stopped:
+        events_added(hooks_with("data.train_batch_size=1"), rollouts["narrows"])
+    assert isinstance(stopped.value.code, UntrainableError)
+    masking = hooks_with("data.train_batch_size=1", change=stating('other_sampling="mask"'))
+    assert len(events_added(masking, rollouts["narrows"])) == 1
 
 
 def test_a_first_turn_overflow_has_no_row_and_is_counted(rollouts, rollfit, warnings):
     rollout = rollouts["overflow on turn 1"]
     assert (rollout.rollout_state, rollout.triplets) == ("succeeded", [])
-    (warning,) = [line for line in warnings() if "leaves its group" in line]
-    assert rollout.rollout_id in warning
+    (warning,) = [line for line in warnings() if rollout.rollout_id in line]
+    assert "(prompt_too_long), so it leaves its group" in warning
     metrics = servers.fetch(f"{rollfit.url}/metrics")
     counts = re.findall(r"^rollfit_first_turn_drops_total\S* (\S+)$", metrics, re.M)
     assert sum(map(float, counts)) == 1
@@ -184,11 +242,15 @@ def test_the_trainers_own_routes_are_not_relayed(rollfit, manual):
             servers.fetch(rollfit.url + route, headers=headers)
 
 
-def test_a_wrong_gateway_shows_at_start_up():
-    with Client(f"http://127.0.0.1:{servers.free_port()}", retry_seconds=0) as gone:
-        with pytest.raises(GatewayError):
-            agl1.Hooks(gone, overflow_reward=0).on_startup()
-        with pytest.raises(ConfigError, match="finite"):
-            agl1.Hooks(gone, overflow_reward=math.inf)
+def test_a_wrong_set_up_shows_at_start_up(hooks_with, rollfit, client):
+    gone = f'"http://127.0.0.1:{servers.free_port()}", retry_seconds=0'
+    with pytest.raises(GatewayError):
+        hooks_with(change=(f'"{rollfit.url}"', gone))
+    with pytest.raises(ConfigError, match="--max-prompt-tokens 100"):
+        hooks_with("agentlightning.trace_aggregator.trajectory_max_prompt_length=100")
+    with pytest.raises(ConfigError, match="finite"):
+        hooks_with(change=("-1.0", "1e999"))
     with pytest.raises(ConfigError, match=r"Client\("):
         agl1.Hooks("http://127.0.0.1:8100", overflow_reward=0)
+    with pytest.raises(ConfigError, match=r"agentlightning\.hooks="):
+        agl1.Hooks(client, overflow_reward=0)

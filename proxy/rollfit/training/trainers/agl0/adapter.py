@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentlightning import Triplet, find_final_reward
 from agentlightning.adapter import TracerTraceToTriplet, TraceToTripletBase
@@ -10,34 +10,24 @@ from agentlightning.adapter import TracerTraceToTriplet, TraceToTripletBase
 from rollfit.core.errors import ConfigError
 from rollfit.core.placeholder import ID_PREFIXES
 from rollfit.training.client import Client
-from rollfit.training.errors import check_drop_rate
-from rollfit.training.options import CutTasks, finite
 from rollfit.training.samples.members import is_drop, leaves_its_group, why_no_loss, why_no_turns
-from rollfit.training.trainers.agl0.step import StepCheck
-from rollfit.training.trainers.agl0.trajectory import TracedTurn, choose_rows
+from rollfit.training.trainers.agl0.trajectory import TracedTurn, choose_rows, sampled_tokens
 from rollfit.training.trainers.agl_attempt import (
     Attempt,
     check_client,
     read_attempt,
     verdict_options,
 )
+from rollfit.training.trainers.agl_step import StepCheck
 
 logger = logging.getLogger("rollfit.training.agl0")  # the public path, which users configure
 
-_OPTIONS = (
-    "failure_reward",
-    "server_faults",
-    "conversations",
-    "model",
-    "other_models",
-    "media",
-    "impossible_logprobs",
-    "unknown_tokens",
-    "vocab_size",
-    "forced_tokens",
-    "sampling",
-    "other_sampling",
-)
+
+class _Chosen(NamedTuple):
+    triplets: list[Triplet]  # to hand over
+    rows: int  # that will carry loss
+    reason: str | None  # if none will
+    tokens_cut_off: int = 0  # that `split_at_cuts`, which is not stated, would have kept
 
 
 class Adapter(TraceToTripletBase):  # type: ignore[misc]
@@ -54,24 +44,13 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
         client: Client,
         *,
         overflow_reward: float,
-        max_drop_rate: float = 0.5,
-        cut_tasks: CutTasks = "mask",
-        split_at_cuts: bool = False,
+        split_at_cuts: bool | None = None,
         inner: TraceToTripletBase | None = None,
         **options: Any,
     ) -> None:
         check_client(client)
-        if unknown := sorted(options.keys() - set(_OPTIONS)):
-            raise ConfigError(
-                f"The adapter has no option {unknown[0]}. It takes: {', '.join(_OPTIONS)}."
-            )
-        check_drop_rate({}, 0, max_drop_rate)
         self._client = client
         self._inner = inner or TracerTraceToTriplet()
-        overflow_reward = finite(overflow_reward, "overflow_reward")
-        self._options = verdict_options(
-            overflow_reward=overflow_reward, cut_tasks=cut_tasks, **options
-        )
         self._split_at_cuts = split_at_cuts
         try:
             aggregator = config.agentlightning.get("trace_aggregator", {})  # 0.2 has none
@@ -82,8 +61,9 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
                 self._max_prompt_tokens = config.data.max_prompt_length
             policy = config.actor_rollout_ref
             self._model: str = policy.model.path  # the name under which the trainer serves it
-            rollouts = config.data.train_batch_size * policy.rollout.n
-            self._step = StepCheck(rollouts, policy.actor.ppo_mini_batch_size, max_drop_rate)
+            self._options = verdict_options(config, overflow_reward, options)
+            least_rows = policy.actor.ppo_mini_batch_size
+            self._step = StepCheck(config, self._options, least_rows=least_rows)
         except AttributeError as error:
             raise ConfigError(
                 "The adapter needs the trainer's whole configuration, defaults included: "
@@ -116,26 +96,25 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
             self._step.restart()  # validation runs between steps
             kept = real
         else:
-            kept, rows, why = self._for_training(real, attempt)
+            kept, rows, why, tokens_cut_off = self._for_training(real, attempt)
             reason = reason or why
+            if kept and reward is None:
+                reason = reason or "no_reward"
             if attempt.standing.server_fault and leaves_its_group(attempt.standing):
                 reward = None
             if reward is None and is_drop(reason):
                 rows = 0
             if reason:
                 logger.warning("Rollout %s: %s; %d rows to train on.", rollout_id, reason, rows)
-            self._step.add(reason if is_drop(reason) else None, rows)
+            self._step.add(attempt.as_member(reason), rows, tokens_cut_off)
         if reward is None and (is_drop(reason) or not kept):
             return []  # the trainer would make up a reward for somebody else's fault
         *earlier, last = kept or [self._flagged()]
         return [*earlier, last.model_copy(update={"reward": reward})]
 
-    def _for_training(
-        self, triplets: list[Triplet], attempt: Attempt
-    ) -> tuple[list[Triplet], int, str | None]:
-        """The triplets to hand over, the rows that will carry loss, and the reason if none will."""
+    def _for_training(self, triplets: list[Triplet], attempt: Attempt) -> _Chosen:
         if not triplets:
-            return [], 0, None
+            return _Chosen([], 0, None)
         verdicts = [attempt.verdicts.get(_response_id(triplet)) for triplet in triplets]
         found = [verdict for verdict in verdicts if verdict]
         triplets = [each for each, verdict in zip(triplets, verdicts, strict=True) if not verdict]
@@ -145,7 +124,7 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
             masked = [self._flagged() for verdict in found if verdict.in_row]
         if not triplets:
             reason = why_no_loss([verdict.reason for verdict in found], attempt.standing)
-            return masked or [self._flagged()], 0, reason
+            return _Chosen(masked or [self._flagged()], 0, reason)
 
         calls = [attempt.calls.get(_response_id(triplet)) for triplet in triplets]
         turns = []
@@ -153,15 +132,20 @@ class Adapter(TraceToTripletBase):  # type: ignore[misc]
             prompt, reply = _ids(triplet)
             truncated = call is not None and call.outcome == "truncated"
             turns.append(TracedTurn(position, prompt, reply, truncated))
+        tokens_cut_off = 0
         if self._merges:
-            rows = choose_rows(turns, self._max_prompt_tokens, split_at_cuts=self._split_at_cuts)
+            width = self._max_prompt_tokens
+            rows = choose_rows(turns, width, split_at_cuts=bool(self._split_at_cuts))
+            if self._split_at_cuts is None:
+                pieces = choose_rows(turns, width, split_at_cuts=True)
+                tokens_cut_off = sum(map(sampled_tokens, pieces)) - sum(map(sampled_tokens, rows))
             triplets = [triplets[turn.position] for row in rows for turn in row]
             count = len(rows)
         else:
             count = sum(len(turn.prompt) <= self._max_prompt_tokens for turn in turns)
         if not count:
-            return (triplets + masked) or [self._flagged()], 0, "too_wide"
-        return triplets + masked, count, None
+            return _Chosen((triplets + masked) or [self._flagged()], 0, "too_wide")
+        return _Chosen(triplets + masked, count, None, tokens_cut_off)
 
     def _flagged(self) -> Triplet:
         """The trainer drops an overlong prompt's row, but only after the advantages.

@@ -30,7 +30,7 @@ def choose_rows(
         # The trainer moves the excess of a later row's prompt into its response, under the loss.
         fitting = [row for row in stretch if len(row[0].prompt) <= max_prompt_tokens]
         # It also counts the reward once per row, so only the row with the most to learn stays.
-        best = max(reversed(fitting), key=_sampled_tokens, default=[])
+        best = max(reversed(fitting), key=sampled_tokens, default=[])
         for turn in best:
             if not kept or not _is_misread(kept[-1], turn):
                 kept.append(turn)
@@ -75,5 +75,5 @@ def _goes_beyond(ids: list[int], start: list[int]) -> bool:
     return len(ids) > len(start) and ids[: len(start)] == start
 
 
-def _sampled_tokens(row: TracedRow) -> int:
+def sampled_tokens(row: TracedRow) -> int:
     return sum(len(turn.reply) for turn in row)
