@@ -155,9 +155,8 @@ def test_the_gateways_own_failures_have_their_own_reasons_and_remedies(serve):
     assert raised.value.counts == {"gateway_fault": 1, "gateway_full": 1}
     assert "--max-in-flight" in str(raised.value)
     assert "weights" not in str(raised.value)
-    # To a client that does not ask for newer values, both are the reason that it knows.
     calls = agent.get("/rollfit/calls").json()["calls"]
-    assert [call["drop_reason"] for call in calls] == ["aborted", "aborted", None]
+    assert [call["drop_reason"] for call in calls] == ["gateway_fault", "gateway_full", None]
 
 
 def test_a_request_with_the_wrong_key_leaves_no_record(serve):

@@ -33,6 +33,7 @@ More faults of /fake/config:
     hang        true: calls, probes and running streams wait until it is switched off
     stall       true: calls get the headers of a 200 and no more, and break when it is switched off
     hang_paths  other requests that wait, such as ["/v1/models", "/tokenize"]
+    started_at  the start of its process that /metrics gives
     fail_paths  requests that get a status in place of an answer, such as {"/version": 500}
 
 `paths` in /fake/state counts the requests for each path.
@@ -45,12 +46,15 @@ import contextlib
 import functools
 import json
 import resource
+import time
 import uuid
 import weakref
 
 from aiohttp import web
 
 from tests.support.servers import MODEL
+
+_STARTED_AT = time.time()
 
 
 def error(status, message):
@@ -364,6 +368,9 @@ class Fake:
             return web.json_response({"version": self.config["version"]})
         if path == "/v1/completions/render" and "rendered_sampling" in self.config:
             return web.json_response([{"sampling_params": self.config["rendered_sampling"]}])
+        if path == "/metrics":
+            started_at = self.config.get("started_at", _STARTED_AT)
+            return web.Response(text=f"process_start_time_seconds {started_at:.11e}\n")
         if path == "/fake/script":
             self.script.extend(await request.json())
         elif path == "/fake/config":

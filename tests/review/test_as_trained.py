@@ -1,0 +1,126 @@
+"""`show`, `view` and `report` give the figures that the trainer had, under its own options."""
+
+import dataclasses
+
+import pytest
+
+from rollfit.review.steps import Step, read_some
+from rollfit.review.stores import Stores
+from rollfit.store.browser import StepKey
+from rollfit.training import BatchOptions, Client, samples
+from rollfit.viewer.library import Library
+from tests.gateway.test_trainer_client import ask, play
+from tests.support import servers
+from tests.support.words import user
+
+pytestmark = pytest.mark.slow
+OPTIONS = BatchOptions(max_prompt_tokens=128, max_response_tokens=128)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("trained") / "rollfit.db"
+
+
+@pytest.fixture(scope="module")
+def gateway(store):
+    with servers.fake_vllm() as fake, servers.rollfit(fake.url, store) as server:
+        yield server
+
+
+@pytest.fixture
+def client(gateway, request):
+    with Client(gateway.url, run=request.node.name) as client:
+        yield client
+
+
+def read(store, client, step=7):
+    key = StepKey(client.run, step)
+    with Stores([store]) as stores:
+        found = Step(stores, key).read_now(stores.places(key))
+        for line in found.lines:  # as `show ROLLOUT` reads it
+            group = stores.group_of(stores.find(line.rollout_id)[0])
+            assert read_some(stores, key, group).line(line.place) == line
+    return found
+
+
+def with_a_title(client, reward, **opening):
+    with client.rollout(step=7, **opening) as rollout:
+        ask(rollout.base_url, [user("Fix the parser, please.")], fake={"tokens": 9})
+        ask(rollout.base_url, [user("Title?")], max_tokens=2)
+        rollout.reward = reward
+    return rollout.id
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"failure_reward": -1, "normalize_std": False},
+        {"failure_reward": None, "equal_rewards": "leave_out"},
+        {"conversations": lambda it: it.kind == "main" or it.rollout.group_id == "a"},
+        {"cut_replies": "penalize", "max_response_tokens": 8},
+    ],
+)
+def test_a_step_has_the_figures_of_its_batch(client, store, changes):
+    for group_id, rewards in {"a": [1, 1, None, None], "b": [-3, 2]}.items():
+        for reward in rewards:
+            with_a_title(client, reward, group_id=group_id)
+    found = client.samples(7, dataclasses.replace(OPTIONS, **changes))
+    step = read(store, client)
+    figures = step.figures().train
+    assert figures.reward == pytest.approx(found.metrics["rollfit/reward/mean"])
+    assert figures.drop_rate == found.metrics["rollfit/drop_rate"]
+    assert figures.ledger == found.ledger._replace(untrained=+found.ledger.untrained)
+    lines = {line.rollout_id: line for line in step.lines}
+    for sample in found:
+        line = lines[sample.rollout.rollout_id]
+        assert (line.reward, line.advantage) == (sample.reward, sample.advantage)
+
+
+def test_the_commands_say_so(client, store, command):
+    names = [play(client, reward) for reward in (1, 1, None, None)]
+    client.batch(7, dataclasses.replace(OPTIONS, failure_reward=-1))
+    _, listing = command("show", "--store", store, "--run", client.run)
+    assert (listing.count("-0.866"), listing.count("+0.866")) == (2, 2)
+    assert "as trained   -1.0\n" in command("show", "--store", store, names[-1])[1]
+    _, report = command("report", "--store", store)
+    rewards_row = next(line for line in report.splitlines() if client.run in line)
+    assert [float(cell) for cell in rewards_row.split()[4:7]] == [0, -1, 1]
+
+
+def test_a_rollout_that_finished_after_its_batch_is_in_no_figure(client, store):
+    play(client, 1)
+    play(client, 0)
+    late = client.open(group_id="task", step=7)
+    client.batch(7, OPTIONS, at_least=2)
+    client.finish(late, 100)
+    step = read(store, client)
+    assert (step.figures().train.rollouts, step.figures().train.reward) == (2, 0.5)
+    assert [line.reason for line in step.lines] == [None, None, "not_taken"]
+
+
+def test_a_trainers_own_rows_advantages_and_step_are_kept(client, store):
+    names = [with_a_title(client, reward, group_id="a") for reward in (1, 0)]
+    found = samples(client.rollouts(7), OPTIONS)
+    rows = [member.rows[0] for member in found.members]
+    client.record_step(9, found, rows, advantages={names[0]: 0.25})
+    step = read(store, client, step=9)
+    assert [line.advantage for line in step.lines] == [0.25, None]
+    assert step.figures().train.ledger.untrained == {"row_left_out": 4}
+
+
+def test_a_running_viewer_follows_the_record_and_a_later_step_takes_its_options(client, store):
+    def mean(step):
+        library.refresh()
+        library.step(StepKey(client.run, step), seconds=60)
+        return library.figures[client.run, step].train.reward
+
+    for step in (7, 8):
+        play(client, 1, step=step)
+        play(client, None, step=step)
+    with Stores([store]) as stores:
+        library = Library(stores)
+        assert mean(7) == 0.5
+        client.batch(7, dataclasses.replace(OPTIONS, failure_reward=-3))
+        assert mean(7) == mean(8) == -1
