@@ -29,7 +29,7 @@ services:
 
   rollfit:
     build: ..
-    image: rollfit:0.2.0
+    image: rollfit:0.3.0
     restart: unless-stopped
     depends_on: [vllm] # so that vLLM stops last, and answers the calls in flight
     stop_grace_period: 60s

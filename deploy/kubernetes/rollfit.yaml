@@ -43,7 +43,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       initContainers:
         - name: rollfit
-          image: rollfit:0.2.0
+          image: rollfit:0.3.0
           restartPolicy: Always # a sidecar: it starts before vLLM and stops after it
           env:
             - name: ROLLFIT_UPSTREAM

@@ -4,7 +4,6 @@ import pytest
 
 from rollfit.core.record import Timing
 from rollfit.training import samples
-from rollfit.training.samples import ledger
 from rollfit.training.trl import rollout_rows
 from tests.training.chats import WIDE, Chat, ids, system, tool_call, user
 from tests.training.records import (
@@ -93,7 +92,7 @@ def test_a_fault_on_a_last_side_call_counts_if_it_ended_the_agent(
 
 
 @pytest.mark.parametrize(
-    ("paused", "upstream", "is_the_servers"), [(1, 0, True), (1, 0.5, False), (0, 0, False)]
+    ("paused", "upstream", "is_the_servers"), [(1, 0, True), (1, 0.5, True), (0, 0, False)]
 )
 def test_an_agent_that_a_pause_outlasted_is_not_to_blame(paused, upstream, is_the_servers):
     chat = Chat()
@@ -243,19 +242,22 @@ def test_turn_rewards_are_for_the_main_conversation_if_they_are_as_many(stated):
     assert paid(chat.rollout(0, turn_rewards=stated)) == [([0], []), ([1, 2, 3], [1, 2, 4])]
 
 
-def test_turn_rewards_that_fit_no_count_are_counted_and_warned_of_once(monkeypatch, caplog):
-    monkeypatch.setattr(ledger, "_warned", set())
-    fitting = healthy(), healthy(turn_rewards=[1])
-    assert (metric(build(*fitting), "turn_rewards_mismatched"), caplog.messages) == (0, [])
-    for _ in range(2):
-        batch = build(*fitting, healthy(turn_rewards=[1, None]))
-        assert metric(batch, "turn_rewards_mismatched") == 1
-    (warning,) = caplog.messages
-    assert "1 of 3 rollouts" in warning
+def test_stored_turn_rewards_that_fit_no_count_are_on_no_turn_and_in_the_reward():
+    turns = call([1], [2]), call([1, 2], [3])
+    batch = build(rollout(1, *turns, turn_rewards=[4]))
+    assert batch["token_level_scores"][0, :2].tolist() == [0, 5]
+    assert metric(batch, "turn_rewards_mismatched") == 1
 
 
-def test_turns_whose_user_text_was_cut_are_counted_and_trained():
-    cut = call([1], [2], [3], notes=["user_text_cut"])
-    batch = build(rollout(1, cut, call([1, 2], [4])))
-    assert (metric(batch, "turns/user_text_cut"), untrained(batch)) == (2, {})
-    assert metric(build(healthy()), "turns/user_text_cut") == 0
+def test_a_call_that_its_server_held_in_a_pause_is_not_the_agents_fault():
+    for version, is_the_servers in [(None, True), (2, False)]:
+        chat = Chat()
+        spanning = {"notes": ["spans_update"], "weight_version_at_end": version}
+        chat.fail(chat.play(2), "timeout", 504, **spanning)
+        assert is_left_out(chat) == is_the_servers
+
+
+def test_a_placeholder_for_a_misconfigured_server_takes_its_rollout_out_of_its_group():
+    chat = Chat()
+    chat.fail(chat.play(1), "misconfigured", 200, placeholder=True)
+    assert is_left_out(chat)

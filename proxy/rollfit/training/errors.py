@@ -9,7 +9,8 @@ _UPSTREAM = "check the upstream's health and log"
 REMEDIES = {
     "prompt_too_long": "raise --max-prompt-tokens and the window, or shorten the system prompt "
     "and tool schemas",
-    "task_cut": "raise --max-prompt-tokens and the window, or filter out the longest tasks",
+    "task_cut": "raise --max-prompt-tokens and the window, or filter out the longest tasks, or set "
+    'cut_tasks="keep"',
     "too_wide": "give the batch widths no smaller than the gateway's --max-prompt-tokens and "
     "--max-response-tokens",
     "reply_cut": "raise the reply's token limit, or keep cut replies",

@@ -176,6 +176,7 @@ def _row(line: Line) -> dict[str, str]:
     marks = sorted((line.outcomes - {"passed"}) | line.notes | (line.reasons - {line.reason}))
     row = {
         "Reward": words.exact(line.reward),
+        "Advantage": "" if line.advantage is None else words.signed(line.advantage),
         "Rollout": line.rollout_id,
         "Attempt": line.attempt_id or "",
         "Group": line.group_id or "",

@@ -15,7 +15,7 @@ from tests.peers.deploy.engine import podman_program, running_engine
 from tests.peers.deploy.launches import ADMIN_KEY, by_compose, by_kubernetes
 from tests.support.servers import MODEL, environment, fake_vllm, fetch, free_port, wait_for
 
-IMAGE = "rollfit:0.2.0"
+IMAGE = "rollfit:0.3.0"
 ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 LONG_TEXT = "word " * 5000  # over either file's prompt cap
 

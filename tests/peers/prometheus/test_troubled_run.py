@@ -1,7 +1,6 @@
 """One run goes wrong in one way after another. The panels show each, and its alert begins."""
 
 import re
-import signal
 import time
 
 import pytest
@@ -110,17 +109,17 @@ def the_server_goes_wrong(run):
 
 
 def a_pause_goes_wrong(run):
-    assert run.shown("Long pauses A") == run.shown("Lost pauses A") == {}
+    assert run.shown("Long pauses A") == run.shown("Restarted servers A") == {}
     run.agent.post("/rollfit/pause")
     run.expect("LongPause")
     assert run.shown("Long pauses A") == {"Long pauses": 1}
     assert run.shown("Age of the pause A")[f"127.0.0.1:{run.gateway.port}"] >= 1
-    run.gateway.stop(signal.SIGKILL)
-    run.gateway.start()
-    run.expect("PauseLost", ended=["LongPause"])
-    assert run.shown("Lost pauses A") == {"Lost pauses": 1}
     run.agent.post("/rollfit/resume")
-    run.expect(ended=["PauseLost"])
+    run.fake.configure(started_at=time.time())
+    run.expect("UpstreamRestarted", ended=["LongPause"])
+    assert run.shown("Restarted servers A") == {"Restarted servers": 1}
+    run.agent.post("/rollfit/resume")
+    run.expect(ended=["UpstreamRestarted"])
 
 
 def test_each_fault_shows_on_its_panel_and_begins_its_alert_and_no_other(run):

@@ -9,11 +9,11 @@ import httpx
 import msgspec
 import tenacity
 
+from rollfit import __version__
 from rollfit.admin_key import find as find_admin_key
 from rollfit.core import wire
 from rollfit.core.errors import ConfigError, ConflictError, RollfitError
 from rollfit.training import keys
-from rollfit.training.client import tolerant
 from rollfit.training.errors import GatewayError
 
 T = TypeVar("T")
@@ -29,10 +29,7 @@ _NOT_KNOWN = {
     404: "rollfit has no such route",
     405: "Method Not Allowed",
 }
-
-
-class OldGatewayError(GatewayError):
-    """The gateway is of a release that lacks what was asked for."""
+_OTHER_VERSION = f"Use rollfit {__version__} on both sides, and give the client the gateway's root."
 
 
 class BadRequestError(GatewayError):
@@ -97,9 +94,10 @@ class Connection:
         if not response.is_success:
             raise _refusal(url, response)
         try:
-            answer: T = tolerant.convert(_document(response), shape)
+            answer: T = msgspec.convert(_document(response), shape)
         except (ValueError, msgspec.MsgspecError) as error:
-            raise GatewayError(f"{url} does not answer like rollfit: {error}.") from None
+            problem = f"{url} does not answer like rollfit: {error}."
+            raise GatewayError(f"{problem} {_OTHER_VERSION}") from None
         return answer
 
     def key_for(self, url: str) -> str | None:
@@ -179,10 +177,7 @@ def _refusal(url: str, response: httpx.Response) -> RollfitError:
         return ConflictError(message)
     if status in _NOT_KNOWN and message.startswith(_NOT_KNOWN[status]):
         cause = message.partition(".")[0]
-        return OldGatewayError(
-            f"{url} answered {status}: {cause}. Upgrade that rollfit, which is older than this "
-            "client, or check that the URL is its root."
-        )
+        return GatewayError(f"{url} answered {status}: {cause}. {_OTHER_VERSION}")
     problem = f"{url} answered {status}: {message} {_REMEDIES.get(status, '')}".strip()
     if status == 400:
         return BadRequestError(problem)

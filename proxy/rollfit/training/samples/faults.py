@@ -10,7 +10,8 @@ from rollfit.training.samples.order import spans_of
 
 _SERVERS = frozenset({"aborted", "bad_output", "gateway_full", "gateway_fault"})
 # A policy that rambles runs into the timeout, or outlasts its agent's patience.
-_POLICYS = AGENT_FAULTS | {"timeout", "disconnected"}
+_IMPATIENT = frozenset({"timeout", "disconnected"})
+_POLICYS = AGENT_FAULTS | _IMPATIENT
 _NOT_SERVED = frozenset({401, 403, 404})
 
 
@@ -32,6 +33,9 @@ def server_fault_of(episode: Episode, own: Sequence[int], main: Sequence[int]) -
     """The call on which the server ended the rollout. `own` and `main` are positions, in order."""
     if not main:
         return None
+    for call in (episode.calls[position] for position in main):
+        if call.placeholder and call.drop_reason == "misconfigured":
+            return call  # an agent that goes on from it has still had a made-up reply
     if _is_the_servers(episode, main[-1]) and not _went_on(episode, own, main[-1]):
         return episode.calls[main[-1]]
     if _is_the_servers(episode, own[-1]) and _was_needed(episode, own[-1], main):
@@ -68,8 +72,8 @@ def _is_the_servers(episode: Episode, position: int) -> bool:
     call = episode.calls[position]
     if not call.is_drop or call.placeholder:
         return False
-    if call.drop_reason == "disconnected" and call.timing.paused:
-        return True  # the pause used up its agent's patience, or some of it
+    if call.drop_reason in _IMPATIENT and _waited_on_a_pause(call):
+        return True
     if call.drop_reason in _POLICYS:
         return False
     if call.status in _NOT_SERVED and call.model is not None:
@@ -81,6 +85,12 @@ def _is_the_servers(episode: Episode, position: int) -> bool:
         return True
     # A stream that broke has sent its 200 already.
     return call.status == 429 or not 400 <= call.status < 500
+
+
+def _waited_on_a_pause(call: Call) -> bool:
+    """At the gate, or on a server that had suspended it and was still paused when it ended."""
+    was_held = call.drop_reason == "disconnected" and call.timing.paused > 0
+    return was_held or ("spans_update" in call.notes and call.weight_version_at_end is None)
 
 
 def refusal_of(calls: Sequence[Call]) -> str | None:

@@ -17,7 +17,6 @@ ADVICE = REMEDIES | {
     "superseded": "raise the agent's own timeout, so that its SDK sends less again",
     "fragment": "see which calls were dropped in `rollfit report`",
     "server_fault": 'see the drops in `rollfit report`, or set server_faults="keep"',
-    "task_cut": f'{REMEDIES["task_cut"]}, or set cut_tasks="keep"',
     "reply_cut": 'raise the reply\'s token limit, or set cut_replies="keep"',
     "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
     "past_stop": "upgrade the server, whose ids run on behind a stop string",
