@@ -59,7 +59,11 @@ class Settings(BaseSettings):
     user_observations: bool = Field(
         False, description="that cap is also for user messages, where there are no tool messages"
     )
-    truncate: Truncate = Field("all", description="what may be cut; history spares the task")
+    truncate: Truncate | None = Field(
+        None,
+        description="what may be cut; history spares the task (default: all, and history under "
+        "Agent Lightning)",
+    )
 
     sampling: Annotated[dict[str, Any] | None, NoDecode] = _text(
         'pin the sampling of training calls, such as {"temperature": 1.0}'
@@ -158,7 +162,6 @@ class Settings(BaseSettings):
             trainer=self.trainer,
             window=self.max_model_len,
             prompt_cap=self.max_prompt_tokens,
-            cuts_tasks=self.truncate == "all" and self.on_overflow != "compact",
             answers_with_errors={self.on_overflow, self.on_bad_request} != {"placeholder"},
         )
 

@@ -48,7 +48,7 @@ def test_only_its_event_route_is_relayed(behind):
     [
         ({}, "/v1/chat/completions", 1, [2]),
         ({}, AGL0, 257, [2]),
-        ({"max_prompt_tokens": 200}, AGL0, 201, [2]),
+        ({"max_prompt_tokens": 200}, AGL0, 257, [2]),  # the trainer may take up to the window
         ({}, AGL1, 0, []),
         ({"trainer": "generic"}, AGL0, 1, [2]),
         ({"trainer": "agl-0"}, "/v1/chat/completions", 257, [2]),
@@ -67,8 +67,16 @@ def test_agl_0_never_gets_a_400_for_looping(behind):
     assert {agent.chat(TOO_LONG, path=AGL0).status_code for _ in range(5)} == {200}
 
 
+@pytest.mark.parametrize("path", [AGL0, AGL1])
+def test_a_task_that_the_trainer_would_train_on_is_cut_only_if_asked(behind, path):
+    for flags, outcome in [({}, "dropped"), ({"truncate": "all"}, "truncated")]:
+        agent = behind(**flags)
+        agent.chat([user(w(400))], path=path)
+        assert agent.calls()[-1]["outcome"] == outcome
+
+
 def test_two_turns_cut_to_the_same_prompt_are_noted(behind, caplog):
-    agent = behind()
+    agent = behind(truncate="all")
     for middle in ("one", "one", "two"):
         agent.chat([user(f"{w(400)} {middle} {w(400)}")], path=AGL1)
     assert ["repeated_prompt" in call["notes"] for call in agent.calls()] == [False, False, True]

@@ -13,7 +13,6 @@ class Setup(NamedTuple):
     trainer: str
     window: int | None
     prompt_cap: int | None
-    cuts_tasks: bool
     answers_with_errors: bool
 
 
@@ -39,7 +38,7 @@ class Profile:
     loses_repeated_prompts = False  # it keeps only the last of the turns with one prompt
     traces_replies = False  # it takes ids from them, so they are never made lean
     reads_top_level_reply_ids = False  # as `response_token_ids`
-    needs_its_own_prompt_cap = False  # it spots a placeholder by a prompt over its own cap
+    trains_cut_tasks = False  # so none is cut unless --truncate says so
 
     def placeholder_ids(
         self, longest_prompt: int | None, filler: int, end: int
@@ -59,14 +58,7 @@ class Profile:
 class _AgentLightning(Profile):
     upstream_reads_path = True
     traces_replies = True
-
-    def advice(self, setup: Setup) -> list[str]:
-        if not setup.cuts_tasks:
-            return []
-        return [
-            "Agent Lightning trains on a cut task unless rollfit's 0.x adapter is in use. "
-            "--truncate history drops such calls instead."
-        ]
+    trains_cut_tasks = True
 
 
 class _AgentLightning0(_AgentLightning):
@@ -78,7 +70,6 @@ class _AgentLightning0(_AgentLightning):
     )
     survives_errors = False
     reads_top_level_reply_ids = True
-    needs_its_own_prompt_cap = True
 
     def placeholder_ids(
         self, longest_prompt: int | None, filler: int, end: int
@@ -97,12 +88,7 @@ class _AgentLightning0(_AgentLightning):
         )
 
     def advice(self, setup: Setup) -> list[str]:
-        advice = super().advice(setup)
-        if setup.prompt_cap:
-            advice.append(
-                f"Without rollfit's adapter, --max-prompt-tokens ({setup.prompt_cap}) must equal "
-                "the trainer's data.max_prompt_length: if it is lower, placeholders are trained on."
-            )
+        advice = []
         if setup.answers_with_errors:
             advice.append(
                 "A 400 crashes Agent Lightning 0.x unless rollfit's adapter is in use. Leave "
@@ -140,13 +126,12 @@ class _AgentLightning1(_AgentLightning):
         )
 
     def advice(self, setup: Setup) -> list[str]:
-        advice = super().advice(setup)
-        if not setup.prompt_cap:
-            advice.append(
-                "Agent Lightning 1.0 discards in silence any row whose prompt is over its own "
-                "limit. Set --max-prompt-tokens to its trajectory_max_prompt_length."
-            )
-        return advice
+        if setup.prompt_cap:
+            return []
+        return [
+            "Agent Lightning 1.0 discards in silence any row whose prompt is over its own limit. "
+            "Set --max-prompt-tokens to its trajectory_max_prompt_length."
+        ]
 
 
 PROFILES: dict[str, Profile] = {

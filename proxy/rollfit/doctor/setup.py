@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollfit.core.profiles import PROFILES, Profile, ProfileName
+from rollfit.core.profiles import PROFILES, ProfileName
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.session import ModelStatus, Status
 from rollfit.engines.base import Wording
@@ -72,7 +72,7 @@ def profile(status: Status, window: int, trainer: Trainer, wording: Wording) -> 
     if name == "auto":
         name = trainer.profile or "generic"
     in_force = PROFILES.get(name, Profile())  # the gateway may be newer, and know more
-    findings = list(_caps(status, in_force, trainer))
+    findings = list(_caps(status, trainer))
     if trainer.profile and trainer.profile != name:
         findings.append(
             Finding(
@@ -100,7 +100,7 @@ def profile(status: Status, window: int, trainer: Trainer, wording: Wording) -> 
     return [Finding("ok", f"{status.trainer}, {caps}.")]
 
 
-def _caps(status: Status, profile: Profile, trainer: Trainer) -> Iterator[Finding]:
+def _caps(status: Status, trainer: Trainer) -> Iterator[Finding]:
     for kind, ours, theirs in [
         ("prompt", status.max_prompt_tokens, trainer.prompt_cap),
         ("response", status.max_response_tokens, trainer.response_cap),
@@ -113,6 +113,3 @@ def _caps(status: Status, profile: Profile, trainer: Trainer) -> Iterator[Findin
         elif ours is None:
             message = f"No {kind} cap: a {kind} that fits the window may not fit the trainer."
             yield Finding("warn", message, remedy)
-        elif theirs and ours < theirs and kind == "prompt" and profile.needs_its_own_prompt_cap:
-            harm = f"{profile.title} would train on a placeholder's filler"
-            yield Finding("FAIL", f"{harm}: the prompt cap, {ours}, is below its own.", remedy)

@@ -28,7 +28,7 @@ class _NoFirstCountError(Exception):
 
 
 class Fitter:
-    def __init__(self, upstream: Upstream, truncate: Truncate, warnings: Warnings) -> None:
+    def __init__(self, upstream: Upstream, truncate: Truncate | None, warnings: Warnings) -> None:
         self._upstream = upstream
         self._truncate = truncate
         self._warnings = warnings
@@ -131,6 +131,8 @@ class Fitter:
     def _fitting(self, asked: Asked, model: Model) -> Fitting:
         budget = _budget(asked, model)
         truncate = self._truncate
+        if truncate is None:
+            truncate = "history" if asked.arrival.profile.trains_cut_tasks else "all"
         if asked.arrival.identity.mode == "judge":
             truncate = "off"  # its verdict on half a transcript would pass for a whole one
         measure = measure_of(model)

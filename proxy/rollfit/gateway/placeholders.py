@@ -12,7 +12,9 @@ def placeholder_for(asked: Asked, model: Model, drop: Drop) -> Placeholder:
     if model.counter:
         filler = model.counter.filler_id
         end = model.counter.eos_id or 0
-    longest_prompt = model.budget.prompt_cap or model.budget.window
+    longest_prompt = model.budget.window  # the trainer's own cap may be above the gateway's
+    if longest_prompt and model.budget.prompt_cap:
+        longest_prompt = max(longest_prompt, model.budget.prompt_cap)
     prompt_ids, reply_ids = arrival.profile.placeholder_ids(longest_prompt, filler, end)
     return Placeholder(
         request=asked.request,

@@ -119,6 +119,6 @@ def _announce(settings: Settings) -> None:
         settings.max_prompt_tokens or "none",
         settings.max_response_tokens or "none",
         settings.max_observation_tokens or "none",
-        settings.truncate,
+        settings.truncate or "by the trainer profile",
         settings.trainer,
     )

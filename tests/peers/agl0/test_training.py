@@ -50,7 +50,7 @@ def client(manual, tmp_path_factory):
     folder, nowhere = tmp_path_factory.mktemp("stores"), f"http://127.0.0.1:{servers.free_port()}"
     flags = ["--trainer", "agl-0", "--tokenizer", servers.MODEL, "--max-model-len", servers.WINDOW]
     with (
-        manual.rollfit("--trainer agl-0", folder / "working.db") as working,
+        manual.rollfit("--trainer agl-0", folder / "working.db", "--truncate", "all") as working,
         servers.rollfit(nowhere, folder / "broken.db", *flags, ready="/health") as broken,
         Client([working.url, broken.url]) as client,
     ):
