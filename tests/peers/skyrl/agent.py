@@ -22,6 +22,7 @@ REWARDS = {
     "late_overflow": 0.25,
     "waits": 1.0,
     "outlasts": 0.0,
+    "lingers": 0.0,
 }
 _turns = defaultdict(itertools.count)
 _first_calls = []
@@ -88,11 +89,16 @@ class Rollout:
 
     def waits(self):
         """Its group ends the first step, but not before those that outlast it have begun."""
-        wait_for(lambda: len(_first_calls) == 2, timeout=300)
+        wait_for(lambda: len(_first_calls) == 4, timeout=300)
         self.turn("Thanks.")
 
-    def outlasts(self):
-        self.turn("Go on.")
+    def lingers(self):
+        """Its first turn is two updates old when it is trained, and its second only one."""
+        self.outlasts(loss=False)
+        wait_for(Path(self.task["folder"], "exports/update-2").exists, timeout=300)
+
+    def outlasts(self, loss=True):
+        self.turn("Go on.", loss=loss)
         _first_calls.append(self)
         wait_for(Path(self.task["folder"], "exports/update-1").exists, timeout=300)
         self.turn("Thanks.")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.peers.figures import shown_as_logged
 from tests.peers.skyrl.agent import REWARDS
 from tests.peers.skyrl.jobs import FAILURE_REWARD
 
@@ -73,3 +74,12 @@ def logprob_gaps(batch):
     """Between the trainer's own forward pass and the server, on the tokens with loss."""
     gaps = torch.abs(batch["action_log_probs"] - batch["rollout_logprobs"])
     return gaps[batch["loss_mask"] == 1]
+
+
+def check_shown(job, store, step):
+    """The viewer has the figures that SkyRL logged, and the advantages of its batch."""
+    run = f"skyrl/{job.settings.get('trainer.run_name', 'test_run')}"
+    lines = shown_as_logged(store, run, step, job.logged()[step])
+    rows = [row for group in groups_in(job.batch(step)) for row in group]
+    trained = {round(row.advantage, 4) for row in rows if any(row.mask)}
+    assert {round(line.advantage, 4) for line in lines if line.trained} == trained

@@ -123,3 +123,18 @@ def test_evaluation_keeps_the_cap_of_training_when_its_sampling_is_set():
     cfg, options = read_arguments([*documented(), "generator.eval_sampling_params.temperature=0.5"])
     check_config(cfg, options)
     assert cfg.generator.eval_sampling_params.max_generate_length == 2048
+
+
+@pytest.mark.parametrize(
+    ("settings", "raw_logprobs"),
+    [
+        ("policy_loss_type=dppo", None),
+        ("policy_loss_type=regular", "keep"),
+        ("policy_loss_type=regular off_policy_correction.tis_ratio_type=token", None),
+        ("policy_loss_type=cispo cispo.cispo_anchor=rollout", None),
+    ],
+)
+def test_raw_logprobs_mask_only_a_loss_that_uses_them(settings, raw_logprobs):
+    given = [f"trainer.algorithm.{setting}" for setting in settings.split()]
+    cfg, options = read_arguments(documented() + given)
+    assert options.batch_options(job_of(cfg, [], 0)).raw_logprobs == raw_logprobs

@@ -4,14 +4,18 @@ import pytest
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import UntrainableError
-from tests.peers.skyrl.expected import check_batch, groups_in, logprob_gaps
+from tests.peers.skyrl.expected import check_batch, check_shown, groups_in, logprob_gaps
 from tests.peers.skyrl.jobs import PROMPT_CAP, SkyrlJob
 from tests.support import servers
 
 
 @pytest.fixture(scope="module")
-def gateway(tmp_path_factory):
-    store = tmp_path_factory.mktemp("gateway") / "rollfit.db"
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("gateway") / "rollfit.db"
+
+
+@pytest.fixture(scope="module")
+def gateway(store):
     nowhere = f"http://127.0.0.1:{servers.free_port()}"
     caps = "--max-prompt-tokens", PROMPT_CAP, "--max-response-tokens", 6
     with servers.rollfit(nowhere, store, *caps, ready="/health") as gateway:
@@ -27,15 +31,16 @@ def job_of(tmp_path, model, server, cluster, gateway):
     return job_of
 
 
-def test_the_fully_async_loop_trains_rollouts_that_outlast_an_update(job_of):
+def test_the_fully_async_loop_trains_rollouts_that_outlast_an_update(job_of, store):
     job = job_of(
-        {"quick": ["waits", "early_crash"], "slow": ["outlasts", "outlasts"]},
+        {"quick": ["waits", "early_crash"], "slow": ["outlasts"] * 2, "slower": ["lingers"] * 2},
         **{
             "rollfit.play": "tests.peers.skyrl.agent:play_async",
+            "rollfit.batch.max_staleness": 1,
             "trainer.fully_async.enabled": True,
             "trainer.algorithm.policy_loss_type": "dppo",
-            "trainer.fully_async.max_staleness_steps": 1,
-            "trainer.fully_async.num_parallel_generation_workers": 2,
+            "trainer.fully_async.max_staleness_steps": 2,
+            "trainer.fully_async.num_parallel_generation_workers": 3,
             "trainer.train_batch_size": 1,
             "trainer.policy_mini_batch_size": 1,
             "trainer.algorithm.grpo_norm_by_std": True,
@@ -43,12 +48,15 @@ def test_the_fully_async_loop_trains_rollouts_that_outlast_an_update(job_of):
     )
     job.run_here()
 
-    for step, task in [(1, "quick"), (2, "slow")]:
+    for step, task in [(1, "quick"), (2, "slow"), (3, "slower")]:
         check_batch(job.batch(step), [play for play in job.plays() if play["task"] == task])
-        assert job.logged()[step]["rollfit/rollouts"] == 2
+        check_shown(job, store, step)
+        logged = job.logged()[step]
+        assert logged["rollfit/rollouts"] == 2
+        assert logged["rollfit/staleness/max"] == logged["async/staleness_max"] == step - 1
+        assert (logged["rollfit/tokens/untrained/stale_weights"] > 0) == (step == 3)
     logged = job.logged()[2]
     assert (logged["rollfit/weight_version/min"], logged["rollfit/weight_version/max"]) == (0, 1)
-    assert logged["async/staleness_max"] == 1
 
 
 def test_calls_reach_the_adapter_although_the_agent_names_the_base(job_of, model, server):
@@ -62,16 +70,26 @@ def test_calls_reach_the_adapter_although_the_agent_names_the_base(job_of, model
         assert logprob_gaps(job.batch(step)).max() < 1e-2
 
 
-def test_a_group_that_is_left_out_for_equal_rewards_keeps_its_place(job_of):
-    train = {"equal": ["one_turn", "one_turn"], "unequal": ["one_turn", "extends"]}
-    job = job_of(train, **{"rollfit.batch.equal_rewards": "leave_out"})
+def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, store):
+    train = {"equal": ["one_turn", "one_turn"], "unequal": ["one_turn", "cut_history"]}
+    settings = {
+        "rollfit.batch.equal_rewards": "leave_out",
+        "trainer.algorithm.advantage_estimator": "rloo",
+        "trainer.algorithm.loss_reduction": "sequence_mean",
+    }
+    job = job_of(train, **settings)
     job.run_here()
 
-    losses = sorted(sum(sum(row.mask) for row in group) for group in groups_in(job.batch(1)))
+    groups = groups_in(job.batch(1))
+    losses = sorted(sum(sum(row.mask) for row in group) for group in groups)
     logged = job.logged()[1]
     assert losses == [0, logged["rollfit/tokens/trained"]]
     assert logged["rollfit/tokens/untrained/equal_rewards"] > 0
-    assert logged["reward/avg_raw_reward"] == (2 + 2 + 2 + 1) / 4
+    assert logged["reward/avg_raw_reward"] == (2 + 2 + 2 + 0.75) / 4
+    check_shown(job, store, 1)
+    # The two advantages cancel only if the rollout with more rows weighs no more.
+    assert max(map(len, groups)) > 2
+    assert logged["policy/policy_loss"] == pytest.approx(0, abs=1e-4)
 
 
 def test_a_step_that_the_servers_mostly_failed_stops_the_job(job_of):

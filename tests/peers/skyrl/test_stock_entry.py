@@ -8,7 +8,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from tests.peers.skyrl.expected import check_batch, groups_in, logprob_gaps
+from tests.peers.skyrl.expected import check_batch, check_shown, groups_in, logprob_gaps
 from tests.peers.skyrl.jobs import ADMIN_KEY, FAILURE_REWARD, PROMPT_CAP, SkyrlJob
 
 MIXED = ["one_turn", "extends", "cut_history", "masked_last", "overflow", "late_overflow"]
@@ -88,6 +88,12 @@ def test_the_ledger_reaches_skyrls_tracker(job, step):
     assert logged["rollfit/tokens/untrained/server_fault"] == tokens("fault")
     untrained = [value for name, value in logged.items() if "/tokens/untrained/" in name]
     assert logged["rollfit/tokens/trained"] + sum(untrained) == tokens()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_viewer_has_skyrls_figures(job, step):
+    (store,) = job.folder.glob("stores/*/*.db")
+    check_shown(job, store, step)
 
 
 @pytest.mark.parametrize("step", [0, 1, 2])

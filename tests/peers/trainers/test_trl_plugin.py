@@ -15,9 +15,18 @@ from trl.generation.vllm_client import VLLMClient
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import Client, GatewayError, UntrainableError
+from rollfit.training.plugin import PluginOptions
+from rollfit.training.trainers.trl.configuration import job_of
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
+from tests.peers.figures import shown_as_logged
 from tests.peers.trainers import cpu, server, tasks
-from tests.peers.trainers.reference import assert_step, calls_of_best_row, every_call, tokens
+from tests.peers.trainers.reference import (
+    advantages,
+    assert_step,
+    calls_of_best_row,
+    every_call,
+    tokens,
+)
 from tests.support import servers, tiny_model
 from tests.training.pages import run_block
 
@@ -30,6 +39,7 @@ MEAN_EVAL_REWARD = (1 - 0.5 - 1 + 0.75) / 4
 def surroundings(tmp_path_factory):
     with cpu.without_nccl(), pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("trl"))
+        patch.setenv("TMPDIR", str(Path.cwd()))  # which gets the gateways' stores
         patch.setenv("ROLLFIT_ADMIN_KEY", KEY)
         yield
 
@@ -143,6 +153,21 @@ def test_the_ledger_is_logged(page):
         assert log["rollfit/agent_errors"] == log["rollfit/failure_rewards"] == 1
 
 
+def assert_shown(step, rollouts, logs):
+    """With the advantages that `assert_step` finds in the weights."""
+    (store,) = Path().glob("rollfit-*/page-*/*.db")
+    (log,) = [log for log in logs if log["step"] == step and "loss" in log]
+    lines = shown_as_logged(store, "page", step, log | {"rollfit/reward/mean": log["reward"]})
+    shown = {line.rollout_id: line.advantage for line in lines}
+    trained = dict(zip([each.rollout_id for each in rollouts], advantages(rollouts), strict=True))
+    assert shown == pytest.approx(trained, abs=1e-6)  # within which TRL's epsilon shows
+
+
+def test_the_viewer_has_trls_figures(page):
+    for step in (1, 2):
+        assert_shown(step, page.steps[step], page.logs)
+
+
 def test_evaluation_is_apart_and_counts_its_failures(page):
     assert logged(page.logs, "eval_reward") == [MEAN_EVAL_REWARD] * 2
     assert logged(page.logs, "eval_rollfit/val/rollouts") == [4, 4]
@@ -194,6 +219,7 @@ def test_a_resumed_run_replaces_the_later_rollouts(page, trainer_for):
     assert log["rollfit/tokens/trained"] == trained
     assert log["rollfit/tokens/untrained/row_left_out"] == sampled - trained > 0
     assert log["rollfit/left_out_share"] == pytest.approx(1 - trained / sampled)
+    assert_shown(2, steps[2], [log])
 
 
 def test_grpo_trainer_stops_before_it_loses_most_of_a_rewritten_history(trainer_for):
@@ -319,6 +345,13 @@ def test_raw_logprobs_are_refused_at_another_temperature(trainer_for, monkeypatc
     with pytest.raises(ConfigError, match="--logprobs-mode processed_logprobs"):
         trainer_for("raw").evaluate(one_task)
     assert trainer_for("raw", temperature=1.0).evaluate(one_task)["eval_reward"] == 1
+
+
+@pytest.mark.parametrize(("corrects", "raw_logprobs"), [(True, None), (False, "keep")])
+def test_raw_logprobs_mask_only_a_loss_that_uses_them(trainer_for, corrects, raw_logprobs):
+    job = job_of(trainer_for("raw", vllm_importance_sampling_correction=corrects))
+    options = PluginOptions(play=tasks.play, failure_reward=0)
+    assert options.batch_options(job).raw_logprobs == raw_logprobs
 
 
 def test_a_column_of_images_is_refused(trainer_for):

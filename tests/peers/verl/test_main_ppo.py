@@ -11,6 +11,7 @@ from rollfit.core.errors import ConfigError
 from rollfit.training import Client
 from rollfit.training.plugin import Job
 from rollfit.training.trainers.verl.refusals import check_windows
+from tests.peers.figures import shown_as_logged
 from tests.peers.verl import launch
 from tests.support import servers
 
@@ -80,9 +81,14 @@ def first(tmp_path_factory, model, data, server_url):
 
 
 @pytest.fixture(scope="module")
-def gateway(first):
+def store(first):
+    (store,) = first.folder.glob("rollfit-*/*/*.db")
+    return store
+
+
+@pytest.fixture(scope="module")
+def gateway(store):
     """On the first job's store, and with no server until the trainer names one."""
-    (store,) = first.folder.glob("rollfit-stores/*/*.db")
     caps = ["--max-model-len", launch.PROMPT_LENGTH + launch.RESPONSE_LENGTH]
     caps += ["--max-response-tokens", launch.RESPONSE_LENGTH]
     nowhere = f"http://127.0.0.1:{servers.free_port()}"
@@ -191,6 +197,17 @@ def test_tokens_were_sampled_from_the_trainers_weights_at_its_temperature(run, s
     assert max(gaps) < 1e-3
 
 
+def test_the_viewer_has_verls_figures(first, store):
+    lines = shown_as_logged(store, RUN, 1, first.logged(1))
+    shown = {(line.group_id, round(line.advantage, 3)) for line in lines if line.trained}
+    assert shown == {
+        (row["uid"], round(advantage, 3))
+        for row in first.rows(1)
+        for advantage, mask in zip(row["advantages"], row["response_mask"], strict=True)
+        if mask
+    }
+
+
 def test_verl_logs_the_ledger(first):
     logged = first.logged(1)
     assert logged["rollfit/tokens/sampled"] == sum(sampled(first, task) for task in STEPS[1])
@@ -261,7 +278,7 @@ def test_a_gateway_with_a_wider_window_than_verls_rows_is_refused(resumed, gatew
         check_windows(gateway.status(), job)
 
 
-def test_the_ledger_counts_what_verls_filter_leaves_out(resumed):
+def test_the_ledger_counts_what_verls_filter_leaves_out(resumed, store):
     """It replaces the equal group with two, and then has one too many, which may be any."""
     candidates = ["lone", "d", "e", "f"]
     prompts = [row["prompts"] for row in resumed.rows(2)]
@@ -274,3 +291,6 @@ def test_the_ledger_counts_what_verls_filter_leaves_out(resumed):
         "row_left_out": len(expected_loss(resumed, surplus)),
         "server_fault": sampled(resumed, "lone", ["server_fault"]),
     }
+    lines = shown_as_logged(store, RUN, 2, logged)
+    with_advantage = {line.group_id for line in lines if line.advantage is not None}
+    assert with_advantage == {row["uid"] for row in resumed.rows(2)}

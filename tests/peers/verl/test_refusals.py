@@ -8,12 +8,13 @@ from verl.trainer.ppo.v1 import get_trainer_cls
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import verl as public
-from rollfit.training.trainers.verl.config import checked_options
+from rollfit.training.trainers.verl.config import checked_options, job_of
 from tests.peers.verl.launch import documented
 
 MODEL = "actor_rollout_ref.model"
 ROLLOUT = "actor_rollout_ref.rollout"
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
+RAW_LOGPROBS = f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7"
 # What is wrong, and overrides that mend it. The error names the first of those.
 MENDED = {
     f"{MODEL}.lora_rank=8": f"{MODEL}.lora.merge=true",
@@ -38,7 +39,7 @@ MENDED = {
     f"{ROLLOUT}.enable_rollout_routing_replay=true": (
         f"{ROLLOUT}.enable_rollout_routing_replay=false"
     ),
-    f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7": (
+    f"{RAW_LOGPROBS} algorithm.rollout_correction.rollout_is=token": (
         f"{ROLLOUT}.logprobs_mode=processed_logprobs"
     ),
     "+rollfit.batch.logprobs=false": f"{ROLLOUT}.calculate_log_probs=false",
@@ -112,3 +113,17 @@ def test_started_gateways_render_prompts_as_vllm_does():
     overrides = f"+{VLLM}.chat_template=/file.jinja +{VLLM}.default_chat_template_kwargs={{a:1}}"
     serve = checked_options(config(overrides)).serve
     assert (serve["chat_template"], serve["chat_template_kwargs"]) == ("/file.jinja", {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "raw_logprobs", "normalize_std"),
+    [
+        (RAW_LOGPROBS, "keep", True),
+        ("algorithm.rollout_correction.bypass_mode=true", None, True),
+        ("algorithm.norm_adv_by_std_in_grpo=false", "keep", False),
+    ],
+)
+def test_the_batch_options_follow_verls_loss(overrides, raw_logprobs, normalize_std):
+    composed = config(overrides)
+    options = checked_options(composed).batch_options(job_of(composed, "policy", []))
+    assert (options.raw_logprobs, options.normalize_std) == (raw_logprobs, normalize_std)

@@ -17,3 +17,5 @@ class Job:
     prompt_width: int
     response_width: int
     pad_token_id: int = 0
+    normalize_std: bool = True  # its advantages are divided by their group's spread
+    uses_logprobs: bool = True  # the server's enter its loss

@@ -14,7 +14,7 @@ from rollfit.training.plugin.plays import load_play
 
 # Each has one place: the trainer's configuration, or an option of its own.
 _BATCH_FIXED = {"max_prompt_tokens", "max_response_tokens", "pad_token_id", "model"}
-_BATCH_FIXED |= {"failure_reward", "normalize_std", "ranks", "micro_batch_size"}
+_BATCH_FIXED |= {"failure_reward", "normalize_std", "ranks", "micro_batch_size", "weight_version"}
 _BATCH_FREE = sorted({field.name for field in fields(BatchOptions)} - _BATCH_FIXED)
 _REQUIRED = {
     "play": "Set play to your agent, such as my_agent.py:play or my_package.agent:play.",
@@ -62,13 +62,17 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return msgspec.structs.replace(options, serve=serve)
 
     def batch_options(self, job: Job) -> BatchOptions:
+        batch = self.batch
+        if not job.uses_logprobs:
+            batch = {"raw_logprobs": "keep"} | batch
         return BatchOptions(
             max_prompt_tokens=job.prompt_width,
             max_response_tokens=job.response_width,
             pad_token_id=job.pad_token_id,
             model=job.model,
             failure_reward=self.failure_reward,
-            **self.batch,
+            normalize_std=job.normalize_std,
+            **batch,
         )
 
     def _check(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -83,20 +83,23 @@ class Player:
             rollout.reward = outcome
         return Played(rollout.id, rollout.reward, None)
 
-    async def samples(self, played: Sequence[Played]) -> Samples:
+    async def samples(
+        self, played: Sequence[Played], *, weight_version: int | None = None
+    ) -> Samples:
         """Of these training rollouts, in their order, however few can be trained on.
 
-        Give whole groups, and then a whole step to `check_step`.
+        Give whole groups, and then a whole step to `check_step`. `weight_version` is the trainer's.
         """
-        members = await asyncio.to_thread(self._read, played, members_of)
+        options = replace(self.batch_options, weight_version=weight_version)
+        members = await asyncio.to_thread(self._read, played, members_of, options)
         for index, each in enumerate(played):
             if each.traceback is not None:
                 members[index] = FailedMember(**vars(members[index]), traceback=each.traceback)
-        return Samples(members, self.batch_options)
+        return Samples(members, options)
 
     async def validated(self, played: Sequence[Played]) -> list[Member]:
         """Validation rollouts in their order, with rows to show. A server fault has no reward."""
-        return await asyncio.to_thread(self._read, played, validation_members)
+        return await asyncio.to_thread(self._read, played, validation_members, self.batch_options)
 
     async def aclose(self) -> None:
         if self._given_up:
@@ -146,7 +149,9 @@ class Player:
         text = "".join(traceback.format_exception(error))
         return Played(rollout.id, self._options.failure_reward, name, text)
 
-    def _read(self, played: Sequence[Played], to_members: _ToMembers) -> list[Member]:
+    def _read(
+        self, played: Sequence[Played], to_members: _ToMembers, options: BatchOptions
+    ) -> list[Member]:
         rollout_ids = [each.rollout_id for each in played]
         by_gateway: dict[str, list[str]] = {}
         for rollout_id in rollout_ids:
@@ -155,7 +160,7 @@ class Player:
             stream_by_id(self._reading, url, self.client.run, its_ids)
             for url, its_ids in by_gateway.items()
         )
-        members = to_members(rollouts, self.batch_options)
+        members = to_members(rollouts, options)
         by_id = {member.rollout.rollout_id: member for member in members}
         if missing := [name for name in rollout_ids if name not in by_id]:
             raise GatewayError(

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
+from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import (
+    off_policy_correction_enabled,
+)
+from skyrl.backends.skyrl_train.utils.ppo_utils import LOSSES_WITH_OLD_LOGPROBS
 from skyrl.train.config import SamplingParams, SkyRLTrainConfig
 
 from rollfit.core.wire import Json
@@ -52,12 +56,23 @@ def job_of(cfg: SkyRLTrainConfig, server_urls: Sequence[str], pad_token_id: int)
         prompt_width=prompt_cap,
         response_width=prompt_cap + response_cap,
         pad_token_id=pad_token_id,
+        uses_logprobs=_uses_logprobs(cfg),
     )
 
 
 def pin_of(params: SamplingParams) -> Json:
     named = {name: getattr(params, name) for name in _SAMPLING}
     return (params.additional_kwargs or {}) | named
+
+
+def _uses_logprobs(cfg: SkyRLTrainConfig) -> bool:
+    """Whether the server's enter the loss. A loss of the user's own may use them."""
+    algorithm = cfg.trainer.algorithm
+    if off_policy_correction_enabled(algorithm.off_policy_correction):
+        return True
+    if algorithm.policy_loss_type == "cispo":
+        return bool(algorithm.cispo.cispo_anchor == "rollout")
+    return algorithm.policy_loss_type not in LOSSES_WITH_OLD_LOGPROBS
 
 
 def _rendering_as_the_servers(options: PluginOptions, cfg: SkyRLTrainConfig) -> PluginOptions:

@@ -1,7 +1,9 @@
 """SkyRL's generator, which plays each trajectory as a rollout."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.base import (
@@ -20,6 +22,14 @@ from rollfit.training.trainers.skyrl import rows
 from rollfit.training.trainers.skyrl.config import pin_of
 
 
+class _Seat(NamedTuple):
+    """One rollout of a group."""
+
+    name: TrajectoryID
+    played: Played
+    member: Member
+
+
 class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
     """It keeps what it has played until the trainer takes it for a step's metrics.
 
@@ -32,7 +42,7 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
             "train": pin_of(config.sampling_params),
             "val": pin_of(config.eval_sampling_params),
         }
-        self._untaken: dict[str, list[Member]] = {}  # by SkyRL's uid, which an epoch uses once
+        self._untaken: dict[str, list[_Seat]] = {}  # by SkyRL's uid, which an epoch uses once
         self._evaluated: list[Member] = []
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
@@ -44,9 +54,22 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
             rows.generator_output, trajectories, self._player.batch_options
         )
 
-    def take_step(self, uids: Iterable[str]) -> Samples:
-        members = [member for uid in dict.fromkeys(uids) for member in self._untaken.pop(uid)]
-        return Samples(members, self._player.batch_options)
+    async def judged_again(self, uid: str, weight_version: int) -> GeneratorOutput:
+        """A group that has waited for its step, against the weights that will train on it."""
+        names, played, _ = zip(*self._untaken.pop(uid), strict=True)
+        trajectories = await self._read(names, played, weight_version)
+        return await asyncio.to_thread(
+            rows.generator_output, trajectories, self._player.batch_options
+        )
+
+    def take_step(
+        self, uids: Iterable[str], weight_version: int
+    ) -> tuple[Samples, dict[str, Member]]:
+        """Also its members, by the names of their trajectories."""
+        seats = [seat for uid in dict.fromkeys(uids) for seat in self._untaken.pop(uid)]
+        members = {seat.name.to_string(): seat.member for seat in seats}
+        options = replace(self._player.batch_options, weight_version=weight_version)
+        return Samples(list(members.values()), options), members
 
     def take_evaluation(self) -> list[Member]:
         members, self._evaluated = self._evaluated, []
@@ -56,14 +79,22 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
         await self._player.aclose()
 
     async def _train(self, batch: GeneratorInput) -> list[rows.Trajectory]:
-        samples = await self._player.samples(await self._play(batch, "train"))
-        groups: dict[str, list[tuple[TrajectoryID, Member]]] = {}
-        for name, member in zip(batch["trajectory_ids"], samples.members, strict=True):
-            groups.setdefault(name.instance_id, []).append((name, member))
+        return await self._read(batch["trajectory_ids"], await self._play(batch, "train"))
+
+    async def _read(
+        self,
+        names: Sequence[TrajectoryID],
+        played: Sequence[Played],
+        weight_version: int | None = None,
+    ) -> list[rows.Trajectory]:
+        samples = await self._player.samples(played, weight_version=weight_version)
+        groups: dict[str, list[_Seat]] = {}
+        for seat in map(_Seat, names, played, samples.members):
+            groups.setdefault(seat.name.instance_id, []).append(seat)
+        self._untaken |= groups
         trajectories = []
-        for uid, group in groups.items():
-            self._untaken[uid] = [member for _, member in group]
-            trajectories += rows.for_training(group)
+        for seats in groups.values():
+            trajectories += rows.for_training([(seat.name, seat.member) for seat in seats])
         return trajectories
 
     async def _evaluate(self, batch: GeneratorInput) -> list[rows.Trajectory]:

@@ -1,13 +1,14 @@
 """SkyRL's two loops, with the gateways following their weights and steps."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import aclosing
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 from msgspec.structs import replace
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
-from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
+from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer, GeneratedOutputGroup
 from skyrl.train.generators.base import GeneratorOutput
 from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.callbacks import TrainingCallback
@@ -30,7 +31,6 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
     def __init__(self, client: Client, options: PluginOptions, job: Job, **skyrls: Any) -> None:
         super().__init__(**skyrls)
         self._gateways = client
-        self._batch_options = options.batch_options(job)
         self.add_callback(_Start(client, options, job))
 
     async def train(self) -> None:
@@ -54,16 +54,33 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
         self, generator_output: GeneratorOutput, uids: list[str], **for_metrics: Any
     ) -> Any:
         """Both loops come here once for each step, with all its groups."""
-        step = self.generator.take_step(uids)
-        check_step(step, self._batch_options)
+        step, by_name = self.generator.take_step(uids, weight_version=self.global_step - 1)
+        check_step(step, step.options)
         self.all_metrics.update(step_metrics(step))
+        names = compress(generator_output["trajectory_ids"], generator_output["is_last_step"])
+        self._step = step
+        self._in_batch = [by_name[name.to_string()] for name in names]
         return super().postprocess_generator_output(generator_output, uids, **for_metrics)
 
     def compute_advantages_and_returns(self, data: TrainingInputBatch) -> TrainingInputBatch:
         # SkyRL forgets which rows are one rollout before it weighs them.
-        rollouts = list(accumulate(data.metadata["is_last_step"][:-1], initial=0))
+        is_last = data.metadata["is_last_step"]
+        rollouts = list(accumulate(is_last[:-1], initial=0))
         self._row_shares = row_shares(rollouts, data["loss_mask"].sum(dim=1).int().tolist())
-        return super().compute_advantages_and_returns(data)
+        data = super().compute_advantages_and_returns(data)
+        self._record(compress(data["advantages"][:, -1].tolist(), is_last))  # padded on the left
+        return data
+
+    def _record(self, advantages: Iterable[float]) -> None:
+        """With each rollout's advantage. Those of SkyRL's padding follow them."""
+        known = {
+            member.rollout.rollout_id: advantage
+            for member, advantage in zip(self._in_batch, advantages, strict=False)
+            if member.reward is not None
+        }
+        if self.cfg.trainer.algorithm.advantage_batch_normalize:
+            known = {}  # SkyRL has yet to shift and scale them
+        self._gateways.record_step(self.global_step, self._step, advantages=known)
 
     def _normalize_advantages(self, data: TrainingInputBatch, *boundaries: Any) -> Any:
         """SkyRL applies its `loss_reduction` here, by scaling the advantages."""
@@ -88,6 +105,19 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
 
 class AsyncTrainer(SyncTrainer, FullyAsyncRayPPOTrainer):  # type: ignore[misc]
     """The same hooks, around the fully asynchronous loop."""
+
+    async def train(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        await super().train()
+
+    def convert_generation_group_mini_batch_to_training_input(
+        self, groups: list[GeneratedOutputGroup], *dropped: Any
+    ) -> TrainingInputBatch:
+        """In a thread of SkyRL's. Only now is it known how stale each group is."""
+        for group in groups:
+            judging = self.generator.judged_again(group.uid, self.global_step - 1)
+            group.generator_output = asyncio.run_coroutine_threadsafe(judging, self._loop).result()
+        return super().convert_generation_group_mini_batch_to_training_input(groups, *dropped)
 
 
 class _Start(TrainingCallback):  # type: ignore[misc]

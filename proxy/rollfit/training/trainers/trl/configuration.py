@@ -72,6 +72,7 @@ def job_of(trainer: GRPOTrainer) -> Job:
         prompt_width=window,
         response_width=window,
         pad_token_id=trainer._tokenizer.pad_token_id,
+        uses_logprobs=_compares_logprobs(args),
     )
 
 

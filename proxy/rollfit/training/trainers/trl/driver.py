@@ -6,7 +6,7 @@ import itertools
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ from rollfit.training.plugin import (
     start_from,
     step_metrics,
 )
-from rollfit.training.samples import Member
+from rollfit.training.samples import Member, Row, Samples
 from rollfit.training.samples.validation import validation_metrics
 from rollfit.training.trainers.trl import rows
 from rollfit.training.trainers.trl.configuration import job_of, sampling_of
@@ -32,6 +32,12 @@ from rollfit.training.trainers.trl.every_row import ROWS, EveryRowTrainer, ids_o
 
 T = TypeVar("T")
 Task = dict[str, Any]
+
+
+class _Batch(NamedTuple):
+    step: int
+    samples: Samples
+    rows: list[Row]  # those that TRL got
 
 
 class Driver(TrainerCallback):
@@ -53,16 +59,21 @@ class Driver(TrainerCallback):
         self._options = self._player.batch_options
         self._batches = itertools.count()
         self._evaluated: list[Member] = []  # of the dataset that is being evaluated
+        self._unrecorded: _Batch | None = None  # until TRL has worked out its advantages
         self._state = None
         self._weight_version = trainer.state.global_step
         trainer.add_callback(self)
 
     def generate(self, tasks: Sequence[Task]) -> dict[str, Any]:
         """What a `rollout_func` returns, for the tasks of all processes."""
+        self._record()
         self._follow_the_trainer()
         if self.trainer.model.training:
             return self._train(tasks)
         return self._evaluate(tasks)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._record()
 
     def on_evaluate(self, *_: Any, metrics: dict[str, float], **__: Any) -> None:
         """Once for each dataset. Logged here, since TRL would average counts over its batches."""
@@ -80,6 +91,19 @@ class Driver(TrainerCallback):
         atexit.unregister(self._stop)
         self._stop()
 
+    def _record(self) -> None:
+        """The latest batch, with TRL's own advantages, which `scale_rewards` and others shape."""
+        batch, self._unrecorded = self._unrecorded, None
+        if batch is None:
+            return
+        scored = zip(batch.samples.members, self.trainer._logs["advantages"], strict=True)
+        advantages = {
+            member.rollout.rollout_id: advantage
+            for member, advantage in scored
+            if member.reward is not None
+        }
+        self._client.record_step(batch.step, batch.samples, batch.rows, advantages)
+
     def _follow_the_trainer(self) -> None:
         """TRL has just sent its weights, if they changed, and no rollout is being played."""
         state = self.trainer.state
@@ -95,12 +119,14 @@ class Driver(TrainerCallback):
 
     def _train(self, tasks: Sequence[Task]) -> dict[str, Any]:
         trainer = self.trainer
-        played = self._play(tasks, "train", trainer.state.global_step + 1, trainer.num_generations)
+        number = trainer.state.global_step + 1
+        played = self._play(tasks, "train", number, trainer.num_generations)
         step = self._run(lambda: self._player.samples(played))
         check_step(step, self._options)
         choose = rows.every_row if isinstance(trainer, EveryRowTrainer) else rows.best_row
         chosen = [choose(member, self._options) for member in step.members]
         metrics = step_metrics(step, rows.metrics_given(step, chosen, self._options))
+        self._unrecorded = _Batch(number, step, [row for own in chosen for row in own])
         output = rows.training_output(step.members, chosen, metrics, self._options)
         if isinstance(trainer, EveryRowTrainer):
             output[ROWS] = [list(map(ids_of, own)) for own in chosen]

@@ -9,7 +9,7 @@ from rollfit.core.errors import ConfigError
 from rollfit.core.record import RolloutMode
 from rollfit.training import keys
 from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
-from rollfit.training.trainers.verl.refusals import check_config
+from rollfit.training.trainers.verl.refusals import check_config, uses_logprobs
 
 
 def checked_options(config: DictConfig) -> PluginOptions:
@@ -37,6 +37,8 @@ def job_of(config: DictConfig, model: str, upstreams: Sequence[str]) -> Job:
         max_response_tokens=rollout.response_length,
         prompt_width=window,
         response_width=rollout.response_length,
+        normalize_std=config.algorithm.norm_adv_by_std_in_grpo,
+        uses_logprobs=uses_logprobs(config),
     )
 
 

@@ -73,12 +73,12 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
     def _connect(self, options: PluginOptions) -> None:
         upstreams = self._upstreams()
         job = job_of(self.config, _served_model(upstreams[0]), upstreams)
-        self._client = connect(options, job, on_ray=True)
-        self._client.resume()  # an earlier trainer may have died during a pause
-        check_servers(self._client, options, job)
-        check_windows(self._client.status(), job)
+        self.client = connect(options, job, on_ray=True)
+        self.client.resume()  # an earlier trainer may have died during a pause
+        check_servers(self.client, options, job)
+        check_windows(self.client.status(), job)
         workers = self.agent_loop_workers
-        ray.get([worker.connect.remote(self._client, options, job) for worker in workers])
+        ray.get([worker.connect.remote(self.client, options, job) for worker in workers])
         self.batch_options = options.batch_options(job)
         self._workers = itertools.cycle(workers)
         self._playing: list[tuple[Group, ray.ObjectRef]] = []
@@ -88,11 +88,11 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         """No call is in flight while verl updates its servers, so there is nothing to pause."""
         if weight_version == self._weight_version:
             return
-        self._client.set_upstreams(self._upstreams())
+        self.client.set_upstreams(self._upstreams())
         if self._weight_version is None:
-            start_from(self._client, weight_version + 1, weight_version)
+            start_from(self.client, weight_version + 1, weight_version)
         else:
-            self._client.resume(weight_version)
+            self.client.resume(weight_version)
         self._weight_version = weight_version
 
     def _upstreams(self) -> list[str]:

@@ -38,6 +38,12 @@ def check_windows(statuses: Mapping[str, Mapping[str, Any]], job: Job) -> None:
                 )
 
 
+def uses_logprobs(config: DictConfig) -> bool:
+    """Whether the server's enter the loss. By default verl only logs how far they are off."""
+    correction = config.algorithm.get("rollout_correction") or {}
+    return any(correction.get(name) for name in ("rollout_is", "rollout_rs", "bypass_mode"))
+
+
 def _of_the_trainer(config: DictConfig) -> Iterator[str]:
     trainer = config.trainer
     if not trainer.get("use_v1"):
@@ -135,7 +141,7 @@ def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[str]
     if rollout.calculate_log_probs and not options.batch.get("logprobs", True):
         yield f"Rows may have no logprobs. Set {_ROLLOUT}.calculate_log_probs=false."
     is_raw = engine.get("logprobs_mode", rollout.logprobs_mode) != "processed_logprobs"
-    if rollout.calculate_log_probs and is_raw and rollout.temperature != 1:
+    if uses_logprobs(config) and is_raw and rollout.temperature != 1:
         yield (
             "The trainer applies the temperature to its logprobs, and vLLM would not. Set "
             f"{_ROLLOUT}.logprobs_mode=processed_logprobs."

@@ -53,7 +53,11 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         self._wait_for_groups()
         batch, metrics = super().sample(global_steps, partition_id, batch_size)
         taken = {key.rsplit("_", 2)[0] for key in batch.keys}
-        return batch, metrics | step_metrics(self._as_trained(taken))
+        step = self._as_trained(taken)
+        # A group that verl left out has no samples, and so no advantage.
+        advantages = {sample.rollout.rollout_id: sample.advantage for sample in step}
+        self._manager.client.record_step(global_steps, step, advantages=advantages)
+        return batch, metrics | step_metrics(step)
 
     @property
     def _manager(self) -> Any:
