@@ -10,8 +10,8 @@ from pathlib import Path
 from rollfit.core.record import Call, Rollout
 from rollfit.store import lifecycle, schema
 from rollfit.store.reader import Reader
+from rollfit.store.repair.watch import Watch
 from rollfit.store.tables import NewCall, Tables
-from rollfit.store.watch import Watch
 from rollfit.store.writer import Writer
 from tests.store.damaging import PAGE, as_if_killed, overwrite, write_run
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from rollfit.core.errors import StoreError
 from rollfit.core.record import Call, Choice, Opening, Rollout, Timing
 from rollfit.store import delta, lifecycle, retention, schema
-from rollfit.store.codec import Codec
 from rollfit.store.reader import Reader
+from rollfit.store.rows import Codec
 from rollfit.store.tables import EarlierCall, EpisodeKey, NewCall, Tables
 from rollfit.store.writer import Writer
 

@@ -11,8 +11,8 @@ import click
 
 from rollfit import private
 from rollfit.core.errors import ConfigError
-from rollfit.store.pages import STORE_SUFFIXES
 from rollfit.store.reader import Reader
+from rollfit.store.repair.pages import STORE_SUFFIXES
 
 
 def _stores(_context: click.Context, _flag: click.Parameter, named: Sequence[Path]) -> list[Path]:

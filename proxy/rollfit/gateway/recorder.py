@@ -19,9 +19,9 @@ from rollfit.gateway.record import forwarded_tokens
 from rollfit.gateway.stages import Progress
 from rollfit.settings import Settings
 from rollfit.store import outages, retention
-from rollfit.store.causes import has_little_room
 from rollfit.store.damage import DamageError
 from rollfit.store.reader import Reader
+from rollfit.store.repair.causes import has_little_room
 from rollfit.store.tables import NewCall, Tables
 from rollfit.store.writer import Writer
 from rollfit.telemetry.log import Warnings, logger, printable

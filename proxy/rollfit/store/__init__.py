@@ -1,1 +1,9 @@
-"""One local SQLite file: every call, and every finished rollout."""
+"""One local SQLite file with every call and every finished rollout.
+
+The format:  schema.py has the tables and rows.py their rows. delta.py keeps prompts small.
+Writing:     writer.py is the one thread that writes, to the file that served.py holds. Its jobs are
+             in tables.py (calls), lifecycle.py (rollouts), steps.py and retention.py.
+Reading:     reader.py reads for a trainer, with packing.py, and browser.py for a person. Both stand
+             on snapshots.py.
+Damage:      damage.py says what it looks like, and repair/ deals with it.
+"""

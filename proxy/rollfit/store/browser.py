@@ -14,7 +14,7 @@ from rollfit.core.step import Training
 from rollfit.store import schema, steps
 from rollfit.store.damage import LostError
 from rollfit.store.reader import ANY_RUN, Reader
-from rollfit.store.rollout_rows import ERA
+from rollfit.store.schema import ERA
 from rollfit.store.tables import OF_EPISODE, EpisodeKey
 
 T = TypeVar("T")

@@ -48,7 +48,7 @@ def is_damage(error: BaseException) -> bool:
     )
 
 
-class Losses:
+class DamageReport:
     """What a reader has met so far. Each record counts once, however often it was asked for."""
 
     def __init__(self) -> None:

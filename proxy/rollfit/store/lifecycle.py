@@ -11,9 +11,15 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Opening, Rollout, RolloutMode
-from rollfit.store import outages, rollout_rows, steps
+from rollfit.store import outages, steps
 from rollfit.store.damage import DamageError
-from rollfit.store.rollout_rows import ERA, RolloutRow
+from rollfit.store.rows import (
+    RolloutRow,
+    insert_rollout,
+    mode_of,
+    select_rollout,
+)
+from rollfit.store.schema import ERA
 from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
 
 _KEPT = "discarded_at IS NULL"
@@ -125,7 +131,7 @@ def finish(
         opening = opened.opening if opened else None
         before_outage = outages.calls_before(tables, episode, opening, in_outage=in_outage)
         rollout = replace(rollout, finished_at=time.time(), calls_before_outage=before_outage)
-        rollout_rows.insert(tables.db, rollout, era, lost_calls)
+        insert_rollout(tables.db, rollout, era, lost_calls)
         row = _finished_row(tables, rollout_id, attempt_id)
         if row is None:
             raise DamageError("the index lacks a finish that was written")
@@ -133,12 +139,12 @@ def finish(
     query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
     episode = EpisodeKey(rollout_id, attempt_id, row.era)
     (calls,) = tables.db.execute(query, (*episode, row.last_call)).fetchone()
-    return Finished(attempt_id or None, calls, rollout_rows.mode_of(tables.db, row), is_repeat)
+    return Finished(attempt_id or None, calls, mode_of(tables.db, row), is_repeat)
 
 
 def _finished_row(tables: Tables, rollout_id: str, attempt_id: str) -> RolloutRow | None:
     condition = f"rollout_id = ? AND attempt_id = ? AND {_KEPT}"
-    return rollout_rows.select(tables.db, condition, rollout_id, attempt_id)
+    return select_rollout(tables.db, condition, rollout_id, attempt_id)
 
 
 def _as_opened(rollout: Rollout, opening: Opening) -> Rollout:

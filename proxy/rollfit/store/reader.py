@@ -1,35 +1,36 @@
 """Read a store, whether or not a gateway is writing to it."""
 
 import math
-import os
-import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Self, TypeVar
+from typing import Any, Final, NamedTuple
 
 import msgspec
 import zstandard
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from rollfit.core.errors import StoreError
 from rollfit.core.packed import PackedCall, PackedRollout, pack_call
 from rollfit.core.record import Call, Rollout
 from rollfit.core.step import Soundness
 from rollfit.core.wire import loads
-from rollfit.store import call_rows, causes, cursors, rollout_rows, schema, steps
-from rollfit.store.call_rows import CallRow
-from rollfit.store.codec import Codec
-from rollfit.store.damage import DamageError, Losses, LostError, is_damage
+from rollfit.store import steps
+from rollfit.store.damage import DamageError, LostError
 from rollfit.store.packing import Prompts, StoredPrompt
-from rollfit.store.rollout_rows import ERA, RolloutRow
-from rollfit.store.salvage import check_log, temporary_copy
+from rollfit.store.rows import (
+    CallRow,
+    Codec,
+    RolloutRow,
+    mode_of,
+    select_calls,
+    select_rollout,
+)
+from rollfit.store.schema import ERA
+from rollfit.store.snapshots import SnapshotReader, ascending, page_of_calls, page_of_rollouts
 from rollfit.store.tables import OF_EPISODE, EpisodeKey
-
-T = TypeVar("T")
 
 _CACHE_BYTES = 64 << 20
 # A call from before a discard stays only with a rollout that the discard spared.
@@ -56,50 +57,21 @@ class Part(NamedTuple):
     next_call: int  # the position of the call that follows, or 0 if none does
 
 
-class Reader:
-    """Damage costs only the damaged records, which `losses` names.
-
-    The first sign of it has the whole file salvaged to a temporary store, where reading goes on.
-    With `salvages=False` it raises DamageError instead.
-    """
+class Reader(SnapshotReader):
+    """Damage to the file costs only the damaged records, which `losses` names."""
 
     def __init__(self, path: str | Path, *, salvages: bool = True) -> None:
-        self._path = path = Path(path)
-        self._salvages = salvages
-        self.losses = Losses()
+        super().__init__(path, salvages=salvages)
         self._decompress = zstandard.ZstdDecompressor().decompress
         self._codec = Codec()
         self._values: LRUCache[tuple[str, int], bytes] = LRUCache(_CACHE_BYTES, _weight)
-        self._first_version: int | None = None
         self._latest: CallRow | None = None  # each of a call's three parts asks for its row
-        with self._reading():
-            if not path.is_file():
-                raise StoreError(f"there is no store at {path}. Give --store the gateway's file.")
-            self._db = sqlite3.connect(_read_only_uri(path), uri=True, isolation_level=None)
-        try:
-            try:
-                with self._reading():
-                    if salvages:  # otherwise its gateway has done this
-                        check_log(self._db, path)
-                    schema.view(self._db, path)
-                    self._first_version = self._version()
-            except DamageError as damage:
-                self._salvage(damage)
-        except BaseException:
-            self._db.close()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._db.close()
 
     def calls(
         self, rollout_id: str | None = None, after: int = 0, ids: bool = True
     ) -> Iterator[tuple[int, Call]]:
         """Each call with its cursor, oldest first. `ids=False` skips prompt ids and requests."""
-        listing = partial(cursors.of_calls, rollout_id=rollout_id)
+        listing = partial(page_of_calls, rollout_id=rollout_id)
         return self._each(listing, after, lambda seq: self._call(seq, ids))
 
     def rollouts(
@@ -125,7 +97,7 @@ class Reader:
                 return None
             return self._rollout(seq, row, ids, for_training)
 
-        return self._each(partial(cursors.of_rollouts, step=step), after, read)
+        return self._each(partial(page_of_rollouts, step=step), after, read)
 
     def packed(
         self,
@@ -148,7 +120,7 @@ class Reader:
             row = self._wanted(seq, step, run)
             return row and self._part(seq, row, from_call, most_bytes)
 
-        listing = partial(cursors.of_rollouts, step=step, rollout_ids=rollout_ids)
+        listing = partial(page_of_rollouts, step=step, rollout_ids=rollout_ids)
         for _, part in self._each(listing, after, read):
             yield part
             if part.next_call:
@@ -189,31 +161,11 @@ class Reader:
                     AND discarded_at IS NULL AND calls.era >= era AND calls.seq > last_call))"""
         return self._read(lambda: int(self._db.execute(query).fetchone()[0]))
 
-    def _each(
-        self, listing: cursors.Listing, after: int, read: Callable[[int], T | None]
-    ) -> Iterator[tuple[int, T]]:
-        # In pages: a read that stayed open would keep the writer's log from being emptied.
-        while True:
-            try:
-                with self._snapshot():
-                    page = listing(self._db, after)
-                for seq in page:
-                    with self._snapshot():
-                        found = read(seq)
-                    after = seq
-                    if found is not None:
-                        yield seq, found
-            except DamageError as damage:
-                self._salvage(damage)
-                continue  # the page itself may have been garbled
-            if len(page) < cursors.PAGE:
-                return
-
     def _wanted(
         self, seq: int, step: int | None, run: Run, discarded: bool = False
     ) -> RolloutRow | None:
         """Not in SQL, which would leave out a garbled row before its checksum was seen."""
-        row = rollout_rows.select(self._db, "seq = ?", seq)
+        row = select_rollout(self._db, "seq = ?", seq)
         if row is None:
             self._check_removed("rollouts", seq)
             return None
@@ -307,7 +259,7 @@ class Reader:
         """The `seq` of each call of a rollout, and the number of training calls that came late."""
         episode = (*_episode(row), row.last_call)
         query = f"SELECT seq FROM calls {OF_EPISODE} AND seq <= ? ORDER BY seq"
-        members = cursors.ascending(self._db.execute(query, episode))
+        members = ascending(self._db.execute(query, episode))
         if row.calls not in (None, len(members)):
             raise DamageError("a finished rollout lacks calls")
         if row.rollout.discarded_at is not None:  # later calls may be another episode's
@@ -318,7 +270,7 @@ class Reader:
         return members, late_calls
 
     def _is_validation(self, row: RolloutRow) -> bool:
-        return rollout_rows.mode_of(self._db, row) == "val"
+        return mode_of(self._db, row) == "val"
 
     def _call(self, seq: int, ids: bool) -> Call | None:
         """None if it is lost, or if retention took it since it was listed."""
@@ -343,27 +295,13 @@ class Reader:
     def _row(self, seq: int | None) -> CallRow:
         if self._latest and self._latest.seq == seq:
             return self._latest
-        rows = call_rows.select(self._db, "WHERE seq = ?", seq)
+        rows = select_calls(self._db, "WHERE seq = ?", seq)
         if not rows and seq is not None:
             self._check_removed("calls", seq)
         if not rows or rows[0].is_marker:
             raise LostError("A call was lost when the store was damaged.")
         self._latest = rows[0]
         return self._latest
-
-    def _check_removed(self, table: str, seq: int) -> None:
-        """Raises DamageError, unless retention can have taken this row that is not there."""
-        query = "SELECT ? BETWEEN 1 AND value FROM state WHERE name = ?"
-        if mark := self._db.execute(query, (seq, f"{table}_removed")).fetchone():
-            is_explained = bool(mark[0])
-        else:  # format 1 kept no mark
-            is_explained = self._version() != self._first_version
-        if not is_explained:
-            raise DamageError("a row is missing")
-
-    def _version(self) -> int:
-        """Changes whenever a gateway has written."""
-        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def _json(self, column: str, seq: int) -> Any:
         text = self._whole(column, seq)
@@ -392,76 +330,9 @@ class Reader:
             self._values[column, seq] = value
         return value
 
-    def _read(self, read: Callable[[], T]) -> T:
-        """In one snapshot, and once more after a salvage."""
-        try:
-            with self._snapshot():
-                return read()
-        except DamageError as damage:
-            self._salvage(damage)
-        with self._snapshot():
-            return read()
-
-    def _salvage(self, damage: DamageError) -> None:
-        if not self._salvages:
-            raise damage
-        self._salvages = False
-        with suppress(
-            sqlite3.Error, UnicodeDecodeError
-        ):  # a read keeps a live gateway's log in place
-            self._db.execute("BEGIN")
-            self._db.execute("PRAGMA user_version")
-        try:
-            copy = temporary_copy(self._path)
-            with self._path.open("rb") as file:
-                shortfall = causes.shortfall(file.fileno())
-        except (sqlite3.Error, OSError) as error:
-            raise StoreError(
-                f"the store {self._path} is damaged, and what is whole in it cannot be copied to "
-                f"the temporary folder: {error}. Set TMPDIR to a folder with room for the store."
-            ) from None
-        if copy is None and shortfall:
-            raise StoreError(
-                f"the store {self._path} is {shortfall}, and has no whole record. Copy it again."
-            )
-        if copy is None:
-            raise damage
-        self._db.close()
-        self._db = copy
-        self.losses.cause = f"The store {self._path} is {shortfall or 'damaged'}"
-
-    @contextmanager
-    def _snapshot(self) -> Iterator[None]:
-        with self._reading():
-            self._db.execute("BEGIN")
-            try:
-                yield
-            finally:
-                self._db.rollback()
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            kind = DamageError if is_damage(error) else StoreError
-            if kind is StoreError and not isinstance(error, sqlite3.Error | OSError):
-                raise
-            cause = causes.explain(error, self._path)
-            raise kind(f"cannot read the store {self._path}: {cause}") from None
-
 
 def _episode(row: RolloutRow) -> EpisodeKey:
     return EpisodeKey(row.rollout.rollout_id, row.rollout.attempt_id or "", row.era)
-
-
-def _read_only_uri(path: Path) -> str:
-    path = path.resolve()  # the log is beside the file itself, and not beside a link to it
-    uri = path.as_uri()
-    if os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists():
-        return f"{uri}?mode=ro"
-    # SQLite needs to create its log files even to read, unless told that nothing is writing.
-    return f"{uri}?immutable=1"
 
 
 def _weight(value: bytes) -> int:

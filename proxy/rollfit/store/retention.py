@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from rollfit.store import steps
-from rollfit.store.rollout_rows import ERA
+from rollfit.store.schema import ERA
 from rollfit.store.tables import OF_EPISODE, EpisodeKey, Tables
 
 State = Literal["finished", "unfinished", "discarded", "no_rollout"]

@@ -13,12 +13,15 @@ import sqlite3
 from pathlib import Path
 
 from rollfit.core.errors import StoreError
-from rollfit.store.pages import PAGE_SIZE
+from rollfit.store.repair.pages import PAGE_SIZE
 
 FORMAT_VERSION = 2
 APPLICATION_ID = b"rfit"
 
-# `record` is a call as codec.py writes it. Its prompt ids and its request, which grow with every
+# An SQL expression for the store's present era.
+ERA = "coalesce((SELECT CAST(value AS INTEGER) FROM state WHERE name = 'era'), 0)"
+
+# `record` is a call as rows.py writes it. Its prompt ids and its request, which grow with every
 # turn, are apart from it: see delta.py. No attempt is the attempt ''.
 # salvage.py knows each table and index by the number and the types of its columns.
 _CALLS = """

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from rollfit import private
 from rollfit.core.errors import StoreError
-from rollfit.store import causes, rescue, schema
+from rollfit.store import schema
 from rollfit.store.damage import LOST, is_damage
-from rollfit.store.pages import STORE_SUFFIXES, Pages, log_of
-from rollfit.store.salvage import check_log, salvage
+from rollfit.store.repair import causes, rescue
+from rollfit.store.repair.pages import STORE_SUFFIXES, Pages, log_of
+from rollfit.store.repair.salvage import check_log, salvage
+from rollfit.store.repair.watch import Change, Watch
 from rollfit.store.tables import Tables
-from rollfit.store.watch import Change, Watch
 
 _OWN_BYTE = 1 << 31  # SQLite's own locks are on bytes near 1 << 30
 _RETRY_SECONDS = 10  # after a repair or a rescue that failed, each of which reads the whole file

@@ -6,7 +6,10 @@ from typing import Any
 import msgspec
 
 from rollfit.core.step import Soundness, Taken, Training, name_of
-from rollfit.store import rollout_rows
+from rollfit.store.rows import (
+    seal_rollout,
+    select_rollout,
+)
 from rollfit.store.tables import Tables
 
 _KEPT_IN_RUN = "run IS ?1 AND discarded_at ISNULL"
@@ -51,12 +54,12 @@ def record(tables: Tables, run: str | None, step: int | None, taken: Taken) -> N
 def _move(db: sqlite3.Connection, rollout_id: str, run: str | None, step: int | None) -> None:
     condition = f"{_KEPT_IN_RUN} AND rollout_id = ?2"
     # This raises for a garbled row, which must not get a new checksum.
-    row = rollout_rows.select(db, condition, run, rollout_id)
+    row = select_rollout(db, condition, run, rollout_id)
     if row and not row.is_marker:
         query = f"SELECT seq FROM rollouts WHERE {condition}"
         for (seq,) in db.execute(query, (run, rollout_id)).fetchall():
             db.execute("UPDATE rollouts SET step = ? WHERE seq = ?", (step, seq))
-            rollout_rows.seal(db, seq)
+            seal_rollout(db, seq)
 
 
 def forget_if_empty(tables: Tables, run: str | None, step: int | None) -> None:

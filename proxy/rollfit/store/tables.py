@@ -9,10 +9,13 @@ import zstandard
 from cachetools import LRUCache
 
 from rollfit.core.record import Call
-from rollfit.store import call_rows
-from rollfit.store.codec import Codec
 from rollfit.store.damage import DamageError, checksum
 from rollfit.store.delta import Delta, Prefixes
+from rollfit.store.rows import (
+    INSERT_CALL,
+    Codec,
+    select_calls,
+)
 
 OF_EPISODE = "WHERE rollout_id = ? AND attempt_id = ? AND era = ?"
 _MOST_COUNTED = 32_768  # episodes
@@ -85,7 +88,7 @@ class Tables:
             self._codec.encode(call),
             new.era,
         )
-        seq = self.db.execute(call_rows.INSERT, (None, *row, checksum(row))).lastrowid or 0
+        seq = self.db.execute(INSERT_CALL, (None, *row, checksum(row))).lastrowid or 0
         for chain, delta in deltas.items():
             self._prefixes.remember(chain, seq, delta)
         if call.rollout_id is not None:
@@ -135,7 +138,7 @@ class Tables:
         return self._records(f"{OF_EPISODE} ORDER BY seq DESC LIMIT {most}", episode)
 
     def _records(self, clauses: str, arguments: Sequence[object]) -> Iterator[Call]:
-        rows = call_rows.select(self.db, clauses, *arguments)
+        rows = select_calls(self.db, clauses, *arguments)
         return (row.call(self._codec) for row in rows if not row.is_marker)
 
     def suspect(self, episode: EpisodeKey) -> None:

@@ -15,12 +15,19 @@ import msgspec
 import zstandard
 
 from rollfit.core.record import Opening
-from rollfit.store import call_rows, rollout_rows, schema
-from rollfit.store.call_rows import CallRow
-from rollfit.store.codec import Codec
+from rollfit.store import schema
 from rollfit.store.damage import LOST, DamageError
-from rollfit.store.pages import Cell, Pages, log_of
-from rollfit.store.rollout_rows import ERA
+from rollfit.store.repair.pages import Cell, Pages, log_of
+from rollfit.store.rows import (
+    INSERT_CALL,
+    ROLLOUT_COLUMNS,
+    CallRow,
+    Codec,
+    call_marker,
+    decode_rollout,
+    seal_rollout,
+)
+from rollfit.store.schema import ERA
 from rollfit.store.tables import EpisodeKey, Tables
 
 _GARBLED = (
@@ -114,7 +121,7 @@ class _Copy:
                 self._call(CallRow(cell.rowid, *values))
             case [None, *values] if len(values) == 7:
                 self._rollout([cell.rowid, *values, *_FORMAT_1_ROLLOUT_LACKS])
-            case [None, *values] if len(values) == len(rollout_rows.COLUMNS) - 1:
+            case [None, *values] if len(values) == len(ROLLOUT_COLUMNS) - 1:
                 self._rollout([cell.rowid, *values])
             case [str(rollout_id), int(), _, str(), _, bytes(opening)]:
                 if msgspec.json.decode(opening, type=Opening).rollout_id == rollout_id:
@@ -134,14 +141,14 @@ class _Copy:
             for tail in filter(None, (row.ids, row.request)):
                 self._decompress(tail)
         if not row.is_garbled:
-            self._db.execute(call_rows.INSERT, row)
+            self._db.execute(INSERT_CALL, row)
 
     def _rollout(self, values: list[Any]) -> None:
-        row = dict(zip(rollout_rows.COLUMNS, values, strict=True))
+        row = dict(zip(ROLLOUT_COLUMNS, values, strict=True))
         for name in ("reward", "finished_at"):
             if row[name] is not None:
                 row[name] = float(row[name])
-        rollout_rows.decode(row)
+        decode_rollout(row)
         self._insert("rollouts", values)
 
     def _clue(self, values: list[Any]) -> None:
@@ -195,10 +202,10 @@ def _mark_calls(db: sqlite3.Connection, last: int) -> int:
     query = """SELECT * FROM call_clues
         WHERE seq BETWEEN 1 AND ? AND seq NOT IN (SELECT seq FROM calls) GROUP BY seq"""
     for seq, rollout_id, attempt_id, era in db.execute(query, (last,)).fetchall():
-        db.execute(call_rows.INSERT, call_rows.marker(seq, rollout_id, attempt_id, era, now))
+        db.execute(INSERT_CALL, call_marker(seq, rollout_id, attempt_id, era, now))
     ownerless = _gaps(db, "calls", last)
     for seq in ownerless:
-        db.execute(call_rows.INSERT, call_rows.marker(seq, None, "", 0, now))
+        db.execute(INSERT_CALL, call_marker(seq, None, "", 0, now))
     return len(ownerless)
 
 
@@ -232,7 +239,7 @@ def _recount(db: sqlite3.Connection) -> int:
         lacking = max(0, calls - found)
         update = "UPDATE rollouts SET calls = ?, lost_calls = lost_calls + ? WHERE seq = ?"
         db.execute(update, (found, lacking, seq))
-        rollout_rows.seal(db, seq)
+        seal_rollout(db, seq)
         total += lacking
     return total
 

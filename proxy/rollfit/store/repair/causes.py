@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rollfit.store.damage import is_damage
-from rollfit.store.pages import MAGIC, stated_size
+from rollfit.store.repair.pages import MAGIC, stated_size
 from rollfit.store.schema import APPLICATION_ID
 
 _LITTLE_ROOM = 1 << 20

@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rollfit.store.pages import LOG_MAGIC, MAGIC, has_frame, stated_size
+from rollfit.store.repair.pages import LOG_MAGIC, MAGIC, has_frame, stated_size
 
 # After the first three, the open files are still whole, wherever they are.
 Kind = Literal["moved", "deleted", "log_gone", "cut", "overwritten", "damaged"]

@@ -6,9 +6,9 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rollfit.store.pages import Pages, read_log
-from rollfit.store.salvage import salvage, suspect_unfinished
-from rollfit.store.watch import Kind
+from rollfit.store.repair.pages import Pages, read_log
+from rollfit.store.repair.salvage import salvage, suspect_unfinished
+from rollfit.store.repair.watch import Kind
 
 _INFIX = ".rescued-"
 
