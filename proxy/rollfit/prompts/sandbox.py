@@ -12,7 +12,6 @@ from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
-from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
@@ -34,47 +33,10 @@ _encode_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     *(None, json.JSONEncoder().default, json.encoder.encode_basestring),
     *(None, ": ", ", ", False, False, True),
 )
-_own_attribute = object.__getattribute__
-
-
-class _InlineLookups(CodeGenerator):
-    """Compile `message.role` to a plain dict lookup, with the sandbox's own as the other branch."""
-
-    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        is_loop = isinstance(node.node, nodes.Name) and node.node.name == "loop"
-        if is_loop and node.attr in _HARMLESS[LoopContext]:
-            self._of_loop(node.node, node.attr, frame)
-        elif node.attr in _DICT_ATTRIBUTES:
-            super().visit_Getattr(node, frame)
-        else:
-            self._lookup(node.node, node.attr, "getattr", frame)
-
-    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
-            self._lookup(node.node, node.arg.value, "getitem", frame)
-        else:
-            super().visit_Getitem(node, frame)
-
-    def _of_loop(self, loop: nodes.Expr, key: str, frame: Frame) -> None:
-        """A template may give the name `loop` to anything else."""
-        name = self.temporary_identifier()
-        self.write(f"({name}.{key} if type({name} := (")
-        self.visit(loop, frame)
-        self.write(f")) is LoopContext else environment.getattr({name}, {key!r}))")
-
-    def _lookup(self, owner: nodes.Expr, key: str, otherwise: str, frame: Frame) -> None:
-        name = self.temporary_identifier()
-        self.write(f"({name}[{key!r}] if type({name} := (")
-        self.visit(owner, frame)
-        self.write(
-            f")) is dict and {key!r} in {name} else environment.{otherwise}({name}, {key!r}))"
-        )
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
     """Each override answers only where the base class is sure to give the same answer."""
-
-    code_generator_class = _InlineLookups
 
     def __init__(self) -> None:
         super().__init__(
@@ -88,10 +50,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is Namespace:
-            values = _own_attribute(obj, "_Namespace__attrs")
-            if attribute in values and attribute[:1] != "_" and not callable(values[attribute]):
-                return values[attribute]
+        if kind is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if value is not None and not callable(value):
+                return value
         elif attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
