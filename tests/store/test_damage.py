@@ -200,7 +200,7 @@ def test_a_call_that_is_lost_with_its_index_entry_still_stops_its_rollout(tmp_pa
 def test_what_retention_took_is_neither_brought_back_nor_called_lost(run, store):
     with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
         schema.prepare(db, store)
-        retention.prune(Tables(db), store.stat().st_size * 3 // 4, 2e9, 0)
+        retention.Retention(store.stat().st_size * 3 // 4).prune(Tables(db), 2e9)
     calls, rollouts, _ = export(run, store)
     assert 0 < len(rollouts) < STEPS * GROUP
     overwrite(store, 0, PAGE)

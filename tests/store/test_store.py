@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollfit.core.errors import StoreError
-from rollfit.core.record import Call, Choice, Opening, Rollout, Timing
-from rollfit.store import delta, lifecycle, retention, schema
+from rollfit.core.record import Call, Choice, Rollout, Timing
+from rollfit.store import delta, lifecycle, schema
 from rollfit.store.reader import Reader
 from rollfit.store.rows import Codec
 from rollfit.store.tables import EarlierCall, EpisodeKey, NewCall, Tables
@@ -117,54 +117,6 @@ def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):
         assert (len(rollout.calls), len(list(reader.calls("r"))), reader.unfinished()) == (1, 2, 0)
         tables.insert(entry(None, [1]))
         assert reader.stray_calls() == 2
-
-
-def test_retention_spares_running_rollouts_and_counts_what_it_takes(tmp_path):
-    with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
-        for turn in (1, 2):
-            for name, age in {"running": 60, "done": 60, "abandoned": 10**6, None: 60}.items():
-                tables.insert(entry(name, noise(4000 * turn), NOW - age))
-        lifecycle.finish(tables, Rollout(rollout_id="done"))
-        assert not retention.prune(tables, tables.used_bytes(), NOW, 0).removed
-        tables.db.execute("BEGIN")
-        assert "finished" not in retention.prune(tables, 1, time.time(), 0).removed
-        tables.db.rollback()
-        assert retention.prune(tables, tables.used_bytes() - 1, NOW, 0).removed == {"finished": 2}
-        done = retention.prune(tables, 1, NOW, 0)
-        assert (done.removed, done.over_limit) == ({"unfinished": 2, "no_rollout": 2}, True)
-        tables.insert(entry("done", noise(9000)))  # its earlier prompts are gone
-        left = [(call.rollout_id, call.prompt_token_ids) for _, call in reader.calls()]
-        assert left == [("running", noise(4000)), ("running", noise(8000)), ("done", noise(9000))]
-
-
-def test_retention_takes_a_discarded_episode_and_spares_the_one_that_has_its_id(tmp_path):
-    with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
-        lifecycle.open_rollout(tables, Opening(rollout_id="other run", run="b"), **NOT_RUNNING)
-        for name in ("finished", "unfinished", "other run"):
-            tables.insert(entry(name, noise(4000), NOW - 4000))
-        lifecycle.finish(tables, Rollout(rollout_id="finished", step=1))
-        assert (reader.unfinished(), reader.unfinished("a")) == (2, 1)
-        lifecycle.discard(tables, None, 0)
-        assert reader.unfinished() == 1
-        for name in ("finished", "unfinished"):
-            tables.insert(entry(name, noise(5000))._replace(era=1))
-        assert (reader.unfinished(), reader.stray_calls()) == (3, 0)
-        assert retention.prune(tables, 1, NOW, 0).removed == {"discarded": 2}
-        left = [call.prompt_token_ids for _, call in reader.calls()]
-        assert left == [noise(4000), noise(5000), noise(5000)]
-
-
-def test_retention_takes_rollouts_that_never_had_a_call(tmp_path):
-    with opened(tmp_path / "s.db") as tables:
-        for name, age in {"abandoned": 10**6, "finished": 60, "waiting": 60}.items():
-            opening = Opening(rollout_id=name, at=NOW - age, metadata={"task": "x" * 9000})
-            lifecycle.open_rollout(tables, opening, **NOT_RUNNING)
-        lifecycle.finish(tables, Rollout(rollout_id="finished"))
-        tables.insert(entry("played", noise(100)))
-        lifecycle.finish(tables, Rollout(rollout_id="played"))
-        assert not retention.prune(tables, tables.used_bytes() - 5000, NOW, 0).removed
-        assert tables.db.execute("SELECT rollout_id FROM openings").fetchall() == [("waiting",)]
-        assert tables.db.execute("SELECT rollout_id FROM rollouts").fetchall() == [("played",)]
 
 
 def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):

@@ -43,7 +43,8 @@ class Recorder:
         self._wrote_at = time.monotonic()
         self._stood_still = False
         self._probe_bytes = _LEAST_PROBE_BYTES
-        self._prune_again = 0.0
+        limit = settings.max_store_bytes
+        self._retention = retention.Retention(limit) if limit else None
         self._tokenizers: set[tuple[str, str]] = set()  # those that the store has been told of
 
     @property
@@ -111,17 +112,11 @@ class Recorder:
 
         Any job has the writer look at the files, so these also keep an idle store watched.
         """
-        limit = self._settings.max_store_bytes
-        after = 0
-        while limit and time.monotonic() >= self._prune_again:
-            job = partial(retention.prune, limit=limit, now=time.time(), after=after)
-            done = await self.write(job)
+        while self._retention:
+            done = await self.write(partial(self._retention.prune, now=time.time()))
             self._report(done)
-            if done.resume_after is None:
-                if done.over_limit:  # that search has read every row, so the next waits a while
-                    self._prune_again = time.monotonic() + 60
+            if not done.has_more:
                 break
-            after = done.resume_after
         if self.failure or has_little_room(self.writer.path):
             await self._probe()
         if self._stood_still:
@@ -155,7 +150,7 @@ class Recorder:
         if calls := done.removed["unfinished"]:
             message = f"--max-store-bytes removed {calls} calls of rollouts that never finished"
             self._warnings.warn("abandoned", f"{message} and were idle for over a day.")
-        if done.over_limit and done.resume_after is None:
+        if done.is_over_limit and not done.has_more:
             self._warnings.warn(
                 "over_limit",
                 "The store is over --max-store-bytes, and nothing more may go: a rollout stays for "

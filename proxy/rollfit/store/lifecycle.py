@@ -242,9 +242,10 @@ def discard(tables: Tables, run: str | None, from_step: int) -> Discarded:
                 EXCEPT SELECT rollout_id, '' FROM openings)""",
         (era,),
     ).fetchone()
-    opened = db.execute(
-        f"DELETE FROM openings WHERE (run IS ? OR run IS NULL) AND NOT {_IS_FINISHED}", (run,)
-    ).rowcount
+    still_open = f"FROM openings WHERE (run IS ? OR run IS NULL) AND NOT {_IS_FINISHED}"
+    for ids in db.execute(f"SELECT rollout_id, '', era {still_open}", (run,)).fetchall():
+        tables.clear_suspicion(EpisodeKey(*ids))
+    opened = db.execute(f"DELETE {still_open}", (run,)).rowcount
     replayed = f"run IS ? AND step >= ? AND {_KEPT}"
     their_ids = f"SELECT rollout_id FROM rollouts WHERE {replayed}"
     db.execute(f"DELETE FROM openings WHERE rollout_id IN ({their_ids})", (run, from_step))

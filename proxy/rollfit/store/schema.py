@@ -77,7 +77,15 @@ CREATE TABLE openings (
     opening BLOB NOT NULL
 );
 """
-# Above these marks, a missing `seq` is a loss.
+# An SQL expression for the step of a row of `openings`. Garbled JSON has none.
+OPENING_STEP = """CASE WHEN json_valid(CAST(opening AS TEXT))
+    THEN json_extract(CAST(opening AS TEXT), '$.step') END"""
+# This index only saves time, so a store of format 2 may lack it until a gateway serves it.
+_OPENINGS_BY_STEP = f"""
+CREATE INDEX IF NOT EXISTS openings_by_step ON openings (({OPENING_STEP}), run, mode)
+"""
+# Each mark is the highest `seq` that retention has removed from a table.
+# Above it, a missing `seq` is a loss.
 _REMOVAL_MARKS = "".join(
     f"""
 INSERT INTO state SELECT '{table}_removed', coalesce(max(seq), 0) FROM sqlite_sequence
@@ -153,6 +161,7 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
         create(db)
     if _version(db, path) == 1:
         db.executescript(_MIGRATE_FORMAT_1)
+    db.execute(_OPENINGS_BY_STEP)
     db.execute("PRAGMA journal_mode = WAL")
     # A commit then reaches the operating system, which survives SIGKILL, with no fsync per call.
     db.execute("PRAGMA synchronous = NORMAL")

@@ -10,6 +10,7 @@ from rollfit.store.rows import (
     seal_rollout,
     select_rollout,
 )
+from rollfit.store.schema import OPENING_STEP
 from rollfit.store.tables import Tables
 
 _KEPT_IN_RUN = "run IS ?1 AND discarded_at ISNULL"
@@ -30,12 +31,13 @@ def soundness(db: sqlite3.Connection, run: str | None, step: int | None) -> Soun
     rewinds = [seq for whose, seq in _state(db, "rewinds") or () if whose in (None, run)]
     is_mixed = any(first <= seq < last for first, last in spans.values() for seq in rewinds)
 
-    query = """SELECT json_extract(CAST(opening AS TEXT), '$.step') FROM openings
-        WHERE run IS ? AND mode = 'train' AND NOT EXISTS (
+    of_step = "?2 ISNULL" if step is None else f"({OPENING_STEP}) = ?2"
+    query = f"""SELECT {OPENING_STEP} FROM openings
+        WHERE {of_step} AND run IS ?1 AND mode = 'train' AND NOT EXISTS (
             SELECT 1 FROM rollouts
             WHERE rollout_id = openings.rollout_id AND discarded_at ISNULL)"""
     wanted = spans.keys() if step is None else {step}
-    unfinished = sum(its_step in wanted for (its_step,) in db.execute(query, (run,)))
+    unfinished = sum(its_step in wanted for (its_step,) in db.execute(query, (run, step)))
     return Soundness(unfinished, is_mixed)
 
 

@@ -148,11 +148,15 @@ class Tables:
     def is_suspect(self, episode: EpisodeKey) -> bool:
         return bool(self.state(_suspicion(episode)))
 
+    def clear_suspicion(self, episode: EpisodeKey) -> None:
+        self.db.execute("DELETE FROM state WHERE name = ?", (_suspicion(episode),))
+
     def remove(self, episode: EpisodeKey) -> int:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""
         for column in ("ids", "request"):
             self._prefixes.forget((column, episode))
         self._inserted.pop(episode, None)
+        self.clear_suspicion(episode)
         query = "DELETE FROM openings WHERE rollout_id = ? AND '' = ? AND era = ?"
         self.db.execute(query, episode)
         self.db.execute(f"DELETE FROM rollouts {OF_EPISODE}", episode)
