@@ -1,10 +1,15 @@
-"""The limits of one call, and the clamp that lowers a reply's limit to fit them."""
+"""The limits of one call, and how they judge the length of a prompt and of a reply."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeGuard
 
 from rollfit.core.record import CutBy
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, whole_number
+from rollfit.fitting.counts import Count, TooMany, is_within
+
+Truncate = Literal["all", "history", "off"]
+
 
 # What OpenAI's completions API takes an omitted `max_tokens` to be. Chat has no such default.
 _COMPLETIONS_DEFAULT = 16
@@ -16,14 +21,16 @@ _MIN_REPLY_SHARE = 1 / 8
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    window: int | None  # None: nobody has told us
+    """The limits, in tokens, that the flags and the server set for a model."""
+
+    window: int | None  # None if neither the server nor a flag states it
     min_reply: int
     prompt_cap: int | None = None
     response_cap: int | None = None
     observation_cap: int | None = None
-    user_observations: bool = False  # with no tool messages, that cap applies to user messages
+    user_observations: bool = False  # with no tool messages, that cap cuts user messages
     compact: bool = False  # the agent shortens its own history, once it is refused
-    longest_prompt: int | None = None  # the server's own limit, where the window is not all
+    longest_prompt: int | None = None  # the server's own limit on a prompt, if it has one
 
     def prompt_limit(self, reply: int) -> int | None:
         """The longest prompt that leaves room for `reply` tokens. None: nothing limits it."""
@@ -98,7 +105,7 @@ class ReplyLimit:
         if self.tokens is None:
             ceiling = room
         elif self.set_by == "request":
-            return changes  # the request's own two limits are its own to get right
+            return changes  # nothing was lowered, so `min_tokens` stays as it was asked
         else:
             changes[self.field] = self.tokens
             ceiling = self.tokens
@@ -108,3 +115,31 @@ class ReplyLimit:
         if ceiling is not None and min_tokens > ceiling:
             changes["min_tokens"] = ceiling
         return changes
+
+
+class Terms(NamedTuple):
+    """All that one request is fitted to."""
+
+    budget: Budget
+    limit: ReplyLimit
+    truncate: Truncate
+    server_keeps: int | None  # the server will itself cut each prompt to this many tokens
+
+    def after_server_cut(self, count: Count | None) -> Count | None:
+        """The length of the prompt that the model would see."""
+        if count is None or not self.server_keeps:
+            return count
+        if isinstance(count, TooMany):
+            return self.server_keeps
+        return min(count, self.server_keeps)
+
+    def leaves_reply(self, count: Count | None) -> TypeGuard[int]:
+        """Whether a prompt needs no cut: it leaves room for the wanted or the minimum reply."""
+        reply = self.limit.least_room(self.budget)
+        return is_within(count, self.budget.prompt_limit(reply))
+
+    def can_serve(self, count: Count | None) -> TypeGuard[int]:
+        """Whether a prompt can be served at all, which usually takes room for one token."""
+        if self.budget.compact:
+            return self.leaves_reply(count)  # a stub of a reply would not make the agent compact
+        return is_within(count, self.budget.prompt_limit(1))

@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 from rollfit.core.record import Task
 from rollfit.core.wire import Json
+from rollfit.fitting.budget import Terms
 from rollfit.fitting.caps import cap_observations
 from rollfit.fitting.counts import Count, about, exact
 from rollfit.fitting.estimates import Calibration, measure_by_characters
 from rollfit.fitting.exchanges import Outline, is_message_list
-from rollfit.fitting.opening import bare_opening
 from rollfit.fitting.result import Counts, Fitting, Unfit, clamp_reply
 from rollfit.fitting.sources import chars_by_source
-from rollfit.fitting.terms import Terms
 from rollfit.fitting.texts import Measure
-from rollfit.fitting.trim import Candidate, Trimmer
+from rollfit.fitting.trim import Candidate, Trimmer, bare_opening
 
 
 class _Servable(NamedTuple):

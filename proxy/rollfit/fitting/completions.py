@@ -5,11 +5,11 @@ from typing import Any
 
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
+from rollfit.fitting.budget import Terms
 from rollfit.fitting.counts import Count, TooMany
 from rollfit.fitting.estimates import tokens_per_unit
 from rollfit.fitting.plan import low_mark
 from rollfit.fitting.result import Counts, Fitting, Unfit, clamp_reply
-from rollfit.fitting.terms import Terms
 from rollfit.fitting.texts import GAP
 
 Prompt = str | list[int]

@@ -12,7 +12,7 @@ class TooMany:
     about: int | None = None  # if the rest is like the part that was counted
 
 
-TOO_MANY: Final = TooMany()  # from a server, which says no more
+TOO_MANY: Final = TooMany()  # from a server that refused to count so much
 
 Count = int | TooMany
 
@@ -37,7 +37,7 @@ def about(count: Count | None) -> int | None:
 
 
 def plus(count: Count, other: Count) -> Count:
-    """Of a text that has both of these."""
+    """The count of two texts together."""
     if isinstance(count, int) and isinstance(other, int):
         return count + other
     return TooMany(

@@ -59,9 +59,10 @@ def measure_by_characters(count: Count, characters: int) -> Measure:
 
 
 class Calibration(NamedTuple):
-    """The counts of three prompts, where they could be had.
+    """The counts of three prompts, from which the template's own tokens are learnt.
 
-    The first two are exact, and the same on every turn. So is whatever is learnt from them.
+    The first two are exact and the same on every turn, so what is learnt from them never moves a
+    cut. Each is None if it could not be counted.
     """
 
     opening: int | None
@@ -94,7 +95,7 @@ class Estimates:
         return ExchangeSize(
             total=self._with_overhead(exchange) * self.scale,
             result_saving=result_saving * self.scale,
-            # A scale below 1 comes of hidden reasoning, and no template hides a user's text.
+            # The scale is below 1 if the template hides reasoning. None hides a user's text.
             user_turns=self._user_turns_size(exchange) * max(1, self.scale),
         )
 

@@ -21,7 +21,7 @@ class Outline(NamedTuple):
     opening: range  # all that precedes the first exchange: the instructions and the task
     exchanges: list[range]
     demonstrations: list[range]  # within the opening, each a question and all that answers it
-    has_results: bool  # so that user messages are a person's words, not observations
+    has_results: bool  # if so, user messages are a person's words, and not observations
 
     @classmethod
     def of(cls, messages: list[Json], task: Task | None) -> "Outline":

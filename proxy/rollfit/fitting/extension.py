@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from rollfit.core.record import Cut, Task
 from rollfit.core.wire import Json
-from rollfit.fitting.budget import Budget, ReplyLimit
+from rollfit.fitting.budget import Budget, ReplyLimit, Terms
 from rollfit.fitting.caps import cap_observations
 from rollfit.fitting.exchanges import Outline
 from rollfit.fitting.result import Counts, Fit, Fitted, clamp_reply
-from rollfit.fitting.terms import Terms
 from rollfit.fitting.texts import Measure
 
 
@@ -65,7 +64,7 @@ def _kept_positions(cut: Cut, messages: int) -> list[int]:
 
 
 def fit_extension(body: Json, budget: Budget, counts: Counts, losses: Losses) -> Fitted | None:
-    """Ids are never cut, so this is None if they leave the reply too little room."""
+    """Fit the reply to a prompt of ids. Those are never cut: None if they leave too little room."""
     limit = ReplyLimit.of(body, "chat", budget)
     terms = Terms(budget, limit, truncate="off", server_keeps=None)
     if not terms.leaves_reply(counts.forwarded[0]):
@@ -74,10 +73,11 @@ def fit_extension(body: Json, budget: Budget, counts: Counts, losses: Losses) ->
 
 
 def roomy_cap(budget: Budget, usual: Fit) -> int | None:
-    """A prompt cap that leaves later turns room to extend, unless the usual fit leaves as much.
+    """A prompt cap that leaves later turns room to extend. None if `usual` already leaves that.
 
-    Ids outgrow their messages by the reasoning that an agent leaves out. Rendered, those messages
-    may only just fit, and then the next turn would have to be rendered too.
+    A prompt of ids keeps the reasoning that an agent leaves out of its messages. So the ids may be
+    too long while the messages only just fit. With no deeper cut, the next turn could not extend
+    this one either.
     """
     if budget.high_mark is None or not isinstance(usual, Fitted) or usual.counts is None:
         return None

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from rollfit.core.record import Task
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
-from rollfit.fitting.budget import Budget, ReplyLimit
+from rollfit.fitting.budget import Budget, ReplyLimit, Terms, Truncate
 from rollfit.fitting.chat import fit_chat
 from rollfit.fitting.completions import fit_completions
 from rollfit.fitting.counts import Count
 from rollfit.fitting.result import Counts, Fit, Fitted, Fitting, Unfit, clamp_reply
-from rollfit.fitting.terms import Terms, Truncate
 from rollfit.fitting.texts import Measure
 
 __all__ = [

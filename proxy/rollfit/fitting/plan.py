@@ -25,7 +25,7 @@ A cut gives up, in this order:
 
 1. the tool results of the oldest exchanges that stay, in at most half of them;
 2. as few of the oldest exchanges as will do, though never the latest exchange or the one with the
-   latest user message. Their user messages stay behind, as far as `spared` has room for them;
+   latest user message. Their user messages stay behind, as far as `_Spared` has room for them;
 3. the middles of the texts of those two, only if the size is still over the high mark. A person's
    words are left whole if the other texts can give enough.
 
@@ -54,14 +54,27 @@ and 2 to 4 lose their results, which leaves 1,450.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from heapq import heappop, heappush
 from itertools import accumulate
 from typing import NamedTuple
-
-from rollfit.fitting.spared import Spared
 
 # The most that can come out of the texts of some exchanges, with or without their user messages.
 # It is a function because it is costly, and few cuts need it.
 Cuttable = Callable[[frozenset[int], bool], float]
+
+
+# In a conversation with tool messages, user messages are a person's words. Those that are spared
+# may take all the room but this share, which is kept for the exchanges that must stay.
+_SHARE_OF_PROTECTED = 1 / 4
+# Without tool messages they may be observations, which must not crowd out the recent exchanges.
+_SHARE_OF_OBSERVATIONS = 1 / 2
+# Then only one that is clearly shorter than the mean is spared. Among equals, the recent ones
+# are worth more, and those are kept with their replies.
+_SHORT = 0.8
+# A person's first few messages say who they are and what they want, and are not said again. So
+# they rank as if they were this much shorter, which still lets a long paste go before the rest.
+_INTRODUCTIONS = 3
+_INTRODUCTION_WEIGHT = 1 / 3
 
 
 class ExchangeSize(NamedTuple):
@@ -143,7 +156,7 @@ class _Replay:
         self._high_mark = high_mark
         self._keep_from = 0
         self._held: int | None = None  # before `_keep_from`, but has the latest user message
-        self.spared = Spared(from_person=planner.from_person)
+        self.spared = _Spared(from_person=planner.from_person)
 
     def cut(self, made_at: int, latest_user: int | None) -> Plan:
         """The lightest cut of the exchanges through `made_at` that reaches the target."""
@@ -194,7 +207,7 @@ class _Replay:
         return plan._replace(size=max(least, target), excess=excess, shortens_users=shortens_users)
 
     def _size(self, end: int, omitted: int) -> float:
-        """Of the prompt up to `end`, if this many of the exchanges that stay lose their results."""
+        """The prompt's size up to `end`, if `omitted` of the kept exchanges lose their results."""
         planner, keep_from = self._planner, self._keep_from
         size = self._opening + self.spared.size
         size += planner.total_before[end] - planner.total_before[keep_from]
@@ -227,3 +240,47 @@ def _running_sums(values: Iterable[float]) -> list[float]:
 def _least(most: int, is_enough: Callable[[int], bool]) -> int:
     """The least number from 0 that is enough, by bisection, or else `most`."""
     return bisect_left(range(most), True, key=is_enough)
+
+
+class _SparedExchange(NamedTuple):
+    """Ordered so that the longest goes first, and of equals the oldest."""
+
+    rank: float
+    exchange: int
+    size: float
+
+
+class _Spared:
+    """The user messages of removed exchanges, for as long as there is room for them."""
+
+    def __init__(self, *, from_person: bool) -> None:
+        self._from_person = from_person
+        self._heap: list[_SparedExchange] = []
+        self._offers = 0
+        self.size = 0.0
+
+    @property
+    def exchanges(self) -> frozenset[int]:
+        return frozenset(entry.exchange for entry in self._heap)
+
+    def offer(self, exchange: int, size: float, mean: float) -> None:
+        """An exchange is being removed, whose user messages would take `size` without it."""
+        if not size:
+            return
+        if not self._from_person and size > mean * _SHORT:
+            return
+        self._offers += 1
+        rank = -size
+        if self._from_person and self._offers <= _INTRODUCTIONS:
+            rank *= _INTRODUCTION_WEIGHT
+        heappush(self._heap, _SparedExchange(rank, exchange, size))
+        self.size += size
+
+    def fit(self, room: float, protected: float) -> None:
+        """Give some up, until the rest are within their share of the room that a cut leaves."""
+        if self._from_person:
+            most = room - min(protected, room * _SHARE_OF_PROTECTED)
+        else:
+            most = room * _SHARE_OF_OBSERVATIONS
+        while self._heap and self.size > most:
+            self.size -= heappop(self._heap).size

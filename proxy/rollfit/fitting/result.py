@@ -6,9 +6,8 @@ from typing import Literal
 
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
-from rollfit.fitting.budget import ReplyLimit
+from rollfit.fitting.budget import ReplyLimit, Terms
 from rollfit.fitting.counts import Count
-from rollfit.fitting.terms import Terms
 
 
 @dataclass(frozen=True, slots=True)

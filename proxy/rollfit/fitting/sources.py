@@ -1,4 +1,4 @@
-"""Whose text fills a prompt: characters by role and by tool. Of all text, only tool names stay."""
+"""Whose text fills a prompt, for the record: {"system": 900, "user": 40, "tool:bash": 52000}."""
 
 from rollfit.core.messages import Message, derived_once
 from rollfit.core.wire import Json, dumps, valid_text
@@ -44,7 +44,10 @@ class _Tally:
 
 
 def chars_by_source(body: Json, *, is_as_asked: bool = False) -> dict[str, int]:
-    """A request that is as it was asked takes over the tally of the turn before it."""
+    """The characters of each role and of each tool's results.
+
+    `is_as_asked` says that no message was cut, so that the previous turn's tally can be continued.
+    """
     chars = {}
     if body.get("tools"):
         chars["tool schemas"] = _size_of_tools(body["tools"])
@@ -63,12 +66,15 @@ def chars_by_source(body: Json, *, is_as_asked: bool = False) -> dict[str, int]:
 
 
 def _earlier_tally(messages: list[Json]) -> tuple[int, _Tally]:
-    """The number of messages that it covers, and the tally, which no other call can then have."""
+    """The number of messages that an earlier turn has tallied, and its tally.
+
+    The tally is taken off its message, since this call is about to add to it.
+    """
     for position in reversed(range(len(messages))):
         message = messages[position]
         if type(message) is Message and (earlier := message.derived.pop(_Tally, None)):
             count, first, tally = earlier
-            # The other APIs have a system prompt apart from their history, free to change.
+            # Responses and Messages send the system prompt apart, so it may have changed alone.
             if count == position + 1 and first == messages[0]:
                 return count, tally
     return 0, _Tally()

@@ -1,16 +1,20 @@
-"""Shorter versions of a conversation, in the order in which they should be tried."""
+"""Build shorter versions of a conversation, in the order in which they should be tried.
+
+The history is cut first, as `plan` says. If that is not enough, the opening loses its
+demonstrations, and at last the middles of the task's own texts. Those two cuts are made from the
+opening alone, so that they are the same on every turn.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
-from rollfit.fitting.caps import cap_texts, cap_to_shed
-from rollfit.fitting.estimates import Calibration, Estimates
-from rollfit.fitting.exchanges import RESULT_ROLES, Outline
-from rollfit.fitting.opening import KeptOpening, add_demonstrations, bare_opening, cut_opening
-from rollfit.fitting.plan import Plan, Planner
-from rollfit.fitting.texts import OMITTED, Measure
+from rollfit.fitting.caps import cap_texts, cap_to_shed, text_sizes
+from rollfit.fitting.estimates import USUAL_OVERHEAD, Calibration, Estimates
+from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Outline
+from rollfit.fitting.plan import Plan, Planner, low_mark
+from rollfit.fitting.texts import FLOOR, OMITTED, Measure
 
 
 class _Try(NamedTuple):
@@ -29,7 +33,7 @@ _TRIES = (
     _Try(0.0, force=True),  # the least that the rules allow
 )
 
-# What an assistant message has beside its content, all of which goes with that.
+# The other fields of an assistant message, which are removed when its content is omitted.
 _REPLY_FIELDS = (
     "tool_calls",
     "function_call",
@@ -38,6 +42,11 @@ _REPLY_FIELDS = (
     "refusal",
     "audio",
 )
+
+
+# The most overhead that removing a message is trusted to save. The opening's average can be far
+# more, since it includes the system prompt and tool schemas, which stay.
+_MOST_OVERHEAD_SAVED = 2 * USUAL_OVERHEAD
 
 
 class Candidate(NamedTuple):
@@ -79,12 +88,24 @@ class Candidate(NamedTuple):
         return Cut(removed=removed, replaced=replaced, shortened=shortened)
 
 
+class _KeptOpening(NamedTuple):
+    """What a version keeps of the messages before the first exchange."""
+
+    kept: dict[int, Json]  # by position in the request
+    size: float  # estimated
+
+    @classmethod
+    def whole(cls, outline: Outline, estimates: Estimates) -> "_KeptOpening":
+        kept = {position: outline.messages[position] for position in outline.opening}
+        return cls(kept, estimates.opening_size)
+
+
 class Trimmer:
     def __init__(self, outline: Outline, measure: Measure, calibration: Calibration) -> None:
         self._outline = outline
         self._measure = measure
         self._estimates = Estimates(outline, measure, calibration)
-        self._opening = KeptOpening.whole(outline, self._estimates)
+        self._opening = _KeptOpening.whole(outline, self._estimates)
         sizes = [self._estimates.exchange_size(exchange) for exchange in outline.exchanges]
         self._planner = Planner(sizes, self._estimates.cuttable, from_person=outline.has_results)
 
@@ -97,23 +118,23 @@ class Trimmer:
         bare = self._bare_opening(bare_size)
         return self._candidates(
             high_mark,
-            lambda mark: add_demonstrations(bare, self._outline, mark, self._estimates),
+            lambda mark: _add_demonstrations(bare, self._outline, mark, self._estimates),
         )
 
     def task_cuts(self, high_mark: int, bare_size: int | None) -> Iterator[Candidate]:
         """The same, with no demonstrations, and the rest of the opening cut too."""
         bare = self._bare_opening(bare_size)
         return self._candidates(
-            high_mark, lambda mark: cut_opening(bare, mark, self._estimates, self._measure)
+            high_mark, lambda mark: _cut_opening(bare, mark, self._estimates, self._measure)
         )
 
-    def _bare_opening(self, size: int | None) -> KeptOpening:
+    def _bare_opening(self, size: int | None) -> _KeptOpening:
         removed = sum(map(self._estimates.demonstration_size, self._outline.demonstrations))
         estimate = max(0, self._opening.size - removed)
-        return KeptOpening(bare_opening(self._outline), size or estimate)
+        return _KeptOpening(bare_opening(self._outline), size or estimate)
 
     def _candidates(
-        self, high_mark: int, opening_for: Callable[[float], KeptOpening]
+        self, high_mark: int, opening_for: Callable[[float], _KeptOpening]
     ) -> Iterator[Candidate]:
         previous = None
         for squeeze, force in _TRIES:
@@ -172,3 +193,73 @@ class Trimmer:
             sizes += self._estimates.exchange_text_sizes(index, plan.shortens_users)
         measured_excess = plan.excess / self._estimates.scale
         return cap_to_shed(sizes, measured_excess)
+
+
+def bare_opening(outline: Outline) -> dict[int, Json]:
+    """The opening with none of its demonstrations.
+
+    Instructions in the first and the last stay, since those frame the task. Others are reminders.
+    """
+    demonstrations = outline.demonstrations
+    kept = {position: outline.messages[position] for position in outline.opening}
+    for demonstration in demonstrations:
+        frames_task = demonstration in (demonstrations[0], demonstrations[-1])
+        for position in demonstration:
+            if not (frames_task and kept[position].get("role") in INSTRUCTION_ROLES):
+                del kept[position]
+    return kept
+
+
+def _add_demonstrations(
+    bare: _KeptOpening, outline: Outline, high_mark: float, estimates: Estimates
+) -> _KeptOpening:
+    """The bare opening with those demonstrations that fit under the low mark, though never all.
+
+    The first is preferred, since it often carries instructions too, and then the latest.
+    """
+    first, *others = outline.demonstrations
+    kept, size = dict(bare.kept), bare.size
+    target = low_mark(high_mark, bare.size)
+    room_for = len(others)
+    for demonstration in [first, *reversed(others)]:
+        added = estimates.demonstration_size(demonstration)
+        if room_for and size + added <= target:
+            kept |= {position: outline.messages[position] for position in demonstration}
+            size += added
+            room_for -= 1
+    return _KeptOpening(dict(sorted(kept.items())), size)
+
+
+def _cut_opening(
+    opening: _KeptOpening, high_mark: float, estimates: Estimates, measure: Measure
+) -> _KeptOpening:
+    """The opening cut to the low mark."""
+    kept = dict(opening.kept)
+    sizes = text_sizes(kept.values(), measure)
+    # What no cap on the texts removes: instructions, tool schemas and the template's own tokens.
+    fixed = max(0, opening.size - sum(sizes))
+
+    # A task may come as many messages, too many to keep even the ends of each. Then those between
+    # its first and its last may go whole, oldest first.
+    task = [position for position, message in kept.items() if message.get("role") == "user"]
+    removable = task[1:-1]
+    overhead = min(_MOST_OVERHEAD_SAVED, fixed / max(1, len(kept)))
+    target = low_mark(high_mark, fixed - overhead * len(removable))
+
+    size_at_floor = fixed + _size_under_cap(sizes, FLOOR)
+    for position in removable:
+        if size_at_floor <= target:
+            break
+        size_at_floor -= overhead + min(estimates.message_sizes[position], FLOOR)
+        del kept[position]
+    removed = len(opening.kept) - len(kept)
+    fixed -= int(overhead * removed)
+
+    sizes = text_sizes(kept.values(), measure)
+    cap = cap_to_shed(sizes, excess=fixed + sum(sizes) - target)
+    kept = {position: cap_texts(message, cap, measure) for position, message in kept.items()}
+    return _KeptOpening(kept, fixed + _size_under_cap(sizes, cap))
+
+
+def _size_under_cap(sizes: list[int], cap: int) -> int:
+    return sum(min(size, cap) for size in sizes)
