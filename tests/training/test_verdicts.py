@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -6,9 +7,10 @@ from msgspec.structs import replace
 from rollfit.training import UntrainableError
 from rollfit.training.samples.members import is_validation
 from rollfit.training.samples.packing import pack
+from rollfit.training.samples.sample import members_of
 from rollfit.training.samples.validation import validation_metrics
 from rollfit.training.samples.verdicts import VERDICTS
-from rollfit.training.trainers.agl0.step import StepCheck
+from rollfit.training.trainers.agl_step import StepCheck
 from tests.support.servers import ROOT
 from tests.training.records import (
     advantages,
@@ -18,6 +20,7 @@ from tests.training.records import (
     failure,
     healthy,
     metric,
+    options,
     placeholder,
     rewards,
     rollout,
@@ -302,8 +305,13 @@ def test_scores_late_calls_and_discarded_rollouts():
 
 
 def test_agent_lightnings_drops_in_two_steps_are_not_added_up():
-    check = StepCheck(100, mini_batch_size=8, max_drop_rate=0.5)
-    for reason in [None] * 70 + ["timeout"] * 60 + [None] * 70 + ["timeout"] * 50:
-        check.add(reason, rows=int(reason is None))
+    config = SimpleNamespace(
+        data=SimpleNamespace(train_batch_size=25),
+        actor_rollout_ref=SimpleNamespace(rollout=SimpleNamespace(n=4)),
+    )
+    check = StepCheck(config, options(), least_rows=8)
+    sound, dropped = members_of([healthy(), rollout(0, failure("timeout"))], options())
+    for member in [sound] * 70 + [dropped] * 60 + [sound] * 70 + [dropped] * 50:
+        check.add(member, rows=int(member.trainable))
     with pytest.raises(UntrainableError, match="51 of 100"):
-        check.add("timeout", rows=0)
+        check.add(dropped)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollfit.core.profiles import PROFILES, ProfileName
+from rollfit.core.profiles import PROFILES, Profile, ProfileName
 from rollfit.doctor.finding import FailedCheckError, Finding
 from rollfit.doctor.session import ModelStatus, Status
 from rollfit.engines.base import Wording

@@ -83,8 +83,10 @@ def verdict_options(config: Any, overflow_reward: float, stated: Mapping[str, An
     if unknown := sorted(stated.keys() - set(_OPTIONS)):
         raise ConfigError(f"There is no option {unknown[0]}. It takes: {', '.join(_OPTIONS)}.")
     overflow_reward = finite(overflow_reward, "overflow_reward")
+    if stated.get("failure_reward") is not None:
+        finite(stated["failure_reward"], "failure_reward")  # and not "lowest"
     rollout = config.actor_rollout_ref.rollout
-    defaults = {
+    defaults: dict[str, Any] = {
         "sampling": {name: rollout[name] for name in _SAMPLING},
         # One rollout does not show its step's lowest reward, but this is the user's lowest.
         "failure_reward": overflow_reward,

@@ -75,10 +75,11 @@ class Driver(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._record()
 
-    def on_evaluate(self, *_: Any, metrics: dict[str, float], **__: Any) -> None:
+    def on_evaluate(self, *_: Any, **given: Any) -> None:
         """Once for each dataset. Logged here, since TRL would average counts over its batches."""
         members, self._evaluated = self._evaluated, []
         figures = validation_metrics(replace(each.rollout, calls=each.calls) for each in members)
+        metrics = given["metrics"]
         prefix = _prefix_of(metrics)
         rewards = [member.reward for member in members if member.reward is not None]
         if rewards and f"{prefix}_reward" not in metrics:  # TRL calls every dataset's eval_reward
