@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import errno
 import socket
 import ssl
 import subprocess
 
+import httpx
 import pytest
 
 from rollfit.upstream import connections
@@ -169,3 +171,29 @@ def test_https_needs_a_trusted_certificate_for_the_name(tmp_path, monkeypatch):
     assert twice(OK, url="https://localhost", tls=tls) == ([b"ok", b"ok"], 1)
     with pytest.raises(UnreachableError, match="SSLCertVerificationError"):
         twice(OK, url="https://127.0.0.1", tls=tls)
+
+
+def test_a_restart_is_seen_by_a_call_that_was_waiting_to_connect_at_the_last_refusal():
+    async def main():
+        its_turn = asyncio.Event()
+
+        async def server(request):
+            if request.url.path == "/refused":
+                raise httpx.ConnectError("") from OSError(errno.ECONNREFUSED, "Refused")
+            if request.url.path == "/waits":
+                await its_turn.wait()
+            return httpx.Response(200, stream=httpx.ByteStream(b""))
+
+        upstream = Upstream(["http://replica"], httpx.MockTransport(server))
+        (replica,) = upstream.replicas.all
+        replica.is_watched = True
+        for path in "/answered", "/refused":
+            await upstream.get(replica, path, {})
+        waiting = asyncio.create_task(upstream.get(replica, "/waits", {}))
+        await asyncio.sleep(0.01)
+        await upstream.get(replica, "/refused", {})
+        its_turn.set()
+        await waiting
+        return replica.has_restarted
+
+    assert asyncio.run(main())

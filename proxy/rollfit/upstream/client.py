@@ -145,7 +145,8 @@ class Upstream:
                 if kind is UnreachableError or (fresh and kind is ConnectionLostError):
                     replica.up = False
                 if getattr(error.__cause__, "errno", None) == errno.ECONNREFUSED:
-                    replica.refused_at = time.monotonic()
+                    # The first counts: a call that is made after it may connect after the last.
+                    replica.refused_at = replica.refused_at or stream.made
                 raise failure from None
             replica.answered(stream.made)
             try:
