@@ -1,51 +1,106 @@
-"""A run whose agents each play one opened rollout a step, and which may go back to a checkpoint."""
+"""A run whose groups play through the plug-ins' player, and which may go back to a checkpoint."""
 
 import asyncio
 import random
+from collections import Counter
+from typing import NamedTuple
 
-from rollfit.training import AsyncClient
+from rollfit.training import Client
+from rollfit.training.plugin import Job, Player, PluginOptions
 from tests.support.chaos.agents import Agent
+from tests.support.servers import MODEL
 
-MOST_TURNS = 8
 GROUP = 4
 
 
+class Finished(NamedTuple):
+    """What a rollout's agent received, and what the trainer got of it."""
+
+    answered: set[str]  # call ids
+    error: str | None
+    traceback: str | None
+    reward: float | None
+    reason: str | None
+    with_loss: set[str]  # call ids
+    tokens: Counter[str]  # "sampled", "trained", "with a negative advantage"
+    untrained: Counter[str]
+
+
 class Trainer:
+    """Each group goes on to its next step by itself, so that calls never cease."""
+
     def __init__(self, world, run, agents, *, restarts):
         self.world, self.run, self.restarts = world, run, restarts
-        self.next_steps = [0] * agents
-        self.finished = {}  # by step and then rollout id: the calls that were answered
-        self.has_crashed = False
+        self.next_steps = [0] * (agents // GROUP)
+        self.finished = {}  # by step and then rollout id
+        self.crash = asyncio.Event()
+        self._agents = {}  # by rollout id, while their group plays
+        given = {"failure_reward": 0, "timeout": world.timeout, "concurrency": agents}
+        options = PluginOptions.load({"play": self.play, **given})
+        job = Job(run=run, model=MODEL, upstreams=(), prompt_width=512, response_width=512)
+        with Client(world.gateway.url, run=run) as client:
+            self.player = Player(client, options, job)
+        self.client = self.player.client
+
+    def play(self, base_url, task):
+        agent = Agent(self.world, random.Random(task["seed"]), base_url)
+        self._agents[agent.rollout_id] = agent
+        if task["is_plain"]:
+            return asyncio.run(agent.play())  # in this thread
+        return agent.play()  # on the player's loop
 
     async def train(self):
-        async with AsyncClient(self.world.gateway.url, run=self.run, retry_seconds=240) as client:
+        try:
             while not self.world.is_over:
-                numbers = range(len(self.next_steps))
-                await asyncio.gather(*(self.play_on(client, number) for number in numbers))
-                if self.has_crashed:
-                    await self.go_back(client)
+                async with asyncio.TaskGroup() as group:
+                    numbers = range(len(self.next_steps))
+                    playing = [group.create_task(self._play_on(number)) for number in numbers]
+                    await self.world.until(lambda: self.crash.is_set() or self.world.is_over)
+                    if self.crash.is_set():
+                        for each in playing:
+                            each.cancel()
+                if self.crash.is_set():
+                    await self._go_back()
+        finally:
+            await self.player.aclose()
 
-    async def go_back(self, client):
-        """The rollouts that follow have the ids of those that are discarded."""
+    async def _go_back(self):
         checkpoint = max(0, min(self.next_steps) - 1)
-        self.world.tally["rollouts discarded"] += await client.discard(from_step=checkpoint)
+        self.world.tally["rollouts discarded"] += await self.client.discard(from_step=checkpoint)
         self.finished = {step: each for step, each in self.finished.items() if step < checkpoint}
         self.next_steps = [checkpoint] * len(self.next_steps)
-        self.has_crashed = False
+        self.crash.clear()
 
-    async def play_on(self, client, number):
-        while not (self.world.is_over or self.has_crashed):
+    async def _play_on(self, number):
+        while not self.world.is_over:
             step = self.next_steps[number]
-            rollout_id = f"{self.run}-{step}-{number}"
-            rng = random.Random(rollout_id)
-            await client.open(rollout_id, step=step, group_id=str(number // GROUP))
-            # A call that its client gave up on could still arrive after a discard.
-            agent = Agent(self.world, rng, rollout_id, may_leave=not self.restarts)
-            for _ in range(rng.randint(1, MOST_TURNS)):
-                if self.has_crashed:
-                    return
-                await agent.take_turn()
-            await client.finish(rollout_id, rng.random(), opened=True)
-            self.finished.setdefault(step, {})[rollout_id] = agent.answered
+            # A thread would play on after its trainer's crash.
+            kinds = [place == 0 and not self.restarts for place in range(GROUP)]
+            async with asyncio.TaskGroup() as group:
+                playing = []
+                for place, is_plain in enumerate(kinds):
+                    task = {"seed": f"{self.run}-{step}-{number}-{place}", "is_plain": is_plain}
+                    play = self.player.play(task, group_id=str(number), step=step, sampling={})
+                    playing.append(group.create_task(play))
+            played = [each.result() for each in playing]
+            samples = await self.player.samples(played)
+            for each, member, is_plain in zip(played, samples.members, kinds, strict=True):
+                agent = self._agents.pop(each.rollout_id)
+                finished = _finished(agent, each, member, samples.of(member))
+                self.finished.setdefault(step, {})[each.rollout_id] = finished
+                if agent.seconds > self.world.timeout and member.reward == 1:
+                    kind = "plain" if is_plain else "async"
+                    self.world.tally[f"{kind} plays held past their timeout"] += 1
             self.next_steps[number] += 1
-            self.world.tally["rollouts finished"] += 1
+
+
+def _finished(agent, played, member, samples):
+    tokens = Counter(sampled=member.sampled)
+    with_loss = set()
+    for sample in samples:
+        trained = int(sample.row.mask.sum())
+        tokens["trained"] += trained
+        tokens["with a negative advantage"] += trained if sample.advantage < 0 else 0
+        with_loss |= {entry.turn.call.id for entry in sample.row.entries if entry.carries_loss}
+    verdict = (member.reward, member.reason, with_loss, tokens, member.untrained)
+    return Finished(agent.answered, played.error, played.traceback, *verdict)
