@@ -13,7 +13,7 @@ from rollfit.cli import main
 from rollfit.core.errors import ConfigError
 from rollfit.server.app import create_app
 from rollfit.settings import Settings
-from rollfit.training import Client, GatewayError
+from rollfit.training import Client, GatewayError, keys
 from tests.support.clients import CHAT, Agent
 from tests.support.servers import free_port
 
@@ -97,6 +97,17 @@ def test_a_stated_key_wins_over_the_file(serve, monkeypatch):
     monkeypatch.setenv("ROLLFIT_ADMIN_KEY", "stated")
     with Client(agent.url) as client:
         assert client.status()
+
+
+def test_a_key_that_a_plug_in_has_hidden_is_tried_first_and_then_the_file(serve, monkeypatch):
+    port = free_port()
+    admin_key.make(port)  # of an earlier gateway
+    urls = [serve(port=port, admin_key="exported").url, serve().url]
+    monkeypatch.setenv("ROLLFIT_ADMIN_KEY", "exported")
+    monkeypatch.setattr(keys, "_hidden", {})
+    keys.hide_from_tools()
+    with Client(urls, retry_seconds=0) as client:
+        assert len(client.status()) == 2
 
 
 def test_a_key_goes_only_to_its_own_port_of_this_machine(respx_mock):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from openai import OpenAI
 
+from rollfit.training import keys
 from tests.peers.skyrl.relay import FAILING_LIMIT
 from tests.support.servers import wait_for
 
@@ -113,7 +114,8 @@ def play(base_url, task):
         return REWARDS[role]
     finally:
         note = {"task": task["name"], "number": number, "role": role, "calls": rollout.calls}
-        note["has_key"] = "ROLLFIT_ADMIN_KEY" in os.environ
+        note["trainer_has_key"] = keys.ADMIN in keys.exported()
+        note["tools_have_key"] = keys.ADMIN in os.environ
         with open(Path(task["folder"], "plays.jsonl"), "a") as plays:
             plays.write(json.dumps(note) + "\n")
 

@@ -113,8 +113,10 @@ def test_evaluation_has_its_own_sampling(job):
     assert served == {("train", 0.8), ("val", 0.0)}
 
 
-def test_the_shells_key_reaches_the_trainer_and_no_log(job, cluster):
-    assert all(play["has_key"] for play in job.plays())
+def test_the_shells_key_reaches_the_trainer_and_no_tool_or_log(job, cluster):
+    assert {(play["trainer_has_key"], play["tools_have_key"]) for play in job.plays()} == {
+        (True, False)
+    }
     assert ADMIN_KEY not in job.output
     logs = [*cluster.glob("ray/session_latest/logs/*.*"), *job.folder.glob("stores/*/*.log")]
     assert not [log for log in logs if ADMIN_KEY.encode() in log.read_bytes()]

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 import msgspec
@@ -69,6 +70,7 @@ class Connection:
     def __init__(self, admin_key: AdminKey, timeout: float, retry_seconds: float) -> None:
         self._stated_key = None
         self._keys_by_url = {}
+        self._refused: set[tuple[str, str | None]] = set()  # keys, by the gateway's address
         if isinstance(admin_key, Mapping):
             self._keys_by_url = {url: _checked(key) for url, key in admin_key.items()}
         elif admin_key:
@@ -101,12 +103,20 @@ class Connection:
         return answer
 
     def key_for(self, url: str) -> str | None:
-        """Looked up each time, since a gateway may start, and make its key, after its client."""
-        given = (key for root, key in self._keys_by_url.items() if f"{url}/".startswith(f"{root}/"))
-        key = self._stated_key or find_admin_key(url) or next(given, None)
-        if not key and (exported := keys.exported().get(keys.ADMIN)):  # a plug-in has hidden it
-            return _checked(exported)
-        return key
+        """The stated key, else the first of the others that this gateway has not refused.
+
+        They are looked up each time, since a gateway may start, and make its key, after its client.
+        """
+        if self._stated_key:
+            return self._stated_key
+        candidates = [
+            keys.exported().get(keys.ADMIN),  # a plug-in may have hidden it
+            find_admin_key(url),
+            *(key for root, key in self._keys_by_url.items() if f"{url}/".startswith(f"{root}/")),
+        ]
+        known = [_checked(key) for key in candidates if key]
+        untried = [key for key in known if (_address(url), key) not in self._refused]
+        return next(iter(untried or known), None)
 
     def keys_for(self, urls: Sequence[str]) -> AdminKey:
         """What a copy of the client needs on another machine, which has no key files."""
@@ -152,9 +162,15 @@ class Connection:
             raise _UnansweredError(f"{type(error).__name__}: {error}") from None
         if response.status_code in _RETRIED:
             raise _UnansweredError(f"{response.status_code}: {_message(response)}")
-        if response.status_code == 401 and self.key_for(url) != key:
-            raise _UnansweredError("it has only just made its key")
+        if response.status_code == 401:
+            self._refused.add((_address(url), key))
+            if (_address(url), self.key_for(url)) not in self._refused:
+                return self._try_once(method, url, content, timeout)
         return response
+
+
+def _address(url: str) -> str:
+    return urlsplit(url).netloc
 
 
 def _checked(key: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import quote
 
 from rollfit.core.errors import ConfigError
-from rollfit.training import keys
 from rollfit.training.client import Client
 from rollfit.training.cluster.local import LocalGateway
 from rollfit.training.plugin.job import Job
@@ -21,8 +20,7 @@ def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client
     """Closing the client stops the gateways that were started for it, and so does exiting."""
     run = options.run or job.run
     if options.gateways is not None:
-        admin_key = keys.exported().get(keys.ADMIN)
-        return _find(Client(options.gateways, run=run, admin_key=admin_key), job)
+        return _find(Client(options.gateways, run=run), job)
     flags = _flags(options, job)
     _check_caps(flags, job, "The option serve")
     folder = None

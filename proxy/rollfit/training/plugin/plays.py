@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from rollfit.core.errors import ConfigError
+from rollfit.training import keys
 
 Play = Callable[[str, Any], Any]
 
 
 def load_play(play: object) -> Play:
     """From a function, "package.module:function" or "path/to/file.py:function"."""
+    keys.hide_from_tools()  # first, since a module may start its tools as it is imported
     found = _by_name(play) if isinstance(play, str) else play
     try:
         inspect.signature(found).bind("base_url", "task")  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.utils.utils import initialize_ray, validate_cfg
 
 from rollfit.core.errors import ConfigError
+from rollfit.training import keys
 from rollfit.training.plugin import Player, PluginOptions, connect
 from rollfit.training.trainers.skyrl.config import job_of, read_arguments
 from rollfit.training.trainers.skyrl.generator import RollfitGenerator
@@ -52,9 +53,10 @@ def main() -> None:
     initialize_ray(cfg)
     # A cluster's workers lack this shell's variables. Ray would log keys in a runtime environment.
     variables = {name: value for name, value in os.environ.items() if name.startswith("ROLLFIT_")}
-    ray.get(ray.remote(num_cpus=1)(_train).remote(cfg, options, variables))
+    ray.get(ray.remote(num_cpus=1)(_train).remote(cfg, options, variables | keys.exported()))
 
 
 def _train(cfg: SkyRLTrainConfig, options: PluginOptions, variables: dict[str, str]) -> None:
     os.environ.update(variables)
+    keys.hide_from_tools()
     Experiment(cfg, options).run()
