@@ -229,7 +229,6 @@ def test_a_judge_is_held_to_the_window_alone(serve, fake, prefix):
         None,
         {"temperature": 0},
     )
-    assert agent.get("/rollfit/calls").json()["calls"][0]["mode"] == "val"
 
 
 @pytest.mark.parametrize("trainer", ["generic", "agl-0"])
@@ -345,17 +344,3 @@ def test_a_discarded_call_says_so_and_a_late_one_is_counted_in_any_era(serve):
     agent.finish("replayed", reward=1, step=7)
     assert [call["discarded"] for call in agent.calls()] == [False, True, True] + [False] * 4
     assert [rollout["late_calls"] for rollout in agent.rollouts()] == [1, 0]
-
-
-def test_the_released_client_is_not_misled_by_judges_or_by_stated_modes(serve):
-    agent = serve()
-    agent.open("died-in-validation", mode="val")
-    agent.open("died-and-judged")
-    agent.chat(rollout="died-and-judged/judge")
-    agent.chat(rollout="finished-as-val")
-    for name in ("died-in-validation", "died-and-judged"):
-        agent.finish(name, reward=0)
-    agent.finish("finished-as-val", reward=0, mode="val")
-    shown = agent.get("/rollfit/rollouts").json()["rollouts"]
-    modes = {each["rollout_id"]: [call["mode"] for call in each["calls"]] for each in shown}
-    assert modes == {"died-and-judged": [], "finished-as-val": ["val"]}

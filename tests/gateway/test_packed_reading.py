@@ -1,4 +1,4 @@
-"""Packed reading against the released route, which builds every prompt whole."""
+"""Packed reading against the route that builds every prompt whole."""
 
 import itertools
 import json
@@ -21,6 +21,7 @@ from rollfit.store import delta, lifecycle, schema
 from rollfit.store.reader import Reader
 from rollfit.store.tables import NewCall, Tables
 from rollfit.training import BatchOptions, Client, GatewayError, build_batch
+from rollfit.training.client.streaming import stream
 from tests.support.servers import ROOT
 
 OPTIONS = BatchOptions(max_prompt_tokens=4000, max_response_tokens=4000)
@@ -76,7 +77,7 @@ def unpack(packed):
 
 
 def streamed(client, step):
-    return list(map(unpack, client._stream(step, expected=0)))
+    return list(map(unpack, stream(client._connection, client.urls, client.run, step)))
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ edits = st.tuples(
 )
 
 
-def test_any_prompts_come_back_as_on_the_released_route(agent, monkeypatch):
+def test_any_prompts_come_back_as_whole_prompts_do(agent, monkeypatch):
     client = Client(agent.url)
 
     @settings(max_examples=60, suppress_health_check=[HealthCheck.too_slow])
@@ -197,7 +198,11 @@ def intercept(client, url, action):
     pending = [action]
 
     def hook(request):
-        if pending and str(request.url).startswith(url) and request.url.params["from_call"] != "0":
+        if (
+            pending
+            and str(request.url).startswith(url)
+            and request.url.params.get("from_call", "0") != "0"
+        ):
             pending.pop()()
 
     client._connection._http.event_hooks["request"].append(hook)

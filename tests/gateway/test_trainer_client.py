@@ -17,7 +17,6 @@ from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, user
 from tests.training.records import advantages, metric, rewards, rows
 
-pytestmark = pytest.mark.filterwarnings("error:The gateways hold")
 OPTIONS = BatchOptions(max_prompt_tokens=128, max_response_tokens=128)
 _http = httpx.Client(verify=False, timeout=60)
 
@@ -77,13 +76,12 @@ def test_a_reply_that_a_later_call_builds_on_is_never_superseded(client):
     assert with_loss == sampled(first) + sampled(second)
 
 
-def test_a_restarted_trainer_is_warned_until_it_discards(client, caplog):
+def test_a_restarted_trainer_is_stopped_until_it_discards(client):
     kept = play(client, step=6)
     for _ in range(3 + 4):
         play(client, 0)
-    with pytest.warns(RuntimeWarning, match=r"7 training .* step 7, and 4 .*discard\(from_step"):
-        assert len(client.batch(7, OPTIONS, expected=4)) == 7
-    assert "discard(from_step" in caplog.text
+    with pytest.raises(GatewayError, match=r"7 training .* step 7, and 4 .*discard\(from_step"):
+        client.batch(7, OPTIONS, expected=4)
     client.open(step=7)
     assert client.discard(from_step=7) == 8
     again = [play(client) for _ in range(4)]
@@ -141,15 +139,6 @@ def test_a_block_that_outlives_its_discard_reaches_no_batch(client):
         client.discard(from_step=7)
         rollout.reward = 1
     assert client.rollouts() == []
-
-
-def test_the_released_route_passes_over_what_its_client_would_train_on(agent, client):
-    client.finish("no calls", 1, mode="val")
-    client.finish("training", 1)
-    for after in (0, 1):
-        query = {"run": "exp", "limit": 1, "after": after}
-        (found,) = agent.get("/rollfit/rollouts", params=query).json()["rollouts"]
-        assert found["rollout_id"] == "training"
 
 
 def test_a_judge_is_neither_cut_nor_trained_on(serve):
@@ -232,6 +221,8 @@ def test_runs_share_gateways_without_meeting(serve):
 def test_all_that_a_block_sets_is_finished_even_by_an_exception(client):
     opening = {"group_id": 3, "step": np.int64(7), "model": MODEL, "metadata": {"task": 1}}
     with pytest.raises(KeyboardInterrupt), client.rollout(**opening) as rollout:
+        for text in ("Hi.", "Hello."):
+            ask(rollout.base_url, [user(text)])
         rollout.reward = np.float32(0.5)
         rollout.scores["format"] = np.float64(1)
         rollout.turn_rewards = np.array([0.25, 0])

@@ -196,9 +196,9 @@ def test_rewards_steps_and_the_ledger_are_by_run_with_validation_apart(command, 
         text = command("report", "--store", store, "--html", tmp_path / "out.html", *flags)[1]
         return [" ".join(line.split()) for line in text.split("\n")]
 
-    expected = ["a 2 4 3 0.08333 -1 1 -0.375 1", "b 1 1 1 0.5 0.5 0.5 0.5 0.5"]
-    expected += ["a 1 2 -0.375 50.0% 0.0% 4 75.0%", "a 2 2 1 50.0% 50.0% 4 50.0%"]
-    expected += ["trained 5 62.5%", "no_reward 2 25.0%", "judge 1 12.5%"]
+    expected = ["a 2 4 4 0.0625 -1 1 -0.375 0.5", "b 1 1 1 0.5 0.5 0.5 0.5 0.5"]
+    expected += ["a 1 2 -0.375 50.0% 0.0% 4 75.0%", "a 2 2 0.5 0.0% 50.0% 4 100.0%"]
+    expected += ["trained 7 87.5%", "judge 1 12.5%"]
     assert set(expected) <= set(rows())
     assert "Mean reward, in run a" in (tmp_path / "out.html").read_text()
     assert "a 2 1 9 0.0% 0.0%" in rows("--mode", "val")

@@ -65,7 +65,7 @@ class Agent(httpx.Client):
         def read():
             found, after = [], 0
             while True:
-                params = query | {"after": after, "limit": 1000, "values": "all"}
+                params = query | {"after": after, "limit": 1000}
                 page = self.get("/rollfit/calls", params=params).raise_for_status().json()
                 if not page["calls"]:
                     return [found] if len(found) >= at_least else None
@@ -88,7 +88,7 @@ class Agent(httpx.Client):
         return self.post("/rollfit/discard", json=fields)
 
     def rollouts(self, **query):
-        params = query | {"values": "all", "limit": 1000}
+        params = query | {"limit": 1000}
         return self.get("/rollfit/rollouts", params=params).raise_for_status().json()["rollouts"]
 
     def metric(self, name, **labels):
