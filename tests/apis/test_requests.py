@@ -1,6 +1,7 @@
 """Requests: each field is honoured, refused with a remedy, or documented as having no effect."""
 
 import copy
+import itertools
 import re
 
 import pytest
@@ -222,6 +223,32 @@ REFUSED = [
         "fits the history",
     ),
 ]
+
+
+PIECES = {
+    "text": ({"role": "assistant", "content": "So."}, {"type": "text", "text": "So."}),
+    "reasoning": (
+        {"type": "reasoning", "summary": texts("summary_text", "Hm.")},
+        {"type": "thinking", "thinking": "Hm."},
+    ),
+    "call": (
+        {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"},
+        {"type": "tool_use", "id": "a", "name": "weather", "input": {}},
+    ),
+}
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(PIECES)), ids="-".join)
+def test_the_pieces_of_a_turn_are_one_message_in_any_order(order):
+    items, blocks = zip(*[PIECES[name] for name in order], strict=True)
+    together = [{"role": "assistant", "content": list(blocks)}]
+    apart = [{"role": "assistant", "content": [block]} for block in blocks]
+    turn = {"role": "assistant", "content": "So.", "reasoning": "Hm."}
+    expected = [HI, turn | {"tool_calls": [chat_call("a", "{}")]}]
+    assert to_chat(RESPONSES, {"input": [HI, *items]})["messages"] == expected
+    for messages in (together, apart):
+        request = {"messages": [HI, *messages, HI]}
+        assert to_chat(MESSAGES, request)["messages"] == [*expected, HI]
 
 
 @pytest.mark.parametrize(("api", "change", "effect"), HONOURED)

@@ -37,6 +37,7 @@ class History:
         self.messages: list[Json] = []
         self._kept = slice(0, 0)  # of the messages: those that are kept with their items
         self._kept_json: list[bytes] = []
+        self._ends_in_text = False  # the latest assistant message does, so far
 
     def whole(self) -> list[Json]:
         if not self._kept_json:
@@ -90,11 +91,12 @@ class History:
         if role != "assistant":
             self.messages.append({"role": role, "content": _content(parts)})
             return
-        message = self._assistant()
+        message = self._assistant(is_text=True)
         earlier = message["content"] or []
         if isinstance(earlier, str):
             earlier = [text_part(earlier)]
         message["content"] = _content(earlier + parts)
+        self._ends_in_text = bool(parts)
 
     def reason(self, text: str) -> None:
         # `reasoning` is the one name that every vLLM from 0.12 reads.
@@ -103,17 +105,21 @@ class History:
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         function = {"name": name, "arguments": arguments}
-        calls = self._assistant(after_text=True).setdefault("tool_calls", [])
+        calls = self._assistant().setdefault("tool_calls", [])
         calls.append({"id": call_id, "type": "function", "function": function})
 
     def result(self, call_id: str, parts: list[Json]) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(parts)})
 
-    def _assistant(self, after_text: bool = False) -> Json:
-        """The turn under way. Its text ends it, unless it has calls: their results come next."""
+    def _assistant(self, is_text: bool = False) -> Json:
+        """The turn under way, whose reasoning, text and calls may come in any order.
+
+        Only a text right after a text begins another, unless the results of calls are still due.
+        """
+        follows_text, self._ends_in_text = self._ends_in_text, False
         if self.messages and (last := self.messages[-1])["role"] == "assistant":
-            is_open = after_text or last["content"] is None or "tool_calls" in last
-            if is_open:
+            begins_another = is_text and follows_text and "tool_calls" not in last
+            if not begins_another:
                 return last
         self.messages.append({"role": "assistant", "content": None})
         return self.messages[-1]
