@@ -227,11 +227,27 @@ def test_its_errors(status, message, reason):
     assert sglang().classify(chat(), status, data, None).reason == reason
 
 
+def test_only_its_chats_take_the_models_defaults_and_a_flag_turns_that_off():
+    assert sglang(sampling_defaults="model").applies_model_defaults("chat")
+    assert not sglang(sampling_defaults="model").applies_model_defaults("completions")
+    assert not sglang(sampling_defaults="openai").applies_model_defaults("chat")
+
+
+def test_an_adapter_under_its_bases_name_is_still_called_as_an_adapter():
+    cards = [{"id": "m", "root": "m", "max_model_len": 9}, {"id": "m", "root": "/a", "parent": "m"}]
+    listed = Sglang.cards(json.dumps({"data": cards}).encode())
+    assert listed == {"m": Card("m", 9, "m", called_as="m:m")}
+
+
 def test_grammars_and_images_are_noticed():
     called = Reply([Generation(tool_calls=[ToolCall("1", "f", "{}")])])
     assert not sglang().forces_tokens({}, called)
     assert sglang().forces_tokens({"ebnf": "root ::= 'a'"}, Reply())
-    assert sglang(tool_call_parser="glm47").forces_tokens({}, called)
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+    assert sglang(tool_call_parser="glm47").forces_tokens(tools, Reply())
+    assert not sglang(tool_call_parser="glm47").forces_tokens({}, Reply())
+    assert sglang(tool_call_parser="inkling2").forces_tokens(tools, called)
+    assert not sglang(tool_call_parser="inkling2").forces_tokens(tools, Reply())
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
     assert sglang().makes_own_prompt({"messages": [image]})
     assert not sglang().makes_own_prompt({"messages": [1, *MESSAGES]})

@@ -5,9 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.gateway.trained import batch_of, list_marked_model
 from tests.support.clients import CHAT, events, padded
+from tests.support.marked_model import CLOSE, OPEN
 from tests.support.servers import MODEL, wait_for
-from tests.support.words import assistant, user, w
+from tests.support.words import assistant, tool_loop, user, w
+from tests.training.records import metric, untrained
 
 both = pytest.mark.parametrize("stream", [False, True])
 END = 2  # SmolLM2's end token
@@ -34,6 +37,15 @@ def test_tool_calls_at_a_limit_is_a_cut(serve, fake, stream):
     agent.chat(max_tokens=8, stream=stream, fake=calling(*[50] * 7, END))
     found = [ending(call) for call in agent.calls() + capped.calls()]
     assert found == [(None, "request"), (None, "window"), (None, None), (None, "response_cap")]
+
+
+@pytest.mark.parametrize(("end_ids", "cut_by"), [(END, "request"), ([END, CLOSE], None)])
+def test_only_an_end_token_at_the_limit_is_no_cut(serve, fake, tmp_path, end_ids, cut_by):
+    list_marked_model(fake, tmp_path, eos_token_id=end_ids)
+    agent = serve()
+    agent.chat(rollout="r", max_tokens=3, fake=calling(OPEN, 50, CLOSE))
+    assert ending(agent.call()) == (None, cut_by)
+    assert metric(batch_of(agent, "r"), "turns/reply_cut") == (cut_by is not None)
 
 
 def test_with_no_tokenizer_a_cut_still_shows(serve, fake):
@@ -133,6 +145,17 @@ def test_only_a_turn_that_was_shown_media_is_noted(serve):
     assert ["saw_media" in call["notes"] for call in agent.calls()] == [True, True, False, False]
 
 
+@pytest.mark.parametrize(("url", "rows"), [("AAAA", 1), ("BBBB", 2)])
+def test_a_screenshot_that_is_replaced_by_one_of_its_size_begins_a_row(serve, url, rows):
+    agent = serve()
+    reply = agent.chat([user([IMAGE])], rollout="r").json()["choices"][0]["message"]
+    old = {"image_url": {"url": f"data:image/png;base64,{url}"}, "type": "image_url"}
+    agent.chat([user([old | {"cache_control": {}}]), reply, user([IMAGE])], rollout="r")
+    (first,), (again, new) = [call["media"] for call in agent.calls()]
+    assert (again == first, new == first) == (rows == 1, True)
+    assert len(batch_of(agent, "r", media="keep")) == rows
+
+
 def tools(**function):
     return [{"type": "function", "function": {"name": "bash", **function}}]
 
@@ -166,6 +189,20 @@ def test_the_record_tells_aliases_and_adapters_from_other_models(serve, fake):
         agent.chat(model=name)
     found = [(call["base_model"], call["is_adapter"]) for call in agent.calls()]
     assert found == [(MODEL, False), (MODEL, False), (MODEL, True), ("/j", False), (None, False)]
+
+
+def test_an_adapter_under_its_bases_own_name_is_the_same_policy(serve, fake):
+    base = {"id": MODEL, "root": MODEL, "max_model_len": 256}
+    agent = serve()
+    agent.chat(rollout="before")
+    adapters = [{"id": name, "root": "/adapter", "parent": MODEL} for name in (MODEL, "lora")]
+    fake.configure(models=[base, *adapters])
+    agent.chat(model="lora")  # which has the list read again
+    agent.chat(tool_loop(12), rollout="after")
+    assert agent.get("/ready").is_success
+    assert [(call["window"], call["base_model"]) for call in agent.calls()] == [(256, MODEL)] * 3
+    assert agent.calls()[-1]["outcome"] == "truncated"
+    assert untrained(batch_of(agent, "before", "after")) == {}
 
 
 @both

@@ -10,11 +10,11 @@ import pytest
 from rollfit.core.record import Call, Choice
 from rollfit.core.sampling import NEUTRAL
 from rollfit.doctor import sampling, setup
-from rollfit.doctor.model_file import stated_defaults
 from rollfit.doctor.sampler import Sampler
 from rollfit.doctor.session import ModelStatus, Status, UpstreamStatus
 from rollfit.doctor.setup import Trainer
 from rollfit.engines.vllm.engine import Vllm
+from rollfit.prompts.generation_config import stated_defaults
 from tests.support import released
 from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
 from tests.support.tiny_model import DEFAULTS

@@ -46,6 +46,7 @@ Note = Literal[
     "tools_adapted",  # a kind of tool that chat lacks was offered as a plain function
     "tools_left_out",  # a tool that only a provider can run was not offered
     "field_left_out",  # a field that asks for what cannot be served was ignored
+    "grammar_left_out",  # under a pin, `strict` or `parallel_tool_calls: false` was not forwarded
     "system_folded",  # a late system message was moved to where the template accepts it
     "effort_left_out",  # the template does not know the reasoning effort that was asked for
     "model_replaced",  # the opened rollout's model was called in place of the agent's
@@ -84,7 +85,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     logprobs: list[float] | None = None
     finish_reason: str | None = None
     cut_by: CutBy | None = None
-    tokens_past_stop: int = 0  # the last ids, whose text lies wholly behind a stop string
+    tokens_past_stop: int = 0  # the last ids: behind a stop string, or behind its only call
     text: str | None = None
     reasoning: str | None = None
     tool_calls: list[Any] | None = None

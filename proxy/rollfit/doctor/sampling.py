@@ -10,10 +10,12 @@ from msgspec import UNSET
 from rollfit.core.sampling import NEUTRAL
 from rollfit.core.wire import Json
 from rollfit.doctor.finding import Finding
-from rollfit.doctor.model_file import stated_defaults
-from rollfit.doctor.sampler import CannotMeasureError, Sampler
+from rollfit.doctor.sampler import Sampler
 from rollfit.doctor.session import Status
+from rollfit.engines import sampler as measurements
 from rollfit.engines.base import Wording
+from rollfit.engines.sampler import CannotMeasureError
+from rollfit.prompts.generation_config import stated_defaults
 
 _PIN = """`rollfit serve --sampling '{"temperature": 1}'`"""
 _HARM = "The trainer's importance ratios would be wrong, and its gradient can vanish with no error."
@@ -22,7 +24,7 @@ _HARM = "The trainer's importance ratios would be wrong, and its gradient can va
 def logprobs(sampler: Sampler, status: Status, wording: Wording) -> Finding:
     remedy = wording.for_processed_logprobs
     try:
-        kind = sampler.logprobs()
+        kind = sampler.measure(measurements.logprobs())
     except CannotMeasureError as error:
         message = f"Whether they are raw or processed is not known. {error}"
         return Finding("warn", message, f"{remedy}, unless it has that already.")
@@ -63,13 +65,13 @@ def _processed(status: Status, wording: Wording) -> Finding:
 
 def defaults(sampler: Sampler, status: Status, wording: Wording) -> Finding:
     try:
-        measured = sampler.defaults()
+        measured = sampler.measure(measurements.compare_defaults({}))
     except CannotMeasureError as error:
         found = f"Not known. {error}"
         harm = "Unless they are neutral, the trainer's importance ratios would be wrong."
     else:
         evidence = f"they changed {measured.changed} of {measured.replies} seeded replies"
-        if measured.are_neutral:
+        if measured.is_same:
             return Finding("ok", f"Neutral: {evidence}.")
         found = f"Not neutral: {evidence}."
         harm = _HARM

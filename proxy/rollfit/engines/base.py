@@ -14,7 +14,7 @@ from msgspec import Raw
 from rollfit.core.drop import Drop
 from rollfit.core.errors import RollfitError
 from rollfit.core.reply import Chunk, Reply
-from rollfit.core.request import ModelRequest
+from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json
 from rollfit.fitting.counts import Count
 from rollfit.prompts.local import LocalCounter
@@ -205,6 +205,30 @@ class Engine(ABC):
     @abstractmethod
     def without_limit(self, request: ModelRequest) -> Json | None:
         """A body whose reply gets whatever room the prompt leaves, if there is such a body."""
+
+    # What no reply shows of the sampler
+
+    @property
+    def hides_its_flags(self) -> bool:
+        """Whether a flag may overrule the model's sampling defaults, unknown to `discover`."""
+        return False
+
+    @property
+    def may_hide_tool_grammar(self) -> bool:
+        """Whether it may put all tool calls under a grammar, unknown to `forces_tokens`."""
+        return False
+
+    def applies_model_defaults(self, form: Form) -> bool:
+        """False if the sampling fields that a call leaves out are known to be neutral."""
+        return True
+
+    def encode_defaults_query(self, headers: Mapping[str, str]) -> Post | None:
+        """Ask what those fields are filled with, if this server may say."""
+        return None
+
+    def decode_defaults(self, status: int, data: bytes) -> Json | None:
+        """None if it did not say."""
+        return None
 
     # Token-in
 

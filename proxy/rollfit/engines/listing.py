@@ -25,17 +25,20 @@ def cards(data: bytes) -> dict[str, Card] | None:
     listing = read(data, Listing)
     if listing is None:
         return None
-    by_id = {listed.id: listed for listed in listing.data}
+    bases = {listed.id: listed for listed in listing.data if not listed.parent}
     found = {}
     for listed in listing.data:
         base = listed
         if listed.parent:
-            base = by_id.get(listed.parent, listing.data[0])
+            base = bases.get(listed.parent, listing.data[0])
+        # An adapter that takes its base's only name is that model with newer weights: no call can
+        # reach the base any more.
+        replaces_base = bases.keys() == {listed.id}
         found[listed.id] = Card(
             tokenizer=base.root,
             window=base.max_model_len or None,
             base_model=base.root or base.id,
-            is_adapter=bool(listed.parent),
+            is_adapter=bool(listed.parent) and not replaces_base,
         )
     return found
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rollfit.core.messages import as_written
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
-from rollfit.core.wire import Json, dumps, dumps_as_python
+from rollfit.core.wire import Json, dumps, dumps_as_python, is_true
 from rollfit.engines.base import Post
 
 _ROUTES = {"chat": "chat/completions", "completions": "completions"}
@@ -56,10 +56,25 @@ def asks_for_grammar(body: Json) -> bool:
     return body.get("tool_choice") not in (None, "auto", "none")
 
 
-def called_with_strict_tools(body: Json, reply: Reply) -> bool:
-    """Under `auto`, a strict tool's grammar takes over once the model has begun a call."""
+def offers_tools(body: Json) -> bool:
+    return bool(body.get("tools")) and body.get("tool_choice") != "none"
+
+
+def asks_for_one_call(body: Json) -> bool:
+    parallel = body.get("parallel_tool_calls")
+    return parallel is not None and not is_true(parallel)
+
+
+def has_strict_tool(body: Json) -> bool:
     tools = body.get("tools")
-    if not isinstance(tools, list) or not any(each.tool_calls for each in reply.generations):
-        return False
-    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
-    return any(isinstance(function, dict) and function.get("strict") for function in functions)
+    return isinstance(tools, list) and any(map(is_strict, tools))
+
+
+def is_strict(tool: object) -> bool:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return isinstance(function, dict) and is_true(function.get("strict"))
+
+
+def may_have_begun_a_call(reply: Reply) -> bool:
+    """Under `auto`, a grammar takes over from there. A parser may not report a call that is cut."""
+    return any(each.tool_calls or each.finish_reason == "length" for each in reply.generations)

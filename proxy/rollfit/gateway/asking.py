@@ -8,7 +8,9 @@ from rollfit.core import request, sampling
 from rollfit.core.lineage import lineage_of
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
+from rollfit.engines.requests import asks_for_one_call
 from rollfit.fitting.sources import chars_by_source
+from rollfit.gateway import grammars
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.histories import Histories
 from rollfit.gateway.models import Models
@@ -51,8 +53,12 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     body, notes = api.read(document, engine.own_fields)
     if body is not document:
         body = engine.in_own_words(body)
+    takes_one_call = False
     if arrival.pin is not None:
         body = sampling.pinned(body, arrival.pin, engine.sampling_fields)
+        if lenient := grammars.without_optional(body, engine):
+            takes_one_call = asks_for_one_call(body)
+            body, notes = lenient, (*notes, "grammar_left_out")
     model_request = ModelRequest(api.form, body, received.is_strict_json)
     return Asked(
         arrival,
@@ -60,6 +66,7 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
         model_request,
         received.model_name,
         notes,
+        takes_one_call=takes_one_call,
         lineage=lineage_of(body),
         prompt_chars=chars_by_source(body, is_as_asked=True),
     )

@@ -1,11 +1,12 @@
 """What the gateway remembers of recent attempts. It is bounded, and starts afresh on a restart."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
 from rollfit.core.record import Task
+from rollfit.gateway.answers import Answers
 from rollfit.gateway.breaker import Loss
 from rollfit.gateway.stages import Arrival
 
@@ -15,6 +16,7 @@ _MOST_ATTEMPTS = 32_768
 @dataclass(slots=True)
 class AttemptMemory:
     tasks: dict[Task, bool] | None = None  # see tasks.py; None until the store has been asked
+    answers: Answers = field(default_factory=Answers)
     has_turn: bool = False
     placeholders: int = 0
     refusals: int = 0

@@ -95,6 +95,7 @@ class Server:
         is_the_same = isinstance(self.engine, kind) and _bases(cards) == _bases(self.cards)
         if self.may_have_restarted or not is_the_same:
             self.may_have_restarted = False
+            self.replica.launches += 1
             self._engine_retries.reset()
             engine = await self._find_engine(kind, cards)
             if engine.version or not is_the_same:  # else what it said before is the best guess

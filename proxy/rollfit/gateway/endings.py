@@ -35,18 +35,21 @@ def with_cuts_shown(request: ModelRequest, prepared: Prepared, reply: Reply) -> 
 
 def hides_an_abort(request: ModelRequest, prepared: Prepared, reply: Reply) -> bool:
     """Only where every other ending can be ruled out: a good reply must not be thrown away."""
-    unexplained = [each for each in reply.generations if _is_unexplained(prepared, each)]
+    model = prepared.model
+    unexplained = [
+        generation
+        for generation in reply.generations
+        if _is_unexplained(prepared, generation)
+        and generation.token_ids
+        and generation.token_ids[-1] not in model.end_ids
+    ]
     if not unexplained:
         return False
-    model = prepared.model
     if not (model.end_ids and prepared.budget.window and model.engine.may_hide_abort(request)):
         return False
     if forwarded_tokens(request, prepared, reply) != prepared.forwarded_tokens:
         return False  # the count was wrong, so the tokenizer here may not be the server's
-    return any(
-        generation.token_ids and not _limit_reached(request, prepared, reply, generation)
-        for generation in unexplained
-    )
+    return not all(_limit_reached(request, prepared, reply, each) for each in unexplained)
 
 
 def forwarded_tokens(request: ModelRequest, prepared: Prepared, reply: Reply) -> tuple[int, ...]:
@@ -60,7 +63,7 @@ def _is_unexplained(prepared: Prepared, generation: Generation) -> bool:
     """It claims to have ended in tool calls, and shows neither an end token nor a stop."""
     if generation.finish_reason != "tool_calls" or generation.stop is not None:
         return False
-    return not (generation.token_ids and generation.token_ids[-1] in prepared.model.end_ids)
+    return not (generation.token_ids and prepared.model.surely_ends_on(generation.token_ids[-1]))
 
 
 def _limit_reached(

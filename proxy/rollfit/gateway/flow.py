@@ -14,11 +14,13 @@ from rollfit.core.gather import gather
 from rollfit.core.record import Call, DropReason, Note
 from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
-from rollfit.gateway import adapting, asking, endings, overflow, resends
+from rollfit.gateway import adapting, answers, asking, endings, overflow, resends
+from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import shutting_down
 from rollfit.gateway.gates import Gates
 from rollfit.gateway.headers import id_headers, outcome_headers
+from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
@@ -29,6 +31,7 @@ from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import NotOpenError, Rollouts
+from rollfit.gateway.samplers import Samplers
 from rollfit.gateway.sending import Sending
 from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
 from rollfit.gateway.tasks import Tasks
@@ -36,6 +39,7 @@ from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, rendered
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
+from rollfit.upstream.replicas import Replica
 
 # Of a request that rollfit will not read. Any other status is the agent's `bad_request`.
 _REASON_BY_STATUS: dict[int, DropReason] = {429: "gateway_full", 499: "disconnected"}
@@ -54,11 +58,13 @@ class Services:
     models: Models
     fitter: Fitter
     mismatches: Mismatches
+    samplers: Samplers
     token_in: TokenIn | None
     gates: Gates
     tenancy: Tenancy
     rollouts: Rollouts
     histories: Histories
+    attempts: Attempts
     tasks: Tasks
     refusals: Refusals
     retries: Retries
@@ -101,6 +107,7 @@ class Flow:
         try:
             await self._admit(until_recorded)
             asked = await self._read()
+            await self._look_for_quotes(asked)
             services.refusals.arrive(asked.arrival)
             until_recorded.enter_context(services.retries.running(asked))
             if retry_of := await services.retries.superseded_by(asked):
@@ -135,9 +142,18 @@ class Flow:
         self._advance(asked=asking.for_its_model(asked, self._services.models))
         return asked
 
+    async def _look_for_quotes(self, asked: Asked) -> None:
+        if asked.arrival.identity.mode == "judge":
+            return
+        known = self._services.attempts.memory(asked.arrival).answers
+        others = known.under_other_names(asked.received.model_name or asked.model_name)
+        size, body = asked.received.size, asked.request.body
+        if others and await in_thread_if_heavy(size, answers.quotes_any, body, others):
+            self._note(["quotes_answer"])
+
     async def _serve(self, asked: Asked) -> None:
         """Prepare and send, until there is a sample or the table allows no other send."""
-        gate = self._gate
+        gate, samplers = self._gate, self._services.samplers
         while True:
             await self._wait_out_pause()
             if objection := self._services.tenancy.objection(self._arrival.run):
@@ -145,11 +161,14 @@ class Flow:
             self._services.recorder.refuse_if_unwritable()
             with gate.passage(self._arrival):
                 pauses = gate.pauses
-                await self._prepare(asked)
+                model = await self._prepare(asked)
+                replica, findings = await samplers.study(self._next_replica, asked, model, gate)
                 if gate.pauses != pauses:
                     continue
-                send = await self._send()
+                self._advance(default_sampling=findings.default_sampling(asked, model))
+                send = await self._send(replica)
                 if send.drop is None:
+                    self._note(findings.served(asked, send))
                     await self._deliver_sample(asked, send)
                     return
             if not resends.may_resend(self._progress.sends):
@@ -167,7 +186,7 @@ class Flow:
             waited = time.perf_counter() - since
             self._advance(paused_seconds=self._progress.paused_seconds + waited)
 
-    async def _prepare(self, asked: Asked) -> None:
+    async def _prepare(self, asked: Asked) -> Model:
         if opened_model := asked.arrival.opened_model:
             # It may be an adapter that was loaded only now, during the pause.
             await self._services.models.get(opened_model, asked.arrival.headers)
@@ -182,6 +201,7 @@ class Flow:
         if isinstance(prepared.fit, Unfit):
             mode = asked.arrival.identity.mode
             raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget, mode))
+        return prepared.model
 
     async def _fit(self, asked: Asked) -> Prepared:
         services = self._services
@@ -214,9 +234,15 @@ class Flow:
         self._advance(model=model)
         return model
 
-    async def _send(self) -> Send:
+    def _next_replica(self) -> Replica:
+        prepared, replicas = self._progress.prepared, self._services.upstream.replicas
+        if prepared and prepared.source and prepared.source.replica:
+            return prepared.source.replica  # which was found to take its ids
+        return resends.next_replica(self._progress, replicas, self._gate.pauses)
+
+    async def _send(self, replica: Replica) -> Send:
         services = self._services
-        sending = Sending(self._progress, services.upstream, self._gate, self._outbox)
+        sending = Sending(self._progress, replica, services.upstream, self._gate, self._outbox)
         try:
             await sending.run(services.timeout)
         finally:
@@ -320,6 +346,8 @@ class Flow:
             first_token=self._outbox.first_token,
         )
         self.record = make_record(self._progress, ending)
+        if drop is None:
+            self._services.attempts.memory(self._arrival).answers.remember(self.record)
         return self._services.recorder.commit(self.record, self._progress, reply)
 
     def _with_true_endings(self, reply: Reply) -> Reply:

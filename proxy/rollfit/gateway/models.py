@@ -21,6 +21,7 @@ from rollfit.gateway.discovery import Discovery
 from rollfit.gateway.loading import Loading, Tokenizers
 from rollfit.gateway.trust import Trust
 from rollfit.prompts.local import LocalCounter
+from rollfit.prompts.vocabulary import Vocabulary
 from rollfit.settings import Settings
 from rollfit.telemetry.log import Warnings, logger, printable
 from rollfit.upstream.client import Upstream
@@ -78,6 +79,16 @@ class Model:
         """The tokens with which it may end a reply. Empty if they are not known."""
         counter = self._trusted_counter
         return counter.end_ids if counter else frozenset()
+
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        counter = self._trusted_counter
+        return counter.vocabulary if counter else None
+
+    def surely_ends_on(self, token_id: int) -> bool:
+        """Most special tokens end nothing, such as those around a tool call."""
+        counter = self._trusted_counter
+        return counter is not None and token_id in counter.stated_end_ids
 
     def knows_ids(self, ids: list[int]) -> bool:
         """False only where one of them is sure to be outside its vocabulary."""

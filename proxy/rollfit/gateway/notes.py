@@ -4,12 +4,9 @@ from collections.abc import Iterator
 
 from rollfit.core.record import Note
 from rollfit.core.reply import Reply
-from rollfit.core.wire import Json
 from rollfit.fitting.fit import Fitted
-from rollfit.gateway import resends
+from rollfit.gateway import media, resends
 from rollfit.gateway.stages import Ending, Prepared, Progress, Send
-
-_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal", "tool_reference")
 
 
 def notes_of(progress: Progress, ending: Ending) -> list[Note]:
@@ -43,8 +40,7 @@ def _of_sample(send: Send) -> Iterator[Note]:
     """What a trainer has to know before it puts loss on these tokens."""
     model, fit = send.prepared.model, send.prepared.fit
     assert isinstance(fit, Fitted)
-    # Only the server can count media, so a prompt that was counted here has none.
-    if send.prepared.counted_by != "local" and _has_media(fit.body):
+    if media.in_prompt(send.prepared):
         yield "saw_media"
     if model.engine.forces_tokens(fit.body, send.reply):
         yield "forced_tokens"
@@ -61,27 +57,3 @@ def _of_missing_parts(reply: Reply) -> Iterator[Note]:
             yield "reply_ids_missing"
         if not generation.has_a_logprob_per_token:
             yield "logprobs_missing"
-
-
-def _has_media(body: Json) -> bool:
-    """Anything in the prompt that its token ids do not stand for."""
-    if body.get("prompt_embeds") is not None:
-        return True
-    messages = body.get("messages")
-    if not isinstance(messages, list):
-        return False
-    for message in messages:
-        if not isinstance(message, dict):
-            continue
-        content = message.get("content")
-        if isinstance(content, list) and not all(map(_is_text, content)):
-            return True
-    return False
-
-
-def _is_text(part: object) -> bool:
-    if not isinstance(part, dict):
-        return True
-    if "type" in part:
-        return part["type"] in _TEXT_PARTS
-    return "text" in part  # a part may go without its type, such as {"image_url": ...}

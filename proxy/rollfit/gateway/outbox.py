@@ -10,6 +10,7 @@ from typing import Protocol
 from rollfit.apis.base import ReplyWriter, StreamWriter
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Chunk, Reply
+from rollfit.gateway import one_call
 from rollfit.gateway.lean import Lean
 from rollfit.gateway.stages import Arrival, Asked
 
@@ -39,6 +40,7 @@ class Outbox:
         self._arrival = arrival
         self._is_lean = is_lean and not arrival.profile.traces_replies
         self._lean: Lean | None = None
+        self._takes_one_call = False
         self._writer: ReplyWriter | None = None
         self._stream: StreamWriter | None = None
         self._held: list[bytes] = []
@@ -63,11 +65,14 @@ class Outbox:
             self._writer = api.plain(asked.document)
         if self._is_lean:
             self._lean = Lean(asked.request)
+        self._takes_one_call = asked.takes_one_call
         self._held = []
         self._released = 0
 
     def hold(self, chunk: Chunk) -> None:
         assert self._writer is not None
+        if self._takes_one_call:
+            chunk = one_call.of_chunk(chunk)
         if self._lean and self._arrival.api.relays_bytes:
             chunk = self._lean.chunk(chunk)
         self._held.append(self._writer.chunk(chunk))
@@ -89,6 +94,8 @@ class Outbox:
     def rest(self, reply: Reply) -> bytes:
         """All that the agent has still to get."""
         assert self._writer is not None
+        if self._takes_one_call:
+            reply = one_call.of_reply(reply)
         if self._lean:
             reply = self._lean.reply(reply)
         return b"".join(filter(None, [*self._held, self._writer.end(reply)]))  # one is not copied

@@ -9,7 +9,7 @@ from rollfit.core.reply import Generation, ToolCall
 from rollfit.core.sampling import as_recorded
 from rollfit.core.wire import Json
 from rollfit.fitting.fit import Fitted
-from rollfit.gateway import endings
+from rollfit.gateway import endings, media, unseen
 from rollfit.gateway.notes import notes_of
 from rollfit.gateway.stages import Ending, Progress, Send
 
@@ -53,6 +53,8 @@ def _as_asked(progress: Progress) -> Json:
         fields["model"] = progress.received.model_name
     if progress.asked:
         fields["model"] = progress.asked.model_name
+        if "model_replaced" in progress.asked.notes:
+            fields["model_requested"] = progress.asked.received.model_name
         fields["task"] = progress.asked.task
         fields["stream"] = progress.asked.request.stream
         fields["lineage"] = progress.asked.lineage
@@ -91,9 +93,11 @@ def _as_sent(progress: Progress) -> Json:
         "weight_version_at_end": version_at_end,
         "cache_salt": send.weights.cache_salt,
         "sampling": as_recorded(fit.body, send.prepared.model.engine.sampling_fields),
+        "default_sampling": progress.default_sampling,
         "sampling_pinned": progress.arrival.pin is not None,
         "task_cut": fit.task_cut,
         "cut": fit.cut,
+        "media": media.in_prompt(send.prepared),
         "prompt_tokens": sum(forwarded_tokens(progress)) or None,
         "max_tokens": fit.limit.tokens,
         **_as_sourced(send),
@@ -133,10 +137,12 @@ def _choices(progress: Progress, ending: Ending) -> list[Choice]:
         return []
     choices = []
     for generation in ending.reply.generations:
-        cut_by = None
+        cut_by, tokens_past_stop = None, 0
+        tool_calls = generation.tool_calls[: 1 if progress.asked.takes_one_call else None]
         if progress.send and not ending.is_placeholder:
             prepared = progress.send.prepared
             cut_by = endings.cut_by(progress.asked.request, prepared, ending.reply, generation)
+            tokens_past_stop = unseen.count(generation, progress.asked, prepared.model)
         own_prompt = None
         if generation.prompt_ids and progress.asked.request.prompts > 1:
             own_prompt = msgspec.json.decode(generation.prompt_ids)
@@ -147,9 +153,10 @@ def _choices(progress: Progress, ending: Ending) -> list[Choice]:
                 logprobs=_logprobs(generation),
                 finish_reason=generation.finish_reason,
                 cut_by=cut_by,
+                tokens_past_stop=tokens_past_stop,
                 text=generation.joined("text") or None,
                 reasoning=generation.joined("reasoning") or None,
-                tool_calls=[_tool_call(call) for call in generation.tool_calls] or None,
+                tool_calls=[_tool_call(call) for call in tool_calls] or None,
                 prompt_token_ids=own_prompt,
             )
         )

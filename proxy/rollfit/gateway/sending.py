@@ -27,7 +27,7 @@ from rollfit.upstream.client import (
     UpstreamError,
 )
 from rollfit.upstream.keys import without_keys
-from rollfit.upstream.replicas import has_others
+from rollfit.upstream.replicas import Replica, has_others
 
 # After its first token, a stream is read this often. A wake-up and a write for
 # each token would cost more than all else together.
@@ -38,7 +38,9 @@ _FLOOD_BYTES = 64 << 10  # in one piece; to wait after that would slow the serve
 class Sending:
     """One send while it runs. However that ends, by a cancellation too, `result` describes it."""
 
-    def __init__(self, progress: Progress, upstream: Upstream, gate: Gate, outbox: Outbox) -> None:
+    def __init__(
+        self, progress: Progress, replica: Replica, upstream: Upstream, gate: Gate, outbox: Outbox
+    ) -> None:
         asked, prepared = progress.asked, progress.prepared
         assert asked and prepared and isinstance(prepared.fit, Fitted)
         self._upstream = upstream
@@ -62,8 +64,7 @@ class Sending:
         if asked.request.asks_for_logprobs and not self._arrival.api.relays_bytes:
             self._decode_chunk = self._engine.decode
 
-        replica = prepared.source.replica if prepared.source else None
-        self._replica = replica or resends.next_replica(progress, upstream.replicas, gate.pauses)
+        self._replica = replica
         self._had_restarted = self._replica.has_restarted
         self._tried = [*resends.passed_over(progress.sends, gate.pauses), self._replica]
         self._had_alternative = has_others(prepared.model.replicas, self._tried)

@@ -28,6 +28,7 @@ from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.restarts import Restarts
 from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import NotOpenError, Rollouts
+from rollfit.gateway.samplers import Samplers
 from rollfit.gateway.stages import Arrival
 from rollfit.gateway.tasks import Tasks
 from rollfit.gateway.tenancy import Tenancy
@@ -79,11 +80,13 @@ class Gateway:
             models=self.models,
             fitter=fitter,
             mismatches=Mismatches(self._warnings),
+            samplers=Samplers(self.upstream, settings.timeout),
             token_in=self.token_in,
             gates=self.gates,
             tenancy=self.tenancy,
             rollouts=self.rollouts,
             histories=Histories(),
+            attempts=attempts,
             tasks=Tasks(attempts, self.recorder),
             refusals=self.refusals,
             retries=Retries(self.recorder.writer),

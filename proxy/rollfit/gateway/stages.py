@@ -114,6 +114,7 @@ class Asked(Struct, frozen=True):
     model_name: str | None  # the request's, bounded
     notes: tuple[Note, ...] = ()  # how the request differs from what the agent wrote
     adaptations: tuple[Note, ...] = ()  # and how it was then changed for the chat template
+    takes_one_call: bool = False  # the agent wants one tool call, and the server is not told
     task: Task | None = None
     lineage: Lineage | None = None
     prompt_chars: dict[str, int] = {}
@@ -218,6 +219,7 @@ class Progress(Struct, frozen=True):
     prepared: Prepared | None = None
     sends: tuple[Send, ...] = ()
     notes: tuple[Note, ...] = ()
+    default_sampling: Json | None = None  # of the replica of the latest send
     paused_seconds: float = 0.0
 
     @property

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from rollfit.core.lineage import Lineage, reply_marks
 from rollfit.core.record import Task
 from rollfit.fitting.tasks import continued_task, find_task
+from rollfit.gateway.answers import Answers
 from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.recorder import Recorder
@@ -29,12 +30,15 @@ class Tasks:
         """With no rollout id there are no earlier calls, and a judge's prompt is never cut."""
         identity = asked.arrival.identity
         episode = identity.episode
-        if episode is None or identity.mode == "judge" or asked.request.form != "chat":
+        if episode is None or identity.mode == "judge":
             return asked
         memory = self._attempts.memory(asked.arrival)
         if memory.tasks is None:  # it is new, or memory was lost, as in a restart
-            recorded = await self._recorder.write(partial(_recorded_tasks, episode=episode))
-            memory.tasks = memory.tasks or recorded
+            tasks, answers = await self._recorder.write(partial(_recorded, episode=episode))
+            if memory.tasks is None:
+                memory.tasks, memory.answers = tasks, answers
+        if asked.request.form != "chat":
+            return asked
 
         size, body = asked.received.weight, asked.request.body
         messages = body.get("messages")
@@ -62,12 +66,15 @@ def _remember(known: KnownTasks, task: Task) -> None:
     known[task] = was_known
 
 
-def _recorded_tasks(tables: Tables, episode: EpisodeKey) -> KnownTasks:
+def _recorded(tables: Tables, episode: EpisodeKey) -> tuple[KnownTasks, Answers]:
+    """One read of the store gives back all of the attempt's memory that a record depends on."""
     known: KnownTasks = {}
+    answers = Answers()
     for call in tables.calls(episode):
+        answers.remember(call)
         if call.task:
             _remember(known, call.task)
-    return known
+    return known, answers
 
 
 def _task_of_reply(tables: Tables, episode: EpisodeKey, lineage: Lineage) -> Task | None:

@@ -6,7 +6,9 @@ a pause ends a trial.
 """
 
 import asyncio
+import math
 from contextlib import suppress
+from typing import Any
 
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json
@@ -36,6 +38,16 @@ def encode_probe(asked: Asked, model: Model, request: ModelRequest) -> Post:
     return model.engine.encode(request, "/v1", headers, f"rollfit-probe-{asked.arrival.id}")
 
 
+async def until_paused(gate: Gate, probe: asyncio.Task[Any], seconds: float) -> bool:
+    """Whether the probe ended within that time, and before a pause. If not, it is cancelled."""
+    with gate.passage():
+        for _ in range(math.ceil(seconds / _STEP_SECONDS)):
+            if probe.done() or gate.paused:
+                break
+            await asyncio.wait([probe], timeout=_STEP_SECONDS)
+        return not probe.cancel()
+
+
 def _one_token(asked: Asked, model: Model) -> Post:
     # Not a chat, which a template could refuse before it reached the engine.
     body: Json = {"prompt": "Hi.", "max_tokens": 1}
@@ -44,13 +56,8 @@ def _one_token(asked: Asked, model: Model) -> Post:
 
 async def _hold_trial(upstream: Upstream, gate: Gate, replica: Replica, post: Post) -> None:
     answered = upstream.in_background(_answers(upstream, replica, post))
-    with gate.passage():
-        for _ in range(round(_TRIAL_SECONDS / _STEP_SECONDS)):
-            if answered.done() or gate.paused:
-                break
-            await asyncio.wait([answered], timeout=_STEP_SECONDS)
-        replica.health.end_trial(passed=answered.done() and answered.result())
-        answered.cancel()
+    has_ended = await until_paused(gate, answered, _TRIAL_SECONDS)
+    replica.health.end_trial(passed=has_ended and answered.result())
 
 
 async def _answers(upstream: Upstream, replica: Replica, post: Post) -> bool:

@@ -21,6 +21,7 @@ class Replica:
         self.counts = True  # its /tokenize works, as far as is known
         self.count_is_doubted = False  # by an error that a request may have caused
         self.counts_given = 0
+        self.launches = 0  # grows whenever it may have been started again, with other flags
         # Whether it still has the trainer's weights: see gateway/restarts.py.
         self.is_watched = False
         self.has_answered = False
@@ -37,6 +38,7 @@ class Replica:
         self.has_answered = True
 
     def restarted(self) -> None:
+        self.launches += 1
         if self.is_watched and not self.has_restarted:
             self.has_restarted = True
             _logger.warning(

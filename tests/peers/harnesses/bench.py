@@ -16,6 +16,7 @@ from tests.support.servers import NO_TELEMETRY, fetch, wait_for
 WIDE = 32768
 OPTIONS = BatchOptions(max_prompt_tokens=WIDE, max_response_tokens=WIDE)
 MAIN_ONLY = dataclasses.replace(OPTIONS, conversations="main")
+PIN = {"temperature": 1.0}
 PROGRAMS = ("bash", "cat", "env", "sh")  # all that is on a harness's PATH
 
 
@@ -56,7 +57,8 @@ class Bench:
             (home / "work" / file).write_text("\n".join([*hours, last_line(file), ""]))
 
         with Client(self.gateway) as client:
-            with client.rollout(f"r{step}", step=step, group_id="log", model=model) as rollout:
+            opening = {"step": step, "group_id": "log", "model": model, "sampling": PIN}
+            with client.rollout(f"r{step}", **opening) as rollout:
                 command, env = harness.launch(rollout.base_url, agents_model or model, home)
                 output = self._execute(command, env, home)
                 rollout.reward = 1.0

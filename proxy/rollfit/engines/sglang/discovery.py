@@ -26,6 +26,7 @@ class ServerInfo(Struct, frozen=True):
     hf_chat_template_name: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    sampling_defaults: str | None = None  # "model" or "openai"
     max_req_input_len: int | None = None
     max_total_num_tokens: int | None = None
     page_size: int | None = None
@@ -48,11 +49,11 @@ def recognises(data: bytes) -> bool:
 def cards(data: bytes) -> dict[str, Card] | None:
     """Called by the name under which it is listed, an adapter gets its base model's weights."""
     found = listing.cards(data)
-    if found is None:
+    listed = listing.read(data, listing.Listing)
+    if found is None or listed is None:
         return None
-    for name, card in found.items():
-        if card.is_adapter:
-            found[name] = card._replace(called_as=f"{card.base_model}:{name}")
+    for name in [each.id for each in listed.data if each.parent]:
+        found[name] = found[name]._replace(called_as=f"{found[name].base_model}:{name}")
     return found
 
 

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
-from rollfit.core.request import ModelRequest
+from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json, dumps
 from rollfit.engines import tokenize
 from rollfit.engines.base import Card, Engine, Get, Post, Reshape, Shortcoming, Wording
@@ -148,6 +148,9 @@ class Sglang(Engine):
 
     def forces_tokens(self, body: Json, reply: Reply) -> bool:
         return requests.forces_tokens(body, reply, self.info.tool_call_parser)
+
+    def applies_model_defaults(self, form: Form) -> bool:
+        return form == "chat" and self.info.sampling_defaults != "openai"
 
     def classify(
         self, request: ModelRequest, status: int, data: bytes, retry_after: str | None

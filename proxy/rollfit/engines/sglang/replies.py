@@ -46,8 +46,7 @@ def flaw(reply: Reply) -> Drop | None:
         return failure(
             "bad_output", "Upstream sampled from logits that are NaN: check the weights."
         )
-    has_ids = all(generation.token_ids is not None for generation in reply.generations)
-    if has_ids and reply.reply_ids < reply.reply_tokens:
+    if 0 < reply.reply_ids < reply.reply_tokens:
         counts = f"{reply.reply_ids} token ids for a reply of {reply.reply_tokens} tokens"
         return failure("bad_output", f"Upstream sent {counts}. See its log.")
     return None

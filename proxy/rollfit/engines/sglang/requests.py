@@ -56,8 +56,9 @@ PROMPT_FIELDS = (
     "chat_template_kwargs",
 )
 _FORCING_FIELDS = ("regex", "ebnf", "json_schema", "custom_logit_processor")
-# These put every reply to a chat with tools under a grammar.
-_FORCING_PARSERS = ("glm47", "flint", "kimi_k3", "inkling", "ergo")
+# In a chat with tools, these put under a grammar the whole reply, or each tool call.
+_PARSERS_FORCING_REPLIES = ("glm47", "flint")
+_PARSERS_FORCING_CALLS = ("kimi_k3", "inkling", "inkling2", "ergo")
 _MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio")
 _REFUSED_IN_A_STREAM = ("return_token_ids", "return_prompt_token_ids")
 
@@ -110,6 +111,14 @@ def _has_media(message: Any) -> bool:
 def forces_tokens(body: Json, reply: Reply, tool_parser: str | None) -> bool:
     if any(body.get(name) is not None for name in _FORCING_FIELDS):
         return True
-    if tool_parser in _FORCING_PARSERS and any(each.tool_calls for each in reply.generations):
+    if requests.asks_for_grammar(body):
         return True
-    return requests.asks_for_grammar(body) or requests.called_with_strict_tools(body, reply)
+    if not requests.offers_tools(body):
+        return False
+    if tool_parser in _PARSERS_FORCING_REPLIES:
+        return True
+    if not requests.may_have_begun_a_call(reply):
+        return False
+    if tool_parser == "response_template" and requests.asks_for_one_call(body):
+        return True
+    return tool_parser in _PARSERS_FORCING_CALLS or requests.has_strict_tool(body)

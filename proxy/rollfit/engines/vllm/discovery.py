@@ -2,6 +2,8 @@
 
 import msgspec
 
+from rollfit.core.sampling import NEUTRAL
+from rollfit.core.wire import Json
 from rollfit.engines.base import Get
 from rollfit.engines.listing import read
 
@@ -14,6 +16,10 @@ class _TokenizerInfo(msgspec.Struct):
     chat_template: str
 
 
+class _Rendered(msgspec.Struct):
+    sampling_params: Json
+
+
 async def version(get: Get) -> str | None:
     answer = read(await get("/version"), _Version)
     return answer.version if answer else None
@@ -22,3 +28,12 @@ async def version(get: Get) -> str | None:
 async def chat_template(get: Get) -> str | None:
     answer = read(await get("/tokenizer_info"), _TokenizerInfo)
     return answer.chat_template if answer else None
+
+
+def sampling_defaults(rendered: bytes) -> Json | None:
+    """Of a call that named none. From 0.30, /v1/completions/render needs --enable-scale-out."""
+    prompts = read(rendered, list[_Rendered])
+    if not prompts:
+        return None
+    filled = prompts[0].sampling_params
+    return {name: filled[name] for name in NEUTRAL if isinstance(filled.get(name), int | float)}

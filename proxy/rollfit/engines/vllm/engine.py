@@ -126,6 +126,20 @@ class Vllm(Engine):
     def without_limit(self, request: ModelRequest) -> Json | None:
         return without_limit(request)
 
+    @property
+    def hides_its_flags(self) -> bool:
+        return True
+
+    @property
+    def may_hide_tool_grammar(self) -> bool:
+        return grammars.has_tool_strict_levels(self.version)
+
+    def encode_defaults_query(self, headers: Mapping[str, str]) -> Post | None:
+        return Post("/v1/completions/render", dumps({"prompt": "Hi.", "max_tokens": 1}), headers)
+
+    def decode_defaults(self, status: int, data: bytes) -> Json | None:
+        return discovery.sampling_defaults(data) if status == 200 else None
+
     def lacks_token_in(self) -> str | None:
         return token_in.lack(self.version)
 

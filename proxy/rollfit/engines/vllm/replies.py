@@ -141,8 +141,7 @@ def _with_ids(generation: Generation) -> Generation:
 def flaw(reply: Reply) -> Drop | None:
     if any(generation.finish_reason == "error" for generation in reply.generations):
         return failure("upstream_error", "Upstream's engine failed while it generated the reply.")
-    has_ids = all(generation.token_ids is not None for generation in reply.generations)
-    if has_ids and reply.reply_ids < reply.reply_tokens:
+    if 0 < reply.reply_ids < reply.reply_tokens:
         return failure(
             "bad_output",
             f"Upstream sent {reply.reply_ids} token ids for a reply of {reply.reply_tokens} tokens."

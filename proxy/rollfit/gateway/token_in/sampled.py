@@ -1,14 +1,14 @@
 """What is kept of a call, and whether its ids stand for what the agent was given."""
 
-import re
 from collections.abc import Sequence
 
 from rollfit.core.reply import Generation
-from rollfit.core.wire import Json, compact_ids, dumps, loads
+from rollfit.core.wire import compact_ids, dumps, loads
 from rollfit.fitting.extension import Losses
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.models import Model
 from rollfit.gateway.token_in.memory import Prompt, Sampled
+from rollfit.gateway.unseen import hides_a_call
 from rollfit.prompts.history import END_OF_REASONING, START_OF_REASONING, History, Reasons, said
 from rollfit.prompts.vocabulary import Vocabulary
 
@@ -30,15 +30,6 @@ def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> 
     )
 
 
-def filtered_tools(body: Json) -> list[str]:
-    """The tools' names, if the server may pass on only the first of a reply's calls."""
-    tools = body.get("tools")
-    if body.get("parallel_tool_calls") is not False or not isinstance(tools, list):
-        return []
-    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
-    return [str(function.get("name")) for function in functions if type(function) is dict]
-
-
 def sampled(
     generation: Generation, prompt_end: bytes, model: Model, filtered: Sequence[str] = ()
 ) -> Sampled:
@@ -48,7 +39,7 @@ def sampled(
     calls = [(call.id, call.name, call.arguments) for call in generation.tool_calls]
     message = said(generation.joined("text"), generation.joined("reasoning"), calls)
     ids = generation.token_ids
-    if not ids or not model.knows_ids(ids) or _hides_a_call(generation, filtered, vocabulary):
+    if not ids or not model.knows_ids(ids) or hides_a_call(generation, filtered, vocabulary):
         return Sampled(message, ids=None)
 
     stop_id = None
@@ -64,20 +55,6 @@ def as_piece(ids: list[int]) -> bytes:
     return dumps(ids)[1:-1]
 
 
-def _hides_a_call(generation: Generation, tools: Sequence[str], vocabulary: Vocabulary) -> bool:
-    """Whether its ids name a tool more often than all that the agent was given does."""
-    if not (tools and generation.tool_calls and generation.token_ids):
-        return False
-    written = vocabulary.decode(generation.token_ids, with_special=True)
-    calls = [f"{call.id} {call.name} {call.arguments}" for call in generation.tool_calls]
-    given = " ".join([generation.joined("reasoning"), generation.joined("text"), *calls])
-    return any(
-        len(re.findall(rf"\b{re.escape(name)}\b", written)) > given.count(name)
-        for name in tools
-        if name in written
-    )
-
-
 def _has_ended(generation: Generation, model: Model) -> bool:
     """Whether the model itself ended its turn, and neither a limit nor a stop string did."""
     assert generation.token_ids and model.counter
@@ -88,6 +65,8 @@ def _has_ended(generation: Generation, model: Model) -> bool:
     if isinstance(generation.stop, str):  # which may spell the end token
         return last in model.end_ids and markers.get(last) == generation.stop
     is_stop_marker = last == generation.stop and last in markers
+    if generation.finish_reason == "tool_calls":  # which some servers say of a cut reply too
+        return model.surely_ends_on(last) or is_stop_marker
     return last in model.end_ids or is_stop_marker
 
 

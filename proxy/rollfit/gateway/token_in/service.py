@@ -13,7 +13,8 @@ from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.joining import Chat, Joined
 from rollfit.gateway.token_in.memory import Memory, Served
 from rollfit.gateway.token_in.probes import Probes, does_not_apply
-from rollfit.gateway.token_in.sampled import as_rendered, filtered_tools, sampled
+from rollfit.gateway.token_in.sampled import as_rendered, sampled
+from rollfit.gateway.unseen import filtered_tools
 from rollfit.prompts.history import reasoning_shown
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.client import Upstream
