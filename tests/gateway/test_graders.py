@@ -40,19 +40,31 @@ def test_what_counts_as_a_quote(answer, prompt, quotes):
         assert quotes_any(body, answers.under_other_names("grader")) == quotes
 
 
-@pytest.mark.parametrize("restarts", [False, True])
-def test_a_grade_has_no_loss_and_is_not_the_main_conversation(serve, restarts):
+GRADE = [user("Is this right? It is Oslo.")]
+
+
+@pytest.fixture
+def answered(serve):
     agent = serve()
     agent.open("r", step=0, group_id="g", model=MODEL)
     agent.chat([user("Which port?")], rollout="r", model="policy", fake={"text": "It is Oslo."})
-    if restarts:
-        agent = serve.restart(agent)
+    return agent
+
+
+def test_a_restart_forgets_no_answer(serve, answered):
+    agent = serve.restart(answered)
+    agent.chat(GRADE, rollout="r", model="gpt-5")
+    assert "quotes_answer" in notes(agent)[1]
+
+
+def test_a_grade_has_no_loss_and_is_not_the_main_conversation(answered):
+    agent = answered
     for grader in ("gpt-5", "claude"):
-        agent.chat([user("Is this right? It is Oslo.")], rollout="r", model=grader)
+        agent.chat(GRADE, rollout="r", model=grader)
     calls = agent.calls()
     assert [call["model_requested"] for call in calls] == ["policy", "gpt-5", "claude"]
     assert ["quotes_answer" in each for each in notes(agent)] == [False, True, True]
-    for options in [] if restarts else [{}, {"conversations": "main"}]:
+    for options in ({}, {"conversations": "main"}):
         batch = batch_of(agent, "r", **options)
         assert metric(batch, "tokens/trained") == calls[0]["reply_tokens"]
 

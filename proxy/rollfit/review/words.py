@@ -36,7 +36,7 @@ NO_LOSS = {
     "other_sampling": "it was not sampled as the trainer assumes",
     "raw_logprobs": "its logprobs are from before its sampling was applied",
     "stale_weights": "its weights were too many versions behind",
-    "past_stop": "these tokens follow a stop string, and the agent never got them",
+    "past_stop": "the agent never got these tokens: they follow a stop string, or its one call",
     "too_wide": "it is longer than the batch's rows",
     "equal_rewards": "all the rewards of its group are equal",
     "row_left_out": "its row did not reach the trainer",

@@ -19,7 +19,7 @@ ADVICE = REMEDIES | {
     "server_fault": 'see the drops in `rollfit report`, or set server_faults="keep"',
     "reply_cut": 'raise the reply\'s token limit, or set cut_replies="keep"',
     "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
-    "past_stop": "upgrade the server, whose ids run on behind a stop string",
+    "past_stop": "upgrade a server whose ids run on behind a stop string, or allow parallel calls",
     "too_wide": "raise max_prompt_tokens and max_response_tokens",
     "row_left_out": "under TRL, which takes one row a rollout, use EveryRowTrainer or see "
     "rollfit/prefix_breaks/ for why there are more; under verl, these are the surplus "
