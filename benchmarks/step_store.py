@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from msgspec import json
 
-from rollfit.core.lineage import lineage_of
 from rollfit.core.record import Call, Choice, Rollout, Timing
 from rollfit.core.sampling import NEUTRAL
+from rollfit.episode.lineage import lineage_of
 from rollfit.store import lifecycle, schema
 from rollfit.store.tables import NewCall, Tables
 

@@ -18,8 +18,8 @@ from huggingface_hub import hf_hub_download
 from msgspec import json
 from tokenizers import Tokenizer
 
-from rollfit.core.lineage import lineage_of
 from rollfit.core.record import Call, Choice, Cut, Rollout, Timing
+from rollfit.episode.lineage import lineage_of
 from rollfit.store import lifecycle, schema
 from rollfit.store.tables import NewCall, Tables
 from tests.support.servers import MODEL, ROOT

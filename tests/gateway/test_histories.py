@@ -11,9 +11,9 @@ from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
 from rollfit.core import request
 from rollfit.core.errors import HttpError
-from rollfit.core.lineage import lineage_of
 from rollfit.core.messages import as_written
 from rollfit.core.wire import dumps
+from rollfit.episode.lineage import lineage_of
 from rollfit.fitting.sources import chars_by_source
 from rollfit.fitting.tasks import find_task
 from rollfit.gateway.histories import Histories

@@ -3,8 +3,8 @@
 import json
 import zlib
 
-from rollfit.core.lineage import lineage_of
 from rollfit.core.record import Timing
+from rollfit.episode.lineage import lineage_of
 from tests.training.records import call, choice, failure, rollout
 
 WIDE = {"max_prompt_tokens": 512, "max_response_tokens": 512}

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollfit.core.lineage import Lineage, lineage_of
 from rollfit.core.record import Cut, Timing
+from rollfit.episode.lineage import Lineage, lineage_of
 from rollfit.training import samples
 from rollfit.training.trl import rollout_rows
 from tests.support.servers import ROOT
@@ -283,7 +283,7 @@ def test_a_lineage_is_the_same_in_another_process_and_for_text_in_parts():
     history = Chat().play(2)
     parts = [{"type": "text", "text": history[-1]["content"], "cache_control": {}}]
     body = {"messages": [*history[:-1], user(parts)], "tools": TOOLS}
-    code = f"from rollfit.core.lineage import lineage_of; print(lineage_of({body}))"
+    code = f"from rollfit.episode.lineage import lineage_of; print(lineage_of({body}))"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "proxy", text=True)
     assert printed.strip() == str(lineage_of({"messages": history, "tools": TOOLS}))
 

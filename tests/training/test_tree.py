@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 
-from rollfit.training.samples.tree import ROOT, TokenTree
+from rollfit.episode.tree import ROOT, TokenTree
 
 
 def as_bytes(ids):

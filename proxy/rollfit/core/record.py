@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from rollfit.core.lineage import Lineage
-
 LARGEST_REWARD = 3.4028234663852886e38  # a batch holds rewards as float32
 
 Outcome = Literal["passed", "clamped", "truncated", "dropped"]
@@ -108,6 +106,31 @@ class Task(Struct, frozen=True, array_like=True):
     digest: int
 
 
+class Lineage(Struct, frozen=True, array_like=True):
+    """Digests of a request: see episode/lineage.py. Each is 0 if it has no such part."""
+
+    system: int = 0  # the leading system messages
+    tools: int = 0
+    opening: int = 0  # the first user message
+    messages: int = 0  # how many follow the system prompt
+    last: int = 0  # the last exchange; before there is one, all that follows the system prompt
+    before_last: int = 0  # what `last` was one exchange earlier
+    reply: int = 0  # the last assistant message, as `ReplyMarks.whole`
+    reply_start: int = 0  # and as `ReplyMarks.start`
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    """A call's place in the tree of its episode. Other calls are named by their position."""
+
+    position: int  # among the episode's calls, in the order of the record, from 0
+    parent: int | None = None  # the call that it builds on
+    has_reply: bool = False  # its request holds the parent's reply
+    kept: int = 0  # how many leading ids of the parent's prompt and reply its own prompt has
+    repeats: int | None = None  # the first call with the same history
+    thread: int | None = None  # the first call of its conversation; None if nothing tells
+    setup: int = 0  # the first call with its system prompt and its tools
+
+
 class Timing(Struct, frozen=True, kw_only=True):
     """Seconds. `total` ends where the record is handed to the store."""
 
@@ -173,6 +196,7 @@ class Call(Struct, frozen=True, kw_only=True):
     media: list[int] = []  # a digest of each image, sound or video that was forwarded, in order
     task: Task | None = None
     lineage: Lineage | None = None
+    link: Link | None = None  # None for a judge, with no rollout id, and in older records
 
     prompt_token_ids: list[int] | None = None
     choices: list[Choice] = []

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from rollfit.core.record import Call
 from rollfit.core.wire import Json
+from rollfit.episode.history import END_OF_REASONING
 from rollfit.fitting import texts
-from rollfit.prompts.history import END_OF_REASONING
 
 _MOST_NAMES = 4
 _MOST_CHOICES = 4

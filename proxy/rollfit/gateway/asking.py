@@ -5,10 +5,10 @@ import zlib
 from msgspec.structs import replace
 
 from rollfit.core import request, sampling
-from rollfit.core.lineage import lineage_of
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
 from rollfit.engines.requests import asks_for_one_call
+from rollfit.episode.lineage import lineage_of
 from rollfit.fitting.sources import chars_by_source
 from rollfit.gateway import grammars
 from rollfit.gateway.heavy import in_thread_if_heavy

@@ -14,19 +14,19 @@ from msgspec import Struct
 from rollfit.apis.base import Api
 from rollfit.core import sampling
 from rollfit.core.drop import Drop
-from rollfit.core.lineage import Lineage
 from rollfit.core.profiles import Profile
 from rollfit.core.record import CountedBy, Mode, Note, Opening, RenderReason, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
+from rollfit.episode.history import History, Reasons
+from rollfit.episode.lineage import Lineage
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.counts import Count, at_least
 from rollfit.fitting.fit import Fit, Fitted
 from rollfit.gateway.models import Model
 from rollfit.gateway.token_in.memory import Prompt
 from rollfit.gateway.weights import Weights
-from rollfit.prompts.history import History, Reasons
 from rollfit.store.tables import EpisodeKey
 from rollfit.upstream.replicas import Replica
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rollfit.core.lineage import Lineage, reply_marks
 from rollfit.core.record import Task
+from rollfit.episode.lineage import Lineage, reply_marks
 from rollfit.fitting.tasks import continued_task, find_task
 from rollfit.gateway.answers import Answers
 from rollfit.gateway.attempts import Attempts

@@ -33,7 +33,7 @@ from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple, TypeVar
 
 from rollfit.core.wire import Json
-from rollfit.prompts.history import END_OF_REASONING, START_OF_REASONING, Reasons, instructions
+from rollfit.episode.history import END_OF_REASONING, START_OF_REASONING, Reasons, instructions
 from rollfit.prompts.vocabulary import Vocabulary
 
 Obstacle = Literal["template_differs", "template_drops_reasoning"]

@@ -10,16 +10,15 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rollfit.core.record import Call, Rollout
+from rollfit.core.record import Call, Link, Rollout
 from rollfit.core.step import Training, name_of
+from rollfit.episode.tree import TokenTree
 from rollfit.store.browser import CalledModel
 from rollfit.training.options import BatchOptions
 from rollfit.training.samples.episodes import Episode
-from rollfit.training.samples.links import Link
 from rollfit.training.samples.members import Member, make_member
 from rollfit.training.samples.policy import Policy
 from rollfit.training.samples.standing import Standing, standing_of
-from rollfit.training.samples.tree import TokenTree
 
 _ANY_WIDTH = 2**31 - 1
 _WIDTHS = {"max_prompt_tokens": _ANY_WIDTH, "max_response_tokens": _ANY_WIDTH}
@@ -121,7 +120,7 @@ def others_by_cast(casts: Sequence[Cast], named: str | None) -> dict[Cast, Other
 def _outline(cast: Cast) -> Episode:
     calls = {role: _call(role) for role in set(cast.roles)}
     links = {
-        position: Link(None, False, None, role.thread, None)
+        position: Link(position=position, thread=role.thread)
         for position, role in enumerate(cast.roles)
         if role.is_live
     }

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rollfit.core.packed import PackedChoice, PackedRollout
 from rollfit.core.record import Call, Choice, Cut
+from rollfit.episode.tree import ROOT
 from rollfit.review.changes import Change, changes
 from rollfit.review.decoding import Decoder, Decoders, missing
 from rollfit.review.lines import Line
@@ -19,7 +20,6 @@ from rollfit.store.browser import Browser, StepKey
 from rollfit.training.samples.episodes import mode_of, read_episode
 from rollfit.training.samples.members import make_member
 from rollfit.training.samples.packing import ID, LOGPROB
-from rollfit.training.samples.tree import ROOT
 from rollfit.training.samples.turns import Turn
 from rollfit.training.samples.verdicts import rule_on
 

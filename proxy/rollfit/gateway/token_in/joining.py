@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rollfit.core.errors import UncountableError
 from rollfit.core.record import RenderReason
 from rollfit.core.wire import Json, dumps
+from rollfit.episode.history import History, history_of
 from rollfit.fitting import texts
 from rollfit.fitting.counts import Count, is_within
 from rollfit.fitting.extension import fit_extension
@@ -17,7 +18,6 @@ from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
 from rollfit.gateway.token_in.memory import Memory, Prompt, Sampled, Served
 from rollfit.gateway.token_in.sampled import as_piece
-from rollfit.prompts.history import History, history_of
 from rollfit.prompts.long_texts import longest_unsurveyed
 from rollfit.prompts.suffix import Joint
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rollfit.core.wire import dumps
+from rollfit.episode.history import Reasons, Said
 from rollfit.fitting.extension import Losses
-from rollfit.prompts.history import Reasons, Said
 from rollfit.store.tables import EpisodeKey
 
 MOST_BYTES = 256 << 20

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from rollfit.core.reply import Generation
 from rollfit.core.wire import compact_ids, dumps, loads
+from rollfit.episode.history import END_OF_REASONING, START_OF_REASONING, History, Reasons, said
 from rollfit.fitting.extension import Losses
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.models import Model
 from rollfit.gateway.token_in.memory import Prompt, Sampled
 from rollfit.gateway.unseen import hides_a_call
-from rollfit.prompts.history import END_OF_REASONING, START_OF_REASONING, History, Reasons, said
 from rollfit.prompts.vocabulary import Vocabulary
 
 _LAST_TOKENS = 16  # enough for what closes a call and a turn

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from rollfit.core.record import RenderReason
+from rollfit.episode.history import reasoning_shown
 from rollfit.fitting.exchanges import is_message_list
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.fitter import Fitter
@@ -15,7 +16,6 @@ from rollfit.gateway.token_in.memory import Memory, Served
 from rollfit.gateway.token_in.probes import Probes, does_not_apply
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
 from rollfit.gateway.unseen import filtered_tools
-from rollfit.prompts.history import reasoning_shown
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import Replica

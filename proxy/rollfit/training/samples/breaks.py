@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from rollfit.core.lineage import reply_marks
 from rollfit.core.record import Call, Choice
+from rollfit.episode.lineage import reply_marks
 from rollfit.training.samples.standing import Standing
 from rollfit.training.samples.turns import Turn
 

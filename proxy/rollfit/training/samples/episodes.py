@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
 from rollfit.core.packed import PackedCall, PackedRollout
-from rollfit.core.record import Call, Rollout
-from rollfit.training.samples.links import Link, Prompt, link_calls
+from rollfit.core.record import Call, Link, Rollout
+from rollfit.episode.tree import ROOT, TokenTree
+from rollfit.training.samples.links import Prompt, link_calls
 from rollfit.training.samples.order import Span, spans_of
 from rollfit.training.samples.packing import ID, pack
-from rollfit.training.samples.tree import ROOT, TokenTree
 from rollfit.training.samples.turns import Turn, make_turn
 
 

@@ -13,6 +13,7 @@ from rollfit.core.packed import (
     pack_ids,
 )
 from rollfit.core.record import Rollout
+from rollfit.episode.matching import shared_bytes
 
 ID = np.dtype("<i4")
 LOGPROB = np.dtype("<f4")
@@ -34,23 +35,11 @@ def pack(rollout: Rollout) -> PackedRollout:
     return PackedRollout(replace(rollout, calls=[]), calls)
 
 
-def shared_ids(one: bytes | memoryview, other: bytes | memoryview) -> int:
-    """How many leading ids are equal."""
-    length = min(len(one), len(other)) // ID.itemsize
-    if not length:
-        return 0
-    differs = np.frombuffer(one, ID, length) != np.frombuffer(other, ID, length)
-    first = int(differs.argmax())
-    if differs[first]:
-        return first
-    return length
-
-
 def _as_addition(ids: bytes, recent: Sequence[tuple[int, bytes]]) -> PackedPrompt:
     base = None
     kept = 0
     for position, other in reversed(recent):
-        shared = shared_ids(ids, other)
+        shared = shared_bytes(ids, other) // ID.itemsize
         if shared > kept:
             base = position
             kept = shared

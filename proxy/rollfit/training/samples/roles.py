@@ -6,8 +6,8 @@ reward, so that the grader learns to be generous, and the user to be easy.
 
 from collections.abc import Sequence
 
-from rollfit.core.lineage import ends_with_message
 from rollfit.core.record import Call
+from rollfit.episode.lineage import ends_with_message
 from rollfit.training.samples.episodes import Episode
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollfit.episode.tree import ROOT, TokenTree
 from rollfit.training.options import ConversationKind
 from rollfit.training.samples.breaks import cause_of_break
 from rollfit.training.samples.packing import ID, LOGPROB
 from rollfit.training.samples.standing import Standing
-from rollfit.training.samples.tree import ROOT, TokenTree
 from rollfit.training.samples.turns import Turn, versions_of
 
 

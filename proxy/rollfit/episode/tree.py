@@ -12,10 +12,10 @@ memory of its new ids, even where every turn is a row of its own.
 
 from collections.abc import Callable, Container
 
-from rollfit.training.samples.packing import ID, shared_ids
+from rollfit.episode.matching import shared_bytes
 
 ROOT = 0
-_SIZE = ID.itemsize
+_SIZE = 4  # bytes of an id
 
 
 class TokenTree:
@@ -52,7 +52,7 @@ class TokenTree:
                 return self._add(node, bytes(rest), writer), node
             piece = self._pieces[child]
             if bytes(rest[: len(piece)]) != piece:
-                child = self._split(child, shared_ids(piece, rest))
+                child = self._split(child, shared_bytes(piece, rest) // _SIZE)
             node = child
             rest = rest[len(self._pieces[node]) :]
         return node, node

@@ -1,12 +1,16 @@
-"""Digests of a request, by which a trainer tells which calls build on each other.
+"""Digests of a request, from which the tolerant rule tells which earlier call it builds on.
 
 Ids cannot tell that, since the gateway cuts prompts and templates render history in their own way.
 Nor can one digest of the whole history: agents append to replies, drop reasoning, change their
 system prompt and mask old observations. So several parts are digested apart, and any that survive
-can link two calls. Only the two ends of a history are read, which keeps the cost of a call flat.
+can link two calls:
 
-The digests are stored, so their recipe must never change. They are compared within one rollout
-only, where 32 bits are plenty.
+    system    user     assistant  tool    assistant  tool
+    `system`  `opening`  `before_last`    `last`, of which `reply` is the first message
+
+Only the two ends of a history are read, which keeps the cost of a call flat. The digests are
+stored, so their recipe must never change. They are compared within one episode only, where 32 bits
+are plenty.
 """
 
 import json
@@ -15,30 +19,16 @@ from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-
 from rollfit.core.messages import derived_once
+from rollfit.core.record import Lineage
 from rollfit.core.wire import Json, dumps, loads
+from rollfit.episode.history import END_OF_REASONING
 
 _SYSTEM_ROLES = ("system", "developer")
-_END_OF_REASONING = "</think>"
 _LONGEST_REPLY = 8192  # characters of a reply's text, or of a tool call's arguments, that are read
 _MOST_TOOL_CALLS = 8
 _START = 24  # characters; enough to tell two replies apart, and few enough for a short one
 _with_sorted_keys = json.JSONEncoder(sort_keys=True).encode
-
-
-class Lineage(Struct, frozen=True, array_like=True):
-    """Each digest is 0 where the request has no such part."""
-
-    system: int = 0  # the leading system messages
-    tools: int = 0
-    opening: int = 0  # the first user message
-    messages: int = 0  # how many follow the system prompt
-    last: int = 0  # the last exchange; before there is one, all that follows the system prompt
-    before_last: int = 0  # what `last` was one exchange earlier
-    reply: int = 0  # the last assistant message, as `ReplyMarks.whole`
-    reply_start: int = 0  # and as `ReplyMarks.start`
 
 
 class ReplyMarks(NamedTuple):
@@ -61,7 +51,7 @@ def lineage_of(body: Json) -> Lineage | None:
 
 def reply_marks(text: str | None, tool_calls: Sequence[Any] | None) -> ReplyMarks:
     """The same for a reply as it was sampled, and as an agent sends it back."""
-    answer = (text or "").rpartition(_END_OF_REASONING)[2]
+    answer = (text or "").rpartition(END_OF_REASONING)[2]
     words = "".join(answer[:_LONGEST_REPLY].split())
     calls = [call for call in (tool_calls or ())[:_MOST_TOOL_CALLS] if isinstance(call, dict)]
     whole = _digest([words, *map(_tool_call, calls)])
@@ -73,7 +63,7 @@ def reply_marks(text: str | None, tool_calls: Sequence[Any] | None) -> ReplyMark
 def ends_with_message(lineage: Lineage, text: str) -> bool:
     """Whether the request has one message after its last reply, if any, with just this text."""
     reply = [str(lineage.reply)] if lineage.reply else []
-    answer = text.rpartition(_END_OF_REASONING)[2]
+    answer = text.rpartition(END_OF_REASONING)[2]
     forms = filter(None, {text, answer, answer.strip()})
     return any(lineage.last == _digest([*reply, form]) for form in forms)
 

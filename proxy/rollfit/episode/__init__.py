@@ -1,0 +1,11 @@
+"""Which earlier call each call of an episode builds on. No I/O.
+
+An agent sends its whole history on every turn, so the calls of one episode form a tree. The gateway
+finds each call's parent once, and writes it into the record as a `Link`. The task, token-in, the
+store, the metrics and the trainer's rows all go by that.
+
+    matching   the two rules that find a parent: an exact one for ids, a tolerant one for messages
+    lineage    the few digests of a request that the tolerant rule reads, which are stored
+    history    digests of every character, with which token-in makes sure of a parent
+    tree       a finished episode's ids, with each shared prefix held once
+"""
