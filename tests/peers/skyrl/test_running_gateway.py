@@ -4,6 +4,7 @@ import pytest
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import UntrainableError
+from rollfit.training.trainers.skyrl.trainers import SyncTrainer
 from tests.peers.skyrl.expected import check_batch, check_shown, groups_in, logprob_gaps
 from tests.peers.skyrl.jobs import PROMPT_CAP, SkyrlJob
 from tests.support import servers
@@ -70,7 +71,15 @@ def test_calls_reach_the_adapter_although_the_agent_names_the_base(job_of, model
         assert logprob_gaps(job.batch(step)).max() < 1e-2
 
 
-def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, store):
+def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, store, monkeypatch):
+    weighed = []
+    weigh = SyncTrainer._normalize_advantages
+
+    def spy(*arguments):
+        weighed.append(weigh(*arguments))
+        return weighed[-1]
+
+    monkeypatch.setattr(SyncTrainer, "_normalize_advantages", spy)
     train = {"equal": ["one_turn", "one_turn"], "unequal": ["one_turn", "cut_history"]}
     settings = {
         "rollfit.batch.equal_rewards": "leave_out",
@@ -89,7 +98,8 @@ def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, 
     check_shown(job, store, 1)
     # The two advantages cancel only if the rollout with more rows weighs no more.
     assert max(map(len, groups)) > 2
-    assert logged["policy/policy_loss"] == pytest.approx(0, abs=1e-4)
+    weights = weighed[0]["advantages"] * weighed[0]["loss_mask"]
+    assert weights.any() and weights.sum() == pytest.approx(0, abs=1e-6)
 
 
 def test_a_step_that_the_servers_mostly_failed_stops_the_job(job_of):
