@@ -27,10 +27,10 @@ def run(folder, calls, agents, seed, rounds, timeout):
         asyncio.run(_run(world, agents, seed, rounds))
         metrics = f"{gateway.url}/metrics"
         servers.wait_for(lambda: "\nrollfit_requests_in_flight 0.0" in servers.fetch(metrics))
+        audit.blame(world)
         for trainer in world.trainers:
             audit.steps(world, trainer)
     assert "Traceback" not in gateway.log, gateway.log
-    audit.blame(world)
     audit.records(world, store)
     return world.tally
 

@@ -38,15 +38,14 @@ def steps(world, trainer):
     with Client(world.gateway.url, run=trainer.run) as client:
         for step, finished in trainer.finished.items():
             rollouts = client.rollouts(step)
-            found = {
-                rollout.rollout_id: {call.id for call in rollout.calls} & world.answered.keys()
-                for rollout in rollouts
-            }
-            answered = {name: each.answered for name, each in finished.items()}
-            assert found == answered, "a step has lost a call, or kept a discarded one"
+            strays = {rollout.rollout_id for rollout in rollouts} ^ finished.keys()
+            assert not strays, f"step {step} has lost, or failed to discard, {strays}"
             for rollout in rollouts:
-                _check_ledger(world, rollout, finished[rollout.rollout_id])
-                _check_weights(world, rollout, finished[rollout.rollout_id])
+                own = finished[rollout.rollout_id]
+                found = {call.id for call in rollout.calls} & world.answered.keys()
+                assert found == own.answered, f"a rollout has lost a call: {own}"
+                _check_ledger(world, rollout, own)
+                _check_weights(world, rollout, own)
 
 
 def blame(world):
@@ -54,7 +53,7 @@ def blame(world):
     steps = [step for trainer in world.trainers for step in trainer.finished.values()]
     rollouts = [each for step in steps for each in step.values()]
     blamed = [each for each in rollouts if each.reward not in (1, None)]
-    punished = world.tally["tokens with a negative advantage"]
+    punished = sum(each.tokens["with a negative advantage"] for each in rollouts)
     assert not punished, f"{punished} tokens have a negative advantage, such as in {blamed[0]}"
     assert not blamed, f"{len(blamed)} rollouts were blamed, such as {blamed[0]}"
     for each in rollouts:
