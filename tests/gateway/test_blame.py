@@ -3,11 +3,14 @@
 import asyncio
 import resource
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+from rollfit.engines.vllm import rendering
 from rollfit.gateway import recorder
 from rollfit.training import AsyncClient, Client, UntrainableError
 from tests.gateway.test_trainer_client import OPTIONS, ask, play
@@ -220,3 +223,26 @@ def test_real_vllm_says_when_it_started(vllm_url, serve):
     (replica,) = agent.gateway.upstream.replicas.all
     assert 0 < time.time() - wait_for(lambda: replica.started_at) < 7 * 86400
     assert notes_of_a_call(agent, max_tokens=1) == []
+
+
+def test_a_restart_and_the_wait_for_its_tokenizer_count_as_time_paused(serve, monkeypatch):
+    agent = serve()
+    with Client(agent.url) as client:
+        older = client.open()
+    load, may_load = rendering.load_counter, threading.Event()
+    monkeypatch.setattr(
+        rendering, "load_counter", lambda *a, **k: may_load.wait() and load(*a, **k)
+    )
+    time.sleep(0.3)
+    agent = serve.restart(agent, ready=False)
+    with Client(agent.url) as client, ThreadPoolExecutor() as pool:
+        try:
+            assert client.paused_seconds(older) >= 0.3
+            newer = client.open()
+            call = pool.submit(ask, client.base_url(newer))
+            wait_for(lambda: client.paused_seconds(newer) >= 0.3)
+        finally:
+            may_load.set()
+        call.result().raise_for_status()
+        assert client.paused_seconds(newer) == client.paused_seconds(newer) >= 0.3
+        assert client.paused_seconds(client.open()) == 0

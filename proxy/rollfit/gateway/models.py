@@ -141,6 +141,13 @@ class Models:
         self._trusts: dict[tuple[str | None, Loading | None], Trust] = {}
         self._sought: LRUCache[str | None, float] = LRUCache(_MOST_NAMES_SOUGHT)
         self._has_looked = False
+        self._waiting = 0  # calls, for a tokenizer
+        self._ready_at = time.time()
+
+    @property
+    def ready_since(self) -> float:
+        """The Unix time of the gateway's start, or at which a call last waited for a tokenizer."""
+        return time.time() if self._waiting else self._ready_at
 
     @property
     def known(self) -> list[Model]:
@@ -175,7 +182,12 @@ class Models:
             await self._seek(name, headers)
             model = self._find(name) or self.unlisted
         if model.loading and not model.settled:
-            await asyncio.wait([model.loading.first_try], timeout=model.patience)
+            self._waiting += 1
+            try:
+                await asyncio.wait([model.loading.first_try], timeout=model.patience)
+            finally:
+                self._waiting -= 1
+                self._ready_at = time.time()
         return model
 
     def engine_for(self, name: str | None, opened: str | None) -> Engine:

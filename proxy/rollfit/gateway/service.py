@@ -201,11 +201,16 @@ class Gateway:
         await self.rollouts.open(replace(opening, pause_clock=pause_clock))
 
     async def paused_seconds(self, rollout_id: str) -> float:
-        """For how long its run has been paused since it was opened. 0 if it is not open."""
+        """For how long its run has been paused since it was opened. 0 if it is not open.
+
+        A restart, and the wait for a tokenizer that follows it, hold an agent as a pause does.
+        When they began is not known, so all of the rollout's time until their end is added.
+        """
         with suppress(NotOpenError):
             if opened := await self.rollouts.find(rollout_id):
                 now = self.gates.of(opened.opening.run).pause_clock
-                return max(0.0, now - opened.opening.pause_clock)
+                paused = max(0.0, now - opened.opening.pause_clock)
+                return paused + max(0.0, self.models.ready_since - opened.opening.at)
         return 0.0
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:

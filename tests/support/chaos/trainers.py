@@ -18,7 +18,7 @@ class Finished(NamedTuple):
 
     answered: set[str]  # call ids
     error: str | None
-    traceback: str | None
+    traceback: str  # its end
     reward: float | None
     reason: str | None
     with_loss: set[str]  # call ids
@@ -103,4 +103,4 @@ def _finished(agent, played, member, samples):
         tokens["with a negative advantage"] += trained if sample.advantage < 0 else 0
         with_loss |= {entry.turn.call.id for entry in sample.row.entries if entry.carries_loss}
     verdict = (member.reward, member.reason, with_loss, tokens, member.untrained)
-    return Finished(agent.answered, played.error, played.traceback, *verdict)
+    return Finished(agent.answered, played.error, (played.traceback or "")[-400:], *verdict)

@@ -291,7 +291,10 @@ class Client:
         return self._updates.pause(finite(timeout, "timeout"))
 
     def paused_seconds(self, rollout_id: str) -> float:
-        """For how long this run has been paused since the rollout was opened."""
+        """For how long this run has been paused since the rollout was opened.
+
+        The time until its gateway was ready, after a start or a restart, is added.
+        """
         url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{segment(rollout_id)}/paused"
         return self._connection.request("GET", url, _Paused).seconds
 

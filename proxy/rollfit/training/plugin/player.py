@@ -121,7 +121,7 @@ class Player:
                 await asyncio.wait([running], timeout=_HANG_UP_SECONDS)
 
     async def _ends_in_time(self, running: asyncio.Task[Outcome], rollout_id: str) -> bool:
-        """Time in a pause does not count. The gateway is asked for it once the time seems up."""
+        """A pause or a restart does not count. The gateway is asked once the time seems up."""
         began = time.monotonic()
         timeout = self._options.timeout
         await asyncio.wait([running], timeout=timeout)
