@@ -21,6 +21,10 @@ def aborted_in_a_tool_call() -> Drop:
     return failure("aborted", message)
 
 
+def hung() -> Drop:
+    return failure("upstream_error", "Upstream generated nothing, for any call. Restart it.")
+
+
 def empty() -> Drop:
     return failure("bad_output", "Upstream's reply had no tokens. See its log.")
 

@@ -14,7 +14,7 @@ from rollfit.core.gather import gather
 from rollfit.core.record import Call, DropReason, Note
 from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
-from rollfit.gateway import adapting, answers, asking, endings, overflow, resends
+from rollfit.gateway import adapting, answers, asking, endings, flaws, overflow, resends
 from rollfit.gateway.attempts import Attempts
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import shutting_down
@@ -307,7 +307,10 @@ class Flow:
         drop = failure("disconnected", "The client left before its reply was complete.")
         if self._agent.has_stalled:
             drop = _stalled()
-        self._commit(drop.error.status, self._fragment, drop).cancel()
+        status, send = drop.error.status, self._progress.send
+        if send and send.replica.health.is_hung:
+            drop = flaws.hung()
+        self._commit(status, self._fragment, drop).cancel()
 
     async def _fail_at_shutdown(self) -> None:
         """The drain has run out, so there is no time to wait for the commit."""

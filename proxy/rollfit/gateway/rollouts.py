@@ -59,13 +59,16 @@ class Rollouts:
         self._known.pop(rollout_id, None)  # so that a call that arrives now queues behind this
         await self._in_store(job, partial(self._remember, rollout_id))
 
-    async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
+    async def finish(
+        self, rollout: Rollout, *, was_opened: bool, is_stranded: bool = False
+    ) -> Finished:
+        """`is_stranded`: it has a call on a server that has hung, which counts as an outage."""
         must_be_open = was_opened or self._settings.require_open
         job = partial(
             lifecycle.finish,
             rollout=rollout,
             must_be_open=must_be_open,
-            in_outage=self._recorder.is_in_outage,
+            in_outage=is_stranded or self._recorder.is_in_outage,
         )
         return await self._in_store(job, lambda _: self._known.pop(rollout.rollout_id, None))
 

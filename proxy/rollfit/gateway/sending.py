@@ -88,8 +88,11 @@ class Sending:
         health = self._replica.health
         since = time.perf_counter()
         try:
-            async with asyncio.timeout(timeout), exchange as response:
-                await self._read(response)
+            with trials.watching(
+                self._upstream, self._gate, self._replica, self._asked, self._prepared.model
+            ):
+                async with asyncio.timeout(timeout), exchange as response:
+                    await self._read(response)
             self._was_read = True
         except DropError as error:
             self._drop = error.drop
@@ -98,7 +101,7 @@ class Sending:
                 health.failed(f"failed with {status}")
         except TimeoutError:
             message = f"Upstream took over {timeout:g} s. Raise --timeout, or unset it."
-            self._drop = failure("timeout", message)
+            self._drop = flaws.hung() if health.is_hung else failure("timeout", message)
             if not self._is_relaying:
                 health.timed_out(time.perf_counter() - since)
         except asyncio.CancelledError:

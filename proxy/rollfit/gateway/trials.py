@@ -1,13 +1,15 @@
-"""Try a failing replica with one token of rollfit's own, so that no call is spent on it.
+"""Try a failing or silent replica with one token of rollfit's own, so that no call is spent on it.
 
-A call that another replica has just served lends its model and its key, which are thus known to be
-good. So nothing is sampled while the trainer sends no calls, when its servers may be asleep, and
+A call lends its model and its key: one that another replica has just served, or one that is
+waiting. So nothing is sampled while the trainer sends no calls, when its servers may be asleep, and
 a pause ends a trial.
 """
 
 import asyncio
 import math
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rollfit.core.request import ModelRequest
@@ -21,6 +23,7 @@ from rollfit.upstream.keys import key_headers
 from rollfit.upstream.replicas import Replica
 
 _TRIAL_SECONDS = 10
+_SILENT_SECONDS = 10  # that a call waits on a replica before that is tried
 _STEP_SECONDS = 0.1  # between looks at the gate
 
 
@@ -28,6 +31,29 @@ def start_due(upstream: Upstream, gate: Gate, asked: Asked, model: Model) -> Non
     for replica in upstream.replicas.failing:
         if replica in model.replicas and replica.health.begin_trial():
             upstream.in_background(_hold_trial(upstream, gate, replica, _one_token(asked, model)))
+
+
+@contextmanager
+def watching(
+    upstream: Upstream, gate: Gate, replica: Replica, asked: Asked, model: Model
+) -> Iterator[None]:
+    """While a call waits, find out whether its replica has hung, which is not its agent's fault."""
+    loop = asyncio.get_running_loop()
+
+    def look() -> None:
+        nonlocal timer
+        timer = loop.call_later(_SILENT_SECONDS, look)
+        if not gate.paused and replica.health.begin_trial_if_silent(_SILENT_SECONDS):
+            post = _one_token(asked, model)
+            upstream.in_background(_try_the_silent(upstream, gate, replica, post))
+
+    timer = loop.call_later(_SILENT_SECONDS, look)
+    replica.health.waiting.append(asked.arrival.identity.rollout_id)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        replica.health.waiting.remove(asked.arrival.identity.rollout_id)
 
 
 def encode_probe(asked: Asked, model: Model, request: ModelRequest) -> Post:
@@ -58,6 +84,14 @@ async def _hold_trial(upstream: Upstream, gate: Gate, replica: Replica, post: Po
     answered = upstream.in_background(_answers(upstream, replica, post))
     has_ended = await until_paused(gate, answered, _TRIAL_SECONDS)
     replica.health.end_trial(passed=has_ended and answered.result())
+
+
+async def _try_the_silent(upstream: Upstream, gate: Gate, replica: Replica, post: Post) -> None:
+    health, began = replica.health, time.monotonic()
+    answered = upstream.in_background(_answers(upstream, replica, post))
+    if await until_paused(gate, answered, _TRIAL_SECONDS):
+        health.gave_output()
+    health.end_trial_of_silence(is_hung=not (gate.paused or health.gave_output_since(began)))
 
 
 async def _answers(upstream: Upstream, replica: Replica, post: Post) -> bool:

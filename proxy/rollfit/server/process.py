@@ -38,7 +38,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down, once %d calls have ended.", self._gateway.in_flight)
-        self._gateway.gate.close()
+        self._gateway.gates.close()
         await super().shutdown(sockets)
 
 

@@ -23,7 +23,8 @@ REMEDIES = {
     "gateway_full": "raise --max-in-flight or --max-body-bytes, as the call's record says, or add "
     "a sidecar",
     "gateway_fault": "rollfit itself failed; see the cause in the gateway's log",
-    "outage": "the gateway stopped, stood still or could not write its store; see its log",
+    "outage": "the gateway stopped, stood still or could not write its store, or a server hung; "
+    "see the gateway's log",
     "timeout": "raise --timeout, or lower the load",
     "disconnected": "raise the agent's own timeout, lower the load, or pause for less time",
     "ids_missing": "use vLLM 0.10.2 or SGLang 0.5.17, or later, with nothing in between that "

@@ -24,6 +24,8 @@ class Health:
         self._owes_good_news = False
         self._trials = Backoff(*_TRIAL_SECONDS)
         self._is_on_trial = False
+        self.is_hung = False  # it gave no token to a trial, and has given none since
+        self.waiting: list[str | None] = []  # the rollout of each call that is on it
 
     @property
     def is_failing(self) -> bool:
@@ -34,6 +36,7 @@ class Health:
 
     def gave_output(self) -> None:
         self._last_output = time.monotonic()
+        self.is_hung = False
 
     def served(self, seconds: float) -> None:
         self.gave_output()
@@ -60,6 +63,17 @@ class Health:
         is_overdue = not self.gave_output_since(time.monotonic() - self._call_seconds)
         if is_overdue and waited >= _SHORTEST_WAIT and self._was_silent(waited):
             self.failed("had no answer when its client left")
+
+    def begin_trial_if_silent(self, seconds: float) -> bool:
+        """A long reply and a hung engine look the same, until another call is tried."""
+        if self._is_on_trial or self.gave_output_since(time.monotonic() - seconds):
+            return False
+        self._is_on_trial = True
+        return True
+
+    def end_trial_of_silence(self, *, is_hung: bool) -> None:
+        self._is_on_trial = False
+        self.is_hung = is_hung
 
     def begin_trial(self) -> bool:
         """False if none is due."""
