@@ -1,6 +1,7 @@
 """The policy answers for its own crashes, and never for its gateway's or its servers'."""
 
 import asyncio
+import dataclasses
 import resource
 import signal
 import threading
@@ -15,7 +16,9 @@ from rollfit.gateway import recorder
 from rollfit.training import AsyncClient, Client, UntrainableError
 from tests.gateway.test_trainer_client import OPTIONS, ask, play
 from tests.support import servers
+from tests.support.clients import CHAT, unread_request
 from tests.support.servers import wait_for
+from tests.support.words import user
 from tests.training.records import advantages, metric, rewards, untrained
 
 
@@ -167,6 +170,35 @@ def test_the_time_that_a_rollout_was_paused_outlives_a_restart(serve):
         client.resume(2)
         seconds = client.paused_seconds(name)
         assert seconds == client.paused_seconds(name) >= 0.2
+
+
+@pytest.mark.parametrize("is_hung", [True, False])
+def test_giving_up_on_a_hung_server_is_its_fault_and_on_a_long_reply_the_policys(
+    serve, fake, monkeypatch, is_hung
+):
+    monkeypatch.setattr("rollfit.gateway.trials._SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("rollfit.gateway.trials._TRIAL_SECONDS", 1 if is_hung else 60)
+    agent = serve()
+    client = Client(agent.url)
+    play(client)
+    (replica,) = agent.gateway.upstream.replicas.all
+    fake.configure(hang=is_hung)
+    probes = fake.state["probes"]
+    body = {"model": servers.MODEL, "messages": [user("Hi.")], "fake": {"delay": 60}}
+    names = [client.open(group_id="task", step=7) for _ in range(2)]
+    paths = [f"/rollouts/{name}{CHAT}" for name in names]
+    with unread_request(httpx.URL(agent.url).port, body, path=paths[0]):
+        with unread_request(httpx.URL(agent.url).port, body, path=paths[1]):
+            wait_for(lambda: len(replica.health.waiting) == 2)
+            wait_for(lambda: replica.health.is_hung or fake.state["probes"] > probes + 1)
+            wait_for(lambda: replica.health.is_hung == is_hung)
+        agent.calls(2)
+        for name in names:  # the agent of one has hung up, and that of the other still waits
+            client.finish(name, None)
+    found = client.samples(7, dataclasses.replace(OPTIONS, max_drop_rate=1))
+    assert [member.reward for member in found.members] == (
+        [1, None, None] if is_hung else [1, 0, 0]
+    )
 
 
 def notes_of_a_call(agent, **fields):

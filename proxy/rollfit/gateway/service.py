@@ -61,7 +61,6 @@ class Gateway:
         self.models = Models(settings, self.upstream, self._warnings, self.metrics.series)
         self.recorder = Recorder(settings, self.metrics, self._warnings)
         self.gates = Gates(self.recorder)
-        self.gate = self.gates
         self._pause_watch = PauseWatch(self.gates, settings.long_pause)
         replicas = self.upstream.replicas
         self.tenancy = Tenancy(settings.upstream, replicas, self.models, self.recorder)
@@ -214,7 +213,11 @@ class Gateway:
         return 0.0
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
-        finished = await self.rollouts.finish(rollout, was_opened=was_opened)
+        hung = [each.health for each in self.upstream.replicas.all if each.health.is_hung]
+        is_stranded = any(rollout.rollout_id in health.waiting for health in hung)
+        finished = await self.rollouts.finish(
+            rollout, was_opened=was_opened, is_stranded=is_stranded
+        )
         if not finished.is_repeat:
             self.metrics.observe_finish(finished.mode, rollout.reward)
         self._services.histories.forget((rollout.rollout_id, finished.attempt_id or None))
