@@ -2,18 +2,18 @@
 
 import pytest
 
-from rollfit.review.steps import Step
-from rollfit.review.stores import Stores
+from rollfit.review.reading.steps import read_step
+from rollfit.review.reading.stores import Stores
 from rollfit.store.browser import StepKey
 
 UNTRAINED = "rollfit/tokens/untrained/"
 
 
 def shown_as_logged(store, run, step, logged):
-    """Returns the viewer's lines of the step's training rollouts, for their advantages."""
+    """Returns the viewer's summaries of the step's training rollouts, for their advantages."""
     key = StepKey(run, step)
     with Stores([store]) as stores:
-        found = Step(stores, key).read_now(stores.places(key))
+        found = read_step(stores, key)
     figures = found.figures().train
     shown = {
         "rollfit/rollouts": figures.rollouts,
@@ -26,4 +26,4 @@ def shown_as_logged(store, run, step, logged):
         if name.startswith(UNTRAINED):
             shown[name] = figures.ledger.untrained[name.removeprefix(UNTRAINED)]
     assert shown == pytest.approx({name: logged[name] for name in shown})
-    return [line for line in found.lines if line.mode == "train"]
+    return [summary for summary in found.summaries if summary.mode == "train"]

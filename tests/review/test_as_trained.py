@@ -4,11 +4,11 @@ import dataclasses
 
 import pytest
 
-from rollfit.review.steps import Step, read_some
-from rollfit.review.stores import Stores
+from rollfit.review.reading.steps import read_some, read_step
+from rollfit.review.reading.stores import Stores
+from rollfit.review.viewer.cache import StepCache
 from rollfit.store.browser import StepKey
 from rollfit.training import BatchOptions, Client, samples
-from rollfit.viewer.library import Library
 from tests.gateway.test_trainer_client import ask, play
 from tests.support import servers
 from tests.support.words import user
@@ -37,10 +37,10 @@ def client(gateway, request):
 def read(store, client, step=7):
     key = StepKey(client.run, step)
     with Stores([store]) as stores:
-        found = Step(stores, key).read_now(stores.places(key))
-        for line in found.lines:  # as `show ROLLOUT` reads it
-            group = stores.group_of(stores.find(line.rollout_id)[0])
-            assert read_some(stores, key, group).line(line.place) == line
+        found = read_step(stores, key)
+        for summary in found.summaries:  # as `show ROLLOUT` reads it
+            group = stores.group_of(stores.find(summary.rollout_id)[0])
+            assert read_some(stores, key, group).summary(summary.location) == summary
     return found
 
 
@@ -72,10 +72,10 @@ def test_a_step_has_the_figures_of_its_batch(client, store, changes):
     assert figures.reward == pytest.approx(found.metrics["rollfit/reward/mean"])
     assert figures.drop_rate == found.metrics["rollfit/drop_rate"]
     assert figures.ledger == found.ledger._replace(untrained=+found.ledger.untrained)
-    lines = {line.rollout_id: line for line in step.lines}
+    summaries = {summary.rollout_id: summary for summary in step.summaries}
     for sample in found:
-        line = lines[sample.rollout.rollout_id]
-        assert (line.reward, line.advantage) == (sample.reward, sample.advantage)
+        summary = summaries[sample.rollout.rollout_id]
+        assert (summary.reward, summary.advantage) == (sample.reward, sample.advantage)
 
 
 def test_the_commands_say_so(client, store, command):
@@ -85,7 +85,7 @@ def test_the_commands_say_so(client, store, command):
     assert (listing.count("-0.866"), listing.count("+0.866")) == (2, 2)
     assert "as trained   -1.0\n" in command("show", "--store", store, names[-1])[1]
     _, report = command("report", "--store", store)
-    rewards_row = next(line for line in report.splitlines() if client.run in line)
+    rewards_row = next(row for row in report.splitlines() if client.run in row)
     assert [float(cell) for cell in rewards_row.split()[4:7]] == [0, -1, 1]
 
 
@@ -97,7 +97,7 @@ def test_a_rollout_that_finished_after_its_batch_is_in_no_figure(client, store):
     client.finish(late, 100)
     step = read(store, client)
     assert (step.figures().train.rollouts, step.figures().train.reward) == (2, 0.5)
-    assert [line.reason for line in step.lines] == [None, None, "not_taken"]
+    assert [summary.reason for summary in step.summaries] == [None, None, "not_taken"]
 
 
 def test_a_trainers_own_rows_advantages_and_step_are_kept(client, store):
@@ -106,21 +106,21 @@ def test_a_trainers_own_rows_advantages_and_step_are_kept(client, store):
     rows = [member.rows[0] for member in found.members]
     client.record_step(9, found, rows, advantages={names[0]: 0.25})
     step = read(store, client, step=9)
-    assert [line.advantage for line in step.lines] == [0.25, None]
+    assert [summary.advantage for summary in step.summaries] == [0.25, None]
     assert step.figures().train.ledger.untrained == {"row_left_out": 4}
 
 
 def test_a_running_viewer_follows_the_record_and_a_later_step_takes_its_options(client, store):
     def mean(step):
-        library.refresh()
-        library.step(StepKey(client.run, step), seconds=60)
-        return library.figures[client.run, step].train.reward
+        cache.refresh()
+        cache.step(StepKey(client.run, step), seconds=60)
+        return cache.figures[client.run, step].train.reward
 
     for step in (7, 8):
         play(client, 1, step=step)
         play(client, None, step=step)
     with Stores([store]) as stores:
-        library = Library(stores)
+        cache = StepCache(stores)
         assert mean(7) == 0.5
         client.batch(7, dataclasses.replace(OPTIONS, failure_reward=-3))
         assert mean(7) == mean(8) == -1

@@ -6,11 +6,11 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from rollfit.review import words
-from rollfit.review.ruling import Rules
-from rollfit.review.steps import Step, read_some
-from rollfit.review.stores import Stores
-from rollfit.review.transcript import Transcript
+from rollfit.review.display import words
+from rollfit.review.reading.as_trained import TrainerRules
+from rollfit.review.reading.steps import read_some, read_step
+from rollfit.review.reading.stores import Stores
+from rollfit.review.reading.transcript import Transcript
 from rollfit.store.browser import StepKey
 from rollfit.store.reader import Reader
 from rollfit.training.samples.sample import Samples, members_of
@@ -19,7 +19,7 @@ from tests.review.stored import write
 from tests.training.chats import Chat, system, user
 from tests.training.records import call, choice, failure, healthy, placeholder, rollout, untrained
 
-OPTIONS = Rules().options
+OPTIONS = TrainerRules().options
 KEY = StepKey(None, 3)
 
 
@@ -66,7 +66,7 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
     metrics = batch.metrics | validation_metrics(rollouts)
 
     with Stores(paths) as stores:
-        step = Step(stores, KEY).read_now(stores.places(KEY))
+        step = read_step(stores, KEY)
         train, val, _ = step.figures()
         assert train.ledger.untrained == untrained(metrics)
         assert set(train.ledger.untrained) <= set(words.NO_LOSS)
@@ -86,21 +86,21 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
         assert ours == {name: metrics.get(f"rollfit/{name}") for name in ours}
 
         for member in batch.members:
-            (found,) = stores.find(member.rollout.rollout_id)
-            place = (found.store, found.head.cursor)
+            (ref,) = stores.find(member.rollout.rollout_id)
+            location = (ref.store, ref.finished.cursor)
             advantage = next((sample.advantage for sample in batch.of(member)), None)
-            for line in (
-                step.line(place),
-                read_some(stores, KEY, stores.group_of(found)).line(place),
+            for summary in (
+                step.summary(location),
+                read_some(stores, KEY, stores.group_of(ref)).summary(location),
             ):
-                assert (line.advantage, line.reason) == (advantage, member.reason)
-                assert dict(line.untrained) == +member.untrained
-            transcript = Transcript(stores.browsers[found.store], found, stores.read(found), line)
+                assert (summary.advantage, summary.reason) == (advantage, member.reason)
+                assert dict(summary.untrained) == +member.untrained
+            transcript = Transcript(stores.browsers[ref.store], ref, stores.read(ref), summary)
             replies = [
                 reply
-                for entry in transcript.entries
-                for exchange in transcript.exchanges(entry)
-                for reply in exchange.replies
+                for turn in transcript.turns
+                for prompt in transcript.prompts(turn)
+                for reply in prompt.replies
             ]
             with_loss = sorted(id for reply in replies if not reply.no_loss for id in reply.ids)
             rows = member.rows
@@ -114,8 +114,8 @@ def test_a_group_that_never_calls_the_steps_policy_is_ruled_on_by_the_whole_step
     odd = playing("helper", "odd")
     path = write(tmp_path / "store.db", odd, playing("policy", "a"), playing("policy", "b"))
     with Stores([path]) as stores:
-        (place,) = stores.group_of(stores.find(odd.rollout_id)[0])
-        assert read_some(stores, KEY, [place]).line(place).reason == "other_model"
+        (location,) = stores.group_of(stores.find(odd.rollout_id)[0])
+        assert read_some(stores, KEY, [location]).summary(location).reason == "other_model"
 
 
 def test_a_copy_of_a_store_counts_once_and_a_second_finish_is_named(tmp_path):
@@ -124,5 +124,5 @@ def test_a_copy_of_a_store_counts_once_and_a_second_finish_is_named(tmp_path):
     copy = shutil.copyfile(first, tmp_path / "copy.db")
     for other, expected in [(copy, (1, 0)), (second, (2, 1))]:
         with Stores([first, other]) as stores:
-            figures = Step(stores, KEY).read_now(stores.places(KEY)).figures()
+            figures = read_step(stores, KEY).figures()
             assert (figures.train.rollouts, figures.finished_twice) == expected

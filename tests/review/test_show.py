@@ -100,7 +100,7 @@ def test_the_list_is_of_the_latest_step_with_the_lowest_reward_first(show, store
 
     def listed(*flags):
         rows = [line.split() for line in show(*flags).split("\n")]
-        return [row[1] for row in rows if "task" in row]
+        return [row[row.index("task") - 1] for row in rows if "task" in row]
 
     assert listed() == listed("--step", 7, "--run", "") == ["none", "low", "high", "paid"]
     assert listed("--limit", 2) == ["none", "low"]

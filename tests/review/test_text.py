@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from rollfit.core.packed import pack_ids
-from rollfit.review import words
-from rollfit.review.changes import changes
-from rollfit.review.decoding import Decoders
+from rollfit.review.display import words
+from rollfit.review.reading.changes import changes
+from rollfit.review.reading.detokenizing import Detokenizers
 from tests.review.stored import ids
 from tests.support.servers import MODEL
 
@@ -50,19 +50,19 @@ def test_the_changes_add_up_to_both_prompts(one, other):
 
 
 def test_pieces_keep_characters_whole_and_unknown_ids_show_their_number():
-    decoder = Decoders().load(MODEL)
+    detokenizer = Detokenizers().load(MODEL)
     text = "漢字 👩‍👩‍👧 naïve<|im_end|>"
-    pieces = list(decoder.pieces(ids(text)))
+    pieces = list(detokenizer.pieces(ids(text)))
     assert "".join(piece.text for piece in pieces) == text
     assert 1 < len(pieces) < len(ids(text)) == pieces[-1].stop
-    assert decoder.text([*ids("a"), 10**6, -1, *ids("b")]) == "a<id 1000000><id -1>b"
+    assert detokenizer.text([*ids("a"), 10**6, -1, *ids("b")]) == "a<id 1000000><id -1>b"
 
 
 def test_a_tokenizer_that_drops_a_first_space_keeps_the_others(tmp_path):
     spaced = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
     spaced.decoder = decoders.Metaspace()
     spaced.save(str(tmp_path / "tokenizer.json"))
-    pieces = Decoders().load(str(tmp_path)).pieces([0, 1, 2, 0])
+    pieces = Detokenizers().load(str(tmp_path)).pieces([0, 1, 2, 0])
     assert [piece.text for piece in pieces] == ["a", " b", "c", " a"]
 
 
@@ -76,7 +76,7 @@ def test_a_repositorys_code_runs_only_for_the_tokenizer_that_the_user_named_and_
     (folder / "own.py").write_text(f"open({str(ran)!r}, 'w')")
     config = '{"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", null]}}'
     (folder / "tokenizer_config.json").write_text(config)
-    for untrusting in Decoders(), Decoders(trust_remote_code=True):
+    for untrusting in Detokenizers(), Detokenizers(trust_remote_code=True):
         assert "--trust-remote-code" in untrusting.load(str(folder))
     assert not ran.exists()
 
@@ -86,7 +86,7 @@ def test_a_model_with_no_tokenizer_json_is_loaded_by_transformers(tmp_path):
     for name in ("vocab.json", "merges.txt", "tokenizer_config.json"):
         shutil.copy(Path(hf_hub_download(MODEL, name)), tmp_path)
     text = "Well , it is here .<|im_end|>"
-    assert Decoders().load(str(tmp_path)).text(ids(text)) == text
+    assert Detokenizers().load(str(tmp_path)).text(ids(text)) == text
 
 
 def test_no_number_is_rounded_into_a_perfect_one():

@@ -16,12 +16,12 @@ import pytest
 
 from benchmarks import viewer, viewer_store
 from rollfit.core.record import Opening
-from rollfit.review.decoding import Decoders
-from rollfit.review.stores import Stores
+from rollfit.review.reading.detokenizing import Detokenizers
+from rollfit.review.reading.stores import Stores
+from rollfit.review.viewer import app, cache, pages
+from rollfit.review.viewer.addresses import RunQuery, StepQuery
 from rollfit.store import lifecycle
 from rollfit.store.browser import StepKey
-from rollfit.viewer import app, library, pages
-from rollfit.viewer.filters import Filters
 from tests.review.stored import HOSTILE, add_calls, garble, said, write, writing
 from tests.support.servers import ROOT
 from tests.training.records import healthy, placeholder, rollout
@@ -36,7 +36,7 @@ def store(tmp_path):
 def viewing(*paths):
     """On this thread, which a store's connection belongs to. Nothing is read in the background."""
     with Stores(paths) as stores, asyncio.Runner() as runner:
-        transport = httpx.ASGITransport(app.create_app(stores, Decoders()))
+        transport = httpx.ASGITransport(app.create_app(stores, Detokenizers()))
         client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:1234")
         yield types.SimpleNamespace(
             get=lambda url, **options: runner.run(client.get(url, **options)),
@@ -53,7 +53,7 @@ def whole(client, url):
 
 def listed(client, query):
     return re.findall(
-        r'<td class="id"><a href="/rollout\?id=(\w+)', whole(client, f"/step?{query}")
+        r'<td class="text"[^>]*><a href="/rollout\?id=(\w+)', whole(client, f"/step?{query}")
     )
 
 
@@ -202,18 +202,18 @@ def test_a_rollout_that_is_opened_and_has_no_call_yet_is_no_sign_of_damage(store
 def test_a_step_that_is_partly_read_has_no_figures(store, monkeypatch):
     write(store, *(healthy(float(step), step=step) for step in (1, 2) for _ in range(3)))
     clock = iter(range(10**6))  # so that each request has time for one rollout
-    monkeypatch.setattr(library, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(cache, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     with Stores([store]) as stores:
-        shelf = library.Library(stores)
+        shelf = cache.StepCache(stores)
         shelf.refresh()
-        values = pages.overview(shelf, pages.RunQuery()).values
+        values = pages.run(shelf, RunQuery()).values
         assert (values["unread"], shelf.progress(StepKey(None, 2))) == (2, 1)
         assert not values["charts"]["ledger"].series
         assert [each.tone for each in values["charts"]["reward"].series] == ["unread"]
-        assert pages.step(shelf, Filters(step=2)).template == "step_heads.html"
-        pages.step(shelf, Filters(step=2))
-        assert pages.step(shelf, Filters(step=2)).values["figures"].rollouts == 3
-        series = pages.overview(shelf, pages.RunQuery()).values["charts"]["reward"].series
+        assert pages.step(shelf, StepQuery(step=2)).template == "step_without_figures.html"
+        pages.step(shelf, StepQuery(step=2))
+        assert pages.step(shelf, StepQuery(step=2)).values["figures"].rollouts == 3
+        series = pages.run(shelf, RunQuery()).values["charts"]["reward"].series
         assert [each.values for each in series] == [[None, 2.0], [1.0, None]]
 
 
@@ -229,7 +229,7 @@ def test_steps_are_read_with_no_request_and_the_newest_first(store):
         return [key.step for key in shelf.figures]
 
     with Stores([store]) as stores:
-        assert asyncio.run(order(library.Library(stores))) == [3, 2, 1]
+        assert asyncio.run(order(cache.StepCache(stores))) == [3, 2, 1]
 
 
 @pytest.mark.parametrize("rewards", [(0.0, 0.0), (-3e38, 3e38), (5e-324, 1e-323), (None, None)])
@@ -280,7 +280,7 @@ def test_a_lost_call_hides_no_older_call_with_no_rollout(store, monkeypatch):
     garble(store, "call-3")
     with viewing(store) as client:
         lists = [text for url, text in crawl(client).items() if url.startswith("/calls")]
-    assert sorted(re.findall(r">call-(\d)</a>", "".join(lists))) == ["0", "1", "2", "4"]
+    assert sorted(re.findall(r">call-(\d)</span>", "".join(lists))) == ["0", "1", "2", "4"]
 
 
 def test_400_turns_come_in_pages_with_a_map_that_leads_to_each(store):
@@ -319,6 +319,6 @@ def test_the_wheel_has_every_file_of_the_pages(tmp_path):
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     source = ROOT / "proxy"
     files = {file for kind in ("html", "css", "js", "svg") for file in source.rglob(f"*.{kind}")}
-    assert source / "rollfit/viewer/static/viewer.js" in files
+    assert source / "rollfit/review/viewer/static/viewer.js" in files
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert files <= {source / name for name in wheel.namelist()}

@@ -1,4 +1,11 @@
-"""The `rollfit` command. Each subcommand is a module with a click command of the same name."""
+"""The `rollfit` command.
+
+Each subcommand is a module with a click command of the same name. However short, it has a file of
+its own, so that only the chosen command pays for its imports. Two modules are shared:
+
+    flags  how flags are read, and how a typed field becomes a flag
+    files  the flags that name stores, and the writing of output
+"""
 
 import gc
 import importlib
@@ -27,7 +34,10 @@ _COMMANDS = {
 
 
 def _imported(name: str) -> ModuleType:
-    """Modules are never garbage, and searching them for it takes a quarter of a short command."""
+    """Import with the garbage collector off.
+
+    Modules never become garbage, and searching them for it would take a quarter of a short command.
+    """
     gc.disable()
     try:
         return importlib.import_module(name)
@@ -37,7 +47,7 @@ def _imported(name: str) -> ModuleType:
 
 
 class _LazyGroup(click.Group):
-    """Only the chosen command pays for its imports."""
+    """Imports a command only once it is chosen."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -64,7 +74,7 @@ def _rollfit() -> None:
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     if argv is None:
         argv = sys.argv[1:]
-    # Not click's own main(): it reports in several lines, and exits with 1 on a signal.
+    # click's own main() would report an error in several lines, and exit with 1 on a signal.
     context = click.Context(_rollfit, info_name="rollfit", help_option_names=HELP_FLAGS)
     try:
         with context:
@@ -79,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except RollfitError as error:
         sys.exit(f"{_name(context)}: {error}")
     except BrokenPipeError:
-        # Python flushes standard output once more as it exits.
+        # Python flushes standard output once more as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:

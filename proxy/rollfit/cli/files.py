@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from io import TextIOWrapper
 from pathlib import Path
 from typing import BinaryIO
 
@@ -45,9 +46,15 @@ step_flag = click.option("--step", type=_step, metavar="N", help="only this step
 
 
 def say_losses(command: str, reader: Reader) -> None:
-    """Call this once all is read."""
+    """Say what damage to the store has cost. That is known only once all has been read."""
     for line in reader.losses.lines():
         print(f"rollfit {command}: {line}", file=sys.stderr)
+
+
+def allow_any_character() -> None:
+    """Print an escape for a character that the terminal's encoding lacks, instead of failing."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """What all commands share: how their flags are read, and how a typed field becomes a flag."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import click
 from click.core import ParameterSource
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 HELP_FLAGS = ["-h", "--help"]
 
@@ -25,13 +27,29 @@ class Command(click.Command):
         return []
 
     def _require_values(self, ctx: click.Context, args: list[str]) -> None:
-        """click takes whatever follows: `--api-key $UNSET --store-text` would set that key."""
+        """Refuse a flag in place of a value.
+
+        click takes whatever follows, so `--api-key $UNSET --store-text` would set a wrong key.
+        """
         options = [param for param in self.params if isinstance(param, click.Option)]
         with_value = {option.opts[0] for option in options if not option.is_flag}
         for argument, following in pairwise(args):
             is_flag = following.startswith("--") or following in HELP_FLAGS
             if argument in with_value and is_flag:
                 ctx.fail(f"Option '{argument}' requires an argument.")
+
+
+def tokenizer_flags(command: F) -> F:
+    """For the commands that turn ids into text."""
+    tokenizer = click.option(
+        "--tokenizer",
+        metavar="NAME",
+        help="a hub id or a folder (default: the one the store names)",
+    )
+    trust = click.option(
+        "--trust-remote-code", is_flag=True, help="run the code in the repository of --tokenizer"
+    )
+    return tokenizer(trust(command))
 
 
 def for_field(
@@ -44,7 +62,10 @@ def for_field(
     metavar: str | None = None,
     parse_numbers: bool = True,
 ) -> click.Option:
-    """The flag that sets a field. Its default is only shown: pass on just what was `given`."""
+    """The flag that sets a field, such as `--max-drop-rate F` for `max_drop_rate: float`.
+
+    `default` only appears in the help. Pass on just the values that were `given`.
+    """
     words = name.replace("_", "-")
     kind = _without_none(annotation)
     if kind is bool and default:

@@ -1,32 +1,30 @@
 """`rollfit show`: one rollout as the model saw it, or a step's rollouts, lowest reward first."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from io import TextIOWrapper
+from collections.abc import Iterable
 from pathlib import Path
 from textwrap import shorten
 
 import click
 
 from rollfit.cli import flags
-from rollfit.cli.decoding import tokenizer_flags
-from rollfit.cli.files import step_flag, store_flag
+from rollfit.cli.files import allow_any_character, step_flag, store_flag
 from rollfit.core.errors import ConfigError
-from rollfit.review import words
-from rollfit.review.decoding import Decoders
-from rollfit.review.lines import Line
-from rollfit.review.steps import Step, read_some
-from rollfit.review.stores import Found, Place, Stores
-from rollfit.review.transcript import Transcript
+from rollfit.review.display import words
+from rollfit.review.reading.detokenizing import Detokenizers
+from rollfit.review.reading.steps import read_some
+from rollfit.review.reading.stores import RolloutLocation, RolloutRef, Stores
+from rollfit.review.reading.summary import RolloutSummary
+from rollfit.review.reading.transcript import Transcript
+from rollfit.review.show import heading_lines, step_lines, turn_lines
 from rollfit.store.browser import StepKey
 from rollfit.telemetry.log import printable
-from rollfit.viewer import terminal
 
 
 @click.command(cls=flags.Command)
 @click.argument("rollout", required=False)
 @store_flag
-@tokenizer_flags
+@flags.tokenizer_flags
 @step_flag
 @click.option("--run", metavar="NAME", help="only this run's, or with '' those that have none")
 @click.option("--attempt", metavar="ID", help="only this attempt (default: each)")
@@ -62,27 +60,26 @@ def show(
 ) -> None:
     if rollout is None and (turn or attempt is not None):
         raise click.UsageError("--turn and --attempt need a rollout's id.")
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    allow_any_character()
     with Stores(stores) as opened:
         try:
             if rollout is None:
                 key = _chosen_step(opened, run, step)
-                _print(_listing(opened, key, mode, discarded, limit))
+                _print(step_lines(opened, key, mode, discarded=discarded, limit=limit or None))
                 return
-            decoders = Decoders(tokenizer, trust_remote_code)
-            episodes = _chosen_episodes(opened, rollout, run, step, attempt, discarded)
-            for index, found in enumerate(episodes):
+            detokenizers = Detokenizers(tokenizer, trust_remote_code)
+            attempts = _chosen_attempts(opened, rollout, run, step, attempt, discarded)
+            for index, ref in enumerate(attempts):
                 if index:
                     click.echo()
-                _show_episode(opened, found, decoders, turn, full)
+                _show_attempt(opened, ref, detokenizers, turn, full)
         finally:
             for loss in opened.losses():
                 _say(loss)
 
 
 def _chosen_step(stores: Stores, run: str | None, step: int | None) -> StepKey:
-    """Of those that the flags allow, the one in which a rollout finished last."""
+    """Of the steps that the flags allow, the one in which a rollout finished last."""
     sizes = stores.steps()
     if not sizes:
         raise ConfigError(
@@ -103,6 +100,7 @@ def _is_allowed(key: StepKey, run: str | None, step: int | None) -> bool:
 
 
 def _extent(keys: Iterable[StepKey]) -> str:
+    """Such as "steps 0 to 40 of run 'a', step 3 of no run"."""
     by_run: dict[str | None, list[int]] = {}
     for key in keys:
         steps = by_run.setdefault(key.run, [])
@@ -119,53 +117,31 @@ def _extent(keys: Iterable[StepKey]) -> str:
     return shorten(", ".join(parts), 1000)
 
 
-def _listing(stores: Stores, key: StepKey, mode: str, discarded: bool, limit: int) -> Iterator[str]:
-    modes = _modes(stores, key, discarded)
-    places = [place for place in modes if modes[place] == mode]
-    shown = places[: limit or None]
-    step = Step(stores, key).read_now(shown) if discarded else read_some(stores, key, shown)
-    lines = map(step.line, shown)
-    kind = f"discarded {mode}" if discarded else mode
-    yield from terminal.listing(key, kind, list(filter(None, lines)), len(places))
-    if others := len(modes) - len(places):
-        yield f"--mode {'val' if mode == 'train' else 'train'} lists {others:,} more."
-    if not discarded and (count := len(_modes(stores, key, discarded=True))):
-        yield f"--discarded lists {count:,} more."
-
-
-def _modes(stores: Stores, key: StepKey, discarded: bool) -> dict[Place, str]:
-    """Lowest reward first. A store and its copy have the same rollouts, which count once."""
-    everything = stores.lowest_first(key, discarded=discarded)
-    heads = [(each.store, each.head) for each in everything if each.head]
-    by_identity = {
-        (head.rollout_id, head.attempt_id, head.finished_at): (store, head) for store, head in heads
-    }
-    return {Place(store, head.cursor): head.mode for store, head in by_identity.values()}
-
-
-def _chosen_episodes(
+def _chosen_attempts(
     stores: Stores,
     rollout_id: str,
     run: str | None,
     step: int | None,
     attempt: str | None,
     discarded: bool,
-) -> list[Found]:
-    """Discarded ones only if they are asked for, or there is no other."""
-    named = stores.find(printable(rollout_id) if _is_no_unicode(rollout_id) else rollout_id)
+) -> list[RolloutRef]:
+    """The attempts that the flags allow. Discarded ones must be asked for, unless all are."""
+    named = stores.find(printable(rollout_id) if _has_surrogates(rollout_id) else rollout_id)
     if not named:
         raise ConfigError(
             f"there is no rollout {rollout_id!r} in this store. Give --store each gateway's file; "
             "`rollfit show` with no id lists a step's rollouts."
         )
-    allowed = [
-        each
-        for each in named
-        if attempt in (None, each.key.attempt_id)
-        and (not each.head or _is_allowed(StepKey(each.head.run, each.head.step), run, step))
-    ]
-    taken = [each for each in allowed if each.state == "discarded"]
-    kept = [each for each in allowed if each.state != "discarded"]
+    allowed = []
+    for ref in named:
+        if ref.finished and not _is_allowed(
+            StepKey(ref.finished.run, ref.finished.step), run, step
+        ):
+            continue
+        if attempt in (None, ref.key.attempt_id):
+            allowed.append(ref)
+    taken = [ref for ref in allowed if ref.state == "discarded"]
+    kept = [ref for ref in allowed if ref.state != "discarded"]
     if kept and not discarded:
         if taken:
             _say(f"--discarded shows {words.counted(len(taken), 'earlier episode')} with this id.")
@@ -178,40 +154,38 @@ def _chosen_episodes(
     return taken
 
 
-def _is_no_unicode(argument: str) -> bool:
+def _has_surrogates(argument: str) -> bool:
     """Bytes that are not UTF-8 reach Python as lone surrogates, which SQLite refuses."""
     return any("\ud800" <= character <= "\udfff" for character in argument)
 
 
-def _show_episode(
-    stores: Stores, found: Found, decoders: Decoders, turn: int | None, full: bool
+def _show_attempt(
+    stores: Stores, ref: RolloutRef, detokenizers: Detokenizers, only_turn: int | None, full: bool
 ) -> None:
-    packed = stores.read(found)
+    packed = stores.read(ref)
     if packed is None:
         _say("the rollout has just been removed from the store, by --max-store-bytes.")
         return
-    transcript = Transcript(stores.browsers[found.store], found, packed, _line(stores, found))
-    entries = transcript.entries
-    if turn is not None:
-        if turn > len(entries):
-            raise ConfigError(
-                f"the rollout has {words.counted(len(entries), 'turn')}. Lower --turn."
-            )
-        entries = [entries[turn - 1]]
-    _print(terminal.heading(transcript))
-    by_number, problems = transcript.decoders(decoders)
+    transcript = Transcript(stores.browsers[ref.store], ref, packed, _summary(stores, ref))
+    turns = transcript.turns
+    if only_turn is not None:
+        if only_turn > len(turns):
+            raise ConfigError(f"the rollout has {words.counted(len(turns), 'turn')}. Lower --turn.")
+        turns = [turns[only_turn - 1]]
+    _print(heading_lines(transcript))
+    by_number, problems = transcript.load_detokenizers(detokenizers)
     _print(click.style(printable(problem), fg="yellow") for problem in problems)
-    for entry in entries:
-        decoder = by_number.get(entry.number)
-        _print(terminal.turn(transcript, entry, decoder, whole=turn is not None, full=full))
+    for turn in turns:
+        detokenizer = by_number.get(turn.number)
+        _print(turn_lines(transcript, turn, detokenizer, whole=only_turn is not None, full=full))
 
 
-def _line(stores: Stores, found: Found) -> Line | None:
-    if found.state != "finished" or found.head is None:
+def _summary(stores: Stores, ref: RolloutRef) -> RolloutSummary | None:
+    if ref.state != "finished" or ref.finished is None:
         return None
-    key = StepKey(found.head.run, found.head.step)
-    place = Place(found.store, found.head.cursor)
-    return read_some(stores, key, stores.group_of(found)).line(place)
+    key = StepKey(ref.finished.run, ref.finished.step)
+    group = read_some(stores, key, stores.group_of(ref))
+    return group.summary(RolloutLocation(ref.store, ref.finished.cursor))
 
 
 def _print(lines: Iterable[str]) -> None:

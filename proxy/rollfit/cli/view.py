@@ -5,16 +5,15 @@ from pathlib import Path
 import click
 
 from rollfit.cli import flags
-from rollfit.cli.decoding import tokenizer_flags
 from rollfit.cli.files import store_flag
-from rollfit.review.decoding import Decoders
-from rollfit.review.stores import Stores
-from rollfit.viewer.app import serve
+from rollfit.review.reading.detokenizing import Detokenizers
+from rollfit.review.reading.stores import Stores
+from rollfit.review.viewer.app import serve
 
 
 @click.command(cls=flags.Command)
 @store_flag
-@tokenizer_flags
+@flags.tokenizer_flags
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
@@ -24,4 +23,4 @@ from rollfit.viewer.app import serve
 )
 def view(stores: list[Path], tokenizer: str | None, trust_remote_code: bool, port: int) -> None:
     with Stores(stores) as opened:
-        serve(opened, Decoders(tokenizer, trust_remote_code), port)
+        serve(opened, Detokenizers(tokenizer, trust_remote_code), port)

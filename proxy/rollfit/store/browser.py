@@ -42,7 +42,7 @@ class StepSize(NamedTuple):
     revision: int  # of how it was trained
 
 
-class Head(NamedTuple):
+class FinishedRollout(NamedTuple):
     """A finished rollout, as far as it is known without reading its calls."""
 
     cursor: int
@@ -117,24 +117,24 @@ class Browser(Reader):
         query = f"SELECT seq FROM rollouts WHERE {_KEPT_IN_STEP} AND (?3 ISNULL OR group_id = ?3)"
         return sorted(seq for (seq,) in self._rows(tuple[int], query, *key, group_id))
 
-    def heads(self, key: StepKey, *, discarded: bool = False) -> list[Head]:
-        return self._heads(f"{_IN_STEP} AND (discarded_at NOTNULL) = ?3", *key, discarded)
+    def finished_in(self, key: StepKey, *, discarded: bool = False) -> list[FinishedRollout]:
+        return self._finished_where(f"{_IN_STEP} AND (discarded_at NOTNULL) = ?3", *key, discarded)
 
-    def heads_named(self, rollout_id: str) -> list[Head]:
-        return self._heads("rollout_id = ?", rollout_id)
+    def finished_with_id(self, rollout_id: str) -> list[FinishedRollout]:
+        return self._finished_where("rollout_id = ?", rollout_id)
 
-    def _heads(self, condition: str, *arguments: object) -> list[Head]:
+    def _finished_where(self, condition: str, *arguments: object) -> list[FinishedRollout]:
         query = f"""SELECT seq, rollout_id, attempt_id, era, run, step, group_id, finished_at,
             discarded_at NOTNULL, {_IS_CALLED_AS_VALIDATION}, reward, details
             FROM rollouts WHERE {condition} ORDER BY seq"""
-        return self._read(lambda: list(map(_head, self._db.execute(query, arguments))))
+        return self._read(lambda: list(map(_finished_rollout, self._db.execute(query, arguments))))
 
     def called_models(self, key: StepKey) -> set[CalledModel]:
         """By the step's training calls. Those that its rollouts were opened with count too."""
-        heads = self.heads(key)
-        found = {CalledModel(head.model, None, False) for head in heads}
-        for head in heads:
-            found |= self._read(partial(self._called_by, head.cursor))
+        rollouts = self.finished_in(key)
+        found = {CalledModel(rollout.model, None, False) for rollout in rollouts}
+        for rollout in rollouts:
+            found |= self._read(partial(self._called_by, rollout.cursor))
         return found
 
     def _called_by(self, cursor: int) -> set[CalledModel]:
@@ -195,12 +195,12 @@ class Browser(Reader):
 
     def so_far(self, key: EpisodeKey) -> PackedRollout:
         """An unfinished episode, with what its opening says."""
-        head = Rollout(rollout_id=key.rollout_id, attempt_id=key.attempt_id or None)
+        rollout = Rollout(rollout_id=key.rollout_id, attempt_id=key.attempt_id or None)
         if opening := self.opening(key):
             stated = msgspec.structs.asdict(opening)
             shared = {name: stated[name] for name in stated.keys() & Rollout.__struct_fields__}
-            head = replace(head, opened_at=opening.at, **shared)
-        return self._with_calls(head, f"SELECT seq FROM calls {OF_EPISODE} ORDER BY seq", *key)
+            rollout = replace(rollout, opened_at=opening.at, **shared)
+        return self._with_calls(rollout, f"SELECT seq FROM calls {OF_EPISODE} ORDER BY seq", *key)
 
     def lone_calls(self, before: int, most: int) -> list[tuple[int, Call]]:
         """Calls that name no rollout, newest first and without their prompts."""
@@ -241,9 +241,9 @@ class Browser(Reader):
         query = "SELECT value FROM state WHERE name = ?"
         return self._document(str, query, f"tokenizer:{call.base_model or ''}")
 
-    def _with_calls(self, head: Rollout, query: str, *arguments: object) -> PackedRollout:
+    def _with_calls(self, rollout: Rollout, query: str, *arguments: object) -> PackedRollout:
         members = [seq for (seq,) in self._rows(tuple[int], query, *arguments)]
-        return PackedRollout(head, self._read(lambda: self._surviving(members)))
+        return PackedRollout(rollout, self._read(lambda: self._surviving(members)))
 
     def _surviving(self, members: list[int]) -> list[PackedCall]:
         """A prompt builds only on earlier ones, so a lost call moves no position that is in use."""
@@ -274,11 +274,11 @@ class Browser(Reader):
         return self._read(read)
 
 
-def _head(row: tuple[Any, ...]) -> Head:
+def _finished_rollout(row: tuple[Any, ...]) -> FinishedRollout:
     *names, is_called_as_validation, reward, stored = row
     details = _decode_details(stored or b"{}")
     mode = details.mode or ("val" if is_called_as_validation else "train")
-    head = msgspec.convert([*names, mode, reward, details.model], Head, strict=False)
-    if head.reward is None or mode != "train" or not details.turn_rewards:
-        return head
-    return head._replace(reward=sum(filter(None, details.turn_rewards), head.reward))
+    rollout = msgspec.convert([*names, mode, reward, details.model], FinishedRollout, strict=False)
+    if rollout.reward is None or mode != "train" or not details.turn_rewards:
+        return rollout
+    return rollout._replace(reward=sum(filter(None, details.turn_rewards), rollout.reward))

@@ -75,7 +75,7 @@ def test_the_page_shows_what_the_gateway_recorded(run, open_report, tmp_path):
     drops = collections.Counter(call["drop_reason"] for call in calls if call["is_drop"])
     assert {row[0]: int(row[2]) for row in cells(page, "drops")} == drops
     at_fault = {call["rollout_id"] for call in calls if call["placeholder"] or call["task_cut"]}
-    assert {row[0] for row in cells(page, "offenders")} == at_fault
+    assert {row[0] for row in cells(page, "worst")} == at_fault
     assert cells(page, "sources")[0][0] == "tool:read_file"
     assert [row[1] for row in cells(page, "caps")] == ["2,048", "2,560", "192"]
     assert [row[:2] for row in cells(page, "steps")] == [[str(step), "8"] for step in range(6)]
@@ -89,7 +89,7 @@ def test_the_page_shows_what_the_gateway_recorded(run, open_report, tmp_path):
         return -(box["y"] + box["height"] / 2)
 
     cap = height(page.locator(".limit", has_text="prompt cap 2,048").locator("line"))
-    asked = [height(dot) for dot in page.locator("g.asked circle").all()]
+    asked = [height(dot) for dot in page.locator("g.prompt circle").all()]
     forwarded = [height(dot) for dot in page.locator("g.forwarded circle").all()]
     assert len(asked) == max(collections.Counter(call["rollout_id"] for call in calls).values())
     assert asked[0] < cap < asked[-1]
@@ -110,6 +110,6 @@ def test_rollout_ids_and_tool_names_stay_text(run, open_report):
     url = f"{run.url}/rollouts/{quote(MARKUP, safe='')}/v1/chat/completions"
     fetch(url, {"model": MODEL, "messages": messages}, headers={"X-Rollout-Mode": "val"})
     page = open_report("--mode", "val")
-    assert cells(page, "offenders")[0][0] == MARKUP
+    assert cells(page, "worst")[0][0] == MARKUP
     assert page.locator("#sources td").first.get_attribute("title") == f"tool:{MARKUP}"
     assert page.locator("img, #injected").count() == 0

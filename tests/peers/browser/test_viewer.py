@@ -71,7 +71,7 @@ def recorded(run, step):
 
 
 def names(page):
-    return [name.strip() for name in page.locator("#rollouts .id a").all_text_contents()]
+    return [name.strip() for name in page.locator("#rollouts .text a").all_text_contents()]
 
 
 def test_the_first_page_charts_each_step_with_validation_apart(run, page):
@@ -96,7 +96,7 @@ def test_the_first_page_charts_each_step_with_validation_apart(run, page):
     target.click()
     expect(page.locator("h1")).to_have_text(f"{RUN} / Step 2")
     page.get_by_role("link", name="Validation").click()
-    expect(page.locator("#rollouts .id a")).to_have_text(["val-2-9-0"])
+    expect(page.locator("#rollouts .text a")).to_have_text(["val-2-9-0"])
 
     visit(page, "/")
     page.get_by_role("link", name="another").click()

@@ -1,0 +1,79 @@
+"""A prompt's changes as text that a person can take in: long texts lose their middle."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from rollfit.fitting.texts import GAP, OMITTED
+from rollfit.review.reading.as_trained import ID
+from rollfit.review.reading.changes import ChangeKind
+from rollfit.review.reading.detokenizing import Detokenizer
+from rollfit.review.reading.transcript import PromptAndReplies
+
+_MARKERS = re.compile(f"({re.escape(GAP.strip())}|{re.escape(OMITTED)})")
+_MOST_KEPT_SHOWN = 32  # tokens. So few are shown although they were kept, to join two changes.
+
+
+class TextRun(NamedTuple):
+    """A stretch of text in one style.
+
+    A "marker" is what rollfit put in place of a cut, and the model saw it. A "skipped" run is a
+    note to the reader, in place of the middle of a long text.
+    """
+
+    kind: Literal["text", "marker", "skipped"]
+    text: str
+
+
+class PromptSection(NamedTuple):
+    """Tokens of a prompt that were all kept, all removed or all added."""
+
+    kind: ChangeKind
+    at: int  # the position of its first token in the prompt
+    tokens: int
+    runs: list[TextRun]  # none without a tokenizer, or for a long section that was kept
+
+
+def prompt_sections(
+    prompt: PromptAndReplies,
+    detokenizer: Detokenizer | None,
+    *,
+    is_cut: bool,
+    most_characters: int | None,
+) -> Iterator[PromptSection]:
+    at = prompt.kept
+    if prompt.kept:
+        yield PromptSection("kept", 0, prompt.kept, [])
+    for kind, packed_ids in prompt.changes:
+        ids = np.frombuffer(packed_ids, ID)
+        runs: list[TextRun] = []
+        if detokenizer and (kind != "kept" or len(ids) <= _MOST_KEPT_SHOWN):
+            text = detokenizer.text(ids.tolist())
+            if is_cut and kind == "added":
+                runs = _abridged_around_markers(text, most_characters)
+            else:
+                runs = abridged(text, most_characters)
+        yield PromptSection(kind, at, len(ids), runs)
+        if kind != "removed":
+            at += len(ids)
+
+
+def abridged(text: str, most_characters: int | None) -> list[TextRun]:
+    """With None, the text stays whole. So does one that is only a little too long."""
+    if most_characters is None or len(text) <= most_characters * 1.25:
+        return [TextRun("text", text)] if text else []
+    half = most_characters // 2
+    note = f"{len(text) - 2 * half:,} characters not shown"
+    return [TextRun("text", text[:half]), TextRun("skipped", note), TextRun("text", text[-half:])]
+
+
+def _abridged_around_markers(text: str, most_characters: int | None) -> list[TextRun]:
+    runs = []
+    for index, part in enumerate(_MARKERS.split(text)):
+        if index % 2:  # `split` gives text and markers in turn
+            runs.append(TextRun("marker", part))
+        else:
+            runs += abridged(part, most_characters)
+    return runs

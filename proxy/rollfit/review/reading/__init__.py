@@ -1,0 +1,10 @@
+"""Read stores into the values that the commands show.
+
+stores        several stores as one, and the rollouts that an id names
+summary       a finished rollout in a few numbers
+as_trained    asks the trainer's own code, in `training.samples`, what a batch made of a rollout
+steps         reads a step's rollouts into summaries, and adds those up to its figures
+transcript    one rollout, turn by turn
+changes       what a prompt kept, lost and added
+detokenizing  finds a call's tokenizer, and turns ids into text
+"""

@@ -1,0 +1,180 @@
+"""One rollout, turn by turn: what each prompt changed, each reply, and whether it carries loss."""
+
+import json
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rollfit.core.packed import PackedRollout
+from rollfit.core.record import Call, Cut
+from rollfit.review.reading.as_trained import ID, JudgedCalls, JudgedReply, TrainerRules, mode_of
+from rollfit.review.reading.changes import PromptChange, changes
+from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers, no_tokenizer
+from rollfit.review.reading.stores import RolloutRef
+from rollfit.review.reading.summary import RolloutSummary
+from rollfit.store.browser import Browser, StepKey
+
+_COMPARED_CHARACTERS = 20
+
+
+class TranscriptTurn(NamedTuple):
+    """A call and its place in the rollout. `Transcript.prompts` gives its ids."""
+
+    number: int  # from 1
+    call: Call
+    conversation: str
+    no_loss: str | None  # the reason, if none of its replies carries any
+    follows: int | None  # the number of the turn that it builds on
+    repeats: int | None  # the number of the first turn with the same history
+    is_newly_cut: bool  # it has a cut that the turn which it follows did not have
+    turn_reward: float | None
+
+
+class PromptAndReplies(NamedTuple):
+    """A turn has one of these, unless it is a completion with several prompts."""
+
+    kept: int  # the ids at the prompt's start that the earlier turn had too
+    changes: list[PromptChange]  # after those
+    replies: list[JudgedReply]
+
+
+class Transcript:
+    def __init__(
+        self,
+        browser: Browser,
+        ref: RolloutRef,
+        packed: PackedRollout,
+        summary: RolloutSummary | None,
+    ) -> None:
+        """A finished rollout has a `summary`, from a reading of its step or its group."""
+        self.ref = ref
+        self.summary = summary
+        self.rollout = packed.rollout
+        self.mode = mode_of(packed)
+        self._browser = browser
+        self._packed = packed
+
+        rules = TrainerRules(browser.training(StepKey(self.rollout.run, self.rollout.step)))
+        other_model_calls = summary.other_model_calls if summary else frozenset()
+        self._judged = JudgedCalls(packed, rules, other_model_calls, self._why_in_no_batch())
+        self.turns = [self._turn(position) for position in range(len(packed.calls))]
+
+    @cached_property
+    def conversations(self) -> dict[str, list[TranscriptTurn]]:
+        by_name: dict[str, list[TranscriptTurn]] = {}
+        for turn in self.turns:
+            by_name.setdefault(turn.conversation, []).append(turn)
+        return by_name
+
+    @cached_property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(turn.call.model for turn in self.turns if turn.call.model))
+
+    def prompts(self, turn: TranscriptTurn, *, whole: bool = False) -> list[PromptAndReplies]:
+        """Each prompt is compared with the turn that it builds on, unless it is wanted `whole`."""
+        found = []
+        for prompt, replies in self._judged.prompts(turn.number - 1, whole=whole):
+            changed = changes(prompt.earlier_rest, prompt.rest)
+            found.append(PromptAndReplies(prompt.shared_start, changed, replies))
+        return found
+
+    def cut_messages(self, turn: TranscriptTurn) -> list[tuple[int, str]]:
+        """The position and the original text of each message that this turn was the first to cut.
+
+        Only a gateway with --store-text keeps that text.
+        """
+        call = turn.call
+        # In a translated or a folded request, a cut's positions are not those of the stored one.
+        is_as_asked = call.api == "chat" and "system_folded" not in call.notes
+        if not (turn.is_newly_cut and is_as_asked):
+            return []
+        request = self._browser.request(call) or {}
+        messages = request.get("messages") or []
+        earlier_cut = self.turns[turn.follows - 1].call.cut if turn.follows else None
+        positions = sorted(_cut_positions(call.cut) - _cut_positions(earlier_cut))
+        return [(at, _message_text(messages[at])) for at in positions if at < len(messages)]
+
+    def tokenizer_names(self, detokenizers: Detokenizers) -> dict[int, str | None]:
+        """The tokenizer of each turn that has ids, by the turn's number."""
+        by_model: dict[object, str | None] = {}
+        names = {}
+        for turn in self.turns:
+            if self._judged.has_ids(turn.number - 1):
+                model = (turn.call.model, turn.call.base_model)
+                if model not in by_model:
+                    by_model[model] = detokenizers.name_for(self._browser, turn.call)
+                names[turn.number] = by_model[model]
+        return names
+
+    def load_detokenizers(
+        self, detokenizers: Detokenizers
+    ) -> tuple[dict[int, Detokenizer], list[str]]:
+        """Each turn's by its number, and a sentence for each that is missing or seems wrong."""
+        by_number = {}
+        problems = []
+        checked = set()
+        for number, name in self.tokenizer_names(detokenizers).items():
+            loaded = detokenizers.load(name) if name else "the calls name no model"
+            if isinstance(loaded, str):
+                problems.append(no_tokenizer(loaded))
+                continue
+            by_number[number] = loaded
+            if name not in checked and not self._agrees_with_server(loaded, number - 1):
+                problems.append(
+                    f"The tokenizer {name} does not give the text that the server gave in turn "
+                    f"{number}. If it is not the model's, give --tokenizer that one."
+                )
+            checked.add(name)
+        return by_number, list(dict.fromkeys(problems))
+
+    def _agrees_with_server(self, detokenizer: Detokenizer, position: int) -> bool:
+        """Whether a reply's ids decode to a text that has the last word of the server's text."""
+        packed = self._packed.calls[position]
+        words = (packed.call.choices[0].text or "").split()
+        ids = packed.choices[0].token_ids
+        if not words or not ids:
+            return True
+        decoded = detokenizer.text(np.frombuffer(ids, ID).tolist())
+        return words[-1][:_COMPARED_CHARACTERS] in decoded
+
+    def _why_in_no_batch(self) -> str | None:
+        if self.ref.state != "finished":
+            return self.ref.state
+        losses = self._browser.losses
+        if self.ref.finished and self.ref.finished.cursor in losses.turns | losses.finishes:
+            return "damaged"
+        if self.mode != "train":
+            return "validation" if self.mode == "val" else "unknown_mode"
+        if self.summary and not self.summary.is_taken:
+            return "not_taken"
+        return None
+
+    def _turn(self, position: int) -> TranscriptTurn:
+        call = self._packed.calls[position].call
+        parent = self._judged.parent(position)
+        repeated = self._judged.repeated(position)
+        earlier_cut = None if parent is None else self._packed.calls[parent].call.cut
+        return TranscriptTurn(
+            number=position + 1,
+            call=call,
+            conversation=self._judged.conversations.get(position, call.mode),
+            no_loss=self._judged.no_loss(position),
+            follows=None if parent is None else parent + 1,
+            repeats=None if repeated is None else repeated + 1,
+            is_newly_cut=call.cut is not None and call.cut != earlier_cut,
+            turn_reward=self._judged.turn_rewards.get(position),
+        )
+
+
+def _cut_positions(cut: Cut | None) -> set[int]:
+    if cut is None:
+        return set()
+    removed = (position for start, stop in cut.removed for position in range(start, stop))
+    return {*removed, *cut.replaced, *cut.shortened}
+
+
+def _message_text(message: object) -> str:
+    if isinstance(message, dict) and isinstance(message.get("content"), str):
+        return f"{message.get('role')}: {message['content']}"
+    return json.dumps(message, ensure_ascii=False)

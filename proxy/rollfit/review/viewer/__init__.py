@@ -1,0 +1,12 @@
+"""`rollfit view`: the stores as local web pages.
+
+    app           the server: its routes, and what keeps other sites out
+    addresses     each page's URL, how it is read and how it is written
+    cache         the steps that have been read, and the reading that goes on between requests
+    pages         the pages that list steps, rollouts and calls
+    filtering     which rollouts a step's page lists, and in what order
+    rollout_page  the page of one rollout
+
+A page is a function that returns a `WebPage`: the name of a file in `templates/`, and its values.
+To add one, give it a query in `addresses` and a route in `app`.
+"""

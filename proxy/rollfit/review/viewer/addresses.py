@@ -1,0 +1,135 @@
+"""Each page's URL. Ids and names go in the query, where any text is safe."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, fields
+
+from rollfit.core.errors import HttpError
+from rollfit.review.reading.stores import RolloutRef
+from rollfit.review.reading.summary import RolloutSummary
+from rollfit.store.browser import StepKey
+
+T = TypeVar("T")
+
+_LARGEST = 2**63 - 1  # that SQLite can hold
+_Integer = Annotated[int, Meta(ge=-_LARGEST - 1, le=_LARGEST)]
+SortColumn = Literal["reward", "advantage", "calls", "tokens", "prompt", "reason", "notes"]
+
+
+# Reading an address
+
+
+class RunQuery(Struct):
+    name: str | None = None
+    page: int = 1
+
+
+class UnfinishedQuery(Struct):
+    page: int = 1
+
+
+class CallsQuery(Struct):
+    store: int = 0
+    before: _Integer = _LARGEST  # a cursor
+
+
+class RolloutQuery(Struct):
+    id: str = ""
+    attempt: str = ""
+    era: _Integer | None = None
+    store: int = 0
+    cursor: _Integer = 0  # of a call with no rollout
+    conversation: str | None = None
+    page: int = 1
+    turn: int | None = None
+
+
+class StepQuery(Struct, frozen=True):
+    run: str | None = None
+    step: _Integer | None = None
+    mode: Literal["train", "val", "discarded"] | None = None
+    group: str | None = None
+    reason: str | None = None
+    note: str | None = None
+    outcome: str | None = None
+    min: float | None = None  # of the reward
+    max: float | None = None
+    by: Literal["group", "rollout"] = "group"
+    sort: SortColumn = "reward"
+    order: Literal["up", "down"] = "up"
+    page: int = 1
+
+    @property
+    def key(self) -> StepKey:
+        return StepKey(self.run, self.step)
+
+    @property
+    def has_filter(self) -> bool:
+        filters = (self.group, self.reason, self.note, self.outcome, self.min, self.max)
+        return any(value is not None for value in filters)
+
+    def url(self, **changes: object) -> str:
+        """This address with some values changed. It leads to page 1, unless `page` is one."""
+        values = asdict(self) | {"page": 1} | changes
+        defaults = {field.name: field.default for field in fields(self)}
+        stated = {name: value for name, value in values.items() if value != defaults[name]}
+        return url("/step", **stated)
+
+    def sorted_by(self, column: SortColumn) -> str:
+        """The URL that sorts all rollouts by a column, or the other way if they already are."""
+        order = "up" if column in ("reward", "advantage") else "down"
+        if (self.by, self.sort) == ("rollout", column):
+            order = "down" if self.order == "up" else "up"
+        return self.url(by="rollout", sort=column, order=order)
+
+
+def parse_query(query: Mapping[str, str], shape: type[T]) -> T:
+    """A form sends its empty fields too, and those count as not given."""
+    given = {name: value for name, value in query.items() if value}
+    try:
+        return msgspec.convert(given, shape, strict=False)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`$.", "`")
+        raise HttpError(400, f"This address has a wrong value: {problem}.") from None
+
+
+# Writing one
+
+
+def url(path: str, **query: object) -> str:
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def of_run(run: str | None, page: int | None = None) -> str:
+    return url("/run", name=run, page=page)
+
+
+def of_step(key: StepKey, **query: object) -> str:
+    return url("/step", run=key.run, step=key.step, **query)
+
+
+def of_group(key: StepKey, member: RolloutSummary) -> str:
+    return of_step(key, mode="val" if member.mode == "val" else None, group=member.group_id)
+
+
+def of_rollout(ref: RolloutRef, **query: object) -> str:
+    """The address stays the same from the first call on, through the finish and a discard."""
+    if ref.call_cursor:
+        return url("/call", store=ref.store, cursor=ref.call_cursor, **query)
+    rollout_id, attempt, era = ref.key
+    return url("/rollout", id=rollout_id, attempt=attempt, era=era, store=ref.store, **query)
+
+
+def of_summary(summary: RolloutSummary) -> str:
+    return url(
+        "/rollout",
+        id=summary.rollout_id,
+        attempt=summary.attempt_id,
+        era=summary.era,
+        store=summary.location.store,
+    )

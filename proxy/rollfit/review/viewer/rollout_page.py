@@ -1,0 +1,203 @@
+"""The page of one rollout, or of a call that names none."""
+
+import asyncio
+import math
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rollfit.core.errors import HttpError
+from rollfit.review.display.prompt_text import PromptSection, TextRun, abridged, prompt_sections
+from rollfit.review.reading.as_trained import JudgedReply
+from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers
+from rollfit.review.reading.steps import StepRollouts
+from rollfit.review.reading.stores import RolloutLocation, RolloutRef, lone_call_ref, reward_order
+from rollfit.review.reading.summary import RolloutSummary
+from rollfit.review.reading.transcript import Transcript, TranscriptTurn
+from rollfit.review.viewer.addresses import RolloutQuery
+from rollfit.review.viewer.cache import StepCache
+from rollfit.review.viewer.pages import WebPage, browser_of, paged
+from rollfit.store.browser import StepKey
+
+_TURNS_A_PAGE = 20
+# A token's shade changes at these probabilities. The ranges have the classes p0 to p4 in style.css.
+_SHADE_BOUNDS = (0.01, 0.1, 0.5, 0.9)
+
+
+class _TurnLimits(NamedTuple):
+    """How much of a turn is shown. None is all."""
+
+    characters: int | None = None  # of one text
+    tokens: int | None = None  # of one reply
+    replies: int | None = None
+    cut_messages: int | None = None
+
+
+_AMONG_OTHERS = _TurnLimits(characters=1400, tokens=800, replies=4, cut_messages=20)
+_ALONE = _TurnLimits()
+
+
+class _InItsGroup(NamedTuple):
+    summary: RolloutSummary | None = None
+    group: Sequence[RolloutSummary] = ()  # lowest reward first
+    is_provisional: bool = False  # only its group has been read, and the step may change it
+
+
+class _ShadedToken(NamedTuple):
+    text: str
+    shade: str  # a class of style.css
+    title: str  # shown when the pointer is over it
+
+
+class _ShownPrompt(NamedTuple):
+    sections: list[PromptSection]
+    replies: list[tuple[JudgedReply, list[_ShadedToken]]]
+
+
+class _ShownTurn(NamedTuple):
+    turn: TranscriptTurn
+    cut_messages: list[tuple[int, list[TextRun]]]
+    prompts: list[_ShownPrompt]
+    has_more: bool  # replies or cut messages than are shown
+
+
+async def rollout(cache: StepCache, detokenizers: Detokenizers, query: RolloutQuery) -> WebPage:
+    with_id = cache.stores.find(query.id)
+    ref = next((each for each in with_id if _is_named(each, query)), None)
+    if ref is None:
+        attempt = f" with the attempt {query.attempt!r}" if query.attempt else ""
+        raise HttpError(404, f"There is no rollout {query.id!r}{attempt} in this store.")
+    others = [each for each in with_id if each is not ref]
+    return await _page(cache, detokenizers, ref, others, query)
+
+
+def _is_named(ref: RolloutRef, query: RolloutQuery) -> bool:
+    """The viewer's own links have an era and a store. An address that was typed needs neither."""
+    if query.era is None:
+        return query.attempt in ("", ref.key.attempt_id)
+    return ref.store == query.store and ref.key == (query.id, query.attempt, query.era)
+
+
+async def call(cache: StepCache, detokenizers: Detokenizers, query: RolloutQuery) -> WebPage:
+    record = browser_of(cache.stores, query.store).call(query.cursor)
+    if record is None or record.rollout_id is not None:
+        raise HttpError(404, "There is no such call in this store.")
+    ref = lone_call_ref(query.store, record.id, query.cursor)
+    return await _page(cache, detokenizers, ref, [], query)
+
+
+async def _page(
+    cache: StepCache,
+    detokenizers: Detokenizers,
+    ref: RolloutRef,
+    others: list[RolloutRef],
+    query: RolloutQuery,
+) -> WebPage:
+    packed = cache.stores.read(ref)
+    if packed is None:
+        raise HttpError(404, "This rollout has been removed from the store, by --max-store-bytes.")
+    summary, group, is_provisional = _in_its_group(cache, ref)
+    transcript = Transcript(cache.stores.browsers[ref.store], ref, packed, summary)
+    for name in set(transcript.tokenizer_names(detokenizers).values()):
+        if name and not detokenizers.has_tried(name):
+            await asyncio.to_thread(detokenizers.load, name)  # it may have to be downloaded
+    by_number, problems = transcript.load_detokenizers(detokenizers)
+
+    listed = transcript.conversations.get(query.conversation or "", transcript.turns)
+    page = paged(listed, query.page, _TURNS_A_PAGE)
+    turns = page.items
+    if query.turn is not None:
+        if not 1 <= query.turn <= len(transcript.turns):
+            raise HttpError(404, f"This rollout has no turn {query.turn}.")
+        turns = [transcript.turns[query.turn - 1]]
+    is_alone = query.turn is not None
+    shown = [_shown_turn(transcript, turn, by_number.get(turn.number), is_alone) for turn in turns]
+    values = {
+        "ref": ref,
+        "transcript": transcript,
+        "key": StepKey(transcript.rollout.run, transcript.rollout.step),
+        "group": group,
+        "is_provisional": is_provisional,
+        "others": others,
+        "problems": problems,
+        "query": query,
+        "page": page,
+        "page_of": {turn.number: index // _TURNS_A_PAGE + 1 for index, turn in enumerate(listed)},
+        "shown_turns": shown,
+        "shade_bounds": _SHADE_BOUNDS,
+    }
+    return WebPage("rollout.html", values)
+
+
+def _in_its_group(cache: StepCache, ref: RolloutRef) -> _InItsGroup:
+    finished = ref.finished
+    if ref.state != "finished" or finished is None:
+        return _InItsGroup()
+    key = StepKey(finished.run, finished.step)
+    location = RolloutLocation(ref.store, finished.cursor)
+    members = cache.stores.group_of(ref)
+
+    step = cache.step(key, seconds=0.1) if key in cache.sizes else None
+    is_provisional = False
+    if step is None or step.summary(location) is None:  # the page does not wait for the whole step
+        step = StepRollouts(cache.stores, key).read_now(members)
+        is_provisional = finished.mode == "train" and not step.is_self_contained()
+
+    summaries = filter(None, map(step.summary, members))
+    # By location, since a store and its copy give the same summary twice.
+    distinct = {each.location: each for each in summaries if each.mode == finished.mode}
+    group = sorted(distinct.values(), key=lambda summary: reward_order(summary.reward))
+    return _InItsGroup(step.summary(location), group, is_provisional)
+
+
+def _shown_turn(
+    transcript: Transcript, turn: TranscriptTurn, detokenizer: Detokenizer | None, is_alone: bool
+) -> _ShownTurn:
+    most = _ALONE if is_alone else _AMONG_OTHERS
+    prompts = []
+    for prompt in transcript.prompts(turn, whole=is_alone)[: most.replies]:
+        sections = prompt_sections(
+            prompt, detokenizer, is_cut=bool(turn.call.cut), most_characters=most.characters
+        )
+        replies = [
+            (reply, _shaded_tokens(reply, detokenizer, most.tokens) if detokenizer else [])
+            for reply in prompt.replies[: most.replies]
+        ]
+        prompts.append(_ShownPrompt(list(sections), replies))
+
+    messages = transcript.cut_messages(turn)
+    cut = [(at, abridged(text, most.characters)) for at, text in messages[: most.cut_messages]]
+    shown_replies = sum(len(prompt.replies) for prompt in prompts)
+    has_more = shown_replies < len(turn.call.choices) or len(cut) < len(messages)
+    return _ShownTurn(turn, cut, prompts, has_more)
+
+
+def _shaded_tokens(
+    reply: JudgedReply, detokenizer: Detokenizer, most: int | None
+) -> list[_ShadedToken]:
+    """A reply with far more than `most` tokens loses its middle."""
+    count = len(reply.ids)
+    if most is None or count <= most * 1.25:
+        return list(_shade(reply, detokenizer, 0, count))
+    half = most // 2
+    return [
+        *_shade(reply, detokenizer, 0, half),
+        _ShadedToken(f"{count - 2 * half:,} tokens not shown", "skipped", ""),
+        *_shade(reply, detokenizer, count - half, count),
+    ]
+
+
+def _shade(
+    reply: JudgedReply, detokenizer: Detokenizer, start: int, stop: int
+) -> Iterator[_ShadedToken]:
+    """The less likely the model found a token, the darker it is."""
+    ids = reply.ids[start:stop]
+    logprobs = (reply.logprobs or [])[start:stop]
+    for piece in detokenizer.pieces(ids):
+        title = "id " + ", ".join(map(str, ids[piece.start : piece.stop]))
+        probability = 1.0
+        if logprobs:
+            logprob = sum(logprobs[piece.start : piece.stop])
+            probability = math.exp(min(logprob, 0))
+            title += f"\nlogprob {logprob:.4g}\nprobability {probability:.3g}"
+        yield _ShadedToken(piece.text, f"p{bisect(_SHADE_BOUNDS, probability)}", title)
