@@ -83,8 +83,8 @@ def _is_the_servers(episode: Episode, position: int) -> bool:
         )
     if call.drop_reason in _SERVERS:
         return True
-    # A stream that broke has sent its 200 already.
-    return call.status == 429 or not 400 <= call.status < 500
+    # A stream that broke has sent its 200 already. With 499, its agent left a server that had hung.
+    return call.status in (429, 499) or not 400 <= call.status < 500
 
 
 def _waited_on_a_pause(call: Call) -> bool:
