@@ -5,10 +5,9 @@ import threading
 
 import httpx
 import pytest
-import uvicorn
 
 from rollfit.engines.vllm import rendering
-from rollfit.server.app import create_app
+from rollfit.server.process import Server, listen
 from rollfit.settings import Settings
 from tests.support import servers
 from tests.support.clients import Agent, Fake
@@ -40,7 +39,7 @@ def three_fakes(_fakes):
 
 @pytest.fixture
 def serve(request, tmp_path, monkeypatch):
-    """Start a gateway in this process, on a real socket, by default in front of the fake."""
+    """Start the server of `rollfit serve` on a thread, by default in front of the fake."""
     monkeypatch.setattr(rendering, "load_counter", _load_once)
     numbers = itertools.count()
 
@@ -48,12 +47,11 @@ def serve(request, tmp_path, monkeypatch):
         upstream = upstream or request.getfixturevalue("fake").url
         flags.setdefault("store", tmp_path / f"{next(numbers)}.db")
         port = flags.setdefault("port", servers.free_port())
-        app = create_app(Settings.load(upstream=upstream, **flags), transport)
-        config = uvicorn.Config(
-            app, "127.0.0.1", port, log_config=None, access_log=False, timeout_graceful_shutdown=1
-        )
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run)
+        flags.setdefault("drain_timeout", 1)
+        settings = Settings.load(upstream=upstream, **flags)
+        listener = stack.enter_context(listen(settings))
+        server = Server(settings, transport)
+        thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
 
         def stop():
@@ -62,7 +60,7 @@ def serve(request, tmp_path, monkeypatch):
 
         stack.callback(stop)
         agent = stack.enter_context(Agent(f"http://127.0.0.1:{port}"))
-        agent.gateway, agent.stop_gateway = app.state.gateway, stop
+        agent.gateway, agent.stop_gateway = server.gateway, stop
 
         def is_up():
             with contextlib.suppress(httpx.TransportError):

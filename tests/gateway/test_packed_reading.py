@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rollfit.core.record import Call, Choice, Rollout
-from rollfit.server import reading
+from rollfit.server.control import reading
 from rollfit.store import delta, lifecycle, schema
 from rollfit.store.reader import Reader
 from rollfit.store.tables import NewCall, Tables

@@ -1,5 +1,6 @@
 """What an agent asks of the model, and the limits within which its JSON is read."""
 
+import unicodedata
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -97,3 +98,9 @@ def checked_id(name: str, value: str | None) -> str | None:
     if value and len(value) > MAX_ID_LENGTH:
         raise HttpError(400, f"The {name} is over {MAX_ID_LENGTH} characters long. Shorten it.")
     return value or None
+
+
+def has_control_character(name: str) -> bool:
+    """Unlike `str.isprintable`, this allows a no-break space and the joiners of some scripts."""
+    controls_surrogates_and_line_breaks = ("Cc", "Cs", "Zl", "Zp")
+    return any(unicodedata.category(each) in controls_surrogates_and_line_breaks for each in name)

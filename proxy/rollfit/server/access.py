@@ -1,7 +1,9 @@
 """Who may call what, and which headers go on to upstream."""
 
 import hmac
+import ipaddress
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
@@ -62,6 +64,32 @@ def check_admin(key: SecretStr | None, headers: Mapping[str, str]) -> None:
             "or else `rollfit key` prints it on the gateway's machine."
         )
         raise HttpError(401, message)
+
+
+def is_from_a_page(headers: Mapping[str, str], *, on_loopback: bool) -> bool:
+    """Whether a web page has made this request, and not a program.
+
+    A page in the user's browser can reach a gateway on loopback. It can even pose as the gateway's
+    own site, by pointing its own name at 127.0.0.1 (DNS rebinding). A gateway that listens
+    `on_loopback` has no name but `localhost`, so any other name in Host is such a page's.
+    """
+    host = headers.get("host", "")
+    if "origin" in headers:
+        return headers["origin"] != f"http://{host}" or _could_be_rebound(host)
+    # A browser sends no Origin when a page reads from its own site.
+    is_browser = headers.get("user-agent", "").startswith("Mozilla/")
+    return is_browser and on_loopback and _could_be_rebound(host)
+
+
+def _could_be_rebound(host: str) -> bool:
+    """A page's owner can point any DNS name at this machine, but not an address or `localhost`."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        if name != "localhost":
+            ipaddress.ip_address(name)
+    except ValueError:
+        return True
+    return False
 
 
 def upstream_headers(settings: Settings, headers: Mapping[str, str]) -> dict[str, str]:

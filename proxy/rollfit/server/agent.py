@@ -9,14 +9,11 @@ from starlette.types import Receive, Scope, Send
 
 from rollfit.core.errors import HttpError
 from rollfit.server.intake import Admission
-
-STALLED = "rollfit.stalled"  # in the scope of a request whose client rollfit has let go
-# In the scope too, if the server has it: it takes what to call when the connection is lost.
-ON_LOSS = "rollfit.on_loss"
+from rollfit.server.stalls import ON_LOSS, STALLED
 
 
 class AsgiAgent:
-    """Within a `with` block, an agent that leaves cancels the block, and its upstream request."""
+    """If the agent leaves, the `with` block is cancelled, and with it the request to upstream."""
 
     def __init__(
         self,
@@ -31,9 +28,9 @@ class AsgiAgent:
         self._send = send
         self._headers = headers
         self._admission = admission
-        self._watcher: asyncio.Task[None] | None = None
         self.has_left = False
-        self.rejection: HttpError | None = None  # of its path or headers, to raise on reading
+        # An error in its path or headers. It is raised by `read`, so that the call gets a record.
+        self.rejection: HttpError | None = None
 
     def __enter__(self) -> Self:
         task = asyncio.current_task()
@@ -44,11 +41,8 @@ class AsgiAgent:
     def __exit__(
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> bool:
-        if self._watcher:
-            self._watcher.cancel()
-        elif on_loss := self._scope.get(ON_LOSS):
-            on_loss(None)
-        # Only our own cancellation ends here. The server's, at shutdown, goes on.
+        self._scope[ON_LOSS](None)
+        # The cancellation by `_leave` ends here. One by the server, at shutdown, must go on.
         return kind is asyncio.CancelledError and self.has_left and not self._task.uncancel()
 
     @property
@@ -59,10 +53,7 @@ class AsgiAgent:
         if self.rejection:
             raise self.rejection
         data = await self._admission.read(self._receive, self._headers)
-        if on_loss := self._scope.get(ON_LOSS):
-            on_loss(self._leave)
-        else:
-            self._watcher = asyncio.create_task(self._watch())
+        self._scope[ON_LOSS](self._leave)
         return data
 
     async def reply(self, status: int, headers: dict[str, str], body: bytes) -> None:
@@ -80,11 +71,6 @@ class AsgiAgent:
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
-
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._leave()
 
     def _leave(self) -> None:
         self.has_left = True

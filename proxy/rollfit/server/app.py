@@ -1,25 +1,45 @@
-"""Wire the routes to a gateway."""
+"""The FastAPI application: the routes for probes and Prometheus, and those of control/."""
 
 import httpx
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rollfit.apis.chat import openai_error
 from rollfit.core.errors import ConflictError, HttpError, RollfitError
 from rollfit.gateway.service import Gateway
-from rollfit.server import access, control, lifecycle, ops, reading
-from rollfit.server.inference import InferenceRoutes
+from rollfit.server import access
+from rollfit.server.control import reading, rollouts, steering
+from rollfit.server.control.bodies import json_reply
 from rollfit.settings import Settings
+from rollfit.telemetry.metrics import CONTENT_TYPE
 
 _NO_ROUTE = (
     "rollfit has no such route. Agents use /v1/chat/completions, /v1/completions, /v1/responses, "
     "/v1/messages or /v1/models, also under /rollouts/{id}; check that the base URL ends in /v1."
 )
 
+_probes = APIRouter()  # these need no key
+
+
+@_probes.get("/health")
+async def health() -> Response:
+    return json_reply({"status": "ok"})
+
+
+@_probes.get("/ready")
+async def ready(request: Request) -> Response:
+    problem = request.app.state.gateway.not_ready()
+    return json_reply({"ready": problem is None, "reason": problem}, 503 if problem else 200)
+
+
+@_probes.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(request.app.state.gateway.scrape(), media_type=CONTENT_TYPE)
+
 
 def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> FastAPI:
-    """The application to serve on `settings.port`. `transport` replaces the network.
+    """Make the gateway too, as `state.gateway`. `transport` replaces the network to upstream.
 
     Opens the store. Raises ConfigError or StoreError.
     """
@@ -27,9 +47,8 @@ def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = 
     app = FastAPI(lifespan=lambda _: gateway.running(), openapi_url=None)
     app.state.gateway = gateway
     app.state.admin_key = access.settle_admin_key(settings)
-    for routes in (ops, lifecycle, reading, control):
-        app.include_router(routes.router)
-    app.add_middleware(InferenceRoutes, gateway=gateway, admin_key=app.state.admin_key)
+    for router in (_probes, rollouts.router, reading.router, steering.router):
+        app.include_router(router)
     for kind in (RollfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_reply)
     return app

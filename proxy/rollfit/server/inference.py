@@ -1,4 +1,4 @@
-"""The routes for agents, as plain ASGI: it costs the least per call, and shows a disconnect."""
+"""The routes for agents. They are plain ASGI, which costs less per call than FastAPI does."""
 
 import random
 import time
@@ -17,10 +17,8 @@ from rollfit.gateway.service import Gateway
 from rollfit.gateway.stages import Arrival
 from rollfit.server import access, paths
 from rollfit.server.agent import AsgiAgent
-from rollfit.server.identity import Identified, identify
 from rollfit.server.intake import Admission, Intake
-from rollfit.server.pages import is_from_a_page
-from rollfit.server.paths import Route
+from rollfit.server.paths import Identified, Route, identify
 from rollfit.upstream.client import UpstreamError
 from rollfit.upstream.keys import without_keys
 
@@ -31,7 +29,7 @@ _NO_PAGES = (
 
 
 class InferenceRoutes:
-    """Middleware: it refuses web pages, answers the listed paths, and passes the rest on."""
+    """Sees each request first. It refuses web pages, serves agents, and gives the rest to `app`."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway, admin_key: SecretStr | None) -> None:
         self._app = app
@@ -50,7 +48,7 @@ class InferenceRoutes:
         headers = {
             name.decode(): value.decode(errors="replace") for name, value in scope["headers"]
         }
-        is_page = is_from_a_page(headers, on_loopback=self._on_loopback)
+        is_page = access.is_from_a_page(headers, on_loopback=self._on_loopback)
         if is_page and not await self._knows_a_secret(route, headers):
             refusal = _api(route).error(HttpError(403, _NO_PAGES, code="foreign_origin"))
             await Response(refusal, 403, media_type="application/json")(scope, receive, send)
@@ -72,7 +70,7 @@ class InferenceRoutes:
                 await agent.reply(503, {}, _api(route).error(HttpError(503, str(error))))
 
     async def _knows_a_secret(self, route: Route | None, headers: dict[str, str]) -> bool:
-        """A key, or the id of an opened rollout: an agent that runs in a browser has one."""
+        """An agent that runs in a browser has a key, or the id of an opened rollout."""
         if access.has_any_key(headers, self._settings.api_key, self._admin_key):
             return True
         if route is None:
@@ -84,7 +82,7 @@ class InferenceRoutes:
             return False
 
     async def _serve(self, route: Route, headers: dict[str, str], agent: AsgiAgent) -> None:
-        """Only a call has a record, and waits out a pause."""
+        """A call is recorded, and waits out a pause. A count or a relayed request does neither."""
         identified = identify(route, headers)
         arrival = self._arrival(route, headers, identified)
         if route.name in APIS:
@@ -115,7 +113,7 @@ class InferenceRoutes:
         )
 
     async def _relay(self, route: Route, headers: dict[str, str], agent: AsgiAgent) -> None:
-        """The list of models, and a trainer's own routes."""
+        """Pass a request for the list of models, or for a trainer's own route, on to upstream."""
         data = await agent.read()
         body = None if route.name == paths.MODELS else data
         path = f"{route.upstream_base_path}/{route.name}"
@@ -131,7 +129,7 @@ class InferenceRoutes:
 
 
 def _api(route: Route | None) -> Api:
-    """Whose envelope an error takes."""
+    """The API in whose format this route gives its errors."""
     if route is None:
         return CHAT
     if route.name == paths.COUNT_TOKENS:

@@ -10,18 +10,21 @@ _BODIES_AT_ONCE = 16  # of the largest size: 1 GiB by default
 
 
 class Intake:
-    """The room that all requests in flight share."""
+    """The limits on all requests in flight together, and how much of them is in use."""
 
     def __init__(self, max_body_bytes: int, max_in_flight: int) -> None:
-        self.max_body_bytes, self.max_in_flight = max_body_bytes, max_in_flight
-        self.requests = self.bytes = 0
+        self.max_body_bytes = max_body_bytes
+        self.max_in_flight = max_in_flight
+        self.requests = 0
+        self.bytes = 0
 
 
 class Admission:
-    """One request's share of the intake, given back when the block ends."""
+    """One request's share of those limits, which it gives back when its `with` block ends."""
 
     def __init__(self, intake: Intake) -> None:
-        self._intake, self._bytes = intake, 0
+        self._intake = intake
+        self._bytes = 0
 
     def __enter__(self) -> "Admission":
         self._intake.requests += 1

@@ -1,12 +1,21 @@
-"""The listed routes for agents, and what a path says about the rollout."""
+"""Which route an agent has called, and whose call it is.
+
+For example, /rollouts/r7/v1/chat/completions is the route `chat/completions` for the rollout `r7`.
+Each trainer's profile lists the shapes of its base paths. Headers can name the rollout too, and
+the path wins over them.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from rollfit.apis import APIS
+from rollfit.core.errors import HttpError
 from rollfit.core.profiles import PROFILES, Profile
+from rollfit.core.record import Mode
+from rollfit.core.request import checked_id
+from rollfit.gateway.stages import Claims, Identity
 
 COUNT_TOKENS = "messages/count_tokens"
 MODELS = "models"
@@ -64,3 +73,31 @@ def _route(parts: dict[str, str], profile: Profile) -> Route | None:
 def _could_leave_its_route(segment: str) -> bool:
     """Upstream might resolve dots or an encoded slash, and so reach a route that is not listed."""
     return segment in (".", "..") or "/" in segment
+
+
+class Identified(NamedTuple):
+    identity: Identity  # as much as could be read, since a call with a bad id is recorded too
+    claims: Claims
+    error: HttpError | None
+
+
+def identify(route: Route, headers: Mapping[str, str]) -> Identified:
+    header_mode = headers.get("x-rollout-mode", "").lower()
+    header_rollout_id = headers.get("x-rollout-id") or None
+    modes = tuple(mode for mode in (route.mode, header_mode) if mode in ("train", "val"))
+    mode: Mode = "train"
+    if route.mode == "judge":
+        mode = "judge"
+    elif "val" in modes:
+        mode = "val"
+
+    rollout_id = attempt_id = error = None
+    try:
+        rollout_id = checked_id("rollout id", route.rollout_id or header_rollout_id)
+        attempt_id = checked_id("attempt id", route.attempt_id or headers.get("x-attempt-id"))
+        if header_mode not in ("", "train", "val"):
+            raise HttpError(400, "X-Rollout-Mode must be `train` or `val`.")
+    except HttpError as raised:
+        error = raised
+    identity = Identity(rollout_id, attempt_id, mode)
+    return Identified(identity, Claims(modes, header_rollout_id), error)

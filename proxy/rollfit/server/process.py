@@ -7,6 +7,7 @@ import signal
 import socket
 from contextlib import suppress
 
+import httpx
 import uvicorn
 
 from rollfit import __version__
@@ -23,40 +24,20 @@ _BACKLOG = 8192
 _KEEP_ALIVE_SECONDS = 620
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway) -> None:
-        super().__init__(config)
-        self._gateway = gateway
+class Server(uvicorn.Server):
+    """A gateway and its routes, on a socket that is already bound to `settings.port`."""
 
-    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        timeout = self._gateway.settings.stall_timeout
-        watching = asyncio.create_task(stalls.watch(self.server_state.connections, timeout))
-        try:
-            await super().serve(sockets)
-        finally:
-            watching.cancel()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Shutting down, once %d calls have ended.", self._gateway.in_flight)
-        self._gateway.gates.close()
-        await super().shutdown(sockets)
-
-
-def serve(settings: Settings) -> None:
-    """Raises ConfigError or StoreError before it serves anything."""
-    with _listen(settings) as listener:
-        settings = settings.model_copy(update={"port": listener.getsockname()[1]})  # for --port 0
-        app = create_app(settings)
-        _raise_file_limit(settings.max_in_flight)
-        # Calls allocate many small objects and leave few cycles; the default of 700 would have
-        # the collector walk every history in flight over and over.
-        gc.set_threshold(50_000, 20, 20)
-        _announce(settings)
+    def __init__(
+        self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None
+    ) -> None:
+        """`transport` replaces the network to upstream. Raises ConfigError or StoreError."""
+        app = create_app(settings, transport)
+        self.gateway: Gateway = app.state.gateway
         config = uvicorn.Config(
-            # In front, so that calls pass no other middleware.
-            InferenceRoutes(app, app.state.gateway, app.state.admin_key),
+            # It stands in front of FastAPI, so that calls pass none of FastAPI's middleware.
+            InferenceRoutes(app, self.gateway, app.state.admin_key),
             loop="asyncio",  # a saturated uvloop is slow to accept connections
-            http=stalls.Connection,
+            http=stalls.WatchedConnection,
             ws="none",
             lifespan="on",
             backlog=_BACKLOG,
@@ -68,7 +49,32 @@ def serve(settings: Settings) -> None:
             log_config=None,
             log_level="warning",
         )
-        server = _Server(config, app.state.gateway)
+        super().__init__(config)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        timeout = self.gateway.settings.stall_timeout
+        watching = asyncio.create_task(stalls.watch(self.server_state.connections, timeout))
+        try:
+            await super().serve(sockets)
+        finally:
+            watching.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Shutting down, once %d calls have ended.", self.gateway.in_flight)
+        self.gateway.gates.close()
+        await super().shutdown(sockets)
+
+
+def serve(settings: Settings) -> None:
+    """Run a server as this whole process. Raises ConfigError or StoreError before it serves."""
+    with listen(settings) as listener:
+        settings = settings.model_copy(update={"port": listener.getsockname()[1]})  # for --port 0
+        server = Server(settings)
+        _raise_file_limit(settings.max_in_flight)
+        # Calls allocate many small objects and leave few cycles; the default of 700 would have
+        # the collector walk every history in flight over and over.
+        gc.set_threshold(50_000, 20, 20)
+        _announce(settings)
         # After the drain, uvicorn raises the signal again for the handler that it found. With this
         # one, a drained server exits with 0 and not by the signal.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -76,7 +82,7 @@ def serve(settings: Settings) -> None:
         server.run([listener])
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # asyncio turns off Nagle's algorithm only on sockets that name their protocol.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)

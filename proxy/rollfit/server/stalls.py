@@ -12,16 +12,21 @@ from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rollfit.server.agent import ON_LOSS, STALLED
 from rollfit.telemetry.log import logger
 
-# Looks are counted and not seconds, so a time in which rollfit itself stood still counts as one.
+# Two keys of a request's ASGI scope. The first is there once its client has been let go. The second
+# has a function, which takes the callback to run if the connection is lost, or None to run none.
+STALLED = "rollfit.stalled"
+ON_LOSS = "rollfit.on_loss"
+
+# Each connection is looked at this many times within the timeout. Counting looks, and not seconds,
+# means that no client is blamed for a time in which rollfit itself stood still.
 _LOOKS = 8
 
 
-class Connection(HttpToolsProtocol):
+class WatchedConnection(HttpToolsProtocol):
     _is_receiving = False
-    _moves = 0  # how often bytes have come, or the buffer of those that go has emptied
+    _moves = 0  # how often bytes have arrived, or the buffer for sending has emptied
     _last_seen = (0, 0, b"")
     _looks_unmoved = 0
     _on_loss: Callable[[], None] | None = None
@@ -66,7 +71,10 @@ class Connection(HttpToolsProtocol):
         return self._looks_unmoved >= _LOOKS
 
     def _in_kernel(self) -> bytes:
-        """A slow reader shows only here: the kernel takes more only once a megabyte has gone."""
+        """How much the kernel has yet to send. Only this shows that a slow reader makes progress.
+
+        Our own buffer shrinks only after the client has read about a megabyte.
+        """
         with suppress(OSError, ValueError):  # only Linux tells
             return fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
         return b""
@@ -81,7 +89,8 @@ async def watch(connections: Iterable[object], timeout: float) -> None:
     """Runs until it is cancelled. `connections` is the server's own set."""
     while True:
         await asyncio.sleep(timeout / _LOOKS)
-        stalled = [each for each in connections if isinstance(each, Connection) and each.look()]
+        watched = [each for each in connections if isinstance(each, WatchedConnection)]
+        stalled = [each for each in watched if each.look()]
         for connection in stalled:
             connection.let_go()
         if stalled:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.request import MAX_ID_LENGTH
+from rollfit.core.request import MAX_ID_LENGTH, has_control_character
 from rollfit.core.wire import Json
 from rollfit.training.options import finite
 
@@ -20,7 +20,8 @@ def run(name: str | None) -> str | None:
     """A query cannot tell an empty name from none, so it would read another run's rollouts."""
     if name is None:
         return None
-    if not (isinstance(name, str) and 0 < len(name) <= MAX_ID_LENGTH and name.isprintable()):
+    fits = isinstance(name, str) and 0 < len(name) <= MAX_ID_LENGTH
+    if not fits or has_control_character(name):
         problem = f"A run's name needs 1 to {MAX_ID_LENGTH} printable characters"
         raise ConfigError(f"{problem}, unlike {name!r:.40}.")
     return name
@@ -32,10 +33,14 @@ def text(name: object) -> str | None:
     return str(name)
 
 
-def whole(number: int | None) -> int | None:
-    """numpy's and torch's integers become plain ones."""
+def whole(number: Any) -> int | None:
+    """numpy's and torch's numbers become plain ones, and 3.0 becomes 3."""
     if number is None:
         return None
+    if getattr(number, "ndim", None) == 0:
+        number = number.item()
+    if isinstance(number, float) and number.is_integer():
+        return int(number)
     try:
         return operator.index(number)
     except TypeError:

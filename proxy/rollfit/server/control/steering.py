@@ -1,5 +1,6 @@
 """The routes that pause and resume the gateway, set its replicas, and show its state."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -10,8 +11,9 @@ from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
 from rollfit.core.step import Salt
 from rollfit.gateway.pauses import waiting_for
-from rollfit.server.admin import Admin, Id, Int, Name, json_reply, read_body
+from rollfit.server.control.bodies import Admin, Id, Int, Name, json_reply, read_body
 
+_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,18})(\.0+)?\s*")
 _SHOWN_SETTINGS = {
     "trainer",
     "max_prompt_tokens",
@@ -63,7 +65,8 @@ async def pause(gateway: Admin, request: Request) -> Response:
 @router.post("/resume")
 async def resume(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, ResumeBody)
-    was_paused = await gateway.resume(body.run, body.weight_version, body.cache_salt)
+    version = _as_number_if_digits(body.weight_version)
+    was_paused = await gateway.resume(body.run, version, body.cache_salt)
     weights = gateway.gates.of(body.run).weights
     return json_reply(
         {
@@ -73,6 +76,13 @@ async def resume(gateway: Admin, request: Request) -> Response:
             "cache_salt": weights.cache_salt,
         }
     )
+
+
+def _as_number_if_digits(version: str | int | None) -> str | int | None:
+    """A shell or a file gives 7 as "7", and a version that is text would never be stale."""
+    if isinstance(version, str) and (number := _WHOLE_NUMBER.fullmatch(version)):
+        return int(number[1])
+    return version
 
 
 @router.post("/breaker/reset")

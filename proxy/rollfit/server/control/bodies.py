@@ -1,4 +1,4 @@
-"""What all /rollfit/ routes share: the key, and how a body is read."""
+"""Read a control request: check the admin key, and turn the JSON body into a typed struct."""
 
 import json
 from typing import Annotated, TypeVar
@@ -32,6 +32,7 @@ async def _gateway(request: Request) -> Gateway:
     return gateway
 
 
+# A route that takes this parameter is given the gateway only if the request has the admin key.
 Admin = Annotated[Gateway, Depends(_gateway)]
 
 
@@ -45,11 +46,19 @@ async def read_body(request: Request, shape: type[T], most_bytes: int = _MOST_BO
     document, is_strict = requests.read(data.strip() or b"{}")
     if not is_strict:
         _check_strict(document)
+    document = {name: _as_int_if_whole(value) for name, value in document.items()}
     try:
         return msgspec.convert(document, shape)
     except msgspec.ValidationError as error:
         fields = ", ".join(shape.__struct_fields__)
         raise HttpError(400, f"{error}. Send a JSON object with any of: {fields}.") from None
+
+
+def _as_int_if_whole(value: object) -> object:
+    """Many programs write the step 3 as 3.0. A field that takes any number converts it back."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value
 
 
 async def _read(request: Request, shape: type[Struct], most_bytes: int) -> bytes:
@@ -67,6 +76,7 @@ async def _read(request: Request, shape: type[Struct], most_bytes: int) -> bytes
 
 
 def _check_strict(document: Json) -> None:
+    """Python's JSON allows NaN and lone surrogates, which the store cannot keep."""
     for name, value in document.items():
         try:
             json.dumps([name, value], allow_nan=False, ensure_ascii=False).encode()

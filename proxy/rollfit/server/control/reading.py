@@ -9,13 +9,13 @@ from msgspec import Raw, msgpack
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import dumps
 from rollfit.gateway.service import Gateway
-from rollfit.server.admin import LARGEST, Admin, json_reply
+from rollfit.server.control.bodies import LARGEST, Admin, json_reply
 from rollfit.store.reader import Reader
 
 _PAGE_BYTES = 32 << 20
 _PACKED_PAGE_BYTES = 2 << 20  # a client holds two pages of each of its gateways
-# To go on inside a rollout, a page builds its latest prompt again from all earlier calls. So a
-# rollout is split only at about twice the size of a prompt of a million ids.
+# A page that begins inside a rollout has to rebuild the latest prompt from all earlier calls. That
+# is costly, so a rollout is split only when it has about twice the size of a million ids.
 _PACKED_PART_BYTES = 8 << 20
 
 After = Annotated[int, Query(ge=0, le=LARGEST)]

@@ -11,13 +11,21 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from rollfit.core.errors import HttpError
 from rollfit.core.record import LARGEST_REWARD, Opening, Rollout, RolloutEnding, RolloutMode
-from rollfit.core.request import checked_id
+from rollfit.core.request import checked_id, has_control_character
 from rollfit.core.sampling import checked_pin
 from rollfit.core.step import Salt, Taken
 from rollfit.core.wire import Json, dumps
-from rollfit.server.admin import MOST_METADATA_BYTES, Admin, Id, Int, Name, json_reply, read_body
+from rollfit.server.control.bodies import (
+    MOST_METADATA_BYTES,
+    Admin,
+    Id,
+    Int,
+    Name,
+    json_reply,
+    read_body,
+)
 
-_MOST_STEP_BYTES = 64 << 20  # it names each rollout
+_MOST_STEP_BYTES = 64 << 20  # the record of a step names each of its rollouts
 Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]  # as a batch holds it
 ScoreName = Annotated[str, Meta(min_length=1, max_length=64)]
 Scores = Annotated[dict[ScoreName, Reward], Meta(max_length=64)]
@@ -46,7 +54,8 @@ class FinishBody(Struct, forbid_unknown_fields=True):
     turn_rewards: TurnRewards | None = None
     metadata: Json | None = None
     ending: RolloutEnding | None = None
-    opened: bool = False  # the caller opened it, so one that is not open must have been discarded
+    # The caller says that it opened this rollout. If it is not open now, it has been discarded.
+    opened: bool = False
 
 
 class DiscardBody(Struct, forbid_unknown_fields=True):
@@ -74,7 +83,7 @@ async def open_rollout(gateway: Admin, request: Request) -> Response:
     body = await read_body(request, OpenBody)
     opening = Opening(
         rollout_id=checked_id("rollout id", body.rollout_id) or secrets.token_hex(16),
-        run=body.run and _printable("run", body.run),
+        run=body.run and _checked_name("run", body.run),
         step=body.step,
         group_id=_as_text(body.group_id),
         mode=body.mode or "train",
@@ -102,9 +111,9 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
         group_id=_as_text(body.group_id),
         step=body.step,
         reward=body.reward,
-        run=body.run and _printable("run", body.run),
+        run=body.run and _checked_name("run", body.run),
         mode=body.mode,
-        scores={_printable("scores", name): score for name, score in scores.items()},
+        scores={_checked_name("scores", name): score for name, score in scores.items()},
         turn_rewards=body.turn_rewards or [],
         metadata=_metadata(body.metadata),
         ending=body.ending,
@@ -146,8 +155,8 @@ def _as_text(value: str | int | None) -> str | None:
     return str(value)
 
 
-def _printable(field: str, name: str) -> str:
-    if not name.isprintable():
+def _checked_name(field: str, name: str) -> str:
+    if has_control_character(name):
         raise HttpError(400, f"`{field}` has a control character. Leave it out.", param=field)
     return name
 
