@@ -1,6 +1,8 @@
 """The gateways: how each starts on loopback, where its agents call, and how to see its records."""
 
 import json
+import os
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -8,12 +10,19 @@ from benchmarks.apis import CHAT, Api
 from benchmarks.load import Target
 from benchmarks.model import NAME
 from benchmarks.rollouts import Rollout
-from tests.support import released, servers
+from tests.support import servers
 from tests.support.servers import Server, environment, fetch, free_port
 
 
 class UnfairRunError(Exception):
     """A gateway did not do the work that its figure would stand for."""
+
+
+def run_job(module: str, job: dict[str, object]) -> dict[str, float]:
+    """Run a module of this folder in a new process, which takes JSON and prints JSON."""
+    command = [environment("dev") / "bin/python", "-m", f"benchmarks.{module}", json.dumps(job)]
+    env = os.environ | {"PYTHONPATH": str(servers.ROOT / "proxy")}
+    return json.loads(subprocess.check_output(command, env=env, cwd=servers.ROOT, timeout=600))
 
 
 class Gateway:
@@ -49,7 +58,6 @@ class Gateway:
 
 class Rollfit(Gateway):
     label, pins = "rollfit", "dev"
-    package = servers.ROOT / "proxy"
 
     def __init__(
         self,
@@ -75,10 +83,9 @@ class Rollfit(Gateway):
         return self.as_trainer("open", some)["cpu_s"] if self._opens else 0.0
 
     def as_trainer(self, part: str, some: list[Rollout]) -> dict[str, float]:
-        """Run a part of trainer.py, with the client of this gateway's own version."""
+        """Run a part of trainer.py."""
         groups = {rollout.id: rollout.group_id for rollout in some}
-        job = json.dumps({"url": self.server.url, "part": part, "groups": groups})
-        return json.loads(released.python("-m", "benchmarks.trainer", job, package=self.package))
+        return run_job("trainer", {"url": self.server.url, "part": part, "groups": groups})
 
     def audit(self, rollout_ids: set[str], calls: int) -> None:
         """Raise unless the answered calls were all counted here, exactly, and recorded."""
@@ -100,19 +107,6 @@ class Rollfit(Gateway):
         rendered = Counter(call.rollout_id for call in records if call.prompt_source != "extended")
         if "--token-in" in self._flags and max(rendered.values()) > 1:
             raise UnfairRunError("a turn after its rollout's first was not extended")
-
-
-class Released(Rollfit):
-    """rollfit as it was released: the baseline for a change, and no peer."""
-
-    label = "rollfit, bded0ef"
-
-    @property
-    def package(self) -> Path:
-        return released.source()
-
-    def _server(self) -> Server:
-        return released.rollfit(self.upstream, self.store, port=self.port)
 
 
 class Rllm(Gateway):
@@ -183,7 +177,6 @@ class VllmRouter(Gateway):
 
 GATEWAYS: dict[str, type[Gateway]] = {
     "rollfit": Rollfit,
-    "released": Released,
     "rllm": Rllm,
     "rllm-sqlite": RllmSqlite,
     "agl": AgentLightning,

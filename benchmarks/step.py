@@ -1,30 +1,26 @@
-"""What it costs to read a real-size step, against the targets and beside the release.
+"""What it costs to read a real-size step, against the targets.
 
 scripts/python -m benchmarks.step [--repeats 3]
 """
 
 import argparse
-import json
 import signal
 import socket
-import sqlite3
 import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import page, process, step_store, table
-from benchmarks.gateways import UnfairRunError
+from benchmarks.gateways import UnfairRunError, run_job
 from benchmarks.runner import log
-from tests.support import released, servers
+from tests.support import servers
 
 Cost = dict[str, float]
-
-_FORMAT_1_ROLLOUT_COLUMNS = 8  # later ones were added at the end
 
 # How each is read, and the name of its step.
 _REPEATED = [
@@ -58,11 +54,9 @@ class Step(NamedTuple):
 class Gateway(NamedTuple):
     server: servers.Server
     store: Path
-    package: Path
 
 
 def _steps(sizes: Sizes) -> dict[str, Step]:
-    """The release knows no runs, so what it reads has none."""
     usual = (sizes.turns, sizes.growth)
     long = (10 * sizes.turns, sizes.growth)
     counts = {
@@ -87,23 +81,13 @@ def _write(store: Path, steps: list[Step]) -> None:
             step_store.write(store, *step)
 
 
-def _take_back_to_format_1(store: Path) -> None:
-    """As far as the release needs, to read the same records."""
-    with closing(sqlite3.connect(store)) as db:
-        columns = db.execute("SELECT name FROM pragma_table_info('rollouts')").fetchall()
-        for (column,) in columns[_FORMAT_1_ROLLOUT_COLUMNS:]:
-            db.execute(f"ALTER TABLE rollouts DROP COLUMN {column}")
-        db.execute("PRAGMA user_version = 1")
-
-
 @contextmanager
-def _gateway(store: Path, package: Path) -> Iterator[Gateway]:
+def _gateway(store: Path) -> Iterator[Gateway]:
     with socket.socket() as upstream:  # which refuses every connection, since reading needs none
         upstream.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{upstream.getsockname()[1]}"
-        env = {"PYTHONPATH": str(package)}
-        with servers.rollfit(url, store, ready="/health", env=env) as server:
-            yield Gateway(server, store, package)
+        with servers.rollfit(url, store, ready="/health") as server:
+            yield Gateway(server, store)
 
 
 def _read(gateway: Gateway, how: str, step: Step) -> Cost:
@@ -114,10 +98,7 @@ def _read(gateway: Gateway, how: str, step: Step) -> Cost:
     job |= {"url": gateway.server.url, "store": str(gateway.store)}
     cpu_before = process.settled_cpu_seconds(gateway.server)
     memory_before = process.rss_megabytes(gateway.server)
-    printed = released.python(
-        "-m", "benchmarks.step_reader", json.dumps(job), package=gateway.package
-    )
-    cost = json.loads(printed)
+    cost = run_job("step_reader", job)
     if cost["rows"] != step.rollouts:
         raise UnfairRunError(f"{step.rollouts} rollouts gave {cost['rows']} rows")
     cost["cpu_s"] += process.cpu_seconds(gateway.server) - cpu_before
@@ -125,9 +106,9 @@ def _read(gateway: Gateway, how: str, step: Step) -> Cost:
     return cost
 
 
-def _read_first(store: Path, package: Path, step: Step) -> Cost:
+def _read_first(store: Path, step: Step) -> Cost:
     """From a new gateway, whose peak no other read has raised."""
-    with _gateway(store, package) as gateway:
+    with _gateway(store) as gateway:
         return _read(gateway, "batch", step)
 
 
@@ -141,33 +122,16 @@ def _medians(repeats: list[dict[str, Cost]]) -> dict[str, Cost]:
 def measure(folder: Path, sizes: Sizes, repeats: int) -> dict[str, Cost]:
     steps = _steps(sizes)
     store = folder / "step.db"
-    package = servers.ROOT / "proxy"
     log("Writing the store.")
     _write(store, list(steps.values()))
-    costs = {name: _read_first(store, package, steps[name]) for name in ("one dense", "one long")}
-    with _gateway(store, package) as gateway:
+    costs = {name: _read_first(store, steps[name]) for name in ("one dense", "one long")}
+    with _gateway(store) as gateway:
 
         def read_each(reads: list[tuple[str, str]]) -> dict[str, Cost]:
             return {f"{how}: {name}": _read(gateway, how, steps[name]) for how, name in reads}
 
         costs |= _medians([read_each(_REPEATED) for _ in range(repeats)])
         return costs | read_each(_ONCE)
-
-
-def measure_release(folder: Path, sizes: Sizes) -> dict[str, Cost]:
-    """Only what fits in memory."""
-    steps = _steps(sizes)
-    tenth = steps["tenth of batch"]
-    dense = steps["one dense"]._replace(run=None)
-    store = folder / "released.db"
-    _write(store, [tenth, dense])
-    _take_back_to_format_1(store)
-    with _gateway(store, released.source()) as gateway:
-        return {
-            "one dense": _read(gateway, "batch", dense),
-            "batch: tenth of batch": _read(gateway, "batch", tenth),
-            "command: tenth of batch": _read(gateway, "command", tenth),
-        }
 
 
 def _verdicts(costs: dict[str, Cost], sizes: Sizes) -> Iterator[list[str]]:
@@ -198,30 +162,13 @@ def _verdicts(costs: dict[str, Cost], sizes: Sizes) -> Iterator[list[str]]:
         yield row(_growth_title(_steps(sizes)[name]), costs[name]["grew_mb"], "MB", 100)
 
 
-def _comparison(costs: dict[str, Cost], old: dict[str, Cost], sizes: Sizes) -> Iterator[list[str]]:
-    steps = _steps(sizes)
-    rollouts = f"{steps['tenth of batch'].rollouts} rollouts"
-    for title, name, key in [
-        (f"`Client.batch`, {rollouts}: peak (MB)", "batch: tenth of batch", "peak_mb"),
-        (f"`Client.batch`, {rollouts}: CPU (s)", "batch: tenth of batch", "cpu_s"),
-        (f"`Client.batch`, {rollouts}: moved (MB)", "batch: tenth of batch", "moved_mb"),
-        (f"`rollfit batch`, {rollouts}: peak (MB)", "command: tenth of batch", "peak_mb"),
-        (f"`rollfit batch`, {rollouts}: CPU (s)", "command: tenth of batch", "cpu_s"),
-        (f"{_growth_title(steps['one dense'])} (MB)", "one dense", "grew_mb"),
-    ]:
-        yield [title, table.number(costs[name][key]), table.number(old[name][key])]
-
-
 def _growth_title(step: Step) -> str:
     return f"The gateway's growth: {step.turns} turns, to {step.turns * step.growth:,} tokens"
 
 
-def tables(costs: dict[str, Cost], old: dict[str, Cost], sizes: Sizes) -> str:
-    targets = table.markdown(
-        ["Figure", "Measured", "Target", "Result"], list(_verdicts(costs, sizes))
-    )
-    beside = table.markdown(["Figure", "rollfit", "Released"], list(_comparison(costs, old, sizes)))
-    return f"{targets}\n\n{beside}"
+def tables(costs: dict[str, Cost], sizes: Sizes) -> str:
+    header = ["Figure", "Measured", "Target", "Result"]
+    return table.markdown(header, list(_verdicts(costs, sizes)))
 
 
 def main() -> None:
@@ -235,8 +182,7 @@ def main() -> None:
     # Not in /tmp, which is often memory.
     with tempfile.TemporaryDirectory(dir=servers.environment("dev").parent) as scratch:
         costs = measure(Path(scratch), sizes, repeats)
-        old = measure_release(Path(scratch), sizes)
-    print(f"On {page.hardware()}.\n\n{tables(costs, old, sizes)}")
+    print(f"On {page.hardware()}.\n\n{tables(costs, sizes)}")
 
 
 if __name__ == "__main__":

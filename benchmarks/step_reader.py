@@ -1,4 +1,4 @@
-"""A trainer that reads one step and prints what that cost. It also runs on the released package."""
+"""A trainer that reads one step and prints what that cost."""
 
 import contextlib
 import json
@@ -24,8 +24,7 @@ def _through_client(job: dict) -> dict[str, float]:
         return response
 
     httpx.Client.send = counting_send
-    run = {"run": job["run"]} if job["run"] else {}
-    client = Client(job["url"], timeout=600, **run)
+    client = Client(job["url"], timeout=600, run=job["run"])
     started = time.process_time()
     found = getattr(client, job["how"])(job["step"], BatchOptions(**job["widths"]))
     cost = {"cpu_s": time.process_time() - started, "moved_mb": sum(received) / 1e6}

@@ -9,7 +9,7 @@ from benchmarks.gateways import GATEWAYS
 from benchmarks.runner import Samples
 
 _ALL = list(GATEWAYS)
-_OURS = ["rollfit", "opened", "released"]
+_OURS = ["rollfit", "opened"]
 _RECORDING = [name for name, gateway in GATEWAYS.items() if gateway.recording_peer]
 
 # row -> work -> contenders
@@ -18,7 +18,7 @@ ROWS = {
     "64k": {"64k": [*_ALL, "opened"]},
     "apis": {"64k": ["rollfit", "responses", "messages"]},
     "token-in": {"8k": ["rollfit", "token-in"], "64k": ["rollfit", "token-in"]},
-    "lean": {"8k": ["released", "lean"], "64k": ["released", "lean"]},
+    "lean": {"8k": ["rollfit", "lean"], "64k": ["rollfit", "lean"]},
     "step": {"step": _OURS},
     "truncated": {"8k": ["rollfit", "window 4k"], "64k": ["rollfit", "window 32k"]},
     "stream": {"stream": [*(name for name in _ALL if GATEWAYS[name].streams), "opened"]},
@@ -60,7 +60,7 @@ class Goal(NamedTuple):
     title: str
     figure: Figure
     relation: str
-    bound: float
+    bound: float | None  # None for a figure that has no target
     peers: list[str]
     ours: str = "rollfit"
     base: Figure | None = None  # what the peers are measured by, if not `figure`
@@ -68,14 +68,8 @@ class Goal(NamedTuple):
 
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
 _SELF, _RLLM, _FEW = ["rollfit"], ["rllm", "rllm-sqlite"], ["1,000 records"]
-_RELEASE = ["released"]
 # These hold for opened and unopened rollouts alike.
 _TWICE = [
-    Goal("CPU at 8k / bded0ef", CPU_8K, "≤", 0.75, _RELEASE),
-    Goal("CPU at 64k / bded0ef", CPU_64K, "≤", 0.65, _RELEASE),
-    Goal("CPU of a whole step / bded0ef", STEP, "≤", 0.5, _RELEASE),
-    Goal("CPU per streamed chunk / bded0ef", CHUNK, "≤", 0.7, _RELEASE),
-    Goal("Wait for the first token / bded0ef", _FIRST_TOKEN, "≤", 1, _RELEASE),
     Goal("1,000 agents: throughput / vllm-router", RATE, "≥", 0.65, ["router"]),
     Goal("1,000 agents: errors", _ERRORS, "≤", 0, []),
     Goal("1,000 agents: peak memory", MEMORY, "≤", 500, []),
@@ -92,8 +86,6 @@ GOALS = [
     Goal("CPU at 64k: Messages / chat", CPU_64K, "≤", 1.3, _SELF, "messages"),
     Goal("CPU at 8k: token-in / without", CPU_8K, "≤", 1.15, _SELF, "token-in"),
     Goal("CPU at 64k: token-in / without", CPU_64K, "≤", 1.15, _SELF, "token-in"),
-    Goal("CPU at 8k, lean replies / bded0ef", CPU_8K, "≤", 0.75, _RELEASE, "lean"),
-    Goal("CPU at 64k, lean replies / bded0ef", CPU_64K, "≤", 0.65, _RELEASE, "lean"),
     Goal("CPU at 8k / best recording peer", CPU_8K, "≤", 0.4, _RECORDING),
     Goal("CPU at 8k / LiteLLM", CPU_8K, "≤", 0.1, ["litellm"]),
     Goal("CPU at 64k / best recording peer", CPU_64K, "≤", 0.5, _RECORDING),
@@ -106,6 +98,13 @@ GOALS = [
     Goal("CPU at 80k / at 8k", _CPU_80K, "≤", 12, _SELF, base=CPU_8K),
     Goal("CPU at 8k: 10,000 records stored / 1,000", CPU_8K, "≤", 1.5, _FEW, "10,000 records"),
     Goal("A 40-turn rollout: store / JSONL", _STORE, "≤", 1 / 20, _SELF, base=_JSONL),
+    Goal("CPU at 8k: opened rollouts / others", CPU_8K, "", None, _SELF, "opened"),
+    Goal("CPU at 64k: opened / others", CPU_64K, "", None, _SELF, "opened"),
+    Goal("CPU of a whole step: opened / others", STEP, "", None, _SELF, "opened"),
+    Goal("CPU per streamed chunk: opened / others", CHUNK, "", None, _SELF, "opened"),
+    Goal("Wait for the first token: opened / others", _FIRST_TOKEN, "", None, _SELF, "opened"),
+    Goal("CPU at 8k: lean replies / without", CPU_8K, "", None, _SELF, "lean"),
+    Goal("CPU at 64k: lean replies / without", CPU_64K, "", None, _SELF, "lean"),
 ]
 
 
@@ -181,13 +180,16 @@ def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
         best = max(bases) if goal.relation == "≥" else min(bases)
         result = ours / best if best else float("inf")
         text, ratio = f"{text} / {number(best)}", f"{result:.3g}"
+    cells = [goal.title, f"{text} {goal.figure.unit}".strip(), ratio]
+    if goal.bound is None:
+        return [*cells, "-", "-"]
     failed = any(
         any(_values(samples, goal.figure.work, goal.ours, key)) for key in ("errors", "abandoned")
     )
     met = _RELATIONS[goal.relation](result, goal.bound) and not failed
     target = f"{goal.relation} {goal.bound:.3g}"
     verdict = "met" if met else "**missed**"
-    return [goal.title, f"{text} {goal.figure.unit}".strip(), ratio, target, verdict]
+    return [*cells, target, verdict]
 
 
 def tables(samples: Samples) -> str:

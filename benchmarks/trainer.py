@@ -1,4 +1,4 @@
-"""The trainer's part of a step. It prints its CPU seconds, and also runs on the released package.
+"""The trainer's part of a step. It prints its CPU seconds.
 
 python -m benchmarks.trainer JOB_AS_JSON
 """

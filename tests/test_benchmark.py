@@ -2,18 +2,16 @@
 
 import itertools
 import json
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks import model, page, step, table, upstream
-from benchmarks.gateways import Released, Rollfit, UnfairRunError
+from benchmarks.gateways import Rollfit, UnfairRunError
 from benchmarks.load import Load, Target
 from benchmarks.rollouts import GROUP, rollouts
 from benchmarks.runner import Runner
 from benchmarks.works import Agents, Disk, FirstToken, TrainingStep, Turns
-from tests.support import released
 from tests.support.servers import ROOT, fetch
 
 pytestmark = pytest.mark.slow
@@ -74,7 +72,7 @@ def test_every_kind_of_work_measures_rollfit(built, server, tmp_path):
     }
     plan = {name: ["rollfit"] for name in works}
     plan["8k"] += ["window 4k", "token-in", "responses", "messages", "lean"]
-    plan["step"] += ["opened", "released"]
+    plan["step"] += ["opened"]
     samples = Runner(built, server, tmp_path).run(plan, 1, works)
     for name, contenders in plan.items():
         for contender in contenders:
@@ -89,6 +87,7 @@ def test_every_kind_of_work_measures_rollfit(built, server, tmp_path):
     assert {each[0]["rows"] for each in samples["step"].values()} == {GROUP}
     assert samples["8k"]["window 4k"][0]["prompt_tokens"] < 4096
     assert "store / JSONL" in table.tables(samples)
+    assert "lean replies / without" in table.tables(samples)
 
 
 def test_a_run_in_which_rollfit_did_less_than_its_work_is_refused(built, server, tmp_path):
@@ -100,28 +99,6 @@ def test_a_run_in_which_rollfit_did_less_than_its_work_is_refused(built, server,
         gateway.audit({rollout.id}, calls)
     with pytest.raises(UnfairRunError, match="expected 4 records"):
         Rollfit(server.url, tmp_path).audit({rollout.id}, calls + 1)
-
-
-def test_the_release_runs_from_its_own_commit(built, server, tmp_path):
-    gateway = Released(server.url, tmp_path)
-    where = [gateway.server.command[0], "-c", "import rollfit; print(rollfit.__file__)"]
-    imported = subprocess.check_output(where, env=gateway.server.env, text=True)
-    assert imported.startswith(str(released.source()))
-    rollout, *_ = group(built)
-    with gateway.server:
-        calls = Load(1).run(gateway.target, [rollout]).calls
-    assert calls
-    gateway.audit({rollout.id}, calls)
-
-
-def test_the_release_is_a_baseline_and_no_peer():
-    times = {"rollfit": 2.2, "released": 2, "rllm": 11}
-    figures = {name: [{"cpu_ms": ms, "chunk_us": ms}] for name, ms in times.items()}
-    text = " ".join(table.tables(dict.fromkeys(["8k", "64k", "stream"], figures)).split())
-    for size, target in {"8k": 0.75, "64k": 0.65}.items():
-        assert f"| CPU at {size} / bded0ef | 2.2 / 2 ms | 1.1 | ≤ {target} | **missed** |" in text
-        assert f"| CPU at {size} / best recording peer | 2.2 / 11 ms |" in text
-    assert "| CPU per streamed chunk / bded0ef | 2.2 / 2 µs | 1.1 | ≤ 0.7 | **missed** |" in text
 
 
 def test_the_page_holds_medians_against_the_best_peer(tmp_path):
@@ -153,14 +130,13 @@ def test_abandoned_calls_make_a_figure_a_bound_and_rollfit_miss():
     assert "| 6 | ≥ 3 | **missed** |" in result(1, 0)
 
 
-def test_reading_a_step_is_measured_against_each_target_and_the_release(tmp_path):
+def test_reading_a_step_is_measured_against_each_target(tmp_path):
     sizes = step.Sizes(batch=10, samples=20, long=2, turns=8, growth=200)
-    costs, old = step.measure(tmp_path, sizes, repeats=1), step.measure_release(tmp_path, sizes)
+    costs = step.measure(tmp_path, sizes, repeats=1)
     assert costs["samples: samples"]["rows"] == 20
     assert 0 < costs["batch: long"]["moved_mb"] < 12 * costs["batch: short"]["moved_mb"]
-    assert costs["one dense"]["moved_mb"] < old["one dense"]["moved_mb"] / 2
     assert costs["batch: batch"]["arrays_mb"] == costs["command: batch"]["arrays_mb"]
     costs["samples: samples"]["peak_mb"] = 3001
-    text = " ".join(step.tables(costs, old, sizes).split())
+    text = " ".join(step.tables(costs, sizes).split())
     assert "20 rollouts: peak | 3,001 MB | < 3,000 | **missed** |" in text
     assert "MB | < 0.5 | met |" in text

@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import shutil
-import signal
 import sqlite3
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from rollfit.store import lifecycle, schema
 from rollfit.store.reader import Reader
 from rollfit.store.tables import Tables
 from rollfit.store.writer import Writer
-from tests.support import released, servers
+from tests.support import servers
 from tests.support.clients import Agent, Fake
 from tests.support.servers import ROOT
 from tests.support.words import tool_loop
@@ -123,37 +122,41 @@ def test_a_kill_at_any_point_of_the_migration_loses_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_store_that_the_release_left_with_a_live_log_takes_new_calls(tmp_path):
-    path = tmp_path / "s.db"
-    with servers.fake_vllm() as upstream:
-        with released.rollfit(upstream.url, path, "--store-text") as old, Agent(old.url) as agent:
-            agent.post("/rollfit/resume", json={"weight_version": 3})
-            for turns in range(4):
-                for name in ("finished", "running"):
-                    agent.chat(tool_loop(turns), rollout=name)
-            agent.finish("finished", reward=1, step=1)
-            stored = {"calls": agent.calls(), "rollouts": agent.rollouts()}
-            old.stop(signal.SIGKILL)
-        assert Path(f"{path}-wal").stat().st_size > 0
-        assert holds(json.loads(msgspec.json.encode(contents(path))), stored)
+def test_a_store_of_format_1_with_a_live_log_takes_new_calls(tmp_path):
+    """As a kill leaves it: a rollout is running, and its call is only in the log."""
+    path = tmp_path / "killed.db"
+    with contextlib.closing(sqlite3.connect(fixture(tmp_path), isolation_level=None)) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("CREATE TEMP TABLE last AS SELECT * FROM calls WHERE rollout_id = 'b'")
+        db.execute("DELETE FROM calls WHERE rollout_id = 'b'")
+        db.execute("DELETE FROM rollouts WHERE rollout_id = 'b'")
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        db.execute("INSERT INTO calls SELECT * FROM last")
+        for suffix in ("", "-wal"):
+            shutil.copy(tmp_path / f"s.db{suffix}", f"{path}{suffix}")
+    stored = json.loads((ROOT / "tests/data/store-format-1.json").read_bytes())["calls"]
+    assert holds(json.loads(msgspec.json.encode(contents(path).calls)), stored)
 
-        with servers.rollfit(upstream.url, path) as new, Agent(new.url) as agent:
-            assert holds({"calls": agent.calls(), "rollouts": agent.rollouts()}, stored)
-            prompt = agent.chat(tool_loop(4), rollout="running").json()["prompt_token_ids"]
-            assert agent.finish("finished", reward=1, step=1).json()["calls"] == 4
-            assert agent.finish("running", reward=0, step=1).json()["calls"] == 5
-            assert agent.open("finished").status_code == 409
-            call = agent.rollouts(step=1)[1]["calls"][-1]
-            assert (call["prompt_token_ids"], call["weight_version"]) == (prompt, 3)
-            # Its trainer had resumed, so calls are salted from the first.
-            assert Fake(upstream).bodies[-1]["cache_salt"] == call["cache_salt"] is not None
+    with (
+        servers.fake_vllm() as upstream,
+        servers.rollfit(upstream.url, path) as gateway,
+        Agent(gateway.url) as agent,
+    ):
+        assert holds(agent.calls(), stored)
+        prompt = agent.chat(tool_loop(1), rollout="b").json()["prompt_token_ids"]
+        assert agent.finish("b", reward=0, step=1).json()["calls"] == 2
+        assert agent.open("a").status_code == 409
+        call = agent.rollouts(step=1)[0]["calls"][-1]
+        assert (call["prompt_token_ids"], call["weight_version"]) == (prompt, 1)
+        # Its trainer had resumed, so calls are salted from the first.
+        assert Fake(upstream).bodies[-1]["cache_salt"] == call["cache_salt"] is not None
 
 
 def test_the_sql_has_nothing_that_an_old_sqlite_lacks():
     """Each of these came after 3.9, and Ubuntu 20.04 has 3.31."""
     newer = r"sqlite_schema|RETURNING|ON CONFLICT|STRICT|DROP COLUMN|NULLS |FILTER \(|OVER \(|->>"
     newer += r"|\b(iif|unixepoch)\(|IS DISTINCT|\w, \w+\) (=|IN) \("
-    sources = (ROOT / "proxy/rollfit/store").glob("*.py")
+    sources = (ROOT / "proxy/rollfit/store").rglob("*.py")
     nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
     texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
     assert any("sqlite_master" in text for text in texts)
