@@ -3,9 +3,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from rollfit import admin_key
 from rollfit.cli import main
 from rollfit.settings import Settings, flag
 from rollfit.store.writer import Writer
+from rollfit.training.cluster.folders import node_folder
 from tests.support.servers import ROOT, free_port
 
 
@@ -82,6 +84,20 @@ def test_the_environment_sets_what_flags_do_not(monkeypatch, capsys):
     assert (settings.admin_key.get_secret_value(), settings.api_key) == ("secret", None)
     monkeypatch.setenv("ROLLFIT_MAX_MODEL_LEN", "big")
     assert "ROLLFIT_MAX_MODEL_LEN should be" in refusal(capsys)
+
+
+def test_a_line_end_is_no_part_of_a_variable(monkeypatch, tmp_path):
+    values = {"STORE": "s.db", "TRUNCATE": "off", "TOKEN_IN": "1", "HOST": "localhost"}
+    for name, value in (values | {"API_KEY": "", "MAX_MODEL_LEN": ""}).items():
+        monkeypatch.setenv(f"ROLLFIT_{name}", f"{value}\r")
+    assert Settings.load() == Settings.load(
+        store="s.db", truncate="off", token_in=True, host="localhost", api_key=None
+    )
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}\r\n")
+    monkeypatch.setenv("TMPDIR", f"{tmp_path}\r")
+    assert admin_key.file(1).parent.parent == node_folder().parent == tmp_path
+    with pytest.raises(SystemExit, match=r"s\.db\. "):
+        main(["report"])
 
 
 def test_a_flag_wins_over_its_variable_only_if_it_is_given(monkeypatch):

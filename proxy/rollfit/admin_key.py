@@ -5,21 +5,20 @@ file only for that port of this machine, so a mistyped URL is never sent the key
 """
 
 import functools
-import os
 import re
 import secrets
 import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rollfit import private
+from rollfit import environment, private
 
 _KEY = re.compile(rb"[0-9a-f]{64}")
 
 
 def file(port: int) -> Path:
     """Raises OSError if the user has no home."""
-    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    state = Path(environment.variable("XDG_STATE_HOME") or "")
     if not state.is_absolute():
         try:
             state = Path.home() / ".local/state"

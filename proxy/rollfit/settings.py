@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from rollfit import environment
 from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
 from rollfit.core.profiles import PROFILES, ProfileName, Setup
@@ -27,8 +29,16 @@ def _text(description: str) -> Any:
     return Field(None, description=description)
 
 
+class _Variables(EnvSettingsSource):
+    """A variable's line end is left out, and one that is then empty counts as unset."""
+
+    def get_field_value(self, field: FieldInfo, field_name: str) -> tuple[Any, str, bool]:
+        value, key, is_complex = super().get_field_value(field, field_name)
+        return environment.without_line_end(value or "") or None, key, is_complex
+
+
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="ROLLFIT_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix="ROLLFIT_", frozen=True)
 
     upstream: Annotated[list[str], NoDecode] = Field(
         ["http://127.0.0.1:8000"], min_length=1, description="the server's URL; repeat for replicas"
@@ -122,6 +132,12 @@ class Settings(BaseSettings):
     otlp_endpoint: str | None = _text("send a span per call to this OTLP/HTTP receiver")
 
     @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, settings_cls: type[BaseSettings], init_settings: Any, **_: Any
+    ) -> tuple[Any, ...]:
+        return init_settings, _Variables(settings_cls)
+
+    @classmethod
     def load(cls, **flags: Any) -> Self:
         """Flags over the environment. Raises ConfigError with one line."""
         try:
@@ -136,7 +152,7 @@ class Settings(BaseSettings):
             raise ConfigError(f"{problem}.") from None
 
     def budget(self, stated_window: int | None, longest_prompt: int | None = None) -> Budget:
-        """The limits of a call to a model whose server states these."""
+        """The limits of a call, from the flags and from what the model's server states."""
         window = min(filter(None, (stated_window, self.max_model_len)), default=None)
         min_reply = self.min_response_tokens
         if min_reply is None or (window and min_reply >= window):
@@ -200,7 +216,7 @@ class Settings(BaseSettings):
     def _usable_key(cls, value: object) -> object:
         if not isinstance(value, str):
             return value
-        key = value.strip()  # a secret made from a file ends in a newline
+        key = value.strip()
         if not (key and key.isascii() and key.isprintable()):
             raise ValueError("must be printable ASCII, and not empty")
         return key

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from rollfit import admin_key
+from rollfit import __version__, admin_key, versions
 from rollfit.cli import main
 from rollfit.core.errors import ConfigError
 from rollfit.server.app import create_app
@@ -113,7 +113,9 @@ def test_a_key_that_a_plug_in_has_hidden_is_tried_first_and_then_the_file(serve,
 def test_a_key_goes_only_to_its_own_port_of_this_machine(respx_mock):
     port = free_port()
     key = admin_key.make(port)
-    route = respx_mock.get(path="/rollfit/status").respond(json={})
+    route = respx_mock.get(path="/rollfit/status").respond(
+        json={}, headers={versions.HEADER: __version__}
+    )
     for address, is_sent in [
         (f"127.0.0.1:{port}", True),
         (f"127.0.0.1:{free_port()}", False),

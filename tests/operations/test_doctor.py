@@ -7,21 +7,22 @@ import msgspec
 import numpy as np
 import pytest
 
+from rollfit import __version__, versions
 from rollfit.core.record import Call, Choice
 from rollfit.core.sampling import NEUTRAL
 from rollfit.doctor import sampling, setup
-from rollfit.doctor.sampler import Sampler
+from rollfit.doctor.sampling import Sampler
 from rollfit.doctor.session import ModelStatus, Status, UpstreamStatus
 from rollfit.doctor.setup import Trainer
 from rollfit.engines.vllm.engine import Vllm
 from rollfit.prompts.generation_config import stated_defaults
-from tests.support import released
 from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
 from tests.support.tiny_model import DEFAULTS
 
 CAPS = ["--max-prompt-tokens", 384, "--max-response-tokens", 64]
 CHECKS = "gateway,upstream,window,profile,counts,ids, plain,ids, streamed,overflow"
 CHECKS += ",logprobs,defaults,token-in"
+OURS = {versions.HEADER: __version__}
 slow = pytest.mark.slow
 
 
@@ -113,14 +114,6 @@ def test_with_require_open_it_opens_and_finishes_a_run_of_its_own(doctor, upstre
     assert not any(call["sampling_pinned"] for call in calls)
 
 
-@slow
-def test_it_works_against_the_released_gateway(doctor, upstream, tmp_path):
-    with released.rollfit(upstream.url, tmp_path / "store.db") as gateway:
-        status, findings = doctor(gateway)
-    assert (status, ",".join(findings)) == (0, CHECKS)
-    says(findings["logprobs"], "warn", "Raw", "upgrade the gateway")
-
-
 def refusal(status, message):
     return {"status": status, "body": {"error": {"message": message}}}
 
@@ -171,7 +164,7 @@ def test_a_paused_gateway_a_wrong_model_and_wrong_addresses(doctor, gateway, ups
     failed(paused, "gateway", "/rollfit/resume")
     failed(doctor(gateway, "--model", "other"), "window", MODEL)
     failed(doctor(gateway, "--max-prompt-tokens", 256), "profile", "--max-prompt-tokens 256")
-    failed(doctor(upstream), "gateway", "not at the server")
+    failed(doctor(upstream), "gateway", "not vLLM's")
     failed(doctor(f"http://127.0.0.1:{free_port()}"), "gateway", "Start `rollfit serve`")
 
 
@@ -247,9 +240,7 @@ def test_an_open_breaker(doctor, gateway, upstream):
 SOUND = Status("0", False, False, "auto", 400, 100, "placeholder", [], [])
 
 
-def test_a_lost_pause_and_a_failing_replica_fail():
-    lost = setup.gateway(msgspec.structs.replace(SOUND, pause_lost=True))
-    assert (lost.level, "/rollfit/resume" in lost.remedy) == ("FAIL", True)
+def test_a_failing_replica_fails():
     replicas = [UpstreamStatus("well", True), UpstreamStatus("hung", True, failing=True)]
     failing = setup.upstream(msgspec.structs.replace(SOUND, upstreams=replicas))
     assert failing[:2] == ("FAIL", "1 of 2 answer, but fail their calls: hung.")
@@ -323,7 +314,6 @@ def check(which, server, pin=None):
     ("mode", "pin", "level", "phrases"),
     [
         ("raw", None, "warn", ["Raw", "--logprobs-mode processed_logprobs", "--sampling"]),
-        ("raw", msgspec.UNSET, "warn", ["Raw", "upgrade the gateway"]),
         ("raw", {}, "ok", ["Raw"]),
         ("raw", {"temperature": 1.0, "top_k": 0, "seed": 3}, "ok", ["Raw"]),
         ("raw", {"temperature": 0.7}, "warn", ["Raw", "pins temperature 0.7", "--logprobs-mode"]),
@@ -398,14 +388,13 @@ def test_a_lost_record_a_timeout_and_a_tiny_budget(doctor, respx_mock, reason, p
         SOUND, upstreams=[UpstreamStatus("url", True)], models=[ModelStatus("m", 512, None)]
     )
     calls = [{"id": "1", "is_drop": True, "drop_reason": reason}] if reason else []
-    respx_mock.get(path="/rollfit/status").respond(json=msgspec.to_builtins(status))
-    records = respx_mock.get(path="/rollfit/calls").respond(json={"calls": calls})
+    respx_mock.get(path="/rollfit/status").respond(json=msgspec.to_builtins(status), headers=OURS)
+    respx_mock.get(path="/rollfit/calls").respond(json={"calls": calls}, headers=OURS)
     respx_mock.post(path="/v1/chat/completions").respond(503)
     respx_mock.get(path="/v1/models").respond(503)
     status, findings = doctor("http://127.0.0.1:8100")
     assert (status, findings["counts"][0]) == (1, "FAIL")
     assert phrase in findings["counts"][1]
-    assert records.calls.last.request.url.params["values"] == "all"
 
 
 @pytest.mark.parametrize(

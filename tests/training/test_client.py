@@ -23,6 +23,11 @@ from tests.training.records import call, choice, failure, healthy, rollout
 A, B, C = URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
 
 
+@pytest.fixture(autouse=True)
+def _mocks_are_of_this_release(monkeypatch):
+    monkeypatch.setattr("rollfit.versions.conflict_in_reply", lambda *_: None)
+
+
 def page(cursor, *rollouts):
     return httpx.Response(200, content=msgspec.json.encode({"rollouts": rollouts, "next": cursor}))
 
@@ -125,7 +130,6 @@ def test_a_pause_is_drained_only_if_all_are_and_may_outlast_the_timeout(respx_mo
     ("reply", "message"),
     [
         (httpx.Response(401, json={"error": {"message": "Wrong key."}}), "ROLLFIT_ADMIN_KEY"),
-        (httpx.Response(404, json={"detail": "Not Found"}), "not vLLM's"),
         (httpx.Response(200, text="<html>"), "does not answer like rollfit"),
         (httpx.Response(200, json=[]), "does not answer like rollfit"),
     ],

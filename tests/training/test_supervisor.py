@@ -1,6 +1,10 @@
 """When the supervisor starts its next process. tests/peers/ray kills and hangs real ones."""
 
 import ctypes
+import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -8,7 +12,7 @@ import httpx
 import pytest
 
 from rollfit.training.supervisor import Launch, Supervisor
-from tests.support.servers import free_port, wait_for
+from tests.support.servers import ROOT, free_port, wait_for
 
 
 def test_it_backs_off_until_a_process_serves_and_a_stop_ends_the_wait(tmp_path, monkeypatch):
@@ -55,3 +59,38 @@ def test_a_grader_that_holds_the_gil_costs_a_healthy_gateway_nothing(tmp_path):
     finally:
         supervisor.stop()
     assert launch.log.read_text().count("recording to") == 1
+
+
+TRAINER_THAT_FORKS = """
+import os, pathlib, sys, time
+from rollfit.training.cluster.supervisor import Launch, Supervisor
+
+port, store, upstream = sys.argv[1:]
+launch = Launch("127.0.0.1", int(port), pathlib.Path(store), ["--upstream", upstream], {}, 300)
+Supervisor(launch).wait_until_up()
+if os.fork():
+    print("forked", flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_the_gateway_ends_with_a_killed_trainer_whose_forked_worker_lives_on(tmp_path):
+    port, upstream = free_port(), f"127.0.0.1:{free_port()}"
+    command = [sys.executable, "-c", TRAINER_THAT_FORKS, str(port), tmp_path / "a.db", upstream]
+    options = {"cwd": ROOT / "proxy", "stdout": subprocess.PIPE, "start_new_session": True}
+
+    def has_ended():
+        try:
+            httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
+        except httpx.TransportError as error:
+            return isinstance(error, httpx.ConnectError)
+
+    with subprocess.Popen(command, **options) as trainer:
+        try:
+            assert trainer.stdout.readline() == b"forked\n"
+            assert not has_ended()
+            trainer.kill()
+            wait_for(has_ended)
+        finally:
+            os.killpg(trainer.pid, signal.SIGKILL)

@@ -14,8 +14,7 @@ from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
 from rollfit.core.profiles import PROFILES, ProfileName
 from rollfit.doctor.checks import examine
-from rollfit.doctor.finding import Finding
-from rollfit.doctor.session import Session
+from rollfit.doctor.session import Finding, Session
 from rollfit.doctor.setup import Trainer
 from rollfit.telemetry.log import printable
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import click
 
-from rollfit import private
+from rollfit import environment, private
 from rollfit.core.errors import ConfigError
 from rollfit.store.reader import Reader
 from rollfit.store.repair.pages import STORE_SUFFIXES
@@ -20,7 +20,7 @@ def _stores(_context: click.Context, _flag: click.Parameter, named: Sequence[Pat
     """Each store once, however often it was named."""
     if not named:
         # Not click's `envvar`, which would split the path at its spaces.
-        return [Path(os.environ.get("ROLLFIT_STORE") or "rollfit.db")]
+        return [Path(environment.variable("ROLLFIT_STORE") or "rollfit.db")]
     by_file = {store.resolve(): store for store in named}
     return list(by_file.values())
 

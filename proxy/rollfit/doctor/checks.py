@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from rollfit.doctor import sampling, setup
-from rollfit.doctor.finding import FailedCheckError, Finding
-from rollfit.doctor.probes import Probes
-from rollfit.doctor.sampler import Sampler
-from rollfit.doctor.session import Session
-from rollfit.doctor.token_in import token_in
+from rollfit.doctor.probes import Probes, token_in
+from rollfit.doctor.session import FailedCheckError, Finding, Session
 
 
 def examine(
@@ -21,19 +18,25 @@ def examine(
         yield name, setup.upstream(status)
         name = "window"
         model, window = setup.choose_model(status, model_name)
+        name = "tokenizer"
+        if model.is_loading:
+            yield name, Finding("ok", "Still loading. Waiting for it.")
+            model = session.wait_for_tokenizer(model.name) or model
+        if model.is_loading:
+            yield name, setup.tokenizer(model)
     except FailedCheckError as error:
         yield name, error.finding
         return
     found = f"{window} tokens for {model.name!r}"
     if model.server_version:
         found += f" on {model.wording.title} {model.server_version}"
-    yield name, Finding("ok", f"{found}.")
+    yield "window", Finding("ok", f"{found}.")
     for shortcoming in model.shortcomings:
         yield "server", Finding("warn", shortcoming.message, shortcoming.remedy)
     for finding in setup.profile(status, window, trainer, model.wording):
         yield "profile", finding
     probes = Probes(session, model.name, window, model.wording)
-    sampler = Sampler(session, model.name)
+    sampler = sampling.Sampler(session, model.name)
     checks: dict[str, Callable[[], Finding]] = {
         "counts": lambda: probes.counts(tools),
         "ids, plain": lambda: probes.ids(stream=False),
@@ -43,6 +46,8 @@ def examine(
         "defaults": lambda: sampling.defaults(sampler, status, model.wording),
         "token-in": lambda: token_in(session, status, model),
     }
+    if model.is_loading:
+        del checks["counts"], checks["token-in"]
     for name, check in checks.items():
         try:
             yield name, check()

@@ -5,8 +5,7 @@ from typing import Any
 
 from rollfit.core.record import Call
 from rollfit.core.wire import Json
-from rollfit.doctor.finding import FailedCheckError, Finding
-from rollfit.doctor.session import Session
+from rollfit.doctor.session import FailedCheckError, Finding, ModelStatus, Session, Status
 from rollfit.engines.base import Wording
 
 _TASK = {"role": "user", "content": "What is 17 + 25?"}
@@ -28,6 +27,8 @@ _EXCHANGE = [
 ]
 
 _TOKENIZER = "Give `rollfit serve` the server's --tokenizer and --chat-template."
+_COST_OF_RENDERING = "Turns are rendered again, so a rollout may take more than one row."
+_SEE_TOKEN_IN = "See docs/token-in.md for what it needs."
 _IDS = (
     "Use {title} {whole_ids_since} or later, and let anything between it and rollfit pass ids and "
     "logprobs on."
@@ -81,7 +82,7 @@ class Probes:
         return Finding("ok", f"{recorded} are recorded, with logprobs.")
 
     def overflow(self) -> Finding:
-        """A system message cannot be cut. A prompt that can would cost upstream a long prefill."""
+        """The long text is a system message, which cannot be cut, so upstream never gets it."""
         system = {"role": "system", "content": "word " * (self.window + 1)}
         call = self.session.chat(self._body([system, _TASK]))
         asked = f"{call.prompt_tokens_original or 'Too many'} tokens in a window of {self.window}"
@@ -124,3 +125,52 @@ def _missing_ids(call: Call) -> list[str]:
     if not call.choices or not all(choice.logprobs for choice in call.choices):
         missing.append("logprobs")
     return missing
+
+
+def token_in(session: Session, status: Status, model: ModelStatus) -> Finding:
+    """Whether the server allows token-in. Under `--token-in`, a second turn shows it."""
+    if not status.token_in:
+        return _token_in_is_off(model)
+    if model.token_in_obstacle:
+        return _not_allowed(model.token_in_obstacle)
+
+    with session.rollout() as rollout_id:
+        first = session.chat_in(rollout_id, _turn(model, [_TASK]))
+        if first.is_drop or not first.choices:
+            return Finding("warn", f"Not known: the first turn was dropped as {first.drop_reason}.")
+        second = session.chat_in(rollout_id, _turn(model, _next_turn(first)))
+    if second.prompt_source == "extended" and not second.is_drop:
+        return Finding("ok", "Allowed and on: a second turn ran on the first one's ids.")
+    # The gateway has probed the server by now.
+    probed = session.status().model(model.name)
+    if probed and probed.token_in_obstacle:
+        return _not_allowed(probed.token_in_obstacle)
+    reason = second.drop_reason or second.rendered_because
+    if reason in ("reply_unusable", "template_drops_reasoning"):  # the limit fell in its reasoning
+        return Finding("ok", f"On, and nothing is known against it. This turn had {reason}.")
+    return Finding(
+        "warn", f"A second turn was not extended: {reason}. {_COST_OF_RENDERING}", _SEE_TOKEN_IN
+    )
+
+
+def _token_in_is_off(model: ModelStatus) -> Finding:
+    if model.token_in_obstacle:
+        return Finding("ok", f"Off, and not allowed: {model.token_in_obstacle}.")
+    to_test = "With `rollfit serve --token-in`, this check tries it."
+    if model.server_version is None:
+        return Finding("ok", f"Off, and the server's version is not known. {to_test}")
+    return Finding("ok", f"Off, but the server's version allows it. {to_test}")
+
+
+def _not_allowed(obstacle: str) -> Finding:
+    return Finding("warn", f"Not allowed: {obstacle}. {_COST_OF_RENDERING}", _SEE_TOKEN_IN)
+
+
+def _turn(model: ModelStatus, messages: list[Json]) -> Json:
+    body = {"model": model.name, "messages": messages, "max_tokens": 4}
+    return body | {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+def _next_turn(first: Call) -> list[Json]:
+    reply = {"role": "assistant", "content": first.choices[0].text or ""}
+    return [_TASK, reply, {"role": "user", "content": "Go on."}]

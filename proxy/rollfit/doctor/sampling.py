@@ -5,20 +5,56 @@ and weighs the token by the ratio to the recorded one. So the recorded one has t
 distribution that was sampled, and that distribution has to be the trainer's.
 """
 
-from msgspec import UNSET
+from typing import TypeVar
 
+from rollfit.core.record import Choice
 from rollfit.core.sampling import NEUTRAL
 from rollfit.core.wire import Json
-from rollfit.doctor.finding import Finding
-from rollfit.doctor.sampler import Sampler
-from rollfit.doctor.session import Status
+from rollfit.doctor.session import FailedCheckError, Finding, Session, Status
 from rollfit.engines import sampler as measurements
 from rollfit.engines.base import Wording
-from rollfit.engines.sampler import CannotMeasureError
+from rollfit.engines.sampler import PROMPT, CannotMeasureError, Measurement
 from rollfit.prompts.generation_config import stated_defaults
 
+T = TypeVar("T")
+
 _PIN = """`rollfit serve --sampling '{"temperature": 1}'`"""
+_HOW_TO_PIN = f"pin neutral sampling on each rollout or with {_PIN}"
 _HARM = "The trainer's importance ratios would be wrong, and its gradient can vanish with no error."
+
+
+class Sampler:
+    """Runs the measurements of engines/sampler.py through the gateway."""
+
+    def __init__(self, session: Session, model: str) -> None:
+        self._session = session
+        self._model = model
+        self._base_model: str | None = None  # as a record named it
+
+    def base_model(self) -> str:
+        return self._base_model or self._session.base_model(self._model)
+
+    def measure(self, measurement: Measurement[T]) -> T:
+        """Raises CannotMeasureError."""
+        try:
+            fields = next(measurement)
+            while True:
+                fields = measurement.send(self._sample(fields))
+        except StopIteration as end:
+            found: T = end.value
+            return found
+
+    def _sample(self, fields: Json) -> list[Choice]:
+        body = {"model": self._model, "messages": [{"role": "user", "content": PROMPT}]}
+        try:
+            call = self._session.chat(body | fields)
+        except FailedCheckError as error:
+            raise CannotMeasureError(error.finding.message) from None
+        self._base_model = call.base_model
+        if call.is_drop:
+            cause = (call.message or "")[:300].rstrip(".")
+            raise CannotMeasureError(f"A call was dropped as {call.drop_reason}: {cause}.")
+        return sorted(call.choices, key=lambda choice: choice.index)
 
 
 def logprobs(sampler: Sampler, status: Status, wording: Wording) -> Finding:
@@ -37,19 +73,19 @@ def logprobs(sampler: Sampler, status: Status, wording: Wording) -> Finding:
 
 def _raw(status: Status, remedy: str) -> Finding:
     raw = "Raw: they ignore a call's sampling"
-    pin = _pin(status)
+    pin = status.sampling
     if pin is None:
         message = f"{raw}, so they are wrong whenever it is not neutral."
-        return Finding("warn", message, f"{remedy}, or {_how_to_pin(status)}.")
+        return Finding("warn", message, f"{remedy}, or {_HOW_TO_PIN}.")
     if bent := _not_neutral(pin):
         message = f"{raw}, and the gateway pins {_listed(bent)}. {_HARM}"
-        return Finding("warn", message, f"{remedy}, or {_how_to_pin(status)}.")
+        return Finding("warn", message, f"{remedy}, or {_HOW_TO_PIN}.")
     return Finding("ok", f"{raw}, which is right for the gateway's neutral pin.")
 
 
 def _processed(status: Status, wording: Wording) -> Finding:
     processed = f"Processed: they follow {wording.processed_logprobs_follow}"
-    pin = _pin(status)
+    pin = status.sampling
     if pin is None:
         return Finding("ok", f"{processed}, which must be the trainer's.")
     bent = _not_neutral(pin)
@@ -76,11 +112,11 @@ def defaults(sampler: Sampler, status: Status, wording: Wording) -> Finding:
         found = f"Not neutral: {evidence}."
         harm = _HARM
     found += f" {_as_stated(sampler.base_model(), wording.title)}"
-    if _pin(status) is not None:
+    if status.sampling is not None:
         return Finding("ok", f"{found} The gateway's pin keeps defaults from training calls.")
     message = f"{found} Defaults fill the fields that an agent leaves out. {harm}"
     remedy = f"Start {wording.title} with {wording.no_defaults_flag}"
-    return Finding("warn", message, f"{remedy}, or {_how_to_pin(status)}.")
+    return Finding("warn", message, f"{remedy}, or {_HOW_TO_PIN}.")
 
 
 def _as_stated(model: str, server: str) -> str:
@@ -91,18 +127,6 @@ def _as_stated(model: str, server: str) -> str:
     if bent := _not_neutral(stated):
         return f"The model's generation_config.json has {_listed(bent)}."
     return f"The model's generation_config.json is neutral, but {server}'s flags can override it."
-
-
-def _pin(status: Status) -> Json | None:
-    if status.sampling is UNSET:
-        return None
-    return status.sampling
-
-
-def _how_to_pin(status: Status) -> str:
-    if status.sampling is UNSET:
-        return f"upgrade the gateway and run {_PIN}"
-    return f"pin neutral sampling on each rollout or with {_PIN}"
 
 
 def _not_neutral(fields: Json) -> Json:

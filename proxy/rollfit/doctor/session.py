@@ -1,21 +1,35 @@
-"""The doctor's requests to rollfit. Whatever goes wrong in one becomes a failed check."""
+"""The doctor's requests to the gateway. Whatever goes wrong in one becomes a failed check."""
 
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import httpx
 import msgspec
 
-from rollfit import engines
+from rollfit import __version__, engines, versions
+from rollfit.core.errors import RollfitError
 from rollfit.core.record import Call
 from rollfit.core.wire import Json
-from rollfit.doctor.finding import FailedCheckError
 from rollfit.engines.base import Wording
 
 T = TypeVar("T")
 _RUN = "rollfit-doctor"
+_POLL_SECONDS = 0.25
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warn", "FAIL"]
+    message: str
+    remedy: str | None = None
+
+
+class FailedCheckError(RollfitError):
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(f"{message} {remedy}")
+        self.finding = Finding("FAIL", message, remedy)
 
 
 class UpstreamStatus(msgspec.Struct):
@@ -36,6 +50,8 @@ class ModelStatus(msgspec.Struct):
     engine: str = "vllm"
     shortcomings: list[Shortcoming] = []
     token_in_obstacle: str | None = None
+    counted_by: str | None = None
+    is_loading: bool = False  # its tokenizer
 
     @property
     def wording(self) -> Wording:
@@ -53,8 +69,11 @@ class Status(msgspec.Struct):
     upstreams: list[UpstreamStatus]
     models: list[ModelStatus]
     require_open: bool = False
-    token_in: bool | None = None  # None: too old to have it
-    sampling: Json | msgspec.UnsetType | None = msgspec.UNSET  # unset: too old to have a pin
+    token_in: bool = False
+    sampling: Json | None = None  # the pin
+
+    def model(self, name: str) -> ModelStatus | None:
+        return next((model for model in self.models if model.name == name), None)
 
 
 class _CallsPage(msgspec.Struct):
@@ -78,7 +97,7 @@ class _Receipt(msgspec.Struct):
 class Session:
     def __init__(self, http: httpx.Client, admin_key: str | None, api_key: str | None) -> None:
         self._http = http
-        self._admin = _bearer(admin_key)
+        self._admin = _bearer(admin_key) | {versions.HEADER: __version__}
         self._agent = _bearer(api_key)
         self._must_open = False
 
@@ -86,6 +105,15 @@ class Session:
         status = self._ask(Status, "GET", "/rollfit/status")
         self._must_open = status.require_open
         return status
+
+    def wait_for_tokenizer(self, name: str) -> ModelStatus | None:
+        """The model's status once its tokenizer has loaded, or the timeout has run out."""
+        deadline = time.monotonic() + (self._http.timeout.read or 0)
+        while True:
+            model = self.status().model(name)
+            if model is None or not model.is_loading or time.monotonic() > deadline:
+                return model
+            time.sleep(_POLL_SECONDS)
 
     def chat(self, body: Json) -> Call:
         """Make a call and give its record. It is marked `val`, so nothing trains on it."""
@@ -101,9 +129,7 @@ class Session:
                 "Pass --api-key the key that agents use. If the server has a key of its own, "
                 "give it to `rollfit serve --upstream-key`.",
             )
-        # Without `values=all`, an older reason would stand in for one that has its own remedy.
-        query = {"rollout_id": rollout_id, "values": "all"}
-        page = self._ask(_CallsPage, "GET", "/rollfit/calls", params=query)
+        page = self._ask(_CallsPage, "GET", "/rollfit/calls", params={"rollout_id": rollout_id})
         if not page.calls:
             raise FailedCheckError(
                 f"The call got status {reply.status_code} and left no record.",
@@ -129,7 +155,7 @@ class Session:
 
     @contextmanager
     def rollout(self) -> Iterator[str]:
-        """One that is opened has a run of its own, so it is in no trainer's validation numbers."""
+        """A new rollout id. If it must be opened, it gets a run that no trainer reads."""
         rollout_id = f"{_RUN}-{uuid.uuid4().hex[:12]}"
         if not self._must_open:
             yield rollout_id
@@ -144,6 +170,8 @@ class Session:
 
     def _ask(self, shape: type[T], method: str, path: str, **options: Any) -> T:
         reply = self._send(method, path, headers=self._admin, **options)
+        if conflict := versions.conflict_in_reply(reply.status_code, reply.headers):
+            raise FailedCheckError(conflict, "Point --url at a gateway of this release.")
         if reply.status_code in (401, 403):
             raise FailedCheckError(
                 f"{path} was refused with status {reply.status_code}.",
@@ -154,7 +182,7 @@ class Session:
         except msgspec.DecodeError:
             raise FailedCheckError(
                 f"{path} did not answer as rollfit does (status {reply.status_code}).",
-                "Point --url at rollfit, not at the server. If it does, read rollfit's log.",
+                "Read rollfit's log, and that of any proxy in front of it.",
             ) from None
 
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:

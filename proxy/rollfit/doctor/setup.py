@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollfit.core.profiles import PROFILES, Profile, ProfileName
-from rollfit.doctor.finding import FailedCheckError, Finding
-from rollfit.doctor.session import ModelStatus, Status
+from rollfit.core.profiles import PROFILES, ProfileName
+from rollfit.doctor.session import FailedCheckError, Finding, ModelStatus, Status
 from rollfit.engines.base import Wording
 
 
@@ -67,11 +66,19 @@ def choose_model(status: Status, name: str | None) -> tuple[ModelStatus, int]:
     return models[0], models[0].window
 
 
+def tokenizer(model: ModelStatus) -> Finding:
+    """For a model whose tokenizer was still loading after the wait."""
+    remedy = "Run doctor again once it has loaded. If a download hangs, give --tokenizer a folder."
+    if model.counted_by is None:
+        raise FailedCheckError("Still loading, and calls wait for it.", remedy)
+    return Finding("warn", "Still loading, so counts and token-in are not checked.", remedy)
+
+
 def profile(status: Status, window: int, trainer: Trainer, wording: Wording) -> list[Finding]:
     name = status.trainer
     if name == "auto":
         name = trainer.profile or "generic"
-    in_force = PROFILES.get(name, Profile())  # the gateway may be newer, and know more
+    in_force = PROFILES[name]
     findings = list(_caps(status, trainer))
     if trainer.profile and trainer.profile != name:
         findings.append(

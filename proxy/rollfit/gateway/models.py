@@ -22,7 +22,7 @@ from rollfit.gateway.loading import Loading, Tokenizers
 from rollfit.gateway.trust import Trust
 from rollfit.prompts.local import LocalCounter
 from rollfit.prompts.vocabulary import Vocabulary
-from rollfit.settings import Settings
+from rollfit.settings import Settings, flag
 from rollfit.telemetry.log import Warnings, logger, printable
 from rollfit.upstream.client import Upstream
 from rollfit.upstream.keys import key_headers
@@ -349,3 +349,11 @@ class Models:
         if card.window and (self._settings.max_model_len or 0) > card.window:
             message = f"--max-model-len is above the server's {card.window}, which holds instead."
             self._warnings.once(("window", card.window), message)
+        for name in ("max_prompt_tokens", "max_response_tokens", "max_observation_tokens"):
+            cap = getattr(self._settings, name)
+            if cap and cap > budget.window:
+                message = (
+                    f"{flag(name)} {cap} is above the window of {budget.window}, which holds "
+                    "instead. Lower the cap, or raise the window."
+                )
+                self._warnings.once((name, budget.window), message)

@@ -18,7 +18,7 @@ from rollfit.gateway.models import UNLISTED, Model
 from rollfit.gateway.record import forwarded_tokens
 from rollfit.gateway.stages import Progress
 from rollfit.settings import Settings
-from rollfit.store import outages, retention
+from rollfit.store import lifecycle, retention
 from rollfit.store.damage import DamageError
 from rollfit.store.reader import Reader
 from rollfit.store.repair.causes import has_little_room
@@ -120,7 +120,7 @@ class Recorder:
         if self.failure or has_little_room(self.writer.path):
             await self._probe()
         if self._stood_still:
-            await self.write(outages.note_end)
+            await self.write(lifecycle.note_end_of_outage)
             self._stood_still = False
         self._metrics.store_bytes.set(await self.write(Tables.used_bytes))
 
@@ -128,7 +128,7 @@ class Recorder:
         """Only this ends a failure: a small record can fit where most would not."""
         await asyncio.shield(self._watched(self.writer.probe(self._probe_bytes)))
         if self.failure:
-            await self.write(outages.note_end)
+            await self.write(lifecycle.note_end_of_outage)
             logger.warning("The store can be written again, and calls are served.")
         self.failure = None
         self._probe_bytes = _LEAST_PROBE_BYTES

@@ -35,7 +35,7 @@ from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, plain_obstacle
 from rollfit.gateway.weights import Version
 from rollfit.settings import Settings
-from rollfit.store import outages, steps
+from rollfit.store import lifecycle, steps
 from rollfit.store.lifecycle import Discarded, Finished
 from rollfit.telemetry.log import SUMMARY_SECONDS, Warnings, logger
 from rollfit.telemetry.metrics import Metrics
@@ -100,7 +100,7 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         for line in advice.at_start(self.settings):
             self._warnings.once(line, line)
-        await self.recorder.write(outages.note_end)
+        await self.recorder.write(lifecycle.note_end_of_outage)
         for part in (self.gates, self.rollouts, self.tenancy, self._restarts):
             await part.restore()
         jobs = (

@@ -3,8 +3,11 @@
 import httpx
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rollfit import __version__, versions
 from rollfit.apis.chat import openai_error
 from rollfit.core.errors import ConflictError, HttpError, RollfitError
 from rollfit.gateway.service import Gateway
@@ -49,9 +52,46 @@ def create_app(settings: Settings, transport: httpx.AsyncBaseTransport | None = 
     app.state.admin_key = access.settle_admin_key(settings)
     for router in (_probes, rollouts.router, reading.router, steering.router):
         app.include_router(router)
+    app.add_middleware(_VersionCheck)
     for kind in (RollfitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_reply)
     return app
+
+
+class _VersionCheck:
+    """Refuses a client of another release, and names this one in each reply of a control route."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not scope["path"].startswith("/rollfit/"):
+            await self._app(scope, receive, send)
+            return
+
+        async def send_with_version(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[versions.HEADER] = __version__
+            await send(message)
+
+        respond = self._app
+        client = _version_of_client(scope["method"], Headers(scope=scope))
+        if client and (conflict := versions.conflict(client=client)):
+            refusal = openai_error(HttpError(412, conflict))
+            respond = Response(refusal, 412, media_type="application/json")
+        await respond(scope, receive, send_with_version)
+
+
+def _version_of_client(method: str, headers: Headers) -> str | None:
+    """None for a program that is not rollfit's client, such as curl."""
+    if version := headers.get(versions.HEADER):
+        return version
+    # Clients before 0.3 name no version. Their sign is a content type on a request with no body, so
+    # they are refused as soon as they read, and can make no batch.
+    is_httpx = headers.get("user-agent", "").startswith("python-httpx/")
+    if is_httpx and method == "GET" and "content-type" in headers:
+        return "0.2 or older"
+    return None
 
 
 async def _error_reply(_: Request, raised: Exception) -> Response:

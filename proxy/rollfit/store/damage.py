@@ -2,7 +2,7 @@
 
 Any sign of damage is a `DamageError`, and the answer to it is salvage.py, which copies what is
 whole and leaves a *marker*, a row with the checksum LOST, in the place of each record that is not.
-So a salvaged store is sound, and goes on saying what it lacks. To need a marker is a `LostError`.
+So a salvaged store is sound, and still says what it lacks. Reading a marker raises `LostError`.
 """
 
 import sqlite3
@@ -38,7 +38,7 @@ def checksum(values: Sequence[object]) -> int:
 
 
 def is_damage(error: BaseException) -> bool:
-    """For what SQL, or the decoding of its rows, has raised."""
+    """Whether an error from SQLite, or from decoding one of its rows, means a damaged file."""
     if isinstance(error, sqlite3.Error):
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         return code in _DAMAGE_CODES or str(error).startswith(_DAMAGE_WORDS)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
 from rollfit.core.record import Call, Opening, Rollout, RolloutMode
-from rollfit.store import outages, steps
+from rollfit.store import steps
 from rollfit.store.damage import DamageError
 from rollfit.store.rows import (
     RolloutRow,
@@ -48,6 +48,11 @@ class Discarded(NamedTuple):
     era: int  # the one that begins
 
 
+class _Outages(NamedTuple):
+    number: int = 0  # so far; each start of a gateway ends one
+    last_call: int = 0  # the `seq` of the last call before the latest one ended
+
+
 def present_era(tables: Tables) -> int:
     return int(tables.db.execute(f"SELECT {ERA}").fetchone()[0])
 
@@ -71,7 +76,7 @@ def open_rollout(tables: Tables, opening: Opening, *, has_running_call: bool) ->
             "after a restart from a checkpoint, discard the steps that are played again."
         )
     if earlier is None:
-        opening = replace(opening, outages=outages.so_far(tables).number)
+        opening = replace(opening, outages=_outages_so_far(tables).number)
         tables.db.execute(
             "INSERT INTO openings VALUES (?, ?, ?, ?, ?, ?)",
             (rollout_id, era, opening.run, opening.mode, opening.at, msgspec.json.encode(opening)),
@@ -86,6 +91,7 @@ def open_rollout(tables: Tables, opening: Opening, *, has_running_call: bool) ->
 
 
 def _as_decided(opening: Opening) -> Opening:
+    """Only what the trainer chose, without what the gateway has added."""
     return replace(opening, at=0.0, outages=0, pause_clock=0.0)
 
 
@@ -99,7 +105,7 @@ def _is_used(tables: Tables, rollout_id: str, era: int) -> bool:
 def finish(
     tables: Tables, rollout: Rollout, *, must_be_open: bool = False, in_outage: bool = False
 ) -> Finished:
-    """An equal repeat is fine. Raises ConflictError."""
+    """Record a rollout's end. To repeat that with equal values is fine. Raises ConflictError."""
     rollout_id = rollout.rollout_id
     if opened := find_opened(tables, rollout_id):
         rollout = _as_opened(rollout, opened.opening)
@@ -129,7 +135,7 @@ def finish(
             _check_not_discarded(tables, episode)
         lost_calls = int(tables.is_suspect(episode))
         opening = opened.opening if opened else None
-        before_outage = outages.calls_before(tables, episode, opening, in_outage=in_outage)
+        before_outage = _calls_before_outage(tables, episode, opening, in_outage=in_outage)
         rollout = replace(rollout, finished_at=time.time(), calls_before_outage=before_outage)
         insert_rollout(tables.db, rollout, era, lost_calls)
         row = _finished_row(tables, rollout_id, attempt_id)
@@ -183,9 +189,10 @@ def _check_repeat(rollout: Rollout, stored: Rollout) -> None:
 
 
 def _check_not_discarded(tables: Tables, episode: EpisodeKey) -> None:
-    """An agent can outlive the discard of its rollout. What is left of that must reach no batch.
+    """Refuse the finish of an agent that went on playing after its rollout was discarded.
 
-    It has the ids that a new episode would have, so only its calls can tell the two apart.
+    Its later calls have the same ids as those of a new episode would. They differ in that the first
+    of them goes on from a discarded call, where a new episode would start afresh.
     """
     own = "rollout_id = ? AND mode != 'judge'"
     latest_discarded = tables.call(
@@ -209,7 +216,7 @@ def _goes_on_from(call: Call, earlier: Call) -> bool:
 
 
 def _only_attempt(tables: Tables, rollout_id: str, era: int) -> str:
-    """Among those that were not discarded."""
+    """The attempt that is meant by a finish that names none. Discarded ones do not count."""
     rows = tables.db.execute(
         f"""SELECT DISTINCT attempt_id, mode FROM calls WHERE rollout_id = ?1 AND (
                 era = ?2 OR EXISTS (
@@ -231,10 +238,10 @@ def _only_attempt(tables: Tables, rollout_id: str, era: int) -> str:
 
 
 def discard(tables: Tables, run: str | None, from_step: int) -> Discarded:
-    """The run's rollouts from that step on, its unfinished ones, and those of no known run."""
+    """Discard the run's rollouts from that step on, and the unfinished ones of it or of no run."""
     db = tables.db
     era = present_era(tables)
-    # These need no write: once their era is over, no finish can take their calls.
+    # Rollouts that were never opened are only counted. Once the era is over, no finish takes them.
     (never_opened,) = db.execute(
         f"""SELECT count(*) FROM (
                 SELECT rollout_id, attempt_id FROM calls WHERE rollout_id NOTNULL AND era = ?
@@ -255,3 +262,36 @@ def discard(tables: Tables, run: str | None, from_step: int) -> Discarded:
     steps.forget(tables, run, from_step)
     tables.set_state("era", era + 1)
     return Discarded(finished, opened + never_opened, era + 1)
+
+
+def _outages_so_far(tables: Tables) -> _Outages:
+    return _Outages(*tables.state("outages") or ())
+
+
+def note_end_of_outage(tables: Tables) -> None:
+    """An outage is a time in which the gateway could neither serve nor record a call.
+
+    A gateway that is killed, or whose disk is full, keeps no record of the calls that fail. Their
+    agents die, and would look as if they had crashed by themselves. So the store has a mark where
+    the latest outage ended, and a rollout that was open across it says so when it finishes.
+    """
+    tables.set_state("outages", _with_one_more_outage(tables))
+
+
+def _calls_before_outage(
+    tables: Tables, episode: EpisodeKey, opening: Opening | None, *, in_outage: bool
+) -> int | None:
+    """How many of its calls precede the latest outage. None if it began after that."""
+    outages = _with_one_more_outage(tables) if in_outage else _outages_so_far(tables)
+    if opening is not None and opening.outages >= outages.number:
+        return None
+    query = f"SELECT count(*) FROM calls {OF_EPISODE} AND seq <= ?"
+    calls: int = tables.db.execute(query, (*episode, outages.last_call)).fetchone()[0]
+    if opening is None and not calls and not in_outage:  # only a call shows when it began
+        return None
+    return calls
+
+
+def _with_one_more_outage(tables: Tables) -> _Outages:
+    (last_call,) = tables.db.execute("SELECT coalesce(max(seq), 0) FROM calls").fetchone()
+    return _Outages(_outages_so_far(tables).number + 1, last_call)

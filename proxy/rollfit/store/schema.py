@@ -5,7 +5,11 @@ one that an older row lacks has its default.
 
 A discard frees ids for new episodes while the old calls stay, so an id alone does not name an
 episode. The *era* does the rest. It is the number of discards that the store had seen when the
-episode was opened, or for one that was not opened, when each of its calls arrived.
+episode was opened, or for one that was not opened, when each of its calls arrived. For example:
+
+    open "r", two calls      calls 1 and 2 belong to ("r", era 0)
+    discard                  era 1 begins, and calls 1 and 2 stay in the file
+    open "r", one call       call 3 belongs to ("r", era 1), and a finish takes only that one
 """
 
 import secrets
@@ -22,7 +26,7 @@ APPLICATION_ID = b"rfit"
 ERA = "coalesce((SELECT CAST(value AS INTEGER) FROM state WHERE name = 'era'), 0)"
 
 # `record` is a call as rows.py writes it. Its prompt ids and its request, which grow with every
-# turn, are apart from it: see delta.py. No attempt is the attempt ''.
+# turn, are apart from it: see delta.py. A call that names no attempt has the attempt ''.
 # salvage.py knows each table and index by the number and the types of its columns.
 _CALLS = """
 CREATE TABLE calls (
@@ -149,7 +153,7 @@ DROP TABLE IF EXISTS temp.openings;
 
 def create(db: sqlite3.Connection) -> None:
     db.executescript(_CREATE)
-    # The only field of the header that can tell one store from another: see watch.py.
+    # A random start lets repair/watch.py tell this store's header from that of any other.
     db.execute(f"PRAGMA schema_version = {secrets.randbits(30)}")
     db.execute("PRAGMA wal_checkpoint")  # an empty database may come with a log
 

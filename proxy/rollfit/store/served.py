@@ -1,6 +1,6 @@
-"""The store as the one gateway that serves it holds it: locked, watched, and repaired if need be.
+"""The store's files while a gateway serves them: it locks them, watches them and repairs them.
 
-Once it is open, only the writer's thread calls this.
+Once they are open, only the writer's thread calls this.
 """
 
 import errno
@@ -33,7 +33,7 @@ class ServedStore:
         self.path = Path(os.path.realpath(named))
         self.repairs = 0
         self._alert = alert
-        self._change: Change | None = None  # once it has been dealt with
+        self._change: Change | None = None  # the latest that was found and dealt with
         self._refusal: str | None = None  # why nothing may be written
         self._unrepaired: str | None = None  # why damage is still there
         self._retry_at = 0.0
@@ -70,7 +70,7 @@ class ServedStore:
             self._rescue(change)
 
     def look_for_the_last_time(self) -> None:
-        """Whatever has no name is gone once it is closed."""
+        """A deleted file is gone for good once it is closed, so it must be rescued now."""
         known = self._refusal
         self._retry_at = 0.0
         self.look()
@@ -108,7 +108,7 @@ class ServedStore:
     def _start(self) -> None:
         if self.path.is_dir():
             raise IsADirectoryError(errno.EISDIR, "")
-        # The first release knows only this lock.
+        # A repair swaps the store's file, and this lock on a file beside it lasts through that.
         lock = self._lock.enter_context(open(f"{self.path}-lock", "w", opener=private.opener))  # noqa: SIM115
         self._take(lambda: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
         if self._repaired.exists():  # a kill came in the middle of a swap
@@ -136,7 +136,7 @@ class ServedStore:
             self._replace()
 
     def _open(self) -> None:
-        """What it has opened when it fails stays open, for a salvage."""
+        """If this fails, the files that it has opened stay open, so that they can be salvaged."""
         # Closing any descriptor of the file drops all of this process's locks on it, SQLite's too.
         self._file = self._keep_open(self.path, os.O_RDWR | os.O_CREAT)
         self._lock_file()
@@ -162,7 +162,7 @@ class ServedStore:
         return descriptor
 
     def _lock_file(self) -> None:
-        """On the file itself, so that it holds under any name, and cannot be deleted."""
+        """This lock is on the store's own file, so it holds under any name that the file has."""
         self._take(lambda: fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _OWN_BYTE))
 
     def _take(self, lock: Callable[[], object]) -> None:
@@ -206,7 +206,7 @@ class ServedStore:
         self._swap()
 
     def _swap(self) -> None:
-        """It can be run again from any point."""
+        """Put the repaired file in place. After a kill at any point, this can be run again."""
         for suffix in STORE_SUFFIXES:
             with suppress(FileNotFoundError):
                 Path(f"{self.path}{suffix}").rename(self._damaged + suffix)

@@ -17,7 +17,11 @@ _KEPT_IN_RUN = "run IS ?1 AND discarded_at ISNULL"
 
 
 def note_rewind(tables: Tables, run: str | None) -> None:
-    """The run's weight version goes back. With no run, that of every run does."""
+    """Note that the run's weight version has gone back, as after a restart from a checkpoint.
+
+    A step with rollouts on both sides of this point mixes a dead run's with the new one's. With no
+    run, it counts for every run.
+    """
     (last,) = tables.db.execute("SELECT coalesce(max(seq), 0) FROM rollouts").fetchone()
     tables.set_state("rewinds", [*(tables.state("rewinds") or ()), (run, last)])
 
@@ -42,6 +46,7 @@ def soundness(db: sqlite3.Connection, run: str | None, step: int | None) -> Soun
 
 
 def record(tables: Tables, run: str | None, step: int | None, taken: Taken) -> None:
+    """Keep how the trainer took a step, as far as that concerns this store's rollouts."""
     for rollout_id in taken.moved:
         _move(tables.db, rollout_id, run, step)
     training = taken.training
@@ -54,6 +59,7 @@ def record(tables: Tables, run: str | None, step: int | None, taken: Taken) -> N
 
 
 def _move(db: sqlite3.Connection, rollout_id: str, run: str | None, step: int | None) -> None:
+    """An asynchronous trainer may train a rollout in a later step than it was opened for."""
     condition = f"{_KEPT_IN_RUN} AND rollout_id = ?2"
     # This raises for a garbled row, which must not get a new checksum.
     row = select_rollout(db, condition, run, rollout_id)
@@ -71,19 +77,19 @@ def forget_if_empty(tables: Tables, run: str | None, step: int | None) -> None:
 
 
 def forget(tables: Tables, run: str | None, from_step: int) -> None:
-    """Those steps are played again."""
+    """Forget how the steps from this one on were trained, since they are played again."""
     for step in _recorded_steps(tables.db, run):
         if step is not None and step >= from_step:
             tables.db.execute("DELETE FROM state WHERE name = ?", (_name(run, step),))
 
 
 def training_of(db: sqlite3.Connection, run: str | None, step: int | None) -> Training | None:
-    """A step that is still being played will be trained as the one before it was."""
+    """How a step was trained. One that is still being played is taken to be like the last."""
     if training := _recorded(db, run, step):
         return training
     steps = [each for each in _recorded_steps(db, run) if each is not None]
     earlier = [each for each in steps if step is not None and each < step]
-    # A batch of all steps at once has none of its own.
+    # With no earlier step, this finds the record of a batch that was made of all steps at once.
     latest = _recorded(db, run, max(earlier, default=None))
     return latest and latest.for_a_later_step()
 

@@ -1,1 +1,4 @@
-"""Metrics, logs and spans, all derived from the record of a call."""
+"""What an operator sees of the calls. All of it is derived from their records.
+
+log.py has the warnings, metrics.py is for Prometheus, and spans.py for OpenTelemetry.
+"""

@@ -57,12 +57,13 @@ class Warnings:
         self._said: set[Hashable] = set()
 
     def once(self, kind: Hashable, message: str, level: int = logging.WARNING) -> None:
-        """`kind` must come from a bounded set, never from a client."""
+        """Log only the first of its kind. `kind` must come from a bounded set, never a client."""
         if kind not in self._said:
             self._said.add(kind)
             logger.log(level, printable(message))
 
     def warn(self, kind: Hashable, message: str, level: int = logging.WARNING) -> None:
+        """Log the first of its kind, and count the rest for `summarise`."""
         if kind not in self._latest and len(self._latest) >= _MOST_KINDS:
             kind = "other"
         repeats = 0
@@ -73,7 +74,7 @@ class Warnings:
         self._latest[kind] = _Latest(message, level, repeats)
 
     def summarise(self) -> None:
-        """A kind that stayed quiet since the last summary is logged at once when it returns."""
+        """Log how often each kind was repeated. One that was not is logged at once next time."""
         repeated = {}
         for kind, (message, level, repeats) in self._latest.items():
             if repeats:
@@ -82,6 +83,7 @@ class Warnings:
         self._latest = repeated
 
     def observe(self, call: Call) -> None:
+        """Warn of whatever in a call's record needs a person's attention."""
         if not (call.is_drop or call.task_cut or call.notes):
             return
         where = _where(call)

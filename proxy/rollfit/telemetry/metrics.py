@@ -113,12 +113,14 @@ class Metrics:
         self.store_bytes = gauge("store_bytes", "Bytes of the store that are in use.")
         self.store_errors = counter("store_errors", "Failed writes, refused calls and repairs.")
         self.store_removed = counter("store_removed_calls", "Calls that retention took.", "state")
+        for state in ("finished", "unfinished", "discarded", "no_rollout"):
+            self.store_removed.labels(state)
 
         self._counted = gauge(
             "models", "Served models, by who counts their prompts.", "model_name", "counted_by"
         )
         self._finished = counter("finished_rollouts", "By their reward's sign.", "mode", "reward")
-        # A counter cannot fall, so the two signs are added up apart.
+        # A counter cannot fall, so positive and negative rewards each have their own sum.
         self._rewards = counter("rewards", "The sum of their absolute values.", "mode", "reward")
         for mode in get_args(RolloutMode):
             for sign in ("positive", "negative"):
@@ -145,7 +147,7 @@ class Metrics:
         return text
 
     def count_models(self, models: Iterable[tuple[str, CountedBy | None]]) -> None:
-        """Each served model's label, which several may share, and who counts its prompts."""
+        """Takes each served model's label and who counts its prompts. Models may share a label."""
         self._counted.clear()
         for model, counted_by in models:
             for who in (*get_args(CountedBy), None):

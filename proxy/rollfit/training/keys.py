@@ -2,6 +2,8 @@
 
 import os
 
+from rollfit import environment
+
 ADMIN = "ROLLFIT_ADMIN_KEY"
 API = "ROLLFIT_API_KEY"
 UPSTREAM = "ROLLFIT_UPSTREAM_KEY"
@@ -13,10 +15,11 @@ _hidden: dict[str, str] = {}
 def hide_from_tools() -> None:
     """Move the trainer's own keys into memory, since an agent's tools inherit the environment."""
     for name in (ADMIN, UPSTREAM):
-        if key := os.environ.pop(name, None):
+        if key := environment.variable(name):
             _hidden[name] = key
+        os.environ.pop(name, None)
 
 
 def exported() -> dict[str, str]:
     """By their variables, the hidden ones included."""
-    return _hidden | {name: os.environ[name] for name in VARIABLES if os.environ.get(name)}
+    return _hidden | {name: key for name in VARIABLES if (key := environment.variable(name))}

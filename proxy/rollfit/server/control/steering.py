@@ -114,6 +114,7 @@ async def status(gateway: Admin, run: str | None = None) -> Response:
             "name": model.name,
             "window": model.budget.window,
             "counted_by": model.counted_by,
+            "is_loading": bool(model.loading and not model.loading.first_try.done()),
             "engine": model.engine.name,
             "server_version": model.engine.version,
             "shortcomings": [each._asdict() for each in model.engine.shortcomings()],

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+from rollfit import environment
 from rollfit.store.repair.pages import Pages, read_log
 from rollfit.store.repair.salvage import salvage, suspect_unfinished
 from rollfit.store.repair.watch import Kind
@@ -52,7 +53,7 @@ def _empty_log(db: sqlite3.Connection) -> bool:
 
 
 def _folders(path: Path) -> tuple[Path, Path]:
-    return path.parent, Path(os.environ.get("TMPDIR") or "/tmp")
+    return path.parent, Path(environment.variable("TMPDIR") or "/tmp")
 
 
 def _copy(source: sqlite3.Connection | Pages, path: Path) -> Path:

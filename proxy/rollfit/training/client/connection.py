@@ -10,7 +10,7 @@ import httpx
 import msgspec
 import tenacity
 
-from rollfit import __version__
+from rollfit import __version__, versions
 from rollfit.admin_key import find as find_admin_key
 from rollfit.core import wire
 from rollfit.core.errors import ConfigError, ConflictError, RollfitError
@@ -23,14 +23,7 @@ AdminKey = str | Mapping[str, str] | None  # one for all gateways, or one by eac
 _RETRIED = {502, 503, 504}
 _BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=1.0)
 _KEY_REMEDY = "Pass it as admin_key, or set ROLLFIT_ADMIN_KEY."
-_REMEDIES = {401: _KEY_REMEDY, 403: _KEY_REMEDY, 404: "Is this rollfit's address, and not vLLM's?"}
-# How every rollfit begins to say that it lacks a route, a method or a field.
-_NOT_KNOWN = {
-    400: "Object contains unknown field",
-    404: "rollfit has no such route",
-    405: "Method Not Allowed",
-}
-_OTHER_VERSION = f"Use rollfit {__version__} on both sides, and give the client the gateway's root."
+_REMEDIES = {401: _KEY_REMEDY, 403: _KEY_REMEDY}
 
 
 class BadRequestError(GatewayError):
@@ -77,7 +70,7 @@ class Connection:
             self._stated_key = _checked(admin_key)
         if not (timeout > 0 and retry_seconds >= 0):
             raise ConfigError("timeout must be above 0 seconds, and retry_seconds at least 0.")
-        headers = {"content-type": "application/json"}
+        headers = {"content-type": "application/json", versions.HEADER: __version__}
         limits = httpx.Limits(max_connections=None)
         # No proxy from the environment: one set for downloads would be sent the admin key.
         self._http = httpx.Client(headers=headers, limits=limits, trust_env=False)
@@ -93,13 +86,14 @@ class Connection:
         if body is not None:
             content = wire.dumps(body)
         response = self._try_until_answered(method, url, content, self._timeout + wait)
+        if conflict := versions.conflict_in_reply(response.status_code, response.headers):
+            raise GatewayError(f"{url}: {conflict}")
         if not response.is_success:
             raise _refusal(url, response)
         try:
             answer: T = msgspec.convert(_document(response), shape)
         except (ValueError, msgspec.MsgspecError) as error:
-            problem = f"{url} does not answer like rollfit: {error}."
-            raise GatewayError(f"{problem} {_OTHER_VERSION}") from None
+            raise GatewayError(f"{url} does not answer like rollfit: {error}.") from None
         return answer
 
     def key_for(self, url: str) -> str | None:
@@ -191,9 +185,6 @@ def _refusal(url: str, response: httpx.Response) -> RollfitError:
     message = _message(response)
     if status == 409:
         return ConflictError(message)
-    if status in _NOT_KNOWN and message.startswith(_NOT_KNOWN[status]):
-        cause = message.partition(".")[0]
-        return GatewayError(f"{url} answered {status}: {cause}. {_OTHER_VERSION}")
     problem = f"{url} answered {status}: {message} {_REMEDIES.get(status, '')}".strip()
     if status == 400:
         return BadRequestError(problem)

@@ -10,13 +10,13 @@ import stat
 from pathlib import Path
 from urllib.parse import quote
 
-from rollfit import private
+from rollfit import environment, private
 from rollfit.core.errors import ConfigError
 
 
 def node_folder() -> Path:
     """This user's folder on this machine's own disk. /var/tmp, unlike /tmp, outlasts a reboot."""
-    shared = os.environ.get("TMPDIR")
+    shared = environment.variable("TMPDIR")
     if not shared:
         shared = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
     folder = Path(shared, f"rollfit-{os.getuid()}").absolute()

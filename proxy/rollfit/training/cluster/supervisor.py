@@ -13,19 +13,33 @@ from pathlib import Path
 import httpx
 import tenacity
 
-from rollfit import private
+from rollfit import environment, private
 from rollfit.training import keys
 from rollfit.training.errors import GatewayError
 
-# The first line of the gateway's standard input has the flags for its keys, so that no other
-# process sees them in its command line or its environment. The gateway dies when that input closes.
-# That happens however the supervisor ends, so no orphan keeps the port from the next one.
-_BOOTSTRAP = (
-    "import json, os, runpy, sys, threading; "
-    "sys.argv += json.loads(sys.stdin.readline()); "
-    "threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start(); "
-    "runpy.run_module('rollfit', run_name='__main__')"
-)
+# The program that runs the gateway. The first line of its standard input has the supervisor's
+# process id, and the flags for its keys, so that no other process sees those in its command line
+# or its environment.
+#
+# The gateway ends with its supervisor, so that no orphan keeps the port and the store from the next
+# one. Usually its input closes then. But workers that the trainer has forked keep that pipe open,
+# so it also looks at whether it still has the same parent.
+_BOOTSTRAP = """
+import json, os, runpy, select, sys, threading
+
+parent, key_flags = json.loads(sys.stdin.readline())
+sys.argv += key_flags
+
+def end_with_the_parent():
+    while os.getppid() == parent:
+        input_has_closed, _, _ = select.select([0], [], [], 0.2)
+        if input_has_closed:
+            break
+    os._exit(1)
+
+threading.Thread(target=end_with_the_parent, daemon=True).start()
+runpy.run_module("rollfit", run_name="__main__")
+"""
 _PROBE_SECONDS = 5.0
 _POLL_SECONDS = 0.5
 # Seconds between processes that never answered. The last repeats.
@@ -122,7 +136,7 @@ class Supervisor:
         ):
             assert child.stdin is not None
             with contextlib.suppress(BrokenPipeError):  # it has ended, and its log says why
-                child.stdin.write(f"{json.dumps(key_flags)}\n".encode())
+                child.stdin.write(f"{json.dumps([os.getpid(), key_flags])}\n".encode())
             served = self._watch(child)
             if self._stopping.is_set():
                 child.terminate()
@@ -164,7 +178,7 @@ def _take_keys(env: dict[str, str]) -> list[str]:
     """Remove the keys from an environment, and give them as flags of `rollfit serve`."""
     flags = []
     for variable in keys.VARIABLES:
-        if key := env.pop(variable, None):
+        if key := environment.without_line_end(env.pop(variable, "")):
             name = variable.removeprefix("ROLLFIT_").lower().replace("_", "-")
             flags.append(f"--{name}={key}")
     return flags
