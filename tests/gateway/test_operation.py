@@ -50,7 +50,12 @@ def test_doctor_waits_for_a_tokenizer_that_is_loading_and_says_so(serve, fake, m
     fake.configure(version="0.32.0")
     may_load = threading.Event()
     load = rendering.load_counter
-    monkeypatch.setattr(rendering, "load_counter", lambda *it: may_load.wait(300) and load(*it))
+
+    def load_slowly(*arguments, **options):
+        may_load.wait(300)
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(rendering, "load_counter", load_slowly)
     monkeypatch.setattr("rollfit.gateway.models._LOAD_PATIENCE", 0)
     agent = serve(token_in=True)
 
