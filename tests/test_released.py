@@ -136,3 +136,4 @@ def test_metrics(gateway):
         series = re.search(rf"^{name}(_count)?[ {{].*", text, re.M)
         assert series, name
         assert not [label for label in labels if f'{label}="' not in series[0]], name
+    assert not missing(MANUAL["keys"]["notes"], re.findall(r'note="(\w+)"', text))

@@ -18,7 +18,7 @@ import pytest
 from rollfit.core.errors import ConfigError
 from rollfit.training import AsyncClient, Client, GatewayError
 from tests.support.servers import ROOT, free_port
-from tests.training.records import call, choice, failure, healthy, rollout
+from tests.training.records import healthy
 
 A, B, C = URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
 
@@ -65,14 +65,9 @@ def test_a_read_rides_out_a_restart_between_two_pages(respx_mock):
     assert [each.request.url.params["after"] for each in route.calls] == list("044449")
 
 
-def test_a_newer_gateways_words_are_kept_and_its_fields_left_out(respx_mock):
-    strange = call([1], choice([2], cut_by="oracle"), mode="critic", notes=["rerun", "novel"])
-    newer = rollout(1.0, strange, failure("eclipse"), call([3], [4]), mode="warmup")
-    sent = msgspec.to_builtins(newer) | {"colour": "red"}
-    sent["calls"][0]["colour"] = "red"
+def test_a_record_that_the_client_cannot_read_is_an_error(respx_mock):
+    sent = msgspec.to_builtins(healthy())
     route = respx_mock.get(f"{A}/rollfit/rollouts")
-    route.side_effect = [page(1, sent), page(1)]
-    assert Client(A).rollouts() == [newer]
     for damage in ({"reward": "high"}, {"calls": [{"mode": "critic"}]}, {"calls": [["id"]]}):
         route.side_effect = [page(1, sent | damage)]
         with pytest.raises(GatewayError, match="does not answer like rollfit"):
