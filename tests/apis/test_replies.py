@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
 from rollfit.core import sse
-from rollfit.core.errors import HttpError
+from rollfit.core.errors import HttpError, PromptTooLongError
 from rollfit.core.gather import gather
 from rollfit.core.wire import dumps, loads
 from rollfit.engines.vllm.engine import Vllm
@@ -284,15 +284,18 @@ def test_anthropics_error_envelope(status, kind):
 
 
 def test_overflow_in_each_apis_own_words():
-    text = (
-        "This model's maximum context length is 64 tokens. However, your messages resulted in "
-        "90 tokens. Please reduce the length of the messages. (context_length_exceeded)"
-    )
-    error = HttpError(400, text, code="context_length_exceeded", param="messages")
+    text = "Please reduce the length of the messages."
+    error = PromptTooLongError(text, tokens=90, limit=64)
     body = loads(RESPONSES.error(error))["error"]
-    assert (body["code"], body["param"], body["message"]) == (error.code, "input", text)
+    assert (body["code"], body["param"], body["message"]) == (
+        "context_length_exceeded",
+        "input",
+        text,
+    )
     message = loads(MESSAGES.error(error))["error"]["message"]
     assert message == f"prompt is too long: 90 tokens > 64 maximum. {text}"
+    unsized = PromptTooLongError(text, tokens=None, limit=None)
+    assert loads(MESSAGES.error(unsized))["error"]["message"] == f"prompt is too long. {text}"
 
 
 def test_a_streamed_response_ends_with_the_tokens_of_all_its_chunks():

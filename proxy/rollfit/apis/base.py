@@ -43,9 +43,9 @@ class Api(Protocol):
     id_headers: tuple[str, ...]  # the reply headers from which its clients take the call's id
 
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
-        """`document` stays as it is. Raises HttpError (400).
+        """Translate a request, and leave `document` as it is. Raises HttpError (400).
 
-        `engine_fields` are no part of any API, and must be passed on.
+        `engine_fields`, such as `top_k`, are no part of any API, and must be passed on.
         """
 
     def plain(self, document: Json) -> ReplyWriter: ...

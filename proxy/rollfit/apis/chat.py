@@ -19,7 +19,7 @@ def openai_error(error: HttpError) -> bytes:
     return dumps({"error": fields})
 
 
-class _Plain:
+class _PlainRelay:
     def chunk(self, chunk: Chunk) -> bytes:
         return chunk.data
 
@@ -27,13 +27,13 @@ class _Plain:
         return b""
 
 
-class _Stream:
+class _StreamRelay:
     def __init__(self, wants_usage: bool) -> None:
         self._wants_usage = wants_usage
 
     def chunk(self, chunk: Chunk) -> bytes:
         if chunk.is_only_usage and not self._wants_usage:
-            return b""  # the gateway asked for it
+            return b""  # only the gateway asked for the usage
         return sse.event(chunk.data)
 
     def end(self, reply: Reply) -> bytes:
@@ -43,7 +43,9 @@ class _Stream:
         return sse.event(openai_error(error)) + sse.event(sse.DONE)
 
 
-class Native:
+class _Relayed:
+    """An API that servers speak themselves, and that so needs no translation."""
+
     relays_bytes = True
     id_headers: tuple[str, ...] = ("x-request-id",)
 
@@ -56,16 +58,16 @@ class Native:
     def read(self, document: Json, engine_fields: Collection[str]) -> Translation:
         return Translation(document)
 
-    def plain(self, document: Json) -> _Plain:
-        return _Plain()
+    def plain(self, document: Json) -> _PlainRelay:
+        return _PlainRelay()
 
-    def stream(self, document: Json) -> _Stream:
+    def stream(self, document: Json) -> _StreamRelay:
         options = document.get("stream_options")
-        return _Stream(isinstance(options, dict) and bool(options.get("include_usage")))
+        return _StreamRelay(isinstance(options, dict) and bool(options.get("include_usage")))
 
     def error(self, error: HttpError) -> bytes:
         return openai_error(error)
 
 
-CHAT = Native("chat", "chat/completions")
-COMPLETIONS = Native("completions", "completions")
+CHAT = _Relayed("chat", "chat/completions")
+COMPLETIONS = _Relayed("completions", "completions")

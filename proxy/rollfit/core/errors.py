@@ -47,3 +47,12 @@ class HttpError(RollfitError):
         if self.status == 409:  # which OpenAI's and Anthropic's SDKs would otherwise retry
             return {"x-should-retry": "false"}
         return {}
+
+
+class PromptTooLongError(HttpError):
+    """An overflow, as an agent is told of it. Its sizes are None if the window is not known."""
+
+    def __init__(self, message: str, *, tokens: int | None, limit: int | None) -> None:
+        super().__init__(400, message, code="context_length_exceeded", param="messages")
+        self.tokens = tokens
+        self.limit = limit

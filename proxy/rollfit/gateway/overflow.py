@@ -1,7 +1,7 @@
 """How an overflow is put into words: for the record, and for an agent that compacts."""
 
 from rollfit.core.drop import Drop, own_drop
-from rollfit.core.errors import HttpError
+from rollfit.core.errors import HttpError, PromptTooLongError
 from rollfit.core.record import Mode
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.counts import TooMany, at_least
@@ -39,17 +39,18 @@ def _why_not_served(budget: Budget, mode: Mode) -> str:
 
 def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str) -> HttpError:
     """In the one wording that LangChain, LiteLLM, OpenHands and verifiers all recognise."""
+    tokens = limit = None
     if budget.window is None:
         problem = drop.error.message
     else:
         tokens = asked_tokens or budget.window + 1
-        context_length = _limit_that_binds(tokens, budget.window, budget)
+        limit = _limit_that_binds(tokens, budget.window, budget)
         problem = (
-            f"This model's maximum context length is {context_length} tokens. However, your "
+            f"This model's maximum context length is {limit} tokens. However, your "
             f"messages resulted in {tokens} tokens. Please reduce the length of the messages."
         )
     message = f"{problem} (context_length_exceeded) {remedy}".rstrip()
-    return HttpError(400, message, code="context_length_exceeded", param="messages")
+    return PromptTooLongError(message, tokens=tokens, limit=limit)
 
 
 def _limit_that_binds(tokens: int, window: int, budget: Budget) -> int:

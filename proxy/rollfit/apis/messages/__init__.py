@@ -3,9 +3,8 @@
 from collections.abc import Collection
 
 from rollfit.apis.base import Translation
-from rollfit.apis.messages.reply import error_body, message
+from rollfit.apis.messages.reply import MessageStream, error_body, message
 from rollfit.apis.messages.request import to_chat
-from rollfit.apis.messages.stream import MessageStream
 from rollfit.apis.translation.reply import PlainWriter
 from rollfit.core.errors import HttpError
 from rollfit.core.request import Form

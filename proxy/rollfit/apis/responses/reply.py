@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.json import decode
 
-from rollfit.apis.responses.calls import to_item
-from rollfit.apis.responses.tools import Toolbox
+from rollfit.apis.responses.tools import Toolbox, to_item
 from rollfit.apis.translation.fields import Fields
 from rollfit.apis.translation.prompt import present
 from rollfit.apis.translation.reply import id_suffix, only_choice, tool_calls, training_fields

@@ -3,10 +3,16 @@
 from collections.abc import Collection
 
 from rollfit.apis.base import Translation
-from rollfit.apis.responses import calls
-from rollfit.apis.responses.choice import tool_fields
 from rollfit.apis.responses.reply import UNENCRYPTED, asks_for_logprobs
-from rollfit.apis.responses.tools import OWN_TOOLS, Tool, Toolbox, declared
+from rollfit.apis.responses.tools import (
+    CALLS,
+    OWN_TOOLS,
+    Tool,
+    Toolbox,
+    call_as_written,
+    declared,
+    tool_fields,
+)
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
 from rollfit.apis.translation.history import History
@@ -43,7 +49,7 @@ WITHOUT_EFFECT = (
     "user",
 )
 _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
-_ITEMS = ("message", "reasoning", "additional_tools", "agent_message", *calls.CALLS, *_RESULTS)
+_ITEMS = ("message", "reasoning", "additional_tools", "agent_message", *CALLS, *_RESULTS)
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _PARTS = (*_TEXT_KEYS, "input_image")
 
@@ -109,13 +115,16 @@ def _add(item: Fields, history: History, toolbox: Toolbox) -> None:
             found = [toolbox.name(tool) for tool, _ in declared(item)]
             history.result(item.need("call_id", str), [prompt.tools_found(found)])
         case _:
-            history.call(item.need("call_id", str), *calls.to_chat(item, toolbox))
+            call_id = item.need("call_id", str)
+            name, arguments = call_as_written(item, toolbox)
+            history.call(call_id, name, arguments)
 
 
 def _agent_message(item: Fields) -> list[Json]:
-    """From one of Codex's agents to another.
+    """A message from one of Codex's agents to another.
 
-    Its `encrypted_content` is an argument of the sender's call, and rollfit encrypts none.
+    Its `encrypted_content` is plain text here: it is an argument of the sender's tool call, and
+    rollfit encrypts no arguments.
     """
     item.note("tools_adapted")
     keys = {"input_text": "text", "encrypted_content": "encrypted_content"}
@@ -124,7 +133,7 @@ def _agent_message(item: Fields) -> list[Json]:
 
 
 def _unasked_output(item: Fields) -> list[Json]:
-    """It answers no call, and in chat a tool message must."""
+    """An output that answers no call becomes a user's text, since a tool message needs a call."""
     item.note("tools_adapted")
     tool = Tool("function", item.need("name", str), item.get("namespace", str))
     return [prompt.text_part(f"Output of {tool.flat_name}:\n"), *_parts(item, "output")]

@@ -16,7 +16,7 @@ from rollfit.apis.responses.reply import (
     toolbox_of,
 )
 from rollfit.apis.responses.tools import Toolbox
-from rollfit.apis.translation.blocks import BlockStream
+from rollfit.apis.translation.reply import BlockStream
 from rollfit.core import sse
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Logprob, Passage, ToolCall

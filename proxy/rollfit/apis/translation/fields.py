@@ -63,7 +63,7 @@ class Fields:
         value: T | None = self.any(name)
         if value is None or type(value) is kind or (kind is float and type(value) is int):
             return value
-        if kind is not int and isinstance(value, kind):  # a bool is an int
+        if kind is not int and isinstance(value, kind):  # True is an int to Python, but not to JSON
             return value
         raise self.invalid(name, f"must be {_KINDS[kind]}.")
 
@@ -77,7 +77,10 @@ class Fields:
     def one_of(
         self, name: str, allowed: Collection[str], remedy: str = "", default: str | None = None
     ) -> str:
-        value = self.need(name, str) if default is None else self.get(name, str) or default
+        if default is None:
+            value = self.need(name, str)
+        else:
+            value = self.get(name, str) or default
         if value in allowed:
             return value
         problem = f"is '{_shown(value)}', but rollfit supports only: {', '.join(allowed)}. {remedy}"
