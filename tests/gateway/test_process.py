@@ -101,6 +101,30 @@ def test_2000_calls_at_once_twice_from_a_soft_limit_of_1024(fake, tmp_path):
     assert [call.outcome for call in stored(tmp_path / "s.db")] == ["passed"] * 4000
 
 
+def test_1000_streams_at_once(fake, tmp_path):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    script = {"gather": 1000, "tokens": 8, "chunk_delay": 0.02}
+    body = {"messages": [user("Hi.")], "stream": True, "fake": script}
+
+    async def streams(url):
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+
+            async def stream():
+                async with session.post(url + CHAT, json=body) as response:
+                    text = await response.text()
+                return response.status, '"error"' in text, text.endswith("data: [DONE]\n\n")
+
+            return await asyncio.gather(*(stream() for _ in range(1000)))
+
+    with servers.rollfit(fake.url, tmp_path / "s.db") as server:
+        assert asyncio.run(streams(server.url)) == [(200, False, True)] * 1000
+    assert (fake.state["peak"], fake.state["calls"]) == (1000, 1000)
+    calls = stored(tmp_path / "s.db")
+    found = [(call.outcome, list(call.notes), len(call.choices[0].token_ids)) for call in calls]
+    assert found == [("passed", [], 8)] * 1000
+
+
 def test_a_million_token_prompt_is_served_whole_or_cut(serve, fake):
     fake.configure(max_model_len=1 << 20)
     for agent, outcome in ((serve(), "passed"), (serve(max_model_len=4096), "truncated")):

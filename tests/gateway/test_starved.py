@@ -10,9 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 
-from rollfit.upstream import connections
+from rollfit.upstream import transport
 from tests.support.servers import MODEL, wait_for
 
 
@@ -20,14 +21,14 @@ from tests.support.servers import MODEL, wait_for
 def on_connect(monkeypatch):
     """A list of functions. The gateway runs and removes one as it makes each socket."""
     monkeypatch.setattr("rollfit.gateway.service._UPKEEP_SECONDS", 600)
-    make, faults = connections._keepalive_socket, []
+    make, faults = transport._keepalive_socket, []
 
     def make_with_a_fault(address):
         if faults:
             faults.pop()()
         return make(address)
 
-    monkeypatch.setattr(connections, "_keepalive_socket", make_with_a_fault)
+    monkeypatch.setattr(transport, "_keepalive_socket", make_with_a_fault)
     return faults
 
 
@@ -91,7 +92,7 @@ def impatient():
 
 def test_a_stall_does_not_expire_a_connection_that_was_made_at_once(on_connect, serve, monkeypatch):
     agent = serve()
-    monkeypatch.setattr(connections, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr(transport, "_CONNECT_SECONDS", 1)
     on_connect.append(stall)
     assert (agent.chat().status_code, agent.call()["notes"], on_connect) == (200, [], [])
 
@@ -114,7 +115,7 @@ def test_new_connections_that_stalls_left_idle_cost_no_call(on_connect, serve, i
 
 
 def test_a_burst_opens_few_connections_at_a_time(on_connect, serve, monkeypatch):
-    monkeypatch.setattr(connections, "_OPENING_AT_ONCE", 4)
+    monkeypatch.setattr(transport, "_CONNECTING_AT_ONCE", 4)
     agent, by_turn = serve(), [0]
 
     def count():
@@ -128,15 +129,17 @@ def test_a_burst_opens_few_connections_at_a_time(on_connect, serve, monkeypatch)
 
 
 def test_calls_in_line_for_a_vanished_server_fail_together(on_connect, serve, monkeypatch):
-    monkeypatch.setattr(connections, "_OPENING_AT_ONCE", 1)
+    monkeypatch.setattr(transport, "_CONNECTING_AT_ONCE", 1)
     agent, tries = serve(), []
 
     async def never(*arguments, **options):
         tries.append(arguments)
         await asyncio.Future()
 
-    monkeypatch.setattr(connections, "_CONNECT_SECONDS", 1)
-    monkeypatch.setattr(connections, "start_connection", never)
+    own_requests = httpx.MockTransport(lambda _: httpx.Response(404))  # which are not counted
+    monkeypatch.setattr(agent.gateway.upstream, "_fresh", own_requests)
+    monkeypatch.setattr(transport, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr("aiohappyeyeballs.start_connection", never)
     calls = burst(agent, 8)
     assert ({call.status_code for call in calls}, len(tries)) == ({502}, 1)
     assert agent.metric("rollfit_upstreams", state="down") == 1
@@ -144,10 +147,10 @@ def test_calls_in_line_for_a_vanished_server_fail_together(on_connect, serve, mo
 
 def test_a_call_waits_for_a_file_and_else_names_the_limit(on_connect, serve, monkeypatch):
     agent = serve()
-    monkeypatch.setattr(connections, "_CONNECT_SECONDS", 2)
+    monkeypatch.setattr(transport, "_CONNECT_SECONDS", 2)
     on_connect += [run_out_of_files] * 1000
     assert "raise the hard limit of `ulimit -n`" in agent.chat().json()["error"]["message"]
     assert agent.metric("rollfit_upstreams", state="up") == 1
-    monkeypatch.setattr(connections, "_CONNECT_SECONDS", 60)
+    monkeypatch.setattr(transport, "_CONNECT_SECONDS", 60)
     del on_connect[2:]
     assert agent.chat().status_code == 200

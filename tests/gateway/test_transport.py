@@ -10,8 +10,10 @@ import subprocess
 import httpx
 import pytest
 
-from rollfit.upstream import connections
-from rollfit.upstream.client import ConnectionLostError, UnreachableError, Upstream, UpstreamError
+from rollfit.upstream import transport
+from rollfit.upstream.answers import ConnectionLostError, UnreachableError, UpstreamError
+from rollfit.upstream.client import Upstream
+from tests.support.servers import free_port
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n"
@@ -19,7 +21,17 @@ CLOSE = None
 
 
 @contextlib.asynccontextmanager
-async def scripted(*answer, url="http://127.0.0.1", tls=None):
+async def upstream_of(serve, url="http://127.0.0.1", tls=None):
+    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", ssl=tls)) as server:
+        upstream = Upstream([f"{url}:{server.sockets[0].getsockname()[1]}"], None)
+        try:
+            yield upstream, *upstream.replicas.all
+        finally:
+            await upstream.close()
+
+
+@contextlib.asynccontextmanager
+async def scripted(*answer, **options):
     """Gives a function that sends one request, and the heads that came on each connection."""
     seen = []
 
@@ -35,17 +47,13 @@ async def scripted(*answer, url="http://127.0.0.1", tls=None):
                     await asyncio.sleep(0.01)
 
     async def post(headers=None):
-        (replica,) = upstream.replicas.all
         async with upstream.open(replica, "/v1/a%20b", b"{}", headers or {}, fresh=False) as reply:
             found = await reply.read()
         await asyncio.sleep(0.1)  # for whatever the server does next
         return found
 
-    server = await asyncio.start_server(serve, "127.0.0.1", ssl=tls)
-    upstream = Upstream([f"{url}:{server.sockets[0].getsockname()[1]}"], None)
-    with contextlib.closing(server):
+    async with upstream_of(serve, **options) as (upstream, replica):
         yield post, seen
-        await upstream.close()
 
 
 def twice(*answer, **options):
@@ -69,7 +77,7 @@ def twice(*answer, **options):
         ([OK.replace(b"OK\r\n", b"OK\r\nConnection: close\r\n")], 2),
         ([b"HTTP/1.0 200 OK\r\n\r\no", b"k", CLOSE], 2),
         ([b"HTTP/1.1 200 OK\r\ntransfer-encoding: identity\r\n\r\nok", CLOSE], 2),
-        ([OK, b"HTTP/1.1 408 Timeout\r\ncontent-length: 2\r\n\r\nno"], 2),
+        ([OK, b"HTTP/1.1 408 Timeout\r\ncontent-length: 2\r\n\r\nno", CLOSE], 2),
         ([OK + OK.replace(b"\nok", b"\nno")], 2),
     ],
 )
@@ -86,7 +94,7 @@ def test_a_body_far_larger_than_the_buffer_comes_whole():
 
 
 def test_an_idle_connection_is_given_up_before_the_server_would(monkeypatch):
-    monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(transport, "_IDLE_SECONDS", 0.05)
     assert twice(OK)[1] == 2
 
 
@@ -94,9 +102,11 @@ def test_an_idle_connection_is_given_up_before_the_server_would(monkeypatch):
     ("answer", "kind", "words"),
     [
         ([CLOSE], ConnectionLostError, "closed the connection"),
-        ([b"SSH-2.0\r\n"], ConnectionLostError, "HttpParserError"),
+        ([b"SSH-2.0\r\n"], ConnectionLostError, "closed the connection"),
         ([OK[:-1], CLOSE], UpstreamError, "broke off"),
         ([CHUNKED, CLOSE], UpstreamError, "broke off"),
+        ([CHUNKED, b"no size\r\n"], UpstreamError, "broke off"),
+        ([OK.replace(b"OK\r\n", b"OK\r\ncontent-encoding: gzip\r\n")], UpstreamError, "broke off"),
     ],
 )
 def test_half_an_answer_is_never_taken_for_a_whole_one(answer, kind, words):
@@ -113,16 +123,79 @@ def test_a_request_is_whole_and_no_header_can_add_a_line():
             return seen, str(caught.value)
 
     ((head,),), message = asyncio.run(run())
-    first, host, *lines = head.split(b"\r\n")
-    assert (first, host[:16]) == (b"POST /v1/a%20b HTTP/1.1", b"host: 127.0.0.1:")
-    assert lines == [
-        b"authorization: Bearer k",
-        b"content-type: application/json",
-        b"content-length: 2",
-        b"",
-        b"{}",
-    ]
+    first, *lines = head.split(b"\r\n")
+    assert first == b"POST /v1/a%20b HTTP/1.1"
+    assert {b"authorization: Bearer k", b"content-type: application/json"} < set(lines)
+    assert head.endswith(b"\r\n\r\n{}")
     assert "secret" not in message
+
+
+def test_no_cookie_and_no_proxy_from_the_environment_is_used(monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+
+    async def run():
+        answer = OK.replace(b"OK\r\n", b"OK\r\nset-cookie: session=1\r\n")
+        async with scripted(answer, url="http://localhost") as (post, seen):
+            await post()
+            await post()
+            return seen
+
+    ((first, second),) = asyncio.run(run())
+    assert first == second
+
+
+@pytest.mark.parametrize("body", [None, b"{}"])
+def test_a_request_whose_connection_breaks_is_not_sent_again(body):
+    requests = []
+
+    async def hang_up(reader, writer):
+        requests.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.close()
+
+    async def run():
+        async with (
+            upstream_of(hang_up) as (upstream, replica),
+            upstream.open(replica, "/", body, {}, fresh=False),
+        ):
+            pass
+
+    with pytest.raises(ConnectionLostError):
+        asyncio.run(run())
+    assert len(requests) == 1
+
+
+def test_a_lingering_stream_gathers_its_pieces_on_a_socket_that_is_kept_alive(monkeypatch):
+    make, sockets = transport._keepalive_socket, []
+
+    def make_and_keep(address):
+        sockets.append(make(address))
+        return sockets[-1]
+
+    monkeypatch.setattr(transport, "_keepalive_socket", make_and_keep)
+
+    async def run():
+        writers = []
+
+        async def begin(reader, writer):
+            writers.append(writer)
+            writer.write(CHUNKED)
+
+        async with (
+            upstream_of(begin) as (upstream, replica),
+            upstream.open(replica, "/", b"{}", {}, fresh=False) as response,
+        ):
+            (sock,) = sockets
+            assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            pieces = response.pieces()
+            assert await anext(pieces) == b"ok"
+            writers[0].write(b"1\r\na\r\n1\r\nb\r\n")
+            await response.linger(0.05)
+            assert sock.recv(1, socket.MSG_PEEK) == b"1"  # nothing has read it yet
+            assert await anext(pieces) == b"ab"
+            writers[0].close()
+
+    asyncio.run(run())
 
 
 def test_a_burst_shares_a_look_up_that_fails_and_an_address_needs_none(monkeypatch):
@@ -149,9 +222,8 @@ def test_a_server_that_closes_during_the_handshake_never_saw_the_request():
         writer.close()
 
     async def run():
-        with contextlib.closing(await asyncio.start_server(hang_up, "127.0.0.1")) as server:
-            upstream = Upstream([f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"], None)
-            await upstream.ask(*upstream.replicas.all, "/v1/models", None, {})
+        async with upstream_of(hang_up, url="https://127.0.0.1") as (upstream, replica):
+            await upstream.ask(replica, "/v1/models", None, {})
 
     with pytest.raises(UnreachableError):
         asyncio.run(run())
@@ -167,7 +239,8 @@ def test_https_needs_a_trusted_certificate_for_the_name(tmp_path, monkeypatch):
     with pytest.raises(UnreachableError, match="SSLCertVerificationError"):
         twice(OK, url="https://localhost", tls=tls)
 
-    monkeypatch.setattr(connections, "_tls", lambda: ssl.create_default_context(cafile=certificate))
+    trusting = ssl.create_default_context(cafile=certificate)
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)
     assert twice(OK, url="https://localhost", tls=tls) == ([b"ok", b"ok"], 1)
     with pytest.raises(UnreachableError, match="SSLCertVerificationError"):
         twice(OK, url="https://127.0.0.1", tls=tls)

@@ -6,7 +6,8 @@ from rollfit.fitting.counts import Count
 from rollfit.gateway import server_counts
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
-from rollfit.upstream.client import Upstream, UpstreamError
+from rollfit.upstream.answers import UpstreamError
+from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import choose
 
 

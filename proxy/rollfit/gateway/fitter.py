@@ -20,7 +20,8 @@ from rollfit.gateway.local_counts import count_locally, measure_of
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked, Prepared
 from rollfit.telemetry.log import Warnings
-from rollfit.upstream.client import Upstream, UpstreamError
+from rollfit.upstream.answers import UpstreamError
+from rollfit.upstream.client import Upstream
 
 
 class _NoFirstCountError(Exception):

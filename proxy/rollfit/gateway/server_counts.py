@@ -7,7 +7,8 @@ from rollfit.core.request import ModelRequest
 from rollfit.engines.base import CannotCountError, Engine, Post
 from rollfit.fitting.counts import Count
 from rollfit.telemetry.log import logger
-from rollfit.upstream.client import Upstream, UpstreamError
+from rollfit.upstream.answers import UpstreamError
+from rollfit.upstream.client import Upstream
 from rollfit.upstream.patience import Patience
 from rollfit.upstream.replicas import Replica
 

@@ -2,90 +2,55 @@
 
 import asyncio
 import errno
-import os
-import ssl
+import logging
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import httpx
 
-from rollfit.core.errors import RollfitError
 from rollfit.upstream import lists
-from rollfit.upstream.connections import OutOfFilesError
+from rollfit.upstream.answers import (
+    TRANSPORT_ERRORS,
+    Answer,
+    ConnectionLostError,
+    InterceptedError,
+    Response,
+    SentLateError,
+    UnreachableError,
+    UpstreamError,
+    no_answer,
+)
 from rollfit.upstream.patience import Patience
 from rollfit.upstream.replicas import Replica, Replicas, choose, has_others
-from rollfit.upstream.transport import Body, Transport
+from rollfit.upstream.transport import Transport
+
+__all__ = [
+    "MOST_LATE_SENDS",
+    "Answer",
+    "ConnectionLostError",
+    "Response",
+    "SentLateError",
+    "UnreachableError",
+    "Upstream",
+    "UpstreamError",
+]
 
 T = TypeVar("T")
+
+_logger = logging.getLogger("rollfit")
 
 MOST_LATE_SENDS = 10  # of one request
 _LATE_SECONDS = 1  # no server closes a new connection sooner for being idle
 _PROBE_SECONDS = 10
-_FAILURES = (httpx.TransportError, OSError)
 _url = lru_cache(maxsize=1024)(httpx.URL)
 
 
-class UpstreamError(RollfitError):
-    """A request got no whole answer."""
-
-
-class UnreachableError(UpstreamError):
-    """No connection was made, so the server never saw the request."""
-
-
-class ConnectionLostError(UpstreamError):
-    """The connection broke before any answer.
-
-    The server may have been closing it as idle, or may have died of the request.
-    """
-
-
-class SentLateError(ConnectionLostError):
-    """A new connection broke, and rollfit was so busy that it had left it idle for a while."""
-
-
-class Answer(NamedTuple):
-    """A response that has been read whole."""
-
-    url: str
-    status: int
-    retry_after: str | None
-    data: bytes
-
-
-class Response:
-    def __init__(self, replica: Replica, response: httpx.Response) -> None:
-        self.url = replica.url
-        self.status = response.status_code
-        self._headers = response.headers
-        self._stream = cast(httpx.AsyncByteStream, response.stream)
-
-    async def pieces(self) -> AsyncIterator[bytes]:
-        try:
-            async for piece in self._stream:
-                yield piece
-        except _FAILURES as error:
-            message = f"{self.url} broke off its reply ({_name(error)}). See its log."
-            raise UpstreamError(message) from None
-
-    async def linger(self, seconds: float) -> None:
-        """Let the next piece grow for so long."""
-        if isinstance(self._stream, Body):
-            await self._stream.linger(seconds)
-
-    async def read(self) -> Answer:
-        data = b"".join([piece async for piece in self.pieces()])
-        retry_after = None
-        if self.status != 200:
-            retry_after = self._headers.get("retry-after")
-        return Answer(self.url, self.status, retry_after, data)
-
-
 class _RequestBody(httpx.AsyncByteStream):
-    """It knows when it was written, and then lets go of its bytes, which no reply waits for."""
+    """A body that notes when it is written, and then frees its bytes while the reply is awaited."""
 
     def __init__(self, data: bytes | None) -> None:
         self._data = data or b""
@@ -105,13 +70,14 @@ class _RequestBody(httpx.AsyncByteStream):
 class Upstream:
     def __init__(self, urls: Iterable[str], transport: httpx.AsyncBaseTransport | None) -> None:
         self.replicas = Replicas(urls)
-        self._pooled = transport or Transport(reuses=True)
-        self._fresh = transport or Transport(reuses=False)
+        self._pooled = transport or Transport(reuses_connections=True)
+        self._fresh = transport or Transport(reuses_connections=False)
+        self._intercepted: WeakSet[Replica] = WeakSet()  # those of which the log has said so
         self._tasks: set[asyncio.Task[Any]] = set()
         self._rechecks: dict[Replica, asyncio.Task[Answer | None]] = {}
 
     def in_background(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """For requests of rollfit's own, which outlive whoever asked and end with `close`."""
+        """Run a request of rollfit's own. It outlives whoever asked for it, and `close` ends it."""
         task = asyncio.create_task(job)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -127,48 +93,51 @@ class Upstream:
         *,
         fresh: bool,
     ) -> AsyncIterator[Response]:
-        """POST `body`, or GET, once. Leaving the block closes an unread response, which aborts it.
+        """POST `body`, or GET if it is None. To leave the block early aborts the reply.
 
-        `fresh` takes a new connection, where one from the pool may be one that upstream is closing.
+        `fresh` asks for a new connection, since the server may be closing one from the pool.
         """
         stream = _RequestBody(body)
         request = _request(replica.url + path, body, headers, stream)
-        del body
+        del body  # so that `stream` can free it
         transport = self._fresh if fresh else self._pooled
         replica.in_flight += 1
         try:
             try:
                 response = await transport.handle_async_request(request)
-            except _FAILURES as error:
-                failure = _no_answer(replica, error, was_late=fresh and stream.was_late)
-                kind = type(failure)
-                if kind is UnreachableError or (fresh and kind is ConnectionLostError):
-                    replica.up = False
-                if getattr(error.__cause__, "errno", None) == errno.ECONNREFUSED:
-                    # The first counts: a call that is made after it may connect after the last.
-                    replica.refused_at = replica.refused_at or stream.made
-                raise failure from None
+            except TRANSPORT_ERRORS as error:
+                raise _judge(replica, error, stream, fresh=fresh) from None
             replica.answered(stream.made)
             try:
-                yield Response(replica, response)
+                yield Response(replica.url, response)
             finally:
                 await response.aclose()
         finally:
             replica.in_flight -= 1
 
     async def probe(self, replica: Replica, headers: Mapping[str, str]) -> Answer | None:
-        """Ask a replica for its models, and learn by that whether it is up."""
-        # Not /health: a gateway may lack it, and LiteLLM's runs a completion on every model.
+        """Ask a replica for its models, and learn by that whether it is up.
+
+        /health would not do: a gateway may lack it, and LiteLLM's runs a completion on every model.
+        """
         began = time.monotonic()
         try:
             answer = await self._get(replica, "/v1/models", headers)
-        except UpstreamError:  # and `open` has judged whose fault that was
+        except InterceptedError as error:
+            if replica not in self._intercepted:
+                self._intercepted.add(replica)
+                _logger.warning("%s", error)
+            replica.lists_slowly = False
+            replica.up = False
+            return None
+        except UpstreamError:  # `open` has marked the replica down, if that was its fault
             replica.lists_slowly = False
             return None
         except TimeoutError:
             replica.lists_slowly = True
             replica.up = replica.health.gave_output_since(began)
             return None
+        self._intercepted.discard(replica)
         replica.lists_slowly = False
         replica.up = answer.status < 500
         return answer
@@ -177,6 +146,8 @@ class Upstream:
         """Ask a replica about itself. None if it does not answer in time."""
         try:
             return await self._get(replica, path, headers)
+        except InterceptedError as error:  # some servers redirect /metrics, and are well
+            return error.answer
         except (UpstreamError, TimeoutError):
             return None
 
@@ -211,7 +182,10 @@ class Upstream:
             return await self._ask_afresh(replica, path, body, headers)
 
     async def recheck(self, replica: Replica, headers: Mapping[str, str]) -> None:
-        """After a lost connection: a rollout should leave its prefix cache only if that is gone."""
+        """Find out, after a lost connection, whether the replica is still up.
+
+        If it is, the rollout stays on it, and so keeps its prefix cache.
+        """
         if replica.lists_slowly or not has_others(self.replicas.all, [replica]):
             return
         if replica not in self._rechecks:  # thousands of calls may have lost theirs together
@@ -273,42 +247,24 @@ def _request(
     url: str, body: bytes | None, headers: Mapping[str, str], stream: _RequestBody
 ) -> httpx.Request:
     encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+    encoded.append((b"content-length", b"%d" % len(body or b"")))
     if body is None:
         return httpx.Request("GET", _url(url), headers=encoded, stream=stream)
-    encoded += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    encoded.append((b"content-type", b"application/json"))
     return httpx.Request("POST", _url(url), headers=encoded, stream=stream)
 
 
-def _no_answer(replica: Replica, error: BaseException, *, was_late: bool) -> UpstreamError:
-    if isinstance(error, OutOfFilesError):
-        return UpstreamError(
-            f"rollfit has no file descriptor left for a connection to {replica.url}. Each call "
-            "takes two: raise the hard limit of `ulimit -n`, or lower --max-in-flight."
-        )
-    if isinstance(error, httpx.LocalProtocolError):
-        return UpstreamError("A header for upstream holds a line break. Check --upstream-key.")
-    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-        return UnreachableError(
-            f"No reply from {replica.url} ({_name(error)}). Check that the server runs, and "
-            "check --upstream."
-        )
-    if was_late:
-        return SentLateError(
-            f"{replica.url} closed a new connection while rollfit was too busy to write to it. "
-            "Give rollfit more CPU, or lower --max-in-flight."
-        )
-    return ConnectionLostError(
-        f"No reply from {replica.url}, which closed the connection ({_name(error)}). See its log."
-    )
-
-
-def _name(error: BaseException) -> str:
-    # Only the kind: a transport's own messages can hold the request's headers.
-    cause = error.__cause__ or error
-    if (
-        isinstance(cause, OSError)
-        and (cause.errno or 0) > 0
-        and not isinstance(cause, ssl.SSLError)
-    ):
-        return os.strerror(cause.errno or 0)
-    return type(cause).__name__
+def _judge(
+    replica: Replica, error: BaseException, body: _RequestBody, *, fresh: bool
+) -> UpstreamError:
+    """Note what a request with no answer shows about its replica, and give the error to raise."""
+    failure = no_answer(replica.url, error, was_sent_late=fresh and body.was_late)
+    is_unreachable = isinstance(failure, UnreachableError)
+    broke_a_new_connection = fresh and type(failure) is ConnectionLostError
+    if is_unreachable or broke_a_new_connection:
+        replica.up = False
+    was_refused = getattr(error.__cause__, "errno", None) == errno.ECONNREFUSED
+    if was_refused and replica.refused_at is None:
+        # Keep the first refusal: a call that is made after it may only connect after the last.
+        replica.refused_at = body.made
+    return failure

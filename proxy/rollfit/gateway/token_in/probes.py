@@ -15,8 +15,9 @@ from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
 from rollfit.gateway.trials import encode_probe
 from rollfit.telemetry.log import logger
+from rollfit.upstream.answers import Answer, UpstreamError
 from rollfit.upstream.backoff import Backoff
-from rollfit.upstream.client import Answer, Upstream, UpstreamError
+from rollfit.upstream.client import Upstream
 from rollfit.upstream.patience import Patience
 from rollfit.upstream.replicas import Replica
 
