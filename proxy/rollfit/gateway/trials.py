@@ -39,6 +39,7 @@ def watching(
 ) -> Iterator[None]:
     """While a call waits, find out whether its replica has hung, which is not its agent's fault."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def look() -> None:
         nonlocal timer
