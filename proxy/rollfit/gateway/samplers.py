@@ -49,7 +49,7 @@ _GLM_MARKER = "<arg_key>"  # of the tool calls whose parsers have a grammar by d
 class _Question(Generic[T]):
     answer: T | None = None
     is_answered: bool = False
-    probe: asyncio.Task[None] | None = None
+    probe: asyncio.Task[bool] | None = None
     errors: int = 0  # of the server, in probes
     retries: Backoff = field(default_factory=lambda: Backoff(*_RETRY_SECONDS))
 
@@ -136,8 +136,8 @@ class Samplers:
                 prober = _Prober(self._upstream, replica, asked, model)
                 ask = partial(prober.ask, findings, question)
                 question.probe = self._upstream.in_background(self._probe(gate, question, ask))
-            await asyncio.shield(question.probe)
-            waited_for.append(question)
+            if await asyncio.shield(question.probe):
+                waited_for.append(question)
 
     def _of(self, replica: Replica, model: Model) -> Findings:
         # One that has refused a connection is another launch by the time that it serves a call.
@@ -149,25 +149,27 @@ class Samplers:
 
     async def _probe(
         self, gate: Gate, question: _Question[T], ask: Callable[[], Coroutine[Any, Any, T | None]]
-    ) -> None:
+    ) -> bool:
+        """False if it met a pause, which may be another run's than that of a call that waits."""
         pauses = gate.pauses
         if gate.paused:
-            return
+            return False
         asking = self._upstream.in_background(ask())
         has_ended = await until_paused(gate, asking, self._seconds)
         try:
             answer = asking.result() if has_ended else None
         except UpstreamError:
             question.errors += 1  # and the next call asks again, as it may be the first one served
-            return
+            return gate.pauses == pauses
         except CannotMeasureError:
             answer, has_ended = None, False
         if gate.pauses != pauses:
-            return  # the weights may have changed between two of its calls
+            return False  # the weights may have changed between two of its calls
         if has_ended:
             question.answer, question.is_answered = answer, True
         else:
             question.retries.put_off()
+        return True
 
 
 class _Prober:
