@@ -20,7 +20,7 @@ sys.path.insert(0, str(servers.ROOT / "examples"))
 
 @pytest.fixture(scope="session")
 def fake():
-    with servers.fake_vllm("--max-model-len", 512) as server:
+    with servers.fake_vllm("--max-model-len", 512, "--version", "0.32.0") as server:
         yield server
 
 

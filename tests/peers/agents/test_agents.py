@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import runpy
+import subprocess
 
 import agents
 import pytest
@@ -16,8 +17,7 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 from logbook import INSTRUCTIONS, TASK, read_page
 
-from rollfit.training import BatchOptions, Client
-from tests.support.servers import MODEL, ROOT, fetch
+from tests.support.servers import MODEL, ROOT, environment, fetch
 
 ANSWER = "It reached Bergen."
 LOOP = [
@@ -105,26 +105,36 @@ def test_a_tool_loop_outgrows_the_window_and_reaches_its_end(name, scripted, fak
         assert turn["reasoning"] == "Pages 7 and 8."
 
 
+TRAINER = """
+import sys
+from rollfit.training import BatchOptions, Client
+
+options = BatchOptions(max_prompt_tokens=512, max_response_tokens=512)
+print(Client(sys.argv[1]).batch(int(sys.argv[2]), options).metrics["rollfit/tokens/trained"])
+"""
+
+
+def trained_tokens(gateway, step):
+    """In the trainer's own environment, since the agents' has no rollfit."""
+    command = [environment("dev") / "bin/python", "-c", TRAINER, gateway.url, str(step)]
+    return float(subprocess.check_output(command))
+
+
 @pytest.mark.parametrize("one_call", [False, True])
-def test_under_a_pin_the_agents_sdk_trains_its_tool_calls(
-    one_call, scripted, fake, script, monkeypatch
-):
+def test_under_a_pin_the_agents_sdk_trains_its_tool_calls(one_call, scripted, script, monkeypatch):
     """Its tools are strict by default, for which this release of vLLM would apply a grammar."""
-    fetch(f"{fake.url}/fake/config", {"version": "0.32.0"})
-    fetch(f"{scripted.url}/rollfit/upstreams", {"upstreams": [fake.url]}, method="PUT")
     script([{"tool_calls": turn["tool_calls"][:1]} for turn in LOOP[:2]] + LOOP[-1:])
-    step = int(one_call)
-    with Client(scripted.url) as client:
-        with client.rollout(step=step, group_id="log", sampling={"temperature": 1}) as rollout:
-            monkeypatch.setenv("OPENAI_BASE_URL", rollout.base_url)
-            agent = sdk_agent()
-            agent.model_settings.parallel_tool_calls = not one_call
-            assert agents.Runner.run_sync(agent, TASK).final_output == ANSWER
-            rollout.reward = 1.0
-        calls = client.calls(rollout.id)
-        batch = client.batch(step, BatchOptions(max_prompt_tokens=512, max_response_tokens=512))
-    assert [call.notes for call in calls] == [["grammar_left_out"]] * 3
-    assert batch.metrics["rollfit/tokens/trained"] == sum(call.reply_tokens for call in calls)
+    step, control = int(one_call), f"{scripted.url}/rollfit"
+    opening = {"step": step, "group_id": "log", "sampling": {"temperature": 1}}
+    rollout = fetch(f"{control}/rollouts", opening)["rollout_id"]
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{scripted.url}/rollouts/{rollout}/v1")
+    agent = sdk_agent()
+    agent.model_settings.parallel_tool_calls = not one_call
+    assert agents.Runner.run_sync(agent, TASK).final_output == ANSWER
+    fetch(f"{control}/rollouts/{rollout}/finish", {"reward": 1})
+    calls = fetch(f"{control}/calls?rollout_id={rollout}")["calls"]
+    assert [call["notes"] for call in calls] == [["grammar_left_out"]] * 3
+    assert trained_tokens(scripted, step) == sum(call["reply_tokens"] for call in calls)
 
 
 @pytest.mark.parametrize("name", WAYS)
