@@ -105,12 +105,12 @@ def test_a_delivered_turn_that_is_sent_again_keeps_its_loss(agent):
 
 
 @pytest.mark.parametrize("forcing", [{"tool_choice": "required"}, {"thinking_token_budget": 2}])
-def test_forced_tokens_are_counted_and_masked_on_request(forcing, agent):
+def test_forced_tokens_are_counted_and_masked(forcing, agent):
     ask(agent, [user("Hi.")], "good")
     ask(agent, [user("Hi.")], tools=TOOLS, **forcing)
     batch = batch_of(agent, {"good": 1, "r": 0})
-    assert (metric(batch, "turns/forced_tokens"), untrained(batch)) == (1, {})
-    assert untrained(batch_of(agent, {"r": 0}, forced_tokens="mask")) == {"forced_tokens": 4}
+    assert (metric(batch, "turns/forced_tokens"), untrained(batch)) == (1, {"forced_tokens": 4})
+    assert untrained(batch_of(agent, {"r": 0}, forced_tokens="keep")) == {}
 
 
 @pytest.mark.parametrize("fault", [{"status": 500, "body": {}}, {"finish_reason": "abort"}])

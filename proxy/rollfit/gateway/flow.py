@@ -31,7 +31,7 @@ from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.retries import Retries
 from rollfit.gateway.rollouts import NotOpenError, Rollouts
-from rollfit.gateway.samplers import Samplers
+from rollfit.gateway.samplers import Destination, Samplers
 from rollfit.gateway.sending import Sending
 from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
 from rollfit.gateway.tasks import Tasks
@@ -162,11 +162,12 @@ class Flow:
             with gate.passage(self._arrival):
                 pauses = gate.pauses
                 model = await self._prepare(asked)
-                replica, findings = await samplers.study(self._next_replica, asked, model, gate)
+                destination = await samplers.study(self._next_replica, asked, model, gate)
                 if gate.pauses != pauses:
                     continue
+                findings = destination.findings
                 self._advance(default_sampling=findings.default_sampling(asked, model))
-                send = await self._send(replica)
+                send = await self._send(destination)
                 if send.drop is None:
                     self._note(findings.served(asked, send))
                     await self._deliver_sample(asked, send)
@@ -240,11 +241,11 @@ class Flow:
             return prepared.source.replica  # which was found to take its ids
         return resends.next_replica(self._progress, replicas, self._gate.pauses)
 
-    async def _send(self, replica: Replica) -> Send:
-        services = self._services
+    async def _send(self, destination: Destination) -> Send:
+        services, replica = self._services, destination.replica
         sending = Sending(self._progress, replica, services.upstream, self._gate, self._outbox)
         try:
-            await sending.run(services.timeout)
+            await sending.run(services.timeout, destination.unreachable)
         finally:
             send = sending.result()
             self._advance(sends=(*self._progress.sends, send))

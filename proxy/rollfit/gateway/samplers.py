@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -33,7 +33,7 @@ from rollfit.gateway.stages import Asked, Send
 from rollfit.gateway.trials import encode_probe, until_paused
 from rollfit.prompts.generation_config import stated_defaults
 from rollfit.upstream.backoff import Backoff
-from rollfit.upstream.client import Answer, Upstream, UpstreamError
+from rollfit.upstream.client import Answer, UnreachableError, Upstream, UpstreamError
 from rollfit.upstream.keys import key_headers
 from rollfit.upstream.replicas import Replica
 
@@ -44,12 +44,14 @@ _RETRY_SECONDS = (10, 3600)
 _MOST_ERRORS = 3
 _GLM_MARKER = "<arg_key>"  # of the tool calls whose parsers have a grammar by default
 
+_Outcome = Literal["ended", "paused"] | UnreachableError
+
 
 @dataclass(slots=True, eq=False)
 class _Question(Generic[T]):
     answer: T | None = None
     is_answered: bool = False
-    probe: asyncio.Task[bool] | None = None
+    probe: asyncio.Task[_Outcome] | None = None
     errors: int = 0  # of the server, in probes
     retries: Backoff = field(default_factory=lambda: Backoff(*_RETRY_SECONDS))
 
@@ -110,6 +112,12 @@ class Findings:
         return self.tool_grammar.answer
 
 
+class Destination(NamedTuple):
+    replica: Replica
+    findings: Findings
+    unreachable: UnreachableError | None = None  # a probe has just failed to connect to it
+
+
 class Samplers:
     def __init__(self, upstream: Upstream, timeout: float | None) -> None:
         self._upstream = upstream
@@ -118,7 +126,7 @@ class Samplers:
 
     async def study(
         self, choose: Callable[[], Replica], asked: Asked, model: Model, gate: Gate
-    ) -> tuple[Replica, Findings]:
+    ) -> Destination:
         """The call's replica, and all that its record needs to know of it. A pause ends the wait.
 
         After a wait it chooses again, since the load and the replicas' health have moved on.
@@ -130,13 +138,16 @@ class Samplers:
             needed = (each for each in findings.needed_by(asked, model) if each not in waited_for)
             question = next(needed, None)
             if question is None or gate.paused:
-                return replica, findings
+                return Destination(replica, findings)
             # All calls that need the answer share one probe, which goes on if they leave.
             if question.probe is None or question.probe.done():
                 prober = _Prober(self._upstream, replica, asked, model)
                 ask = partial(prober.ask, findings, question)
                 question.probe = self._upstream.in_background(self._probe(gate, question, ask))
-            if await asyncio.shield(question.probe):
+            outcome = await asyncio.shield(question.probe)
+            if isinstance(outcome, UnreachableError):
+                return Destination(replica, findings, outcome)
+            if outcome == "ended":  # a pause may have been another run's
                 waited_for.append(question)
 
     def _of(self, replica: Replica, model: Model) -> Findings:
@@ -149,27 +160,24 @@ class Samplers:
 
     async def _probe(
         self, gate: Gate, question: _Question[T], ask: Callable[[], Coroutine[Any, Any, T | None]]
-    ) -> bool:
-        """False if it met a pause, which may be another run's than that of a call that waits."""
+    ) -> _Outcome:
         pauses = gate.pauses
         if gate.paused:
-            return False
+            return "paused"
         asking = self._upstream.in_background(ask())
         has_ended = await until_paused(gate, asking, self._seconds)
-        try:
-            answer = asking.result() if has_ended else None
-        except UpstreamError:
-            question.errors += 1  # and the next call asks again, as it may be the first one served
-            return gate.pauses == pauses
-        except CannotMeasureError:
-            answer, has_ended = None, False
+        error = asking.exception() if has_ended else TimeoutError()
         if gate.pauses != pauses:
-            return False  # the weights may have changed between two of its calls
-        if has_ended:
-            question.answer, question.is_answered = answer, True
-        else:
+            return "paused"  # the weights may have changed between two of its calls
+        if isinstance(error, UnreachableError):
+            return error
+        if isinstance(error, UpstreamError):
+            question.errors += 1  # and the next call asks again, as it may be the first one served
+        elif isinstance(error, CannotMeasureError | TimeoutError):
             question.retries.put_off()
-        return True
+        else:
+            question.answer, question.is_answered = asking.result(), True
+        return "ended"
 
 
 class _Prober:

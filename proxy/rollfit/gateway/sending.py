@@ -80,7 +80,11 @@ class Sending:
         self._setback: Setback | None = None
         outbox.start_reply(asked)
 
-    async def run(self, timeout: float | None) -> None:
+    async def run(self, timeout: float | None, unreachable: UnreachableError | None) -> None:
+        """`unreachable` is a failure to connect that the call has already waited for."""
+        if unreachable:
+            self._drop, self._setback = failure("upstream_error", str(unreachable)), "unreachable"
+            return
         arrival = self._arrival
         post = self._engine.encode(self._request, arrival.base_path, arrival.headers, arrival.id)
         exchange = self._upstream.open(self._replica, *post, fresh=self._fresh)
