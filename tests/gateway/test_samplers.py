@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rollfit.gateway import trials
 from rollfit.training.errors import UntrainableError
 from tests.gateway.trained import batch_of, list_marked_model, notes
 from tests.support import servers
-from tests.support.clients import Fake
+from tests.support.clients import Fake, unread_request
 from tests.support.servers import wait_for
 from tests.support.tiny_model import DEFAULTS
+from tests.support.words import user
 from tests.training.records import untrained
 
 COOL = {"temperature": 0.7}
@@ -93,6 +95,16 @@ def test_a_pause_ends_a_probe_and_it_runs_again_afterwards(serve, fake):
     agent.post("/rollfit/resume")
     running.result().raise_for_status()
     assert notes(agent) == [RAW]
+
+
+def test_an_agent_that_leaves_a_probe_of_a_hung_server_is_not_blamed(serve, fake, monkeypatch):
+    for limit in ("_SILENT_SECONDS", "_TRIAL_SECONDS"):
+        monkeypatch.setattr(trials, limit, 0.2)
+    fake.configure(hang=True)
+    agent = serve(sampling=COOL)
+    with unread_request(agent.base_url.port, {"messages": [user("Hi.")]}):
+        wait_for(lambda: agent.gateway.upstream.replicas.all[0].health.is_hung)
+    assert (agent.call()["drop_reason"], fake.state["calls"]) == ("upstream_error", 0)
 
 
 def test_a_replaced_or_restarted_server_is_probed_anew(serve, fake):

@@ -124,10 +124,10 @@ def tool_grammar(markers: Mapping[int, str]) -> Measurement[bool | None]:
         "chat_template_kwargs": {"enable_thinking": False},  # no grammar applies to reasoning
     }
     (reply,) = yield from _sample(NEUTRAL | fields, replies=1)
-    first, *rest = reply.token_ids or [None]
-    if first != opener or not rest:
+    ids = reply.token_ids or []
+    if len(ids) < 2 or ids[0] != opener:
         raise CannotMeasureError("A logit bias did not begin a tool call.")
-    return any(token != opener for token in rest)
+    return any(token != opener for token in ids)
 
 
 def _sample(fields: Json, replies: int = _REPLIES) -> Measurement[list[Choice]]:

@@ -81,6 +81,7 @@ class Flow:
         self._progress = Progress(arrival)
         self._gate = services.gates.of(None)  # until the call's run is known
         self.record: Call | None = None  # once it has gone to the store
+        self._replica: Replica | None = None  # the latest that it has waited on
         self._is_committed = False
 
     async def run(self) -> None:
@@ -147,8 +148,10 @@ class Flow:
             return
         known = self._services.attempts.memory(asked.arrival).answers
         others = known.under_other_names(asked.received.model_name or asked.model_name)
+        if not others:
+            return
         size, body = asked.received.size, asked.request.body
-        if others and await in_thread_if_heavy(size, answers.quotes_any, body, others):
+        if await in_thread_if_heavy(size, answers.quotes_any, body, others):
             self._note(["quotes_answer"])
 
     async def _serve(self, asked: Asked) -> None:
@@ -162,7 +165,7 @@ class Flow:
             with gate.passage(self._arrival):
                 pauses = gate.pauses
                 model = await self._prepare(asked)
-                destination = await samplers.study(self._next_replica, asked, model, gate)
+                destination = await samplers.study(self._choose_replica, asked, model, gate)
                 if gate.pauses != pauses:
                     continue
                 findings = destination.findings
@@ -235,11 +238,11 @@ class Flow:
         self._advance(model=model)
         return model
 
-    def _next_replica(self) -> Replica:
+    def _choose_replica(self) -> Replica:
         prepared, replicas = self._progress.prepared, self._services.upstream.replicas
-        if prepared and prepared.source and prepared.source.replica:
-            return prepared.source.replica  # which was found to take its ids
-        return resends.next_replica(self._progress, replicas, self._gate.pauses)
+        replica = prepared.source.replica if prepared and prepared.source else None
+        self._replica = replica or resends.next_replica(self._progress, replicas, self._gate.pauses)
+        return self._replica
 
     async def _send(self, destination: Destination) -> Send:
         services, replica = self._services, destination.replica
@@ -308,8 +311,8 @@ class Flow:
         drop = failure("disconnected", "The client left before its reply was complete.")
         if self._agent.has_stalled:
             drop = _stalled()
-        status, send = drop.error.status, self._progress.send
-        if send and send.replica.health.is_hung:
+        status = drop.error.status
+        if self._replica and self._replica.health.is_hung:
             drop = flaws.hung()
         self._commit(status, self._fragment, drop).cancel()
 

@@ -30,7 +30,7 @@ from rollfit.engines.sampler import CannotMeasureError, LogprobsKind, Measuremen
 from rollfit.gateway.gate import Gate
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked, Send
-from rollfit.gateway.trials import encode_probe, until_paused
+from rollfit.gateway.trials import encode_probe, until_paused, watching
 from rollfit.prompts.generation_config import stated_defaults
 from rollfit.upstream.backoff import Backoff
 from rollfit.upstream.client import Answer, UnreachableError, Upstream, UpstreamError
@@ -144,7 +144,8 @@ class Samplers:
                 prober = _Prober(self._upstream, replica, asked, model)
                 ask = partial(prober.ask, findings, question)
                 question.probe = self._upstream.in_background(self._probe(gate, question, ask))
-            outcome = await asyncio.shield(question.probe)
+            with watching(self._upstream, gate, replica, asked, model):
+                outcome = await asyncio.shield(question.probe)
             if isinstance(outcome, UnreachableError):
                 return Destination(replica, findings, outcome)
             if outcome == "ended":  # a pause may have been another run's
@@ -244,6 +245,7 @@ class _Prober:
         generations = engine.settle(request, gather([chunk])).generations
         if any(each.finish_reason == "abort" for each in generations):
             raise UpstreamError("A probe was aborted.")
+        self._replica.health.gave_output()
         return [
             Choice(token_ids=each.token_ids, logprobs=[one.logprob or 0 for one in each.logprobs])
             for each in generations
