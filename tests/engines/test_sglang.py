@@ -11,10 +11,9 @@ from rollfit.core.gather import gather
 from rollfit.core.reply import Generation, Reply, ToolCall
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Card
-from rollfit.engines.sglang.conversation import messages_for_template
+from rollfit.engines.sglang.conversation import messages_for_template, tools_for_template
 from rollfit.engines.sglang.engine import Sglang
 from rollfit.engines.sglang.rules import rules_for
-from rollfit.engines.sglang.tools import tools_for_template
 from rollfit.engines.vllm.engine import Vllm
 from rollfit.fitting.budget import Budget
 

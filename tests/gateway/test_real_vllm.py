@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from rollfit.engines import errors
+from rollfit.engines.openai import parse_error
 from tests.support.clients import CHAT, Agent, events, padded
 from tests.support.servers import MODEL, WINDOW, fetch, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w
@@ -180,5 +180,5 @@ def test_the_fake_answers_as_the_real_one_does(fake, vllm_url, stream):
         {"messages": padded(40), "model": "nope"},
     ]:
         replies = [httpx.post(url + CHAT, json=common | request) for url in (fake.url, vllm_url)]
-        ours, real = (errors.parse(reply.status_code, reply.content) for reply in replies)
+        ours, real = (parse_error(reply.status_code, reply.content) for reply in replies)
         assert (ours.status, ours.message[:30]) == (real.status, real.message[:30])

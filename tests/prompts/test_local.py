@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollfit.core.errors import UncountableError
-from rollfit.engines.vllm.mismatch import probable_cause
+from rollfit.engines.vllm.counting import probable_cause, tokenize_body
 from rollfit.engines.vllm.rendering import load_counter
-from rollfit.engines.vllm.tokenize import tokenize_body
 from tests.peers.oracle.corpus import CODE, READ, SHAPES, TASK, chat, parts, user
 from tests.support.servers import MODEL, ROOT, fetch
 

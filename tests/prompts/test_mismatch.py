@@ -1,6 +1,6 @@
 import pytest
 
-from rollfit.engines.vllm.mismatch import probable_cause
+from rollfit.engines.vllm.counting import probable_cause
 from tests.peers.oracle.corpus import SHAPES
 
 

@@ -5,11 +5,10 @@ import json
 import pytest
 
 from rollfit.core.errors import UncountableError
-from rollfit.engines.vllm.content_format import takes_parts
 from rollfit.engines.vllm.conversation import message_for_template
+from rollfit.engines.vllm.rendering import takes_parts, template_variables
 from rollfit.engines.vllm.rules import rules_for
-from rollfit.engines.vllm.variables import template_variables
-from rollfit.prompts.sandbox import Sandbox
+from rollfit.prompts.template import Sandbox
 
 
 def normalised(version, message, as_parts=False):

@@ -7,7 +7,7 @@ import pytest
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from rollfit.prompts.sandbox import Sandbox
+from rollfit.prompts.template import Sandbox
 
 VALUES = {
     "d": {"role": "user", "items": 1, "pop": 2, "_x": 3, "none": None, "__class__": 4, "d": {}},

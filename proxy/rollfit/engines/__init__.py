@@ -1,6 +1,12 @@
 """What servers speak. Each kind has a folder, and nothing outside it knows that kind's habits.
 
-The modules beside this one hold what several kinds do alike.
+`base` says what the gateway needs from an engine. The other modules hold what kinds do alike:
+
+    requests    asking for logprobs, and what a request's fields mean
+    openai      reading replies and errors
+    routes      /v1/models and /tokenize
+    templates   finding out how a model's prompts are rendered
+    sampler     measuring from outside how a server samples
 """
 
 from rollfit.engines.base import Engine

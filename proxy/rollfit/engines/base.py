@@ -17,8 +17,7 @@ from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json
 from rollfit.fitting.counts import Count
-from rollfit.prompts.local import LocalCounter
-from rollfit.prompts.options import PromptOptions
+from rollfit.prompts.local import LocalCounter, PromptOptions
 
 # GET a path of the server. Gives the body of a 200, else None.
 Get = Callable[[str], Awaitable[bytes | None]]

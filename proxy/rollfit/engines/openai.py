@@ -1,6 +1,7 @@
-"""The parts of a reply that every OpenAI-compatible server writes alike."""
+"""The replies and the errors that every OpenAI-compatible server writes alike."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -10,12 +11,20 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from rollfit.core.drop import LONGEST_CAUSE, Drop
+from rollfit.core.errors import HttpError
+from rollfit.core.record import DropReason
 from rollfit.core.reply import NULL, Chunk, Generation, Logprob, Passage, Reply, ToolCall, Usage
 from rollfit.core.request import ModelRequest
-from rollfit.core.wire import dumps, is_true, whole_number
+from rollfit.core.wire import dumps, is_true, loads, valid_text, whole_number
 
 T = TypeVar("T")
-_LONG = 65_536  # bytes
+_LONG = 65_536  # bytes of ids, from which numpy checks them faster
+
+
+_VALIDATION = re.compile(r"\d+ validation errors?\b|\[\{'type':")
+_NAMES_FLAG = re.compile(r"[^\n]{0,200}?\b(requires|but|with|set|pass|use|using) [`'\"]?--[a-z]+-")
+_ECHO = re.compile(r"(, )?'input': .*|, input_value=.*", re.S)
 
 
 class WireLogprobs(Struct, gc=False):
@@ -143,7 +152,7 @@ def id_array(raw: Raw) -> bytes | None:
 
 def is_id_array(data: bytes) -> bool:
     if len(data) > _LONG and data.startswith(b"[") and data.endswith(b"]"):
-        # This is ten times as quick. In ASCII, only `-./` stand between the comma and the digits.
+        # In ASCII, only `-./` stand between the comma and the digits.
         inside = np.frombuffer(data, np.uint8)[1:-1]
         if inside.min() >= ord(",") and inside.max() <= ord("9"):
             return not (b"-" in data or b"." in data or b"/" in data)
@@ -204,3 +213,44 @@ def _detail(details: Any, name: str) -> int:
     if not isinstance(details, dict):
         return 0
     return whole_number(details.get(name)) or 0
+
+
+# Errors
+
+
+def parse_error(status: int, data: bytes, retry_after: str | None = None) -> HttpError:
+    """Read an error in any of the usual envelopes. Inside a stream, its own code is the status."""
+    try:
+        error: Any = loads(data)
+    except ValueError:
+        error = data.decode(errors="replace")
+    if isinstance(error, dict):
+        error = error.get("error") or error.get("detail") or error
+    param = None
+    if isinstance(error, dict):
+        if status == 200:
+            status = whole_number(error.get("code")) or 502
+        if isinstance(error.get("param"), str):
+            param = valid_text(error["param"])
+        error = error.get("message", error)
+    if not 400 <= status <= 599:
+        status = 502
+    message = str(error or f"Upstream answered {status} and gave no cause.")
+    return HttpError(status, valid_text(message), param=param, retry_after=retry_after)
+
+
+def usual_reason(status: int, message: str) -> DropReason:
+    """The reason for an error that matches none of its engine's own wordings."""
+    if status in (408, 504):
+        return "timeout"
+    if status != 400:
+        return "upstream_error"
+    if _NAMES_FLAG.match(message) and not _VALIDATION.match(message):
+        return "misconfigured"
+    return "bad_request"
+
+
+def as_drop(error: HttpError, reason: DropReason) -> Drop:
+    """The agent gets the whole message. The record loses the part that quotes the request."""
+    cause = _ECHO.sub(" ...", error.message[:LONGEST_CAUSE])
+    return Drop(reason, error, cause, is_refusal=error.status == 400)

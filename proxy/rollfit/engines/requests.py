@@ -49,7 +49,7 @@ def without_limit(request: ModelRequest) -> Json | None:
 
 
 def asks_for_grammar(body: Json) -> bool:
-    """By one of OpenAI's own fields."""
+    """Whether one of OpenAI's own fields puts the reply under a grammar."""
     reply_format = body.get("response_format")
     if isinstance(reply_format, dict) and reply_format.get("type") != "text":
         return True
@@ -76,5 +76,5 @@ def is_strict(tool: object) -> bool:
 
 
 def may_have_begun_a_call(reply: Reply) -> bool:
-    """Under `auto`, a grammar takes over from there. A parser may not report a call that is cut."""
+    """Under `auto`, a grammar takes over once a call begins. A cut call may go unreported."""
     return any(each.tool_calls or each.finish_reason == "length" for each in reply.generations)

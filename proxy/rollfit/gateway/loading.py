@@ -9,8 +9,7 @@ from threading import Thread
 
 from rollfit.core.errors import ConfigError, UncountableError
 from rollfit.engines.base import Engine
-from rollfit.prompts.local import LocalCounter
-from rollfit.prompts.options import PromptOptions
+from rollfit.prompts.local import LocalCounter, PromptOptions
 from rollfit.settings import Settings
 from rollfit.telemetry.log import logger, printable
 from rollfit.upstream.backoff import Backoff

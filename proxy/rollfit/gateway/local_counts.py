@@ -9,7 +9,7 @@ from rollfit.core.wire import Json
 from rollfit.fitting.counts import Count
 from rollfit.fitting.texts import Measure
 from rollfit.gateway.models import Model
-from rollfit.prompts.long_texts import ANY_WINDOW
+from rollfit.prompts.pieces import ANY_WINDOW
 
 
 def count_locally(model: Model, form: Form, body: Json) -> Count | None:

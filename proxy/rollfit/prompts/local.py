@@ -1,7 +1,7 @@
 """Count a request's prompt tokens in this process, before the call."""
 
 import contextlib
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jinja2 import TemplateError
 
@@ -10,14 +10,13 @@ from rollfit.core.request import Form
 from rollfit.core.wire import Json, valid_text
 from rollfit.fitting.counts import Count, plus
 from rollfit.prompts import generation_config
-from rollfit.prompts.long_texts import ANY_WINDOW
-from rollfit.prompts.pieces import PieceCounter, choose_boundary
+from rollfit.prompts.pieces import ANY_WINDOW, PieceCounter, choose_boundary
 from rollfit.prompts.pretrained import model_file
 from rollfit.prompts.suffix import Suffixes
 from rollfit.prompts.tokenizers import choose_library
 from rollfit.prompts.vocabulary import Vocabulary
 
-# What a chat and a tool loop repeat, to learn which added token comes once in every exchange.
+# An exchange of a chat, and one of a tool loop. They show which added token is in every exchange.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 _SAMPLE_EXCHANGES: tuple[list[Json], ...] = (
     [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}],
@@ -26,6 +25,18 @@ _SAMPLE_EXCHANGES: tuple[list[Json], ...] = (
         {"role": "tool", "content": "Done.", "tool_call_id": _CALL["id"]},
     ],
 )
+
+
+ContentFormat = Literal["auto", "string", "openai"]
+
+
+class PromptOptions(NamedTuple):
+    """What the user has said about how the server makes its prompts."""
+
+    chat_template: str | None = None
+    template_kwargs: Json | None = None
+    content_format: ContentFormat = "auto"
+    trust_remote_code: bool = False
 
 
 class Renderer(Protocol):

@@ -5,18 +5,27 @@ just before one of them and its pieces counted apart. An agent's next turn repea
 the last few.
 """
 
-from functools import reduce
-from typing import Any
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any, NamedTuple
 
 from rollfit.core import abandoning
 from rollfit.core.errors import UncountableError
 from rollfit.fitting.counts import Count, TooMany, plus
-from rollfit.prompts.long_texts import ANY_WINDOW, longest_unsurveyed, survey
 from rollfit.prompts.tokenizers import PROBES, CountEach
 
 # Just under a size at which CPython doubles a dict. A full generation takes about 35 MB.
 GENERATION = 349_000
 _BATCH = 16  # pieces in one call to the tokenizer, which cannot be interrupted
+
+
+ANY_WINDOW = 1 << 20  # stands in for a window that nobody has stated
+
+_SHORTEST_SURVEYED = 1 << 16  # characters
+_LONGEST_WORD = 1 << 20  # that a tokenizer is given: half a second and 70 MB
+_SLICE = 1 << 13
+_WINDOWS_COUNTED = 8
+_MOST_ADDED_BY_A_CUT = 16  # tokens; one inside a turn marker adds about seven
 
 
 class PieceCounter:
@@ -42,10 +51,10 @@ class PieceCounter:
         return self._recall([key], [text], "") if count is None else count
 
     def measure(self, text: str, window: int) -> int:
-        """Of a bare text: exact, unless it is far too long for the window."""
+        """The tokens of a bare text: exact, unless it is far too long for the window."""
         abandoning.check()
         if len(text) > longest_unsurveyed(window):
-            found = survey(text, window, self.count_whole)
+            found = _survey(text, window, self.count_whole)
             if not found.may_count:
                 return found.about
         return self.count_whole(text)
@@ -72,7 +81,7 @@ class PieceCounter:
     def _count_alone(self, text: str, window: int) -> Count:
         if len(text) <= longest_unsurveyed(window):
             return self.count_whole(text)
-        found = survey(text, window, self.count_whole)
+        found = _survey(text, window, self.count_whole)
         if found.may_count:
             return self.count_whole(text)
         if found.at_least <= window:
@@ -112,10 +121,9 @@ def choose_boundary(tokenizer: Any, count_each: CountEach, prompts: list[str]) -
         return min((prompt.count(token.content) for prompt in prompts), default=0)
 
     for token in sorted(filter(recurrence, added), key=recurrence, reverse=True):
-        if _always_starts_a_token(token, texts) and _cuts_exactly(
-            token.content, count_each, prompts
-        ):
-            return str(token.content)
+        boundary = str(token.content)
+        if _always_starts_a_token(token, texts) and _cuts_exactly(boundary, count_each, prompts):
+            return boundary
     return None
 
 
@@ -131,3 +139,43 @@ def _always_starts_a_token(token: Any, added: list[str]) -> bool:
 def _cuts_exactly(boundary: str, count_each: CountEach, prompts: list[str]) -> bool:
     texts = [*prompts, *(f"{probe}{boundary}{probe}{boundary}{boundary}" for probe in PROBES)]
     return list(map(PieceCounter(count_each, boundary).count, texts)) == count_each(texts)
+
+
+# Very long texts
+
+
+class _Survey(NamedTuple):
+    at_least: int
+    about: int  # if the rest is like the part that was counted
+    may_count: bool  # an exact count is both wanted and affordable
+
+
+@cache
+def longest_unsurveyed(window: int) -> int:
+    """The most characters that go to the tokenizer with no survey first."""
+    return min(max(_SHORTEST_SURVEYED, _WINDOWS_COUNTED * window), _LONGEST_WORD)
+
+
+def _survey(text: str, window: int, count: Callable[[str], int]) -> _Survey:
+    """Size up a very long text, in short slices, before a tokenizer is given all of it.
+
+    A tokenizer cannot be interrupted, and one long word costs it a hundred times the time of prose
+    and about 70 bytes for each character. The sum of the slices is not exact, since one may end
+    inside a token, but it shows whether an exact count is of any use.
+    """
+    total = 0
+    at_least = 0
+    word = 0  # characters since the last slice with two words
+    longest_word = 0
+    for start in range(0, len(text), _SLICE):
+        piece = text[start : start + _SLICE]
+        tokens = count(piece)
+        total += tokens
+        at_least += max(0, tokens - _MOST_ADDED_BY_A_CUT)
+        if at_least > _WINDOWS_COUNTED * window:
+            return _Survey(at_least, total * len(text) // (start + len(piece)), may_count=False)
+        word += len(piece)
+        if len(piece.split(maxsplit=1)) > 1:
+            word = 0
+        longest_word = max(longest_word, word)
+    return _Survey(at_least, total, may_count=longest_word <= _LONGEST_WORD)

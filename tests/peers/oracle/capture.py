@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rollfit.engines.vllm.tokenize import tokenize_body
+from rollfit.engines.vllm.counting import tokenize_body
 from tests.peers.oracle import marked_tokenizer
 from tests.peers.oracle.corpus import MIRRORS, SHAPES
 from tests.peers.oracle.official import Renderer, trl_templates

@@ -2,8 +2,8 @@
 
 import copy
 
+from rollfit.engines.vllm.counting import tokenize_body
 from rollfit.engines.vllm.rendering import load_counter
-from rollfit.engines.vllm.tokenize import tokenize_body
 from tests.peers.oracle.corpus import CODE, SHAPES
 from tests.peers.oracle.naive import naive_count, reference_tokenizer
 from tests.support.later_turns import as_later_turn

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollfit.engines.vllm.rendering import load_counter
-from rollfit.prompts import sandbox
+from rollfit.prompts import template
 from tests.peers.oracle.capture import fingerprint, templates
 from tests.peers.oracle.corpus import SHAPES
 from tests.support.servers import ROOT
@@ -30,7 +30,7 @@ def test_the_capture_answers_todays_questions(version):
 @pytest.mark.parametrize("name", templates())
 def test_counts_are_exact(version, name, marked, tallies, monkeypatch):
     day = datetime.datetime.fromisoformat(captured(version)["date"])
-    monkeypatch.setattr(sandbox, "datetime", SimpleNamespace(now=lambda: day))
+    monkeypatch.setattr(template, "datetime", SimpleNamespace(now=lambda: day))
     counter = load_counter(marked, chat_template=templates()[name], server_version=version)
     assert counter.library == "fastokens"
     chat = dict(zip(SHAPES, captured(version)[name]["chat"], strict=True))

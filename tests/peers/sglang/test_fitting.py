@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from rollfit.engines.sglang import errors
+from rollfit.engines.sglang import replies
 from tests.peers.sglang.official import Official
 from tests.peers.sglang.real import BARE_CACHE, BARE_WINDOW, WINDOW, called
 from tests.peers.sglang.shapes import FOR_THE_SERVER, SHAPES
@@ -40,7 +40,7 @@ def test_it_is_found_with_no_flag(gateway, bare):
 def test_each_of_its_overflows_is_recognised(bare_url, prompt, limit, wording, stream):
     body = {"messages": padded(prompt), "max_tokens": limit, "stream": stream}
     reply = httpx.post(bare_url + CHAT, json=body, timeout=300)
-    drop = errors.classify(reply.status_code, reply.content, None)
+    drop = replies.classify(reply.status_code, reply.content, None)
     assert (drop.reason, drop.is_refusal) == ("prompt_too_long", True)
     assert drop.cause.startswith(wording)
 

@@ -15,7 +15,7 @@ from rollfit.engines.sglang import rendering
 from rollfit.engines.sglang.discovery import ServerInfo
 from rollfit.engines.sglang.engine import Sglang
 from rollfit.prompts import local
-from rollfit.prompts.options import PromptOptions
+from rollfit.prompts.local import PromptOptions
 from tests.peers.oracle import marked_tokenizer
 from tests.peers.oracle.corpus import CODE
 from tests.peers.oracle.official import trl_templates

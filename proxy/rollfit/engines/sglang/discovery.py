@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from rollfit.core.reply import NULL
-from rollfit.engines import listing
+from rollfit.engines import routes
 from rollfit.engines.base import Card, Get, Shortcoming
 from rollfit.engines.sglang.rules import rules_for
 
@@ -17,7 +17,7 @@ _DRAFTS_IN_WINDOW = ("EAGLE", "NEXTN", "FROZEN_KV_MTP")
 
 
 class ServerInfo(Struct, frozen=True):
-    """Of GET /server_info. It has hundreds of other fields, and in some releases the API key."""
+    """What rollfit reads of GET /server_info. The rest may hold the API key, and is not kept."""
 
     version: str | None = None
     model_path: str | None = None
@@ -42,14 +42,14 @@ class _Defaults(Struct):
 
 
 def recognises(data: bytes) -> bool:
-    found = listing.read(data, listing.Listing)
+    found = routes.read(data, routes.Listing)
     return found is not None and any(listed.owned_by == "sglang" for listed in found.data)
 
 
 def cards(data: bytes) -> dict[str, Card] | None:
     """Called by the name under which it is listed, an adapter gets its base model's weights."""
-    found = listing.cards(data)
-    listed = listing.read(data, listing.Listing)
+    found = routes.cards(data)
+    listed = routes.read(data, routes.Listing)
     if found is None or listed is None:
         return None
     for name in [each.id for each in listed.data if each.parent]:
@@ -67,8 +67,8 @@ def answers_as(name: str, listed: Collection[str]) -> str:
 
 async def server_info(get: Get) -> ServerInfo:
     data = await get("/server_info")
-    info = listing.read(data, ServerInfo) or ServerInfo()
-    defaults = listing.read(data, _Defaults) or _Defaults()
+    info = routes.read(data, ServerInfo) or ServerInfo()
+    defaults = routes.read(data, _Defaults) or _Defaults()
     return replace(info, template_kwargs=bytes(defaults.default_chat_template_kwargs))
 
 
@@ -111,7 +111,7 @@ def _draft_tokens(info: ServerInfo) -> int:
 
 
 def streams_chats(info: ServerInfo) -> bool:
-    """With their ids and all their logprobs.
+    """Whether a streamed chat comes with its ids and all its logprobs.
 
     A server with no parser leaves out the logprob of each token that adds no text, such as the
     end token and the first bytes of a rare character.

@@ -11,15 +11,14 @@ from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json, dumps
-from rollfit.engines import tokenize
+from rollfit.engines import routes
 from rollfit.engines.base import Card, Engine, Get, Post, Reshape, Shortcoming, Wording
 from rollfit.engines.requests import salted, without_limit
-from rollfit.engines.sglang import discovery, errors, rendering, replies, requests, shapes
+from rollfit.engines.sglang import discovery, rendering, replies, requests, shapes
 from rollfit.engines.sglang.discovery import ServerInfo
 from rollfit.engines.sglang.rules import Rules, rules_for
 from rollfit.fitting.counts import Count
-from rollfit.prompts.local import LocalCounter
-from rollfit.prompts.options import PromptOptions
+from rollfit.prompts.local import LocalCounter, PromptOptions
 
 # With no `add_generation_prompt`, /tokenize renders these as a chat does.
 _COUNTED_FIELDS = {
@@ -80,11 +79,11 @@ class Sglang(Engine):
         return rendering.load_counter(tokenizer, options, self.info)
 
     def encode_count(self, request: ModelRequest, headers: Mapping[str, str]) -> Post:
-        body = tokenize.given(request.body, _COUNTED_FIELDS[request.form])
+        body = routes.given(request.body, _COUNTED_FIELDS[request.form])
         return Post("/tokenize", dumps(body), headers)
 
     def decode_count(self, status: int, data: bytes) -> Count | None:
-        return tokenize.decode_count(status, data)
+        return routes.decode_count(status, data)
 
     def makes_own_prompt(self, body: Json) -> bool:
         return requests.makes_own_prompt(body)
@@ -155,7 +154,7 @@ class Sglang(Engine):
     def classify(
         self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
     ) -> Drop:
-        return errors.classify(status, data, retry_after)
+        return replies.classify(status, data, retry_after)
 
     def may_lack_model(self, drop: Drop) -> bool:
         return drop.error.status in (400, 404) and "lora" in drop.cause.lower()

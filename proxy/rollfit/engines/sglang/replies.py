@@ -1,5 +1,6 @@
-"""SGLang's replies, as chunks. shapes.py has put their ids where this reads them."""
+"""SGLang's replies as chunks, and its errors as drops. shapes.py has already moved the ids."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -50,3 +51,24 @@ def flaw(reply: Reply) -> Drop | None:
         counts = f"{reply.reply_ids} token ids for a reply of {reply.reply_tokens} tokens"
         return failure("bad_output", f"Upstream sent {counts}. See its log.")
     return None
+
+
+# Matched at the start only: a validation error echoes the request, whose text may say anything.
+_OVERFLOW = re.compile(
+    "|".join(
+        [
+            r"Input length \(\d+ tokens\) exceeds the maximum allowed length",
+            r"Multimodal prompt is too long",
+            r"Requested token count exceeds",
+            r"max_completion_tokens is too large",
+            r"The input \(\d+ tokens\) is longer than the model's context length",  # before 1.0
+        ]
+    )
+)
+
+
+def classify(status: int, data: bytes, retry_after: str | None) -> Drop:
+    error = openai.parse_error(status, data, retry_after)
+    if error.status == 400 and _OVERFLOW.match(error.message):
+        return openai.as_drop(error, "prompt_too_long")
+    return openai.as_drop(error, openai.usual_reason(error.status, error.message))

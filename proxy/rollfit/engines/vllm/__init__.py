@@ -1,1 +1,8 @@
-"""vLLM from 0.8 on, and the gateways that pass its replies on, such as LiteLLM."""
+"""vLLM from 0.8 on, and the gateways that pass its replies on, such as LiteLLM.
+
+engine                    the way in
+requests, replies         one call, out and back
+rendering, conversation   a chat's prompt, made here as vLLM makes it
+counting                  the same prompt, counted by the server
+rules                     how versions differ in all that
+"""

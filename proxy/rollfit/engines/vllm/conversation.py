@@ -146,18 +146,25 @@ def without_developer_role(conversation: list[Json]) -> list[Json]:
     """For templates that do not know the role."""
     if not any(entry["role"] == "developer" for entry in conversation):
         return conversation
-    renamed = [
-        {key: value for key, value in entry.items() if key != "tools"} | {"role": "system"}
-        if entry["role"] == "developer"
-        else entry
-        for entry in conversation
-    ]
+    renamed = list(map(_developer_as_system, conversation))
     if not any(entry["role"] == "system" for entry in renamed[1:]):
         return renamed
     contents: list[Any] = [entry["content"] for entry in renamed if entry["role"] == "system"]
-    texts = [c if type(c) is str else "\n".join(part["text"] for part in c) for c in contents]
+    texts = map(_as_text, contents)
     merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
     return [merged, *(entry for entry in renamed if entry["role"] != "system")]
+
+
+def _developer_as_system(entry: Json) -> Json:
+    if entry["role"] != "developer":
+        return entry
+    return {key: value for key, value in entry.items() if key != "tools"} | {"role": "system"}
+
+
+def _as_text(content: str | list[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content)
 
 
 def tools_for_template(tools: list[Json] | None, rules: Rules) -> list[Json] | None:

@@ -4,29 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
 from msgspec import Raw
 
 from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
+from rollfit.core.sampling import NEUTRAL
 from rollfit.core.wire import Json, dumps
 from rollfit.engines.base import Card, Engine, Get, Post, Wording
-from rollfit.engines.listing import cards
 from rollfit.engines.requests import salted, without_limit
-from rollfit.engines.vllm import (
-    discovery,
-    errors,
-    grammars,
-    mismatch,
-    rendering,
-    replies,
-    requests,
-    token_in,
-    tokenize,
-)
+from rollfit.engines.routes import cards, read
+from rollfit.engines.vllm import counting, rendering, replies, requests
 from rollfit.fitting.counts import Count
-from rollfit.prompts.local import LocalCounter
-from rollfit.prompts.options import PromptOptions
+from rollfit.prompts.local import LocalCounter, PromptOptions
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,7 @@ class Vllm(Engine):
     )
     own_fields = requests.OWN_FIELDS
     sampling_fields = requests.SAMPLING_FIELDS
-    prompt_fields = token_in.PROMPT_FIELDS
+    prompt_fields = requests.PROMPT_FIELDS
 
     @staticmethod
     def recognises(listing: bytes) -> bool:
@@ -59,7 +50,7 @@ class Vllm(Engine):
     async def discover(cls, cards: Mapping[str, Card], get: Get) -> Self:
         if not any(card.tokenizer or card.window for card in cards.values()):
             return cls()  # a gateway lists the models, and its /version would be its own
-        return cls(await discovery.version(get), await discovery.chat_template(get))
+        return cls(await _version(get), await _chat_template(get))
 
     def load_counter(self, tokenizer: str, options: PromptOptions) -> LocalCounter:
         return rendering.load_counter(
@@ -72,11 +63,11 @@ class Vllm(Engine):
         )
 
     def encode_count(self, request: ModelRequest, headers: Mapping[str, str]) -> Post:
-        body = tokenize.tokenize_body(request.body, request.form, self.version)
+        body = counting.tokenize_body(request.body, request.form, self.version)
         return Post("/tokenize", dumps(body), headers)
 
     def decode_count(self, status: int, data: bytes) -> Count | None:
-        return tokenize.decode_count(status, data)
+        return counting.decode_count(status, data)
 
     def makes_own_prompt(self, body: Json) -> bool:
         return requests.makes_own_prompt(body)
@@ -90,7 +81,7 @@ class Vllm(Engine):
         return reply.usage.prompt_tokens
 
     def explain_mismatch(self, body: Json, ours: int, theirs: int) -> str:
-        return mismatch.probable_cause(body, ours, theirs)
+        return counting.probable_cause(body, ours, theirs)
 
     def salted(self, body: Json, salt: str) -> Json:
         return salted(body, salt)
@@ -116,12 +107,12 @@ class Vllm(Engine):
         return replies.may_hide_abort(request, self.version)
 
     def forces_tokens(self, body: Json, reply: Reply) -> bool:
-        return grammars.forces_tokens(body, reply, self.version)
+        return requests.forces_tokens(body, reply, self.version)
 
     def classify(
         self, request: ModelRequest, status: int, data: bytes, retry_after: str | None
     ) -> Drop:
-        return errors.classify(request, status, data, retry_after)
+        return replies.classify(request, status, data, retry_after)
 
     def without_limit(self, request: ModelRequest) -> Json | None:
         return without_limit(request)
@@ -132,19 +123,53 @@ class Vllm(Engine):
 
     @property
     def may_hide_tool_grammar(self) -> bool:
-        return grammars.has_tool_strict_levels(self.version)
+        return requests.has_tool_strict_levels(self.version)
 
     def encode_defaults_query(self, headers: Mapping[str, str]) -> Post | None:
         return Post("/v1/completions/render", dumps({"prompt": "Hi.", "max_tokens": 1}), headers)
 
     def decode_defaults(self, status: int, data: bytes) -> Json | None:
-        return discovery.sampling_defaults(data) if status == 200 else None
+        return _sampling_defaults(data) if status == 200 else None
 
     def lacks_token_in(self) -> str | None:
-        return token_in.lack(self.version)
+        return requests.lacks_token_in(self.version)
 
     def takes_prompt_ids(self, body: Json) -> bool:
-        return token_in.is_possible(body)
+        return requests.takes_prompt_ids(body)
 
     def with_prompt_ids(self, body: Json, ids: Raw) -> Json:
-        return token_in.with_prompt_ids(body, ids)
+        return requests.with_prompt_ids(body, ids)
+
+
+# What vLLM says about itself
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _TokenizerInfo(msgspec.Struct):
+    chat_template: str
+
+
+class _Rendered(msgspec.Struct):
+    sampling_params: Json
+
+
+async def _version(get: Get) -> str | None:
+    answer = read(await get("/version"), _Version)
+    return answer.version if answer else None
+
+
+async def _chat_template(get: Get) -> str | None:
+    answer = read(await get("/tokenizer_info"), _TokenizerInfo)
+    return answer.chat_template if answer else None
+
+
+def _sampling_defaults(rendered: bytes) -> Json | None:
+    """The sampling of a call that named none. From 0.30, this route needs --enable-scale-out."""
+    prompts = read(rendered, list[_Rendered])
+    if not prompts:
+        return None
+    filled = prompts[0].sampling_params
+    return {name: filled[name] for name in NEUTRAL if isinstance(filled.get(name), int | float)}

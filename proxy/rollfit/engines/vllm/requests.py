@@ -4,11 +4,15 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from msgspec import Raw
+
+from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.sampling import NEUTRAL
-from rollfit.core.wire import Json, whole_number
+from rollfit.core.wire import Json, is_true, whole_number
 from rollfit.engines import requests
 from rollfit.engines.base import Post
+from rollfit.engines.vllm.rules import release_of
 
 OWN_FIELDS = (
     "allowed_token_ids",
@@ -88,3 +92,83 @@ def makes_own_prompt(body: Json) -> bool:
 def prompt_tokens_kept(body: Json) -> int | None:
     kept = whole_number(body.get("truncate_prompt_tokens")) or 0
     return kept if kept > 0 else None
+
+
+# Grammars: vLLM chooses some tokens itself, and in a reply they look sampled.
+
+_FORCING_FIELDS = (
+    "structured_outputs",
+    "thinking_token_budget",
+    # Before 0.12
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
+    "structural_tag",
+)
+
+
+def forces_tokens(body: Json, reply: Reply, version: str | None) -> bool:
+    if any(body.get(name) is not None for name in _FORCING_FIELDS):
+        return True
+    if requests.asks_for_grammar(body):
+        return True
+    if not (requests.offers_tools(body) and requests.may_have_begun_a_call(reply)):
+        return False
+    if has_tool_strict_levels(version) and requests.asks_for_one_call(body):
+        return True
+    return release_of(version) >= (0, 24) and requests.has_strict_tool(body)
+
+
+def has_tool_strict_levels(version: str | None) -> bool:
+    """Whether tools that are not strict may get a grammar too. 0.24 gives none, and 0.32 may.
+
+    It does so to hold a reply to one call, under the parsers `glm45` and `glm47`, or by
+    --tool-strict-level.
+    """
+    return release_of(version) > (0, 24)
+
+
+# Token-in: a chat whose prompt is given as ids.
+#
+# vLLM has this for disaggregated serving, where the decoding server takes the prefilling server's
+# ids. It needs no flag, and the reply is parsed as any other chat's.
+
+_TOKEN_IN_SINCE = (0, 27)
+_MEDIA_WORDS = ("image", "audio", "video", "embeds")
+
+PROMPT_FIELDS = (
+    "tools",
+    "documents",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "add_special_tokens",
+)
+
+
+def lacks_token_in(version: str | None) -> str | None:
+    if release_of(version) < _TOKEN_IN_SINCE:
+        return f"vLLM takes a chat's prompt as ids from 0.27, and this is {version}"
+    return None
+
+
+def takes_prompt_ids(body: Json) -> bool:
+    # With either of these, vLLM silently ignores the ids and renders the messages.
+    if is_true(body.get("echo")) or is_true(body.get("return_prompt_text")):
+        return False
+    if _looks_like_media(body["messages"]):
+        return False
+    # It would not cut ids, and the client's own transfer params are not rollfit's to change.
+    return body.get("truncate_prompt_tokens") is None and body.get("kv_transfer_params") is None
+
+
+def with_prompt_ids(body: Json, ids: Raw) -> Json:
+    return body | {"kv_transfer_params": {"prompt_token_ids": ids}}
+
+
+def _looks_like_media(messages: list[Json]) -> bool:
+    """To vLLM even a text part is media, if it has a key such as `"image_url": null`."""
+    contents = (message.get("content") for message in messages)
+    parts = [part for content in contents if type(content) is list for part in content]
+    keys = {key for part in parts if type(part) is dict for key in part}
+    return any(word in key for key in keys for word in _MEDIA_WORDS)

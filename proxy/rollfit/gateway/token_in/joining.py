@@ -18,7 +18,7 @@ from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
 from rollfit.gateway.token_in.memory import Memory, Prompt, Sampled, Served
 from rollfit.gateway.token_in.sampled import as_piece
-from rollfit.prompts.long_texts import longest_unsurveyed
+from rollfit.prompts.pieces import longest_unsurveyed
 from rollfit.prompts.suffix import Joint
 
 

@@ -1,10 +1,12 @@
-"""The answer to GET /v1/models, and reading what else a server says about itself."""
+"""The routes that servers have alike beside their calls: GET /v1/models and POST /tokenize."""
 
 from typing import TypeVar
 
 import msgspec
 
-from rollfit.engines.base import Card
+from rollfit.core.wire import Json
+from rollfit.engines import openai
+from rollfit.engines.base import CannotCountError, Card
 
 T = TypeVar("T")
 
@@ -49,3 +51,25 @@ def read(data: bytes | None, shape: type[T]) -> T | None:
         return msgspec.json.decode(data or b"", type=shape)
     except (msgspec.MsgspecError, UnicodeError):
         return None
+
+
+class _Tokenized(msgspec.Struct):
+    count: int
+
+
+def given(body: Json, names: tuple[str, ...]) -> Json:
+    """Those of these fields that the request sets."""
+    return {name: body[name] for name in names if body.get(name) not in (None, [])}
+
+
+def decode_count(status: int, data: bytes) -> int | None:
+    """None if the server refuses this request. Raises CannotCountError."""
+    if status == 200:
+        answer = read(data, _Tokenized)
+        return answer.count if answer else None
+    if (
+        status in (404, 405, 501)
+        and "does not exist" not in openai.parse_error(status, data).message
+    ):
+        raise CannotCountError
+    return None
