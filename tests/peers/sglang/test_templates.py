@@ -43,7 +43,7 @@ def official(marked):
 
 def counter_for(marked, template, **info):
     """As if the model's own files held this template."""
-    loaded = rendering.load(marked, trust_remote_code=False)
+    loaded = rendering.load_as_served(marked, trust_remote_code=False)
     loaded.chat_template = template
     return Sglang(VERSION, ServerInfo(VERSION, **info)).load_counter(marked, PromptOptions())
 

@@ -36,7 +36,7 @@ _ALWAYS = {"add_generation_prompt": True, "continue_final_message": False}
 
 def load_counter(tokenizer: str, options: PromptOptions, info: ServerInfo) -> LocalCounter:
     """Load a hub id or a folder. This blocks for seconds. Raises UncountableError."""
-    loaded = _load_tokenizer(tokenizer, trust_remote_code=options.trust_remote_code)
+    loaded = load_as_served(tokenizer, trust_remote_code=options.trust_remote_code)
     with loading(tokenizer):
         source = None
         has_jinja = renders_with_jinja(tokenizer, _ARCHITECTURES_WITHOUT_JINJA)
@@ -113,7 +113,7 @@ _ADD_BOS = (
 )
 
 
-def _load_tokenizer(name: str, *, trust_remote_code: bool) -> Any:
+def load_as_served(name: str, *, trust_remote_code: bool) -> Any:
     """Raises UncountableError."""
     tokenizer = load_tokenizer(name, rebuilt=True, trust_remote_code=trust_remote_code)
     if tokenizer.is_fast:
