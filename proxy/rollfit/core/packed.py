@@ -15,7 +15,7 @@ from rollfit.core.record import Call, Choice, Rollout
 class PackedPrompt(Struct, frozen=True, array_like=True):
     """The first `kept` ids of an earlier call's prompt, and then `added`.
 
-    The two prompts may share more than `kept`: it is what the writer knew, and not the most.
+    The two prompts may share more than `kept` ids, since the writer does not seek the most.
     """
 
     base: int | None  # that call's position in the rollout
@@ -63,7 +63,7 @@ def _arrays(choice: Choice) -> PackedChoice:
 
 
 def pack_ids(ids: list[int]) -> bytes:
-    """An id that int32 cannot hold becomes -1, which is as impossible."""
+    """An id that int32 cannot hold becomes -1, which no vocabulary has either."""
     try:
         return _little_endian(array("i", ids))
     except OverflowError:

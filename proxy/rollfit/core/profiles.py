@@ -8,7 +8,7 @@ _LONGER_THAN_ANY_CAP = 131_072
 
 
 class Setup(NamedTuple):
-    """The flags that a profile has a view on."""
+    """The flags that a profile may object to, or give advice on."""
 
     trainer: str
     window: int | None
@@ -36,9 +36,9 @@ class Profile:
 
     survives_errors = True  # if not, a refusal always gets a placeholder
     loses_repeated_prompts = False  # it keeps only the last of the turns with one prompt
-    traces_replies = False  # it takes ids from them, so they are never made lean
+    traces_replies = False  # it reads ids from replies, so --lean-replies keeps them
     reads_top_level_reply_ids = False  # as `response_token_ids`
-    trains_cut_tasks = False  # so none is cut unless --truncate says so
+    trains_cut_tasks = False  # if so, no task is cut unless --truncate says so
 
     def placeholder_ids(
         self, longest_prompt: int | None, filler: int, end: int
@@ -74,7 +74,7 @@ class _AgentLightning0(_AgentLightning):
     def placeholder_ids(
         self, longest_prompt: int | None, filler: int, end: int
     ) -> tuple[list[int], list[int]]:
-        """It drops an overlong prompt, but only after the advantages."""
+        """This trainer drops a row whose prompt is too long, after it has computed advantages."""
         overlong = (longest_prompt or _LONGER_THAN_ANY_CAP) + 1
         return [filler] * overlong, [end]
 

@@ -20,9 +20,9 @@ PassageKind = Literal["reasoning", "text"]
 
 
 class Logprob(Struct, frozen=True, gc=False):
-    """Of one token, under OpenAI's names. The last two are rarely wanted, and stay JSON.
+    """One token's logprob, under OpenAI's names. The last two are rarely wanted, and stay JSON.
 
-    The sum of a stream has only the numbers. Whoever wants more takes it from the chunks.
+    A streamed Reply keeps only the numbers. Whoever wants more takes it from the chunks.
     """
 
     token: str | None = None

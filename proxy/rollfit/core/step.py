@@ -9,7 +9,7 @@ Salt = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
 
 
 def name_of(rollout_id: str, attempt_id: str | None) -> str:
-    """Of a rollout, in a Training."""
+    """The name under which a Training knows one attempt at a rollout."""
     return f"{rollout_id}/{attempt_id}" if attempt_id else rollout_id
 
 
@@ -23,20 +23,20 @@ class Soundness(Struct, frozen=True):
 class Training(Struct, frozen=True, kw_only=True):
     """How the trainer took a step, so that a person who reads the store sees the same figures.
 
-    All but the options is by `name_of` a rollout, and says what options cannot.
+    The other fields say what the options alone cannot. They know each rollout by `name_of`.
     """
 
     options: dict[str, Any] = {}  # the fields of BatchOptions
-    taken: set[str] | None = None  # the rollouts that it had; None if it is yet to be trained
+    taken: set[str] | None = None  # the rollouts that it took; None if it is yet to be trained
     # The calls, by their position, that a predicate in `conversations` refused.
     unselected: dict[str, list[int]] = {}
     # Why rows did not reach the trainer, and which: their indexes, or None for all.
     left_out: dict[str, tuple[str, list[int] | None]] = {}
-    # The trainer's own, where they are not GRPO's. One that is missing is not known.
+    # The trainer's own advantages, where they are not GRPO's. One that is missing is not known.
     advantages: dict[str, float] | None = None
 
     def followed_by(self, later: "Training") -> "Training":
-        """A trainer may take a step in several batches, or again."""
+        """Both together, since a trainer may take a step in several batches, or take it again."""
         again = later.taken or set()
 
         def merged(earlier: dict[str, T], new: dict[str, T]) -> dict[str, T]:
@@ -54,7 +54,7 @@ class Training(Struct, frozen=True, kw_only=True):
         )
 
     def of_only(self, names: set[str]) -> "Training":
-        """Each store keeps what is said of its own rollouts."""
+        """What this says of these rollouts. Each store keeps only the part about its own."""
 
         def own(by_name: dict[str, T]) -> dict[str, T]:
             return {name: each for name, each in by_name.items() if name in names}

@@ -6,9 +6,9 @@ fields of a call to make with PROMPT, and is sent that call's replies, in order.
 Logprobs. Near temperature 0 the likeliest token is all but certain. A processed logprob says so,
 and a raw one stays what it is in a greedy call.
 
-Defaults. A seed fixes the dice. So a call that names no other field repeats the replies of one that
-names the server's defaults, and of no other. Rounding changes a reply now and then too, so replies
-are counted, and a repeated call shows how much is noise.
+Defaults. A seed fixes the random draws. So a call that names no other field repeats the replies of
+one that names the server's defaults, and of no other. Rounding changes a reply now and then too,
+so replies are counted, and a repeated call shows how much is noise.
 
 Grammars. A model that is pushed hard toward the token that opens a tool call repeats that token,
 unless a grammar takes over at the first.
@@ -92,9 +92,9 @@ def compare_defaults(assumed: Json) -> Measurement[Comparison]:
 
 
 def defaults(stated: Json) -> Measurement[Json | None]:
-    """Those in force where the model's file states these, which the server's flags may overrule.
+    """The defaults in force: those `stated` in the model's file, or {} if a flag overrules it.
 
-    The file holds unless it is disproved. None if the server has neither these nor neutral ones.
+    The file is believed unless it is disproved. None if the server uses some other defaults.
     """
     best_guess: Json | None = stated
     for assumed in (stated, {}):
@@ -109,9 +109,10 @@ def defaults(stated: Json) -> Measurement[Json | None]:
 
 
 def tool_grammar(markers: Mapping[int, str]) -> Measurement[bool | None]:
-    """Whether a call to a tool that is not strict is under one. None for another format of calls.
+    """Whether even a call to a tool that is not strict is under a grammar.
 
-    `markers` are the vocabulary's. Raises CannotMeasureError.
+    `markers` are the vocabulary's added tokens. None if the model opens its calls in another way.
+    Raises CannotMeasureError.
     """
     opener = next((number for number, text in markers.items() if text == _OPENS_A_CALL), None)
     if opener is None:

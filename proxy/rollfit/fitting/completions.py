@@ -12,7 +12,7 @@ from rollfit.fitting.plan import low_mark
 from rollfit.fitting.result import Counts, Fitting, Unfit, clamp_reply
 from rollfit.fitting.texts import GAP
 
-Prompt = str | list[int]
+_TextOrIds = str | list[int]
 
 # What each try multiplies the high mark by, as in `trim`. There is one more try before the last,
 # because a single density stands for the whole prompt, and the ends that stay may be far denser.
@@ -26,7 +26,7 @@ def fit_completions(body: Json, terms: Terms) -> Fitting:
 
     asked: list[Count] = []
     forwarded: list[int] = []
-    kept: list[Prompt] = []
+    kept: list[_TextOrIds] = []
     for prompt in prompts:
         count = yield from _count(body, prompt, terms)
         if count is None:
@@ -50,7 +50,7 @@ def fit_completions(body: Json, terms: Terms) -> Fitting:
     return clamp_reply(body, terms, counts, cut=Cut(shortened=shortened), task_cut=True)
 
 
-def _read_prompts(value: Any) -> list[Prompt] | None:
+def _read_prompts(value: Any) -> list[_TextOrIds] | None:
     """The prompts in a `prompt` field: text, ids, or a list of either. None if it is malformed."""
     if _is_prompt(value):
         return [value]
@@ -59,7 +59,7 @@ def _read_prompts(value: Any) -> list[Prompt] | None:
     return None
 
 
-def _with_prompts(body: Json, prompts: list[Prompt]) -> Json:
+def _with_prompts(body: Json, prompts: list[_TextOrIds]) -> Json:
     """The body with these prompts, in the shape in which the request gave its own."""
     if _is_prompt(body["prompt"]):
         return body | {"prompt": prompts[0]}
@@ -72,15 +72,17 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _count(body: Json, prompt: Prompt, terms: Terms) -> Generator[Json, Count | None, Count | None]:
+def _count(
+    body: Json, prompt: _TextOrIds, terms: Terms
+) -> Generator[Json, Count | None, Count | None]:
     if isinstance(prompt, list):
         return terms.after_server_cut(len(prompt))
     return terms.after_server_cut((yield body | {"prompt": prompt}))
 
 
 def _shorten(
-    body: Json, prompt: Prompt, count: Count, terms: Terms
-) -> Generator[Json, Count | None, tuple[Prompt, Count]]:
+    body: Json, prompt: _TextOrIds, count: Count, terms: Terms
+) -> Generator[Json, Count | None, tuple[_TextOrIds, Count]]:
     """The first version that leaves room for the reply, or else the shortest, with its count."""
     high_mark = terms.budget.high_mark
     if high_mark is None:
@@ -98,7 +100,7 @@ def _shorten(
     return best, best_count
 
 
-def _shorter_versions(prompt: Prompt, count: Count, high_mark: int) -> Iterator[Prompt]:
+def _shorter_versions(prompt: _TextOrIds, count: Count, high_mark: int) -> Iterator[_TextOrIds]:
     """Ever shorter versions, each of them a fixed head and a tail.
 
     Lengths here are in the prompt's own units: characters or ids. The tail's start moves in

@@ -13,9 +13,8 @@ from rollfit.core.wire import Json
 from rollfit.engines.base import Card, Engine
 from rollfit.gateway import server_counts
 from rollfit.telemetry.log import logger, printable
-from rollfit.upstream import lists
 from rollfit.upstream.backoff import Backoff
-from rollfit.upstream.client import Upstream
+from rollfit.upstream.client import Upstream, wait_for_most
 from rollfit.upstream.replicas import Replica
 
 # An engine is asked again at the longer interval even when all is well, since a server may be
@@ -215,7 +214,7 @@ class Discovery:
 
 async def _wait(looks: dict[Server, asyncio.Task[bool]]) -> None:
     awaited = {look: server for server, look in looks.items() if not server.replica.lists_slowly}
-    await lists.wait_for_most(awaited, asyncio.Task.result)
+    await wait_for_most(awaited, asyncio.Task.result)
     for look, server in awaited.items():
         if not look.done():
             server.replica.lists_slowly = True

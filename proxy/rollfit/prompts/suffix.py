@@ -55,10 +55,10 @@ class Joint(NamedTuple):
 
     reply_at: int  # the position of the reply's message
     stop_id: int | None  # None: the reply was cut, and has no end token
-    last_ids: frozenset[int]  # those of the reply's last few tokens
-    reasons: Reasons  # the reply itself
-    earlier_reasons: Reasons  # any reply in its prompt
-    setup: int  # equal for chats whose fields and system prompts are
+    last_ids: frozenset[int]  # the ids of the reply's last few tokens
+    reasons: Reasons  # where the reply itself has reasoning
+    earlier_reasons: Reasons  # where any reply in its prompt has
+    setup: int  # a digest of the chat's fields and system prompts
     last_id: int | None = None  # the reply's very last
 
 
@@ -124,6 +124,7 @@ class Suffixes:
         return None
 
     def _head_is_unmoved(self, opening: Json, text: str, setup: int) -> bool:
+        """Check 2."""
         head = text[: text.index(_QUESTION)]
         key = (setup, hash(head))
         if key not in self._unmoved_heads:
@@ -133,7 +134,7 @@ class Suffixes:
         return True
 
     def _is_closed_by(self, closing: str, blank: Json, joint: Joint) -> bool:
-        """`blank` is the same chat with other words in its new messages."""
+        """Check 1. `blank` is the same chat with other words in its new messages."""
         markers = self._closing_markers.get(closing)
         if markers is None:
             if not self._render(blank).partition(_REPLY)[2].startswith(closing):
@@ -144,7 +145,7 @@ class Suffixes:
 
 
 def _stand_ins(real: Json, joint: Joint, *, in_text: bool) -> list[Json]:
-    """For the reply, and before it for an earlier one, since some templates keep only the last."""
+    """A stand-in for the reply, and one for an earlier reply, if that has reasoning to check."""
     reply = _stand_in(real, _REPLY, in_text=in_text)
     if joint.reasons:
         reply = _with_reasoning(reply, _REASONING, joint.reasons)

@@ -14,7 +14,7 @@ class Backoff:
         return time.monotonic() >= self._due
 
     def put_off(self) -> None:
-        """By twice as long as the last time."""
+        """Put the next try off, by twice as long as the last time."""
         self._due = time.monotonic() + self._delay
         self._delay = min(2 * self._delay, self._longest)
 

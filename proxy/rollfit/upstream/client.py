@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import httpx
 
-from rollfit.upstream import lists
+from rollfit.core.wire import dumps, loads
 from rollfit.upstream.answers import (
     TRANSPORT_ERRORS,
     Answer,
@@ -46,6 +46,7 @@ _logger = logging.getLogger("rollfit")
 MOST_LATE_SENDS = 10  # of one request
 _LATE_SECONDS = 1  # no server closes a new connection sooner for being idle
 _PROBE_SECONDS = 10
+_STRAGGLER_SECONDS = 1
 _url = lru_cache(maxsize=1024)(httpx.URL)
 
 
@@ -64,10 +65,13 @@ class _RequestBody(httpx.AsyncByteStream):
 
     @property
     def was_late(self) -> bool:
+        """Whether so much time went by that a server may have closed the connection as idle."""
         return (self._written or time.monotonic()) - self.made > _LATE_SECONDS
 
 
 class Upstream:
+    """All the replicas, and every kind of request to them."""
+
     def __init__(self, urls: Iterable[str], transport: httpx.AsyncBaseTransport | None) -> None:
         self.replicas = Replicas(urls)
         self._pooled = transport or Transport(reuses_connections=True)
@@ -204,7 +208,7 @@ class Upstream:
         asked = [each for each in replicas if each.up and not each.lists_slowly] or replicas
         tasks = [self.in_background(self._get(each, path, headers)) for each in asked]
         try:
-            await lists.wait_for_most(tasks, lambda task: not task.exception())
+            await wait_for_most(tasks, lambda task: not task.exception())
             done = [task for task in tasks if task.done()]
         finally:
             for task in tasks:
@@ -216,7 +220,7 @@ class Upstream:
                 raise UpstreamError(f"{asked[0].url} does not list its models. See its log.")
             return done[0].result()
         good = [answer for answer in answers if answer.status == 200] or answers[:1]
-        return good[0]._replace(data=lists.merged([answer.data for answer in good]))
+        return good[0]._replace(data=_merged_lists([answer.data for answer in good]))
 
     async def _get(self, replica: Replica, path: str, headers: Mapping[str, str]) -> Answer:
         async with Patience(_PROBE_SECONDS):
@@ -268,3 +272,36 @@ def _judge(
         # Keep the first refusal: a call that is made after it may only connect after the last.
         replica.refused_at = body.made
     return failure
+
+
+# The lists of models of several replicas
+
+
+async def wait_for_most(
+    tasks: Collection[asyncio.Task[T]], has_answer: Callable[[asyncio.Task[T]], bool]
+) -> None:
+    """Wait until one task has an answer, and then only briefly for the rest. None is cancelled."""
+    pending = set(tasks)
+    while pending:
+        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if any(map(has_answer, done)):
+            break
+    if pending:
+        with suppress(TimeoutError):
+            async with Patience(_STRAGGLER_SECONDS):
+                await asyncio.wait(pending)
+
+
+def _merged_lists(answers: list[bytes]) -> bytes:
+    """The first answer, plus the models that only the others have. Unchanged if any is no list."""
+    if len(answers) == 1:
+        return answers[0]
+    models: dict[str, Any] = {}
+    try:
+        documents: list[Any] = [loads(answer) for answer in answers]
+        for document in documents:
+            for model in document["data"]:
+                models.setdefault(model["id"], model)
+    except (ValueError, TypeError, KeyError):
+        return answers[0]
+    return dumps(documents[0] | {"data": list(models.values())})

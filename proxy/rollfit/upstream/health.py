@@ -15,13 +15,18 @@ _QUIET_SECONDS = 60  # between two warnings of one replica
 
 
 class Health:
+    """Two failed calls in a row make a replica *failing*. A sample makes it well again.
+
+    While it is failing, the gateway now and then asks it for one token of its own: a *trial*.
+    """
+
     def __init__(self, url: str) -> None:
         self._url = url
         self._strikes = 0  # failures in a row
         self._last_output = -math.inf
-        self._call_seconds = 0.0  # that its latest sample took
+        self._call_seconds = 0.0  # how long its latest sample took
         self._last_warning = -math.inf
-        self._owes_good_news = False
+        self._has_warned = False
         self._trials = Backoff(*_TRIAL_SECONDS)
         self._is_on_trial = False
         self.is_hung = False  # it gave no token to a trial, and has given none since
@@ -54,12 +59,15 @@ class Health:
             self._say_failing(how)
 
     def timed_out(self, waited: float) -> None:
-        """A second timeout would cost another rollout as much, so one is enough."""
+        """One timeout is enough to fail it, since a second would cost another rollout as long."""
         if self._was_silent(waited):
             self.failed("timed out", strikes=_STRIKES)
 
     def was_given_up(self, waited: float) -> None:
-        """A trainer that cancels its last rollouts ends calls that have only just begun."""
+        """A client left. That counts only if an answer was overdue.
+
+        A trainer that cancels its last rollouts also ends calls that have only just begun.
+        """
         is_overdue = not self.gave_output_since(time.monotonic() - self._call_seconds)
         if is_overdue and waited >= _SHORTEST_WAIT and self._was_silent(waited):
             self.failed("had no answer when its client left")
@@ -76,7 +84,7 @@ class Health:
         self.is_hung = is_hung
 
     def begin_trial(self) -> bool:
-        """False if none is due."""
+        """False if no trial is due."""
         if not self.is_failing or self._is_on_trial or not self._trials.is_due:
             return False
         self._is_on_trial = True
@@ -100,7 +108,7 @@ class Health:
         if time.monotonic() - self._last_warning < _QUIET_SECONDS:
             return
         self._last_warning = time.monotonic()
-        self._owes_good_news = True
+        self._has_warned = True
         _logger.warning(
             "Upstream %s is failing: its latest call %s. Other replicas of its models, if there "
             "are any, get its calls until it generates again. See its log.",
@@ -108,6 +116,6 @@ class Health:
         )
 
     def _say_recovered(self) -> None:
-        if self._owes_good_news:
-            self._owes_good_news = False
+        if self._has_warned:
+            self._has_warned = False
             _logger.info("Upstream %s generates again.", self._url)

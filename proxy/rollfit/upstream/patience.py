@@ -1,8 +1,9 @@
 """A time limit that does not blame a server for the time in which rollfit was not looking.
 
-A busy or starved event loop sees an expired timer and the answer that came long before it in the
-same turn, and asyncio's own limit then cancels the wait. This one counts steps. A stall costs one
-step however long it is, and there are more steps than an exchange needs turns of the loop.
+Say that the event loop stalls for 20 s, and the server answers in the first of them. asyncio's
+own 10 s limit then cancels the wait before the answer is read. This limit is counted off in 40
+steps instead, and a stall costs one step however long it is. The steps that are left give the loop
+enough turns to read the answer.
 """
 
 import asyncio

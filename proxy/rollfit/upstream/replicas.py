@@ -10,6 +10,8 @@ _logger = logging.getLogger("rollfit")
 
 
 class Replica:
+    """One server, and what its answers have shown of it."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.up = False  # it takes connections and answers; `health` says whether it generates
@@ -19,18 +21,21 @@ class Replica:
         self.lists_none = False  # it answers with no models, as Agent Lightning's gateway does
         self.lists_slowly = False  # so nobody waits for its list
         self.counts = True  # its /tokenize works, as far as is known
-        self.count_is_doubted = False  # by an error that a request may have caused
+        self.count_is_doubted = False  # /tokenize failed, but the request may be to blame
         self.counts_given = 0
         self.launches = 0  # grows whenever it may have been started again, with other flags
         # Whether it still has the trainer's weights: see gateway/restarts.py.
         self.is_watched = False
         self.has_answered = False
-        self.refused_at: float | None = None  # a connection, if it has taken none since
-        self.started_at: float | None = None  # that process, by its own metrics
+        self.refused_at: float | None = None  # when it refused a connection, and took none since
+        self.started_at: float | None = None  # when its process began, by its own metrics
         self.has_restarted = False  # since the trainer last resumed
 
     def answered(self, asked_at: float) -> None:
-        """A server that is shutting down refuses connections, and still answers earlier calls."""
+        """An answer to a request made after a refused connection shows a restart.
+
+        An answer to an earlier request does not: a server that is shutting down still gives those.
+        """
         if self.refused_at is not None and asked_at > self.refused_at:
             self.refused_at = None
             if self.has_answered:
@@ -54,7 +59,7 @@ class Replicas:
         self.replace(urls)
 
     def replace(self, urls: Iterable[str]) -> None:
-        """Calls in flight end on the replica that they have."""
+        """Known replicas keep their state, and calls in flight end where they are."""
         known = {replica.url: replica for replica in self.all}
         self.all = [known.get(url) or Replica(url) for url in dict.fromkeys(urls)]
 
@@ -68,7 +73,7 @@ class Replicas:
         return [replica for replica in self.all if replica.up and replica.health.is_failing]
 
     def serving(self, model: str | None) -> list[Replica]:
-        """Those that list it. A name that none lists is the policy's, and never a judge's."""
+        """The replicas that list this model. A name that none lists is taken for the policy's."""
         if len(self.all) == 1:
             return self.all
         if listing := self._listing(model):
@@ -85,9 +90,9 @@ class Replicas:
 def choose(
     replicas: list[Replica], rollout_id: str | None, avoid: Collection[Replica] = ()
 ) -> Replica:
-    """One that is down, failing, restarted or to be avoided is still chosen, if there is no better.
+    """The replica for a call. One that is in trouble or to be avoided is the last resort.
 
-    A rollout ranks them by a hash of both names, so it keeps its replica's prefix cache, moves
+    A rollout ranks the replicas by a hash of both names, so it keeps its replica's prefix cache, moves
     only while that one is in trouble, and agrees with every other sidecar.
     """
     if len(replicas) == 1:

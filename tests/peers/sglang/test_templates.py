@@ -36,7 +36,7 @@ def marked(tmp_path_factory):
 @pytest.fixture(scope="module")
 def official(marked):
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in [(rendering, "load"), (local, "choose_library")]:
+        for module, name in [(rendering, "load_as_served"), (local, "choose_library")]:
             patch.setattr(module, name, functools.cache(getattr(module, name)))
         yield Official(marked)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from rollfit.apis.base import Translation
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
-from rollfit.apis.translation.history import History
+from rollfit.apis.translation.history import ChatBuilder
 from rollfit.core.wire import Json
 
 _OWN_TOOLS = "Run the tool in your agent, and declare it with `name` and `input_schema`."
@@ -136,7 +136,7 @@ def _thinking(request: Fields) -> Json:
 
 
 def _chat_messages(request: Fields) -> list[Json]:
-    history = History()
+    history = ChatBuilder()
     if request.any("system") is not None:
         _add_system(request.blocks("system", "text"), history)
     before = len(history.messages)
@@ -148,7 +148,7 @@ def _chat_messages(request: Fields) -> list[Json]:
     return history.whole()
 
 
-def _add_message(message: Fields, history: History) -> None:
+def _add_message(message: Fields, history: ChatBuilder) -> None:
     role = message.one_of("role", _BLOCKS)
     blocks = message.blocks("content", "text")
     kinds = [block.one_of("type", _BLOCKS[role], _AS_TEXT) for block in blocks]
@@ -163,7 +163,7 @@ def _add_message(message: Fields, history: History) -> None:
             message.note("field_left_out")
 
 
-def _add_system(blocks: list[Fields], history: History) -> None:
+def _add_system(blocks: list[Fields], history: ChatBuilder) -> None:
     parts = []
     for block in blocks:
         if block.one_of("type", _BLOCKS["system"]) == "tool_addition":
@@ -178,7 +178,7 @@ def _add_system(blocks: list[Fields], history: History) -> None:
         history.say("system", parts)
 
 
-def _add_assistant(blocks: list[tuple[str, Fields]], history: History) -> None:
+def _add_assistant(blocks: list[tuple[str, Fields]], history: ChatBuilder) -> None:
     thoughts = [block.need("thinking", str) for kind, block in blocks if kind == "thinking"]
     if any(thoughts):
         history.reason("".join(thoughts))
@@ -191,7 +191,7 @@ def _add_assistant(blocks: list[tuple[str, Fields]], history: History) -> None:
         history.call(call.need("id", str), call.need("name", str), arguments)
 
 
-def _add_user(blocks: list[tuple[str, Fields]], history: History) -> None:
+def _add_user(blocks: list[tuple[str, Fields]], history: ChatBuilder) -> None:
     """Tool results go first, since in a chat they must directly follow their calls."""
     parts: list[Json] = []
     for kind, block in blocks:

@@ -15,7 +15,7 @@ from rollfit.apis.responses.tools import (
 )
 from rollfit.apis.translation import prompt
 from rollfit.apis.translation.fields import Fields
-from rollfit.apis.translation.history import History
+from rollfit.apis.translation.history import ChatBuilder
 from rollfit.core.wire import Json
 
 _STATELESS = "It keeps no conversation state: send the whole history in `input`."
@@ -75,7 +75,7 @@ def to_chat(document: Json, engine_fields: Collection[str]) -> Translation:
 
 
 def _messages(request: Fields, toolbox: Toolbox) -> list[Json]:
-    history = History()
+    history = ChatBuilder()
     if instructions := request.get("instructions", str):
         history.say("system", [prompt.text_part(instructions)])
     given = request.any("input")
@@ -92,7 +92,7 @@ def _messages(request: Fields, toolbox: Toolbox) -> list[Json]:
     return history.whole()
 
 
-def _add(item: Fields, history: History, toolbox: Toolbox) -> None:
+def _add(item: Fields, history: ChatBuilder, toolbox: Toolbox) -> None:
     if item.raw.get("type") == "item_reference" or item.raw.keys() == {"id"}:
         raise item.unsupported("id", "It keeps no items to refer to: send the item itself.")
     match item.one_of("type", _ITEMS, OWN_TOOLS, default="message"):

@@ -1,4 +1,8 @@
-"""The messages of a chat request, built from another API's items."""
+"""The messages of a chat request, built from another API's items.
+
+An agent sends its whole history on every turn, and a turn shares its items with the turn before
+(see core/messages.py). So each translation is kept on its item, and only new items are translated.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +25,7 @@ def _without_brackets(messages: list[Json]) -> bytes:
 
 
 class _Translated(NamedTuple):
-    """What became of a request's items, from the previous one that has such a value to this one."""
+    """What became of a run of items. It is kept on the last of them."""
 
     messages: list[Json]
     json: bytes  # the same, without the brackets
@@ -30,16 +34,17 @@ class _Translated(NamedTuple):
     start: int  # the position of the first of those items
 
 
-class History:
+class ChatBuilder:
     """Chat messages. The pieces of one assistant turn, sent apart, become one message again."""
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
-        self._kept = slice(0, 0)  # of the messages: those that are kept with their items
+        self._kept = slice(0, 0)  # the messages that are kept on their items
         self._kept_json: list[bytes] = []
-        self._ends_in_text = False  # the latest assistant message does, so far
+        self._ends_in_text = False  # whether the latest assistant message does, so far
 
     def whole(self) -> list[Json]:
+        """All the messages, with their JSON where earlier turns have already written most of it."""
         if not self._kept_json:
             return self.messages
         before = _without_brackets(self.messages[: self._kept.start])
@@ -62,11 +67,12 @@ class History:
             add(request.child_at(name, position, notes))
             is_open = self.messages and self.messages[-1]["role"] == "assistant"
             if type(items[position]) is Message and not is_open:
-                closed = self.messages[done:] = list(map(Message, self.messages[done:]))
+                closed = list(map(Message, self.messages[done:]))
+                self.messages[done:] = closed
                 translated = _Translated(
                     closed, _without_brackets(closed), frozenset(notes), context, start
                 )
-                items[position].derived[History] = translated
+                items[position].derived[ChatBuilder] = translated
                 self._kept_json.append(translated.json)
                 start, done = position + 1, len(self.messages)
         self._kept = slice(first, done)
@@ -78,7 +84,7 @@ class History:
         for position, item in enumerate(items):
             if type(item) is not Message:
                 break
-            if earlier := item.derived.get(History):
+            if earlier := item.derived.get(ChatBuilder):
                 # Another thread may have translated items that this loop has already passed.
                 if earlier.context != context or earlier.start != start:
                     break
