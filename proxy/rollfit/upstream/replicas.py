@@ -92,8 +92,8 @@ def choose(
 ) -> Replica:
     """The replica for a call. One that is in trouble or to be avoided is the last resort.
 
-    A rollout ranks the replicas by a hash of both names, so it keeps its replica's prefix cache, moves
-    only while that one is in trouble, and agrees with every other sidecar.
+    A rollout ranks the replicas by a hash of both names. So it keeps its replica's prefix cache,
+    moves only while that one is in trouble, and agrees with every other sidecar.
     """
     if len(replicas) == 1:
         return replicas[0]

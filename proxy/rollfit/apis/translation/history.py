@@ -67,7 +67,7 @@ class ChatBuilder:
             add(request.child_at(name, position, notes))
             is_open = self.messages and self.messages[-1]["role"] == "assistant"
             if type(items[position]) is Message and not is_open:
-                closed = list(map(Message, self.messages[done:]))
+                closed: list[Json] = list(map(Message, self.messages[done:]))
                 self.messages[done:] = closed
                 translated = _Translated(
                     closed, _without_brackets(closed), frozenset(notes), context, start
