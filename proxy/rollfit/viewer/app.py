@@ -25,7 +25,7 @@ from rollfit.review import templates, words
 from rollfit.review.chart import reason_tone
 from rollfit.review.decoding import Decoders
 from rollfit.review.stores import Stores
-from rollfit.viewer import links, pages, rollout_page
+from rollfit.viewer import links, pages, rollout_page, visitors
 from rollfit.viewer.filters import Filters
 from rollfit.viewer.library import Library
 from rollfit.viewer.pages import CallsQuery, ListQuery, Page, RunQuery
@@ -57,6 +57,9 @@ class _Site:
     async def respond(self, request: Request) -> Response:
         if _is_from_another_site(request):
             return PlainTextResponse("Other sites may only link to this page.", 403, _HEADERS)
+        if _is_from_another_user(request):
+            refusal = "This viewer is another user's. Connect as the user who has started it."
+            return PlainTextResponse(refusal, 403, _HEADERS)
         status = 200
         with self.library.serving():
             try:
@@ -93,6 +96,13 @@ class _Site:
             case "/call":
                 return await rollout_page.call(library, self._decoders, parsed(query, RolloutQuery))
         raise HttpError(404, "There is no such page.")
+
+
+def _is_from_another_user(request: Request) -> bool:
+    _, own_port = request.scope["server"]  # the socket's, whatever the Host header says
+    if request.client is None:  # it has left
+        return True
+    return visitors.is_another_user(request.client.port, own_port or 80)
 
 
 def _is_from_another_site(request: Request) -> bool:
@@ -167,6 +177,11 @@ def serve(stores: Stores, decoders: Decoders, port: int) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         print(f"The viewer is at http://{_LOOPBACK}:{listener.getsockname()[1]}/", flush=True)
         config = uvicorn.Config(
-            app, ws="none", server_header=False, access_log=False, log_level="warning"
+            app,
+            ws="none",
+            proxy_headers=False,  # or a header could change whose connection this seems to be
+            server_header=False,
+            access_log=False,
+            log_level="warning",
         )
         uvicorn.Server(config).run([listener])
