@@ -46,6 +46,7 @@ def test_a_pin_replaces_the_agents_sampling_and_the_models_defaults(bare, tiny_w
     call = pinned_call(bare, "cool", {"temperature": 0.5, "top_k": 0}, **AGENTS_OWN, min_tokens=16)
     assert error(tiny_weights, call, temperature=0.5) < EXACT
     assert "min_tokens" not in call["sampling"]
+    assert "raw_logprobs" not in call["notes"]
     call = pinned_call(bare, "neutral", {"temperature": 1, "seed": 0})
     assert error(tiny_weights, call) < EXACT
     # The model's file has a top_k of 20, and a draw among those never has such a logprob.
@@ -53,6 +54,7 @@ def test_a_pin_replaces_the_agents_sampling_and_the_models_defaults(bare, tiny_w
     assert own_logprobs(tiny_weights, ids)[-16:].min() < -8
     _, unpinned = called(bare, messages=[user("Go.")], max_tokens=16, ignore_eos=True)
     assert error(tiny_weights, unpinned) > LARGE
+    assert unpinned["default_sampling"]["top_k"] == 20
 
 
 def test_token_in_makes_each_rollout_one_row_of_a_batch(bare, tiny_weights, tally):
