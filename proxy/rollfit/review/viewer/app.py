@@ -22,7 +22,7 @@ from rollfit.core.errors import ConfigError, HttpError, RollfitError
 from rollfit.review.display.html import template_environment
 from rollfit.review.reading.detokenizing import Detokenizers
 from rollfit.review.reading.stores import Stores
-from rollfit.review.viewer import addresses, pages, rollout_page
+from rollfit.review.viewer import addresses, pages, rollout_page, visitors
 from rollfit.review.viewer.addresses import (
     CallsQuery,
     RolloutQuery,
@@ -65,6 +65,9 @@ class _Site:
     async def respond(self, request: Request) -> Response:
         if _is_from_another_site(request):
             return PlainTextResponse("Other sites may only link to this page.", 403, _HEADERS)
+        if _is_from_another_user(request):
+            refusal = "This viewer is another user's. Connect as the user who has started it."
+            return PlainTextResponse(refusal, 403, _HEADERS)
         status = 200
         with self.cache.serving():
             try:
@@ -103,6 +106,13 @@ class _Site:
                 named = parse_query(query, RolloutQuery)
                 return await rollout_page.call(cache, self._detokenizers, named)
         raise HttpError(404, "There is no such page.")
+
+
+def _is_from_another_user(request: Request) -> bool:
+    _, own_port = request.scope["server"]  # the socket's, whatever the Host header says
+    if request.client is None:  # it has left
+        return True
+    return visitors.is_another_user(request.client.port, own_port or 80)
 
 
 def _is_from_another_site(request: Request) -> bool:
@@ -173,6 +183,11 @@ def serve(stores: Stores, detokenizers: Detokenizers, port: int) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         print(f"The viewer is at http://{_LOOPBACK}:{listener.getsockname()[1]}/", flush=True)
         config = uvicorn.Config(
-            app, ws="none", server_header=False, access_log=False, log_level="warning"
+            app,
+            ws="none",
+            proxy_headers=False,  # or a header could change whose connection this seems to be
+            server_header=False,
+            access_log=False,
+            log_level="warning",
         )
         uvicorn.Server(config).run([listener])
