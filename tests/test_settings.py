@@ -7,7 +7,7 @@ from rollfit import admin_key
 from rollfit.cli import main
 from rollfit.settings import Settings, flag
 from rollfit.store.writer import Writer
-from rollfit.training.cluster.folders import node_folder
+from rollfit.training.launching import node_folder
 from tests.support.servers import ROOT, free_port
 
 

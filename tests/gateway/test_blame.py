@@ -107,7 +107,7 @@ def test_an_outage_also_ends_rollouts_that_were_not_opened_or_had_no_call_yet(se
     for name in ("no call", "died"):
         agent.finish(name, step=1)
     found = Client(agent.url).samples(1, OPTIONS)
-    assert {each.rollout.rollout_id: each.reason for each in found.members} == {
+    assert {each.rollout.rollout_id: each.reason for each in found.rollouts} == {
         "no call": "outage",
         "died": "outage",
         "went on": None,
@@ -196,7 +196,7 @@ def test_giving_up_on_a_hung_server_is_its_fault_and_on_a_long_reply_the_policys
         for name in names:  # the agent of one has hung up, and that of the other still waits
             client.finish(name, None)
     found = client.samples(7, dataclasses.replace(OPTIONS, max_drop_rate=1))
-    assert [member.reward for member in found.members] == (
+    assert [scored.reward for scored in found.rollouts] == (
         [1, None, None] if is_hung else [1, 0, 0]
     )
 

@@ -21,7 +21,7 @@ from rollfit.store import delta, lifecycle, schema
 from rollfit.store.reader import Reader
 from rollfit.store.tables import NewCall, Tables
 from rollfit.training import BatchOptions, Client, GatewayError, build_batch
-from rollfit.training.client.streaming import stream
+from rollfit.training.client.reading import stream
 from tests.support.servers import ROOT
 
 OPTIONS = BatchOptions(max_prompt_tokens=4000, max_response_tokens=4000)

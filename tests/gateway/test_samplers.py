@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollfit.gateway import trials
-from rollfit.training.errors import UntrainableError
+from rollfit.training import UntrainableError
 from tests.gateway.trained import batch_of, list_marked_model, notes
 from tests.support import servers
 from tests.support.clients import Fake, unread_request

@@ -10,7 +10,7 @@ import pytest
 
 from rollfit.core.errors import ConfigError, ConflictError
 from rollfit.training import Client, keys
-from rollfit.training.cluster.folders import job_folder, node_folder
+from rollfit.training.launching import job_folder, node_folder
 from rollfit.training.plugin import Job, Player, PluginOptions, check_servers, connect
 from tests.support.servers import MODEL, fake_vllm, fetch, free_port
 

@@ -143,10 +143,10 @@ def test_nothing_that_a_play_raises_reaches_the_trainer(play):
     tasks = [raising(error) for error in (Abort(), GeneratorExit(), StopIteration())]
     played, step = play([*tasks, raising(KeyboardInterrupt())])
     assert [each.error for each in played[2:]] == ["StopIteration", "KeyboardInterrupt"]
-    assert [member.reward for member in step.members] == [-1] * 4
+    assert [scored.reward for scored in step.rollouts] == [-1] * 4
     played, step = play([*tasks, cancels_itself], play=act_on_the_loop)
     assert [played[0].error, played[3].error] == ["Abort", "CancelledError"]
-    assert [member.reward for member in step.members] == [-1] * 4
+    assert [scored.reward for scored in step.rollouts] == [-1] * 4
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_step_in_which_every_play_fails_stops_the_run(play, client, job, task,
     groups = pickle.loads(pickle.dumps(groups))  # as from Ray's workers
     with pytest.raises(UntrainableError, match=shown):
         check_step(joined(groups, usual), usual)
-    assert "sk-secret" not in repr([client.rollouts(7), groups[0].members])
+    assert "sk-secret" not in repr([client.rollouts(7), groups[0].rollouts])
 
     lenient = options(batch={"max_drop_rate": 1}).batch_options(job)
     check_step(joined(groups, lenient), lenient)
@@ -190,7 +190,7 @@ def test_a_sub_agent_that_fails_in_a_task_group_does_not_cost_the_step(play):
 
 def test_a_server_fault_leaves_the_group_although_the_agent_raised(play):
     _, step = play([earning(1), earning(0), failed])
-    assert [member.reward for member in step.members] == [1, 0, None]
+    assert [scored.reward for scored in step.rollouts] == [1, 0, None]
 
 
 def test_validation_blames_the_policy_for_a_crash_and_not_for_a_server_fault(client, job):
@@ -201,9 +201,9 @@ def test_validation_blames_the_policy_for_a_crash_and_not_for_a_server_fault(cli
         player = Player(client, options(), job)
         tasks = [earning(1), overflow, raising(KeyError()), failed]
         played = [await player.play(task, group_id="g", step=0, mode="val") for task in tasks]
-        members = await player.validated(played)
+        rollouts = await player.validated(played)
         await player.aclose()
-        return [member.reward for member in members]
+        return [scored.reward for scored in rollouts]
 
     assert asyncio.run(main()) == [1, 0.5, -1, None]
 
@@ -250,7 +250,7 @@ def test_hung_plays_cost_only_their_own_time(play):
     finally:
         release.set()
     assert [each.error for each in played] == ["TimeoutError"] * 2 + [None] * 4
-    assert [member.reward for member in step.members] == [-1] * 2 + [1] * 4
+    assert [scored.reward for scored in step.rollouts] == [-1] * 2 + [1] * 4
 
 
 def test_a_play_that_swallows_its_cancellation_loses_its_reward_and_may_clean_up(play):
@@ -265,7 +265,7 @@ def test_a_play_that_swallows_its_cancellation_loses_its_reward_and_may_clean_up
         return 1
 
     _, step = play([0, 1.5], play=agent, timeout=0.1)
-    assert [member.reward for member in step.members] == [-1, -1]
+    assert [scored.reward for scored in step.rollouts] == [-1, -1]
     assert cleaned == [0, 1.5]
 
 
@@ -284,7 +284,7 @@ def test_time_in_a_pause_does_not_count_toward_the_timeout(play, client):
         await asyncio.Event().wait()
 
     _, step = play([plain, on_the_loop, hung], timeout=3)
-    assert [member.reward for member in step.members] == [1, 1, -1]
+    assert [scored.reward for scored in step.rollouts] == [1, 1, -1]
 
 
 def pause_for(client, seconds):
@@ -325,7 +325,7 @@ def test_plays_that_die_or_time_out_in_an_outage_are_not_blamed(upstream, job, t
         step = asyncio.run(main(client))
         release.set()
         restart.join()
-    assert [(member.reward, member.reason) for member in step.members] == [(None, "outage")] * 2
+    assert [(scored.reward, scored.reason) for scored in step.rollouts] == [(None, "outage")] * 2
     with pytest.raises(UntrainableError, match="2 of 2 rollouts were dropped"):
         check_step(step, step.options)
 
@@ -371,7 +371,7 @@ async def main(client, job):
     forever = lambda: threading.Event().wait()
     hangs = [forever, stubborn, lambda: asyncio.to_thread(forever)]
     played = await asyncio.gather(*(player.play(hang, group_id="g", step=0) for hang in hangs))
-    print([member.reward for member in (await player.samples(played)).members])
+    print([scored.reward for scored in (await player.samples(played)).rollouts])
 
 asyncio.run(main(*pickle.load(sys.stdin.buffer)))
 """
@@ -408,7 +408,7 @@ def test_a_play_that_is_given_up_during_a_call_is_no_drop(play, job):
 
     _, good = play([earning(1)])
     _, late = play([None], play=agent, timeout=3)
-    assert [member.reward for member in late.members] == [-1]
+    assert [scored.reward for scored in late.rollouts] == [-1]
     strict = options(batch={"max_drop_rate": 0}).batch_options(job)
     check_step(joined([good, late], strict), strict)
 

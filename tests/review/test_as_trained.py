@@ -103,7 +103,7 @@ def test_a_rollout_that_finished_after_its_batch_is_in_no_figure(client, store):
 def test_a_trainers_own_rows_advantages_and_step_are_kept(client, store):
     names = [with_a_title(client, reward, group_id="a") for reward in (1, 0)]
     found = samples(client.rollouts(7), OPTIONS)
-    rows = [member.rows[0] for member in found.members]
+    rows = [scored.rows[0] for scored in found.rollouts]
     client.record_step(9, found, rows, advantages={names[0]: 0.25})
     step = read(store, client, step=9)
     assert [summary.advantage for summary in step.summaries] == [0.25, None]

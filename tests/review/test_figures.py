@@ -13,8 +13,9 @@ from rollfit.review.reading.stores import Stores
 from rollfit.review.reading.transcript import Transcript
 from rollfit.store.browser import StepKey
 from rollfit.store.reader import Reader
-from rollfit.training.samples.sample import Samples, members_of
-from rollfit.training.samples.validation import validation_metrics
+from rollfit.training.samples.metrics import validation_metrics
+from rollfit.training.samples.packing import pack
+from rollfit.training.samples.sample import Samples, score_training
 from tests.review.stored import write
 from tests.training.chats import Chat, system, user
 from tests.training.records import call, choice, failure, healthy, placeholder, rollout, untrained
@@ -62,8 +63,8 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
     ]
     with Reader(paths[0]) as one, Reader(paths[1]) as other:
         rollouts = [each for reader in (one, other) for _, each in reader.rollouts(3)]
-    batch = Samples(members_of(rollouts, OPTIONS, 3), OPTIONS)
-    metrics = batch.metrics | validation_metrics(rollouts)
+    batch = Samples(score_training(map(pack, rollouts), OPTIONS, 3), OPTIONS)
+    metrics = batch.metrics | validation_metrics(map(pack, rollouts))
 
     with Stores(paths) as stores:
         step = read_step(stores, KEY)
@@ -85,16 +86,16 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
         }
         assert ours == {name: metrics.get(f"rollfit/{name}") for name in ours}
 
-        for member in batch.members:
-            (ref,) = stores.find(member.rollout.rollout_id)
+        for scored in batch.rollouts:
+            (ref,) = stores.find(scored.rollout.rollout_id)
             location = (ref.store, ref.finished.cursor)
-            advantage = next((sample.advantage for sample in batch.of(member)), None)
+            advantage = next((sample.advantage for sample in batch.of(scored)), None)
             for summary in (
                 step.summary(location),
                 read_some(stores, KEY, stores.group_of(ref)).summary(location),
             ):
-                assert (summary.advantage, summary.reason) == (advantage, member.reason)
-                assert dict(summary.untrained) == +member.untrained
+                assert (summary.advantage, summary.reason) == (advantage, scored.reason)
+                assert dict(summary.untrained) == +scored.untrained
             transcript = Transcript(stores.browsers[ref.store], ref, stores.read(ref), summary)
             replies = [
                 reply
@@ -103,7 +104,7 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
                 for reply in prompt.replies
             ]
             with_loss = sorted(id for reply in replies if not reply.no_loss for id in reply.ids)
-            rows = member.rows
+            rows = scored.rows
             assert with_loss == sorted(id for row in rows for id in row.response[row.mask == 1])
 
 

@@ -7,7 +7,7 @@ import pytest
 from rollfit.core.errors import ConfigError, ConflictError
 from rollfit.core.record import DropReason, Timing
 from rollfit.training import UntrainableError
-from rollfit.training.errors import REMEDIES
+from rollfit.training.samples.verdicts import ENDING_REMEDIES
 from tests.training.records import (
     INVENTED,
     advantages,
@@ -140,7 +140,7 @@ def test_the_gateways_own_drops_are_counted_apart_with_their_own_remedies(reason
 
 
 def test_every_drop_reason_has_a_remedy():
-    assert REMEDIES.keys() >= set(get_args(DropReason))
+    assert ENDING_REMEDIES.keys() >= set(get_args(DropReason))
 
 
 def test_metrics_are_flat_numbers_under_the_same_names_in_every_batch():

@@ -32,7 +32,6 @@ from tests.training.records import (
 # A fault of one turn, by the reason that it should get: the call's fields, and the choice's.
 ALIEN = {
     "judge": ({"mode": "judge"}, {}),
-    "unknown_mode": ({"mode": "newer"}, {}),
     "superseded": ({}, {}),
     "fragment": ({"is_drop": True, "drop_reason": "disconnected"}, {}),
     "other_model": ({"model": "other"}, {}),

@@ -33,8 +33,8 @@ def test_each_has_its_rollouts_reward_advantage_and_reason_group_by_group():
 
 def test_a_rollout_without_a_reward_is_kept_with_its_reason_and_no_sample():
     found = samples(ROLLOUTS, options(failure_reward=None))
-    assert [len(found.of(member)) for member in found.members] == [2, 1, 1, 0]
-    assert found.members[-1].reason == "no_reward"
+    assert [len(found.of(scored)) for scored in found.rollouts] == [2, 1, 1, 0]
+    assert found.rollouts[-1].reason == "no_reward"
 
 
 def test_the_batch_only_pads_them():

@@ -63,7 +63,7 @@ def test_a_grader_that_holds_the_gil_costs_a_healthy_gateway_nothing(tmp_path):
 
 TRAINER_THAT_FORKS = """
 import os, pathlib, sys, time
-from rollfit.training.cluster.supervisor import Launch, Supervisor
+from rollfit.training.supervisor import Launch, Supervisor
 
 port, store, upstream = sys.argv[1:]
 launch = Launch("127.0.0.1", int(port), pathlib.Path(store), ["--upstream", upstream], {}, 300)

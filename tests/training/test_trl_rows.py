@@ -4,8 +4,8 @@ import pytest
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import UntrainableError, samples
-from rollfit.training.trainers.trl import rows as layout
 from rollfit.training.trl import rollout_rows
+from rollfit.training.trl import rows as layout
 from tests.training.records import call, choice, failure, healthy, options, placeholder, rollout
 
 
@@ -50,8 +50,8 @@ def test_the_plug_in_gives_one_sequence_for_each_rollout(choose, completion, sha
     broken = rollout(1, call([1], [2, 2]), call([3], [4, 4]), call([5], [6]))
     spoiled = rollout(0, call([1], [2]), failure("upstream_error", status=500))
     step = samples([broken, spoiled], options())
-    chosen = [choose(member, options()) for member in step.members]
-    output = layout.training_output(step.members, chosen, {}, options())
+    chosen = [choose(scored, options()) for scored in step.rollouts]
+    output = layout.training_output(step.rollouts, chosen, {}, options())
     assert output["completion_ids"] == [completion, [0]]
     assert output["env_mask"] == [[1] * len(completion), [0]]
     assert output["rollfit_reward"] == [1, None]
@@ -62,7 +62,7 @@ def test_the_plug_in_gives_one_sequence_for_each_rollout(choose, completion, sha
 def test_losing_over_half_of_the_loss_to_one_row_a_rollout_raises_until_that_is_allowed():
     rewrites = rollout(1, *(call([turn], [9] * 8) for turn in range(5)), rollout_id="a")
     step = samples([rewrites], options())
-    best = [layout.best_row(member, options()) for member in step.members]
+    best = [layout.best_row(scored, options()) for scored in step.rollouts]
     remedy = "only 8 of the 40 tokens .* EveryRowTrainer .* max_drop_rate=1"
     with pytest.raises(UntrainableError, match=remedy):
         layout.metrics_given(step, best, options())

@@ -5,12 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from rollfit.training import UntrainableError
-from rollfit.training.samples.members import is_validation
-from rollfit.training.samples.packing import pack
-from rollfit.training.samples.sample import members_of
-from rollfit.training.samples.validation import validation_metrics
+from rollfit.training.agl_attempts import StepCheck
+from rollfit.training.samples.metrics import validation_metrics
+from rollfit.training.samples.packing import mode_of, pack
+from rollfit.training.samples.sample import score_training, score_validation
 from rollfit.training.samples.verdicts import VERDICTS
-from rollfit.training.trainers.agl_step import StepCheck
 from tests.support.servers import ROOT
 from tests.training.records import (
     advantages,
@@ -173,8 +172,6 @@ def test_a_404_for_a_side_model_is_no_drop():
         ("bad_output", 502, True),
         ("gateway_full", 429, True),
         ("gateway_fault", 500, True),
-        ("a newer reason", 503, True),
-        ("a newer reason", 400, False),
         ("upstream_error", 404, False),
         ("timeout", 504, False),
         ("timeout", 200, False),
@@ -265,7 +262,7 @@ def test_a_judge_changes_neither_mode_nor_model_nor_verdict():
 )
 def test_what_is_validation(stated, modes, expected):
     each = rollout(1, *(call([1], [2], mode=mode) for mode in modes), mode=stated)
-    assert is_validation(each) == is_validation(pack(each)) == expected
+    assert (mode_of(pack(each)) == "val") == expected
 
 
 def test_validation_counts_in_no_training_check_and_has_its_own_numbers():
@@ -276,15 +273,18 @@ def test_validation_counts_in_no_training_check_and_has_its_own_numbers():
     assert (metric(batch, "rollouts"), metric(batch, "tokens/sampled")) == (1, 2)
     expected = {"rollouts": 5, "unrewarded": 3, "dropped": 4, "truncated": 1, "scores/f1": 0.5}
     expected |= {"reward/mean": 0.5, "reward/min": 0, "reward/max": 1}
-    found = validation_metrics([healthy(9), *died, *graded])
+    found = validation_metrics(map(pack, [healthy(9), *died, *graded]))
     assert found == {f"rollfit/val/{name}": value for name, value in expected.items()}
 
 
-def test_values_of_a_newer_gateway_are_accepted_and_an_unknown_mode_is_not_trained_on():
-    odd = rollout(1, call([1], [2], notes=["newer"]), call([3], [4], mode="newer"))
-    unknown = healthy(mode="newer"), rollout(1, call([1], [2], mode="newer"))
-    batch = build(odd, *unknown, max_drop_rate=0)
-    assert (rows(batch), untrained(batch)) == ([([1], [2], [1])], {"unknown_mode": 1})
+@pytest.mark.parametrize("called_as", ["val", "train"])
+def test_validation_has_rows_of_its_agents_calls_and_keeps_their_mode(called_as):
+    turns = call([1], [2], mode=called_as), call([1, 2, 3], [4], mode="val")
+    played = rollout(1, *turns, call([5], [6], mode="judge"), mode="val")
+    (scored,) = score_validation([pack(played)], options())
+    assert [row.response.tolist() for row in scored.rows] == [[2, 3, 4]]
+    assert [each.mode for each in scored.calls] == [called_as, "val"]
+    assert +scored.untrained == {"judge": 1}
 
 
 def test_runs_never_share_a_group_nor_a_newest_version():
@@ -310,8 +310,10 @@ def test_agent_lightnings_drops_in_two_steps_are_not_added_up():
         actor_rollout_ref=SimpleNamespace(rollout=SimpleNamespace(n=4)),
     )
     check = StepCheck(config, options(), least_rows=8)
-    sound, dropped = members_of([healthy(), rollout(0, failure("timeout"))], options())
-    for member in [sound] * 70 + [dropped] * 60 + [sound] * 70 + [dropped] * 50:
-        check.add(member, rows=int(member.trainable))
+    sound, dropped = score_training(
+        map(pack, [healthy(), rollout(0, failure("timeout"))]), options()
+    )
+    for scored in [sound] * 70 + [dropped] * 60 + [sound] * 70 + [dropped] * 50:
+        check.add(scored, rows=int(scored.trainable))
     with pytest.raises(UntrainableError, match="51 of 100"):
         check.add(dropped)

@@ -17,9 +17,9 @@ from rollfit.cli.files import output, say_losses, step_flag, store_flag
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, build_batch
 from rollfit.training.client import arguments
-from rollfit.training.client.expected import check_sound, counted, expectation
+from rollfit.training.client.checks import check_sound, counted, expectation
 from rollfit.training.options import LOWEST
-from rollfit.training.samples.episodes import once_each
+from rollfit.training.samples.packing import once_each
 
 # Every field of BatchOptions is a flag. One that is on by default is turned off by --no-NAME.
 _HELP = {

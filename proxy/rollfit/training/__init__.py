@@ -1,25 +1,27 @@
 """The trainer's side: a client for the gateways, and batches built from their records.
 
-    client/      talks to the gateways
-    samples/     turns finished rollouts into unpadded rows, with rewards, advantages and reasons
-    layouts/     orders and pads samples
-    trainers/    one module or folder for each trainer
-    plugin/      what the trainers' plug-ins share
-    cluster/     runs gateways, on this machine or on Ray
+    client/       talks to the gateways
+    samples/      turns finished rollouts into unpadded rows, with rewards, advantages and reasons
+    batch         pads samples into arrays; `logprobs` compares a trainer's with the server's
+    options       BatchOptions; `errors` has the errors, and `keys` the keys in the environment
+    plugin/       what the plug-ins for verl, TRL and SkyRL share
+    supervisor    keeps one gateway running; `launching` settles its flags, port and store
+    ray           a supervised gateway on each node
+    verl/, trl/, skyrl/, agl0/, agl1
+                  one for each trainer; the last two share `agl_attempts`
 
-This needs only httpx, msgspec, numpy and tenacity. A module that is named after a trainer may
-import that trainer, so none is imported here. Apart from `errors` and `options`, the modules at
-this level only give public paths to what lives in those folders.
+Importing this package needs only httpx, msgspec, numpy and tenacity. A module that is named after a
+trainer, or after Ray, may import it, so none of those is imported here.
 """
 
 from rollfit.core.errors import ConflictError, RollfitError
 from rollfit.core.record import Call, Rollout
-from rollfit.training import async_client, batch  # noqa: F401  (reachable as attributes)
+from rollfit.training.batch import Batch, build_batch
 from rollfit.training.client import AsyncClient, Client, OpenedRollout
-from rollfit.training.errors import GatewayError, LogprobError, UntrainableError
-from rollfit.training.layouts.padded import Batch, build_batch
+from rollfit.training.errors import GatewayError, LogprobError
 from rollfit.training.options import BatchOptions, Conversation
 from rollfit.training.samples import Sample, Samples, samples
+from rollfit.training.samples.checks import UntrainableError
 
 __all__ = [
     "AsyncClient",

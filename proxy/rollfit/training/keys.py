@@ -1,4 +1,4 @@
-"""The keys in the trainer's environment, and how those that agents must not have leave it."""
+"""The keys in the trainer's environment, and hiding those that agents must not see."""
 
 import os
 
@@ -21,5 +21,5 @@ def hide_from_tools() -> None:
 
 
 def exported() -> dict[str, str]:
-    """By their variables, the hidden ones included."""
+    """The keys that the user exported, by their variables' names, including the hidden ones."""
     return _hidden | {name: key for name in VARIABLES if (key := environment.variable(name))}

@@ -1,4 +1,4 @@
-"""How rollouts become a batch."""
+"""The options of a batch, and the checks on their values."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -51,10 +51,13 @@ class Conversation:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions:
-    """The two caps are the widths of a row. A merged row's response holds all its later turns.
+    """How rollouts become a batch. docs/batches.md describes each option.
 
-    An option for turns that would train wrongly is None until it is stated. Those turns are then
-    masked, and if that takes over half of a batch, the batch raises and names the option.
+    `max_prompt_tokens` and `max_response_tokens` are the widths of a row. Where several turns are
+    merged into one row, its response holds all that follows the first prompt.
+
+    An option for turns that would train wrongly is None until the user sets it. Those turns are
+    then masked, and if that takes over half of a batch, the batch raises and names the option.
     """
 
     max_prompt_tokens: int
@@ -131,7 +134,7 @@ class BatchOptions:
 
 
 def trainers_sampling(options: BatchOptions) -> Json | None:
-    """The fields that `options.sampling` names."""
+    """`options.sampling` as a checked dict, or None if it is not set."""
     fields: object = options.sampling
     if fields is None:
         return None

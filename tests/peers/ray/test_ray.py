@@ -178,7 +178,7 @@ def test_the_admin_key_guards_the_gateways_and_is_in_no_command_line_or_file(gat
 def test_a_node_off_loopback_serves_only_opened_rollouts_from_its_own_folder(
     upstream, cluster, monkeypatch
 ):
-    monkeypatch.setattr("rollfit.training.cluster.ray.is_loopback", lambda host: False)
+    monkeypatch.setattr("rollfit.training.ray.is_loopback", lambda host: False)
     with start_gateways(upstream, run="exp", nodes=[ray.nodes()[0]["NodeID"]]) as gateways:
         with pytest.raises(PermissionDeniedError):
             list(ask(gateways.base_url("stranger"), "Hello."))

@@ -16,9 +16,9 @@ from skyrl.train.entrypoints import main_base
 from skyrl.train.utils import validate_cfg
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rollfit.training.trainers.skyrl.config import read_arguments
-from rollfit.training.trainers.skyrl.entry import Experiment
-from rollfit.training.trainers.skyrl.refusals import check_config
+from rollfit.training.skyrl.config import read_arguments
+from rollfit.training.skyrl.entry import Experiment
+from rollfit.training.skyrl.refusals import check_config
 
 FAILURE_REWARD = -1.0
 PROMPT_CAP = 96

@@ -9,8 +9,8 @@ from skyrl.train.config import get_config_as_yaml_str
 from skyrl.train.entrypoints import main_base
 from skyrl.train.utils import validate_cfg
 
-from rollfit.training.trainers.skyrl.config import job_of, pin_of, read_arguments
-from rollfit.training.trainers.skyrl.refusals import check_config
+from rollfit.training.skyrl.config import job_of, pin_of, read_arguments
+from rollfit.training.skyrl.refusals import check_config
 from tests.support.servers import ROOT
 
 ENGINE = "generator.inference_engine"

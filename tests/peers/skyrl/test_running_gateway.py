@@ -4,7 +4,7 @@ import pytest
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import UntrainableError
-from rollfit.training.trainers.skyrl.trainers import SyncTrainer
+from rollfit.training.skyrl.trainers import SyncTrainer
 from tests.peers.skyrl.expected import check_batch, check_shown, groups_in, logprob_gaps
 from tests.peers.skyrl.jobs import PROMPT_CAP, SkyrlJob
 from tests.support import servers

@@ -16,8 +16,8 @@ from trl.generation.vllm_client import VLLMClient
 from rollfit.core.errors import ConfigError
 from rollfit.training import Client, GatewayError, UntrainableError
 from rollfit.training.plugin import PluginOptions
-from rollfit.training.trainers.trl.configuration import job_of
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
+from rollfit.training.trl.configuration import job_of
 from tests.peers.figures import shown_as_logged
 from tests.peers.trainers import cpu, server, tasks
 from tests.peers.trainers.reference import (

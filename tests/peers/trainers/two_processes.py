@@ -11,8 +11,8 @@ from trl import GRPOConfig
 
 from rollfit.core.errors import RollfitError
 from rollfit.training import UntrainableError
-from rollfit.training.trainers.trl.driver import Driver
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
+from rollfit.training.trl.driver import Driver
 from tests.peers.trainers import cpu, tasks
 
 

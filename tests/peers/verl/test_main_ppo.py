@@ -10,7 +10,7 @@ import pytest
 from rollfit.core.errors import ConfigError
 from rollfit.training import Client
 from rollfit.training.plugin import Job
-from rollfit.training.trainers.verl.refusals import check_windows
+from rollfit.training.verl.refusals import check_windows
 from tests.peers.figures import shown_as_logged
 from tests.peers.verl import launch
 from tests.support import servers

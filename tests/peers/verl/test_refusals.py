@@ -8,7 +8,7 @@ from verl.trainer.ppo.v1 import get_trainer_cls
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import verl as public
-from rollfit.training.trainers.verl.config import checked_options, job_of
+from rollfit.training.verl.config import checked_options, job_of
 from tests.peers.verl.launch import documented
 
 MODEL = "actor_rollout_ref.model"

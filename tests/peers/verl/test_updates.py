@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils.tensordict_utils import make_iterator
 
-from rollfit.training.trainers.verl.updates import in_mini_batches
+from rollfit.training.verl.updates import in_mini_batches
 
 ROWS, SIZE, RANKS = 256, 32, 8
 

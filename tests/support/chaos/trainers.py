@@ -84,23 +84,23 @@ class Trainer:
                     playing.append(group.create_task(play))
             played = [each.result() for each in playing]
             samples = await self.player.samples(played)
-            for each, member, is_plain in zip(played, samples.members, kinds, strict=True):
+            for each, scored, is_plain in zip(played, samples.rollouts, kinds, strict=True):
                 agent = self._agents.pop(each.rollout_id)
-                finished = _finished(agent, each, member, samples.of(member))
+                finished = _finished(agent, each, scored, samples.of(scored))
                 self.finished.setdefault(step, {})[each.rollout_id] = finished
-                if agent.seconds > self.world.timeout and member.reward == 1:
+                if agent.seconds > self.world.timeout and scored.reward == 1:
                     kind = "plain" if is_plain else "async"
                     self.world.tally[f"{kind} plays held past their timeout"] += 1
             self.next_steps[number] += 1
 
 
-def _finished(agent, played, member, samples):
-    tokens = Counter(sampled=member.sampled)
+def _finished(agent, played, scored, samples):
+    tokens = Counter(sampled=scored.sampled)
     with_loss = set()
     for sample in samples:
         trained = int(sample.row.mask.sum())
         tokens["trained"] += trained
         tokens["with a negative advantage"] += trained if sample.advantage < 0 else 0
         with_loss |= {entry.turn.call.id for entry in sample.row.entries if entry.carries_loss}
-    verdict = (member.reward, member.reason, with_loss, tokens, member.untrained)
+    verdict = (scored.reward, scored.reason, with_loss, tokens, scored.untrained)
     return Finished(agent.answered, played.error, (played.traceback or "")[-400:], *verdict)

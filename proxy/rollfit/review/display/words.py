@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from rollfit.core.record import Call, Choice, Cut
+from rollfit.review.reading.as_trained import VERDICTS
 from rollfit.store.browser import StepKey
 from rollfit.telemetry.log import printable
 
@@ -12,36 +13,9 @@ WHOSE_FIGURES = (
     "Rewards, loss, advantages and the ledger are the trainer's. Until it has taken a step of a "
     "run, they are those of default options and rows of any width."
 )
-# Every verdict, and then the states that are in no batch.
+# Why a reply carries no loss: the trainer's verdicts, and then the states that are in no batch.
 NO_LOSS = {
-    "judge": "it is a judge's call, or validation in a training rollout",
-    "unknown_mode": "only a newer rollfit knows its mode",
-    "superseded": "the agent's SDK sent the call again",
-    "fragment": "the call was dropped",
-    "other_model": "it is not the policy's",
-    "cancelled": "the trainer cancelled the rollout",
-    "server_fault": "a fault of the server ended the rollout",
-    "no_reward": "the rollout has no reward",
-    "ids_missing": "the ids of its prompt or its reply are missing",
-    "unknown_token": "it has an id that the vocabulary lacks",
-    "saw_media": "its prompt had an image, audio or video",
-    "simulated_user": "it is one side of a dialogue that the policy held with itself",
-    "side_conversation": "the trainer did not ask for side conversations",
-    "abandoned": "the agent rejected it, and the trainer did not ask for such replies",
-    "not_selected": "the trainer's predicate refused its conversation",
-    "task_cut": "the task was cut in its prompt",
-    "reply_cut": "it ran into a token limit",
-    "logprobs_missing": "it lacks a logprob for some token",
-    "impossible_logprobs": "it has a logprob that no sampled token can have",
-    "restarted_replica": "its server had restarted, and lost the trainer's weights",
-    "forced_tokens": "a grammar or a budget chose some of its tokens",
-    "other_sampling": "it was not sampled as the trainer assumes",
-    "raw_logprobs": "its logprobs are from before its sampling was applied",
-    "stale_weights": "its weights were too many versions behind",
-    "past_stop": "the agent never got these tokens: they follow a stop string, or its one call",
-    "too_wide": "it is longer than the batch's rows",
-    "equal_rewards": "all the rewards of its group are equal",
-    "row_left_out": "its row did not reach the trainer",
+    **{verdict.reason: verdict.meaning for verdict in VERDICTS},
     "not_taken": "the trainer took its step without this rollout",
     "placeholder": "rollfit made this reply up for a refused call",
     "validation": "validation is not trained on",

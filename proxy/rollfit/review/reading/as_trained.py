@@ -22,20 +22,19 @@ from rollfit.episode.tree import ROOT, TokenTree
 from rollfit.review.reading.summary import ModelCall, ModelsUsed, RolloutSummary, is_one_model
 from rollfit.store.browser import CalledModel
 from rollfit.training.options import BatchOptions
-from rollfit.training.samples.episodes import Episode, mode_of, read_episode
+from rollfit.training.samples.facts import RolloutFacts, facts_of
 from rollfit.training.samples.groups import advantages
 from rollfit.training.samples.ledger import Ledger, ledger_of
-from rollfit.training.samples.members import Member, lowest_reward, make_member
-from rollfit.training.samples.metrics import score_means
-from rollfit.training.samples.packing import ID, LOGPROB
+from rollfit.training.samples.metrics import score_means, validation_metrics
+from rollfit.training.samples.packing import mode_of
 from rollfit.training.samples.policy import Policy
-from rollfit.training.samples.standing import Standing, standing_of
-from rollfit.training.samples.turns import Turn
-from rollfit.training.samples.validation import validation_metrics
-from rollfit.training.samples.verdicts import rule_on
+from rollfit.training.samples.scoring import ScoredRollout, lowest_reward, score_rollout
+from rollfit.training.samples.trajectory import Trajectory, read_trajectory
+from rollfit.training.samples.turns import ID, LOGPROB, Turn
+from rollfit.training.samples.verdicts import VERDICTS, rule_on
 
 # The rest of `review` uses these as they are.
-__all__ = ["ID", "Ledger", "lowest_reward", "mode_of", "score_means"]
+__all__ = ["ID", "VERDICTS", "Ledger", "lowest_reward", "mode_of", "score_means"]
 
 _ANY_WIDTH = 2**31 - 1
 _DEFAULT_WIDTHS = {"max_prompt_tokens": _ANY_WIDTH, "max_response_tokens": _ANY_WIDTH}
@@ -62,15 +61,15 @@ class TrainerRules:
         rewards = [summary.reward for summary in group if summary.reward is not None]
         return list(advantages(rewards, self.options.normalize_std))
 
-    def facts_of(self, episode: Episode, other_model_calls: frozenset[int]) -> Standing:
+    def facts_of(self, trajectory: Trajectory, other_model_calls: frozenset[int]) -> RolloutFacts:
         options = self.options
         # A predicate cannot be stored, so the trainer recorded which calls its own refused.
-        if positions := self.training.unselected.get(_name(episode.rollout)):
-            refused = {call.id for at, call in enumerate(episode.calls) if at in positions}
+        if positions := self.training.unselected.get(_name(trajectory.rollout)):
+            refused = {call.id for at, call in enumerate(trajectory.calls) if at in positions}
             options = dataclasses.replace(
                 options, conversations=lambda conversation: conversation.calls[0].id not in refused
             )
-        return standing_of(episode, options, other_model_calls, None)
+        return facts_of(trajectory, options, other_model_calls, None)
 
     def left_out_rows(self, rollout: Rollout) -> tuple[str | None, list[int] | None]:
         """Why rows of a rollout did not reach the trainer, and their indexes or None for all."""
@@ -93,8 +92,8 @@ def with_training_verdicts(
     """Fill in all that a batch says of a training rollout, but for its advantage."""
     if not rules.is_taken(packed.rollout):
         return replace(summary, is_taken=False, reason="not_taken")
-    episode = read_episode(packed)
-    scored = make_member(rules.facts_of(episode, other_model_calls))
+    trajectory = read_trajectory(packed)
+    scored = score_rollout(rules.facts_of(trajectory, other_model_calls))
     scored = _without_left_out_rows(scored, rules)
     ledger = ledger_of([scored])
     return replace(
@@ -107,13 +106,13 @@ def with_training_verdicts(
         reason=scored.reason,
         trained=ledger.trained,
         untrained=tuple((reason, tokens) for reason, tokens in ledger.untrained.items() if tokens),
-        models_used=_models_used(episode),
+        models_used=_models_used(trajectory),
         other_model_calls=other_model_calls,
         above_lowest=scored.reward if scored.awaits_lowest else None,
     )
 
 
-def _without_left_out_rows(scored: Member, rules: TrainerRules) -> Member:
+def _without_left_out_rows(scored: ScoredRollout, rules: TrainerRules) -> ScoredRollout:
     reason, indexes = rules.left_out_rows(scored.rollout)
     if reason is None:
         return scored
@@ -123,13 +122,12 @@ def _without_left_out_rows(scored: Member, rules: TrainerRules) -> Member:
 
 
 def with_validation_verdicts(summary: RolloutSummary, packed: PackedRollout) -> RolloutSummary:
-    rollout = replace(packed.rollout, calls=[each.call for each in packed.calls])
-    metrics = validation_metrics([rollout])
+    metrics = validation_metrics([packed])
     return replace(
         summary,
         is_drop=bool(metrics["rollfit/val/dropped"]),
         is_truncated=bool(metrics["rollfit/val/truncated"]),
-        sampled=sum(call.reply_tokens for call in rollout.calls),
+        sampled=sum(each.call.reply_tokens for each in packed.calls),
     )
 
 
@@ -149,13 +147,13 @@ def find_other_model_calls(
     models.add(CalledModel(policy_name, None, False))
     if is_one_model(models):
         return dict.fromkeys(distinct, frozenset())
-    episodes = {used: _episode_with_only(used) for used in distinct}
-    policy = Policy([episodes[used] for used in step], policy_name)
-    return {used: policy.others_in(episode) for used, episode in episodes.items()}
+    trajectories = {used: _trajectory_with_only(used) for used in distinct}
+    policy = Policy([trajectories[used] for used in step], policy_name)
+    return {used: policy.others_in(trajectory) for used, trajectory in trajectories.items()}
 
 
-def _models_used(episode: Episode) -> ModelsUsed:
-    threads = {position: episode.links[position].thread for position in episode.live()}
+def _models_used(trajectory: Trajectory) -> ModelsUsed:
+    threads = {position: trajectory.links[position].thread for position in trajectory.live()}
     calls = tuple(
         ModelCall(
             CalledModel(call.model, call.base_model, call.is_adapter),
@@ -163,13 +161,13 @@ def _models_used(episode: Episode) -> ModelsUsed:
             is_live=position in threads,
             thread=threads.get(position),
         )
-        for position, call in enumerate(episode.calls)
+        for position, call in enumerate(trajectory.calls)
     )
-    return ModelsUsed(episode.rollout.model, calls)
+    return ModelsUsed(trajectory.rollout.model, calls)
 
 
-def _episode_with_only(used: ModelsUsed) -> Episode:
-    """The reverse of `_models_used`: an episode that has just the fields that `Policy` reads."""
+def _trajectory_with_only(used: ModelsUsed) -> Trajectory:
+    """The reverse of `_models_used`: a trajectory that has just the fields that `Policy` reads."""
     records = {call: _record_with_only(call) for call in set(used.calls)}
     calls = [records[call] for call in used.calls]
     links = {
@@ -178,7 +176,7 @@ def _episode_with_only(used: ModelsUsed) -> Episode:
         if call.is_live
     }
     rollout = Rollout(rollout_id="", model=used.opened_with)
-    return Episode(rollout, calls, [], TokenTree(), links, frozenset())
+    return Trajectory(rollout, calls, [], TokenTree(), links, frozenset())
 
 
 def _record_with_only(call: ModelCall) -> Call:
@@ -219,10 +217,10 @@ class JudgedCalls:
         """`in_no_batch` is the reason, if the rollout as a whole is not trained on."""
         self._packed = packed
         self._in_no_batch = in_no_batch
-        self._episode = read_episode(_validation_as_training(packed))
-        self._facts = rules.facts_of(self._episode, other_model_calls)
+        self._trajectory = read_trajectory(packed, mode_of(packed))
+        self._facts = rules.facts_of(self._trajectory, other_model_calls)
         self._turns: dict[int, list[Turn]] = {}  # by position, one for each reply of the call
-        for turn in self._episode.turns:
+        for turn in self._trajectory.turns:
             self._turns.setdefault(turn.position, []).append(turn)
 
         self.conversations = self._name_conversations()  # by position
@@ -234,12 +232,12 @@ class JudgedCalls:
 
     def parent(self, position: int) -> int | None:
         """The call that this one builds on."""
-        link = self._episode.links.get(position)
+        link = self._trajectory.links.get(position)
         return link.parent if link else None
 
     def repeated(self, position: int) -> int | None:
         """The first call that had the same history as this one."""
-        link = self._episode.links.get(position)
+        link = self._trajectory.links.get(position)
         return link.repeats if link else None
 
     def has_ids(self, position: int) -> bool:
@@ -274,17 +272,17 @@ class JudgedCalls:
     def _name_conversations(self) -> dict[int, str]:
         names: dict[int, str] = {}
         sides = 0
-        for conversation in self._facts.strands:
+        for conversation in self._facts.conversations:
             name: str = conversation.kind
             if name == "side":
                 sides += 1
                 name = f"side {sides}"
             names |= dict.fromkeys(conversation.positions, name)
         names |= dict.fromkeys(self._facts.other_models, "other model")
-        return names | dict.fromkeys(self._episode.superseded, "superseded")
+        return names | dict.fromkeys(self._trajectory.superseded, "superseded")
 
     def _find_rows(self, rules: TrainerRules) -> None:
-        scored = make_member(self._facts)
+        scored = score_rollout(self._facts)
         rewards = dict(scored.turn_rewards)
         reason, indexes = rules.left_out_rows(scored.rollout)
         for index, row in enumerate(scored.rows):
@@ -322,17 +320,6 @@ class JudgedCalls:
         """The shared start is never read, or a rollout would take the square of its length."""
         if not prompt:
             return ComparedPrompt(0, b"", b"")
-        tree = self._episode.tree
+        tree = self._trajectory.tree
         shared, earlier = max((tree.shared(end, prompt), end) for end in [ROOT, *earlier_ends])
         return ComparedPrompt(shared, tree.read(earlier, shared), tree.read(prompt, shared))
-
-
-def _validation_as_training(packed: PackedRollout) -> PackedRollout:
-    """The trainer's code links only training calls into conversations, so relabel validation's."""
-    if mode_of(packed) != "val":
-        return packed
-    calls = []
-    for each in packed.calls:
-        mode = "judge" if each.call.mode == "judge" else "train"
-        calls.append(replace(each, call=replace(each.call, mode=mode)))
-    return PackedRollout(packed.rollout, calls)

@@ -144,8 +144,8 @@ class Transcript:
         losses = self._browser.losses
         if self.ref.finished and self.ref.finished.cursor in losses.turns | losses.finishes:
             return "damaged"
-        if self.mode != "train":
-            return "validation" if self.mode == "val" else "unknown_mode"
+        if self.mode == "val":
+            return "validation"
         if self.summary and not self.summary.is_taken:
             return "not_taken"
         return None

@@ -1,10 +1,15 @@
-"""The trainer's values as plain JSON. What JSON would change in silence is refused."""
+"""The trainer's values as plain JSON, and as parts of a URL.
+
+A value that JSON would silently change, such as NaN, is refused.
+"""
 
 import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
+from rollfit.core import address
 from rollfit.core.errors import ConfigError
 from rollfit.core.request import MAX_ID_LENGTH, has_control_character
 from rollfit.core.wire import Json
@@ -12,12 +17,12 @@ from rollfit.training.options import finite
 
 
 def given(**fields: object) -> Json:
-    """Those that are not None."""
+    """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def run(name: str | None) -> str | None:
-    """A query cannot tell an empty name from none, so it would read another run's rollouts."""
+    """A checked run name. An empty one is refused, since a query cannot tell it from none."""
     if name is None:
         return None
     fits = isinstance(name, str) and 0 < len(name) <= MAX_ID_LENGTH
@@ -90,3 +95,27 @@ def _builtin(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's and torch's arrays and numbers
         return value.tolist()
     raise TypeError(f"it has a {type(value).__name__}")
+
+
+def roots(urls: str | Sequence[str], kind: str) -> list[str]:
+    """One URL or several, each once, as its server's root."""
+    if isinstance(urls, str):
+        urls = [urls]
+    try:
+        found = [address.base_url(str(url)) for url in urls]
+    except ValueError as error:
+        raise ConfigError(f"The address of each {kind} {error}.") from None
+    if not found:
+        raise ConfigError(f"Give the URL of at least one {kind}.")
+    return list(dict.fromkeys(found))
+
+
+def path_segment(name: str) -> str:
+    """An id, escaped so that it is one segment of a URL's path."""
+    text = str(name)
+    if name is None or not 0 < len(text) <= MAX_ID_LENGTH:
+        raise ConfigError(f"An id needs 1 to {MAX_ID_LENGTH} characters, unlike {name!r:.40}.")
+    if text in (".", ".."):
+        # HTTP clients resolve these as they would in a file's path.
+        return "%2E" * len(text)
+    return quote(text, safe="", errors="replace")

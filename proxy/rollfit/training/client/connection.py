@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -35,9 +36,10 @@ class _UnansweredError(Exception):
 
 
 class _RetryClock:
-    """Runs from the first failure, since a request may wait long before it fails, as a pause does.
+    """Counts the time for retries from the first failure.
 
-    tenacity's own clock runs from the first try.
+    tenacity's own clock runs from the first try, but a request such as a pause may wait long before
+    it fails.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -58,7 +60,7 @@ class _RetryClock:
 
 
 class Connection:
-    """Safe to share among threads. Every control request can be repeated, so all are retried."""
+    """Sends control requests. Each is safe to repeat, so all are retried. Thread-safe."""
 
     def __init__(self, admin_key: AdminKey, timeout: float, retry_seconds: float) -> None:
         self._stated_key = None
@@ -196,3 +198,20 @@ def _message(response: httpx.Response) -> str:
         return str(response.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return response.text[:200]
+
+
+def on_all(urls: Sequence[str], job: Callable[[str], T]) -> list[T]:
+    """Run `job` for all gateways at once, and return the results in their order.
+
+    Every job runs to its end even if another fails, so that one lost gateway cannot leave the
+    others paused.
+    """
+    if len(urls) == 1:
+        return [job(urls[0])]
+    pool = ThreadPoolExecutor(len(urls))
+    futures = [pool.submit(job, url) for url in urls]
+    pool.shutdown(wait=False)
+    errors = [future.exception() for future in futures if future.exception()]
+    if len(errors) > 1 and all(isinstance(error, GatewayError) for error in errors):
+        raise GatewayError("\n".join(map(str, errors)))
+    return [future.result() for future in futures]

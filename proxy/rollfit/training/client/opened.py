@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from rollfit.core.errors import ConfigError, RollfitError
 from rollfit.core.record import RolloutEnding, RolloutMode
-from rollfit.training.client.alerts import log
 from rollfit.training.client.connection import BadRequestError
-from rollfit.training.errors import TurnRewardsError
+from rollfit.training.errors import TurnRewardsError, log
 
 if TYPE_CHECKING:
     from rollfit.training.client.sync import Client
@@ -67,7 +66,7 @@ def leave(
 def _finish_with_what_is_sound(
     client: "Client", rollout: OpenedRollout, ending: RolloutEnding | None
 ) -> None:
-    """A bad value is an error, but an unfinished rollout would be missing from its group too."""
+    """Finish the rollout even if a value is refused, so that its group still has it. Then raise."""
     try:
         client.finish(
             rollout.id,
@@ -87,7 +86,7 @@ def _finish_with_what_is_sound(
 def _finish_with_less(
     client: "Client", rollout: OpenedRollout, ending: RolloutEnding | None
 ) -> str:
-    """Says what became of the rollout."""
+    """Finish it with the reward alone, or else with none. Returns a sentence that says which."""
     try:
         try:
             client.finish(rollout.id, rollout.reward, ending=ending, opened=True)

@@ -18,33 +18,38 @@ from msgspec import Struct
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import Call, Mode, Rollout, RolloutEnding, RolloutMode
 from rollfit.core.step import Taken
+from rollfit.training.batch import Batch, batch_of
 from rollfit.training.client import arguments, reading, weights
-from rollfit.training.client.addresses import roots, segment
-from rollfit.training.client.connection import AdminKey, Connection
-from rollfit.training.client.expected import check_sound, counted, expectation
-from rollfit.training.client.fleet import on_all
+from rollfit.training.client.arguments import path_segment, roots
+from rollfit.training.client.checks import (
+    check_count,
+    check_sound,
+    counted,
+    expectation,
+    turn_rewards_problem,
+)
+from rollfit.training.client.connection import AdminKey, Connection, on_all
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
-from rollfit.training.client.streaming import stream
-from rollfit.training.client.turn_rewards import misfit
+from rollfit.training.client.reading import stream
 from rollfit.training.errors import TurnRewardsError
-from rollfit.training.layouts.padded import Batch, batch_of
 from rollfit.training.options import BatchOptions, check_one_of, finite
 from rollfit.training.samples import Row, Samples, samples
-from rollfit.training.samples.training import training_of
-from rollfit.training.samples.validation import validation_metrics
+from rollfit.training.samples.metrics import validation_metrics
+from rollfit.training.samples.packing import pack
+from rollfit.training.samples.step_record import training_of
 
 T = TypeVar("T")
 
 
-class _Finished(Struct):
+class _FinishAnswer(Struct):
     calls: int
 
 
-class _Paused(Struct):
+class _PausedSeconds(Struct):
     seconds: float
 
 
-class _Discarded(Struct):
+class _DiscardAnswer(Struct):
     finished: int
     unfinished: int
 
@@ -74,7 +79,7 @@ class Client:
 
     def gateway(self, rollout_id: str) -> str:
         """The gateway of a rollout: the same in every process that has these URLs, in any order."""
-        name = segment(rollout_id)
+        name = path_segment(rollout_id)
 
         # Rendezvous hashing: a gateway that leaves the list moves no other gateway's rollouts.
         def weight(url: str) -> bytes:
@@ -87,9 +92,9 @@ class Client:
     ) -> str:
         """The `base_url` for the OpenAI client of this rollout's agent, or of its judge."""
         check_one_of(mode, "mode", get_args(Mode))
-        url = f"{self.gateway(rollout_id)}/rollouts/{segment(rollout_id)}"
+        url = f"{self.gateway(rollout_id)}/rollouts/{path_segment(rollout_id)}"
         if attempt_id is not None:
-            url += f"/attempts/{segment(attempt_id)}"
+            url += f"/attempts/{path_segment(attempt_id)}"
         if mode != "train":
             url += f"/{mode}"
         return f"{url}/v1"
@@ -175,11 +180,11 @@ class Client:
         gateway = self.gateway(rollout_id)
         problem = None
         if "turn_rewards" in body:
-            problem = misfit(self._connection, gateway, str(rollout_id), body)
+            problem = turn_rewards_problem(self._connection, gateway, str(rollout_id), body)
         if problem:
             del body["turn_rewards"]
-        url = f"{gateway}/rollfit/rollouts/{segment(rollout_id)}/finish"
-        finished = self._connection.request("POST", url, _Finished, body)
+        url = f"{gateway}/rollfit/rollouts/{path_segment(rollout_id)}/finish"
+        finished = self._connection.request("POST", url, _FinishAnswer, body)
         if problem:
             raise TurnRewardsError(f"{problem} The rollout was finished without them.")
         return finished.calls
@@ -192,7 +197,7 @@ class Client:
         body = arguments.given(
             from_step=arguments.whole(from_step), run=self.run, cache_salt=weights.new_salt()
         )
-        answers = self._ask_all("POST", "discard", _Discarded, body)
+        answers = self._ask_all("POST", "discard", _DiscardAnswer, body)
         return sum(answer.finished + answer.unfinished for answer in answers)
 
     def read(
@@ -225,7 +230,8 @@ class Client:
         """
         wanted = expectation(expected, at_least)
         found, _ = self.read(step=step)
-        return list(counted(found, step, wanted))
+        check_count(found, step, wanted)
+        return found
 
     def calls(self, rollout_id: str, *, ids: bool = True) -> list[Call]:
         """Every call of a rollout, finished or not, from whichever gateways took them.
@@ -272,7 +278,7 @@ class Client:
         if they are not GRPO's. A rollout that was opened for another step moves to this one.
         """
         step = arguments.whole(step)
-        rollouts = [member.rollout for member in samples.members]
+        rollouts = [scored.rollout for scored in samples.rollouts]
         taken = Taken(
             training=training_of(samples, rows, advantages),
             moved=[each.rollout_id for each in rollouts if step not in (None, each.step)],
@@ -284,7 +290,8 @@ class Client:
         """The numbers of a step's validation rollouts, flat, as in a batch's metrics."""
         step = arguments.whole(step)
         read_one = partial(reading.validation, self._connection, run=self.run, step=step)
-        return validation_metrics(chain.from_iterable(on_all(self.urls, read_one)))
+        rollouts = chain.from_iterable(on_all(self.urls, read_one))
+        return validation_metrics(map(pack, rollouts))
 
     def pause(self, timeout: float = 60.0) -> bool:
         """Hold this run's new calls. True if those in flight ended within `timeout` seconds."""
@@ -295,8 +302,8 @@ class Client:
 
         The time until its gateway was ready, after a start or a restart, is added.
         """
-        url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{segment(rollout_id)}/paused"
-        return self._connection.request("GET", url, _Paused).seconds
+        url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{path_segment(rollout_id)}/paused"
+        return self._connection.request("GET", url, _PausedSeconds).seconds
 
     def resume(self, weight_version: str | int | None = None) -> None:
         """Let calls go on everywhere. Their records name `weight_version`.

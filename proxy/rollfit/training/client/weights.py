@@ -8,26 +8,24 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from rollfit.training.client.alerts import log
 from rollfit.training.client.arguments import given
-from rollfit.training.client.connection import Connection
-from rollfit.training.client.fleet import on_all
-from rollfit.training.errors import GatewayError
+from rollfit.training.client.connection import Connection, on_all
+from rollfit.training.errors import GatewayError, log
 
 
-class _Running(Struct):
+class _AwaitedCall(Struct):
     id: str
     rollout_id: str | None
     seconds: float
 
 
-class _Paused(Struct):
+class _PauseAnswer(Struct):
     drained: bool
     in_flight: int = 0
-    waiting_for: list[_Running] = []
+    waiting_for: list[_AwaitedCall] = []
 
 
-class _Resumed(Struct):
+class _ResumeAnswer(Struct):
     cache_salt: str
     was_paused: bool
 
@@ -41,12 +39,12 @@ class Updates:
         self._connection = connection
         self._urls = urls
         self._run = run
-        self._paused: set[str] = set()  # one that restarts without its store cannot know this
+        self._paused: set[str] = set()  # kept here, since a gateway may lose its store
 
     def pause(self, timeout: float) -> bool:
         def pause_one(url: str) -> bool:
             target, body = f"{url}/rollfit/pause", given(timeout=timeout, run=self._run)
-            paused = self._connection.request("POST", target, _Paused, body, wait=timeout)
+            paused = self._connection.request("POST", target, _PauseAnswer, body, wait=timeout)
             self._paused.add(url)
             if timeout and paused.in_flight:
                 log.warning(_why_undrained(url, paused))
@@ -62,14 +60,14 @@ class Updates:
         def resume_one(url: str) -> None:
             answer = self._resume(url, version, offer)
             salts[url] = answer.cache_salt
-            # One that kept its salt was resumed with this very version, so after the update.
+            # A gateway that kept its salt already had this version, so it missed no update.
             if url in self._paused and not answer.was_paused and answer.cache_salt == offer:
                 lost.append(url)
             self._paused.discard(url)
 
         on_all(self._urls, resume_one)
         if len(set(salts.values())) > 1:
-            # One that saw no change has kept its salt. Told no version, it takes the offer.
+            # A gateway that saw no change kept its salt. With no version, it takes the new one.
             behind = [url for url, salt in salts.items() if salt != offer]
             on_all(behind, lambda url: self._resume(url, None, offer))
         if lost:
@@ -80,12 +78,12 @@ class Updates:
                 "is in play, and play it again."
             )
 
-    def _resume(self, url: str, version: str | int | None, offer: str) -> _Resumed:
+    def _resume(self, url: str, version: str | int | None, offer: str) -> _ResumeAnswer:
         body = given(weight_version=version, cache_salt=offer, run=self._run)
-        return self._connection.request("POST", f"{url}/rollfit/resume", _Resumed, body)
+        return self._connection.request("POST", f"{url}/rollfit/resume", _ResumeAnswer, body)
 
 
-def _why_undrained(url: str, paused: _Paused) -> str:
+def _why_undrained(url: str, paused: _PauseAnswer) -> str:
     oldest = "".join(
         f" [call {each.id!r}, rollout {each.rollout_id!r}, {each.seconds:.0f} s]"
         for each in paused.waiting_for

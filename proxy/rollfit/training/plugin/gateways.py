@@ -2,22 +2,59 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from rollfit.core.errors import ConfigError
+from rollfit.training import keys
 from rollfit.training.client import Client
-from rollfit.training.cluster.local import LocalGateway
-from rollfit.training.plugin.job import Job
-from rollfit.training.plugin.options import PluginOptions
+from rollfit.training.client.arguments import roots
+from rollfit.training.launching import Flag, command_line, job_folder, prepare
+from rollfit.training.plugin.options import Job, PluginOptions
+from rollfit.training.supervisor import Launch, Supervisor
 
 _CAPS = ("max_prompt_tokens", "max_response_tokens")
+_START_SECONDS = 300.0
+
+
+class LocalGateway(Client):
+    """The client of a gateway on loopback that it owns: closing it, or exiting, stops that.
+
+    Sent to another process, it arrives as a plain Client.
+    """
+
+    def __init__(
+        self,
+        upstreams: Sequence[str],
+        store_dir: Path | None,
+        flags: Mapping[str, Flag],
+        run: str | None,
+    ) -> None:
+        rest = dict(flags)
+        port = int(str(rest.pop("port", 0)))
+        arguments, env = command_line(roots(upstreams, "upstream"), rest)
+        store = (store_dir or job_folder(run)) / "rollfit.db"
+        launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS)
+        launch = prepare(launch, in_node_folder=store_dir is None)
+        super().__init__(launch.url, run=run, admin_key=env[keys.ADMIN])
+        self.stores = {launch.url: launch.store}
+        self._supervisor = Supervisor(launch)
+        try:
+            self._supervisor.wait_until_up()
+            self.set_upstreams(upstreams)  # the run claims them; an old store may name others
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        super().close()
+        self._supervisor.stop()
 
 
 def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client:
-    """Closing the client stops the gateways that were started for it, and so does exiting."""
+    """A client for the job. Closing it, or exiting, stops any gateways that were started for it."""
     run = options.run or job.run
     if options.gateways is not None:
         return _find(Client(options.gateways, run=run), job)
@@ -27,7 +64,7 @@ def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client
     if options.store_dir is not None:
         folder = Path(options.store_dir, quote(run, safe="")).expanduser().absolute()
     if on_ray:
-        from rollfit.training.cluster.ray import start_gateways
+        from rollfit.training.ray import start_gateways
 
         gateways = start_gateways(job.upstreams, folder, run=run, **flags)
         _announce(gateways.stores)
@@ -38,7 +75,7 @@ def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client
 
 
 def start_from(client: Client, step: int, weight_version: int) -> None:
-    """Before the first rollout of a job, resumed or not. `step` is the first that it will play."""
+    """Clear what an earlier trainer left, before a job's first rollout. `step` is its first."""
     client.discard(from_step=step)
     client.resume(weight_version)  # a trainer may have died during a pause
 

@@ -1,18 +1,19 @@
-"""What a user sets, in the same words under every trainer."""
+"""What a plug-in is given: the user's options, and the job that its trainer describes."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from rollfit.core.errors import ConfigError
 from rollfit.training.options import BatchOptions
-from rollfit.training.plugin.job import Job
 from rollfit.training.plugin.plays import load_play
 
-# Each has one place: the trainer's configuration, or an option of its own.
+# The option `batch` cannot set these. They come from the trainer, or have an option of their own.
 _BATCH_FIXED = {"max_prompt_tokens", "max_response_tokens", "pad_token_id", "model"}
 _BATCH_FIXED |= {"failure_reward", "normalize_std", "ranks", "micro_batch_size", "weight_version"}
 _BATCH_FREE = sorted({field.name for field in fields(BatchOptions)} - _BATCH_FIXED)
@@ -22,11 +23,39 @@ _REQUIRED = {
     "your lowest, so that the policy cannot escape a low reward by crashing its agent. None (null) "
     "leaves such a rollout out of its group.",
 }
+# vLLM's arguments that change a prompt, and the gateway's flag for each.
+_RENDERING_FLAGS = {
+    "chat_template_content_format": "chat_template_content_format",
+    "default_chat_template_kwargs": "chat_template_kwargs",
+    "trust_remote_code": "trust_remote_code",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What a plug-in reads from its trainer's configuration."""
+
+    run: str  # the trainer's name for the job
+    model: str  # as the servers list it
+    upstreams: tuple[str, ...]  # empty leaves running gateways with the servers that they have
+    tokenizer: str | None = None
+    window: int | None = None
+    # The caps of one call.
+    max_prompt_tokens: int | None = None
+    max_response_tokens: int | None = None
+    # The widths of one row. A merged row's response holds all its later turns.
+    prompt_width: int
+    response_width: int
+    pad_token_id: int = 0
+    normalize_std: bool = True  # its advantages are divided by their group's spread
+    uses_logprobs: bool = True  # the server's enter its loss
+
+
 _ANY_JOB = Job(run="any", model="any", upstreams=(), prompt_width=1, response_width=1)
 
 
 class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """docs/plug-ins.md describes each."""
+    """What a user sets, in the same words under every trainer. See docs/plug-ins.md."""
 
     play: Any  # a name is kept as it is, so that each process that plays loads it
     failure_reward: float | None
@@ -41,7 +70,7 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     @classmethod
     def load(cls, given: Mapping[str, Any]) -> Self:
-        """Raises ConfigError for all that can be told before a server is up."""
+        """Raises ConfigError for every mistake that can be found before a server is up."""
         known = cls.__struct_fields__
         if unknown := given.keys() - set(known):
             raise ConfigError(
@@ -59,7 +88,7 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise ConfigError(f"One of rollfit's options is wrong: {error}.") from None
         options._check()
         serve = {name.lstrip("-").replace("-", "_"): v for name, v in options.serve.items()}
-        return msgspec.structs.replace(options, serve=serve)
+        return replace(options, serve=serve)
 
     def batch_options(self, job: Job) -> BatchOptions:
         batch = self.batch
@@ -91,3 +120,19 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     def __repr__(self) -> str:
         return f"PluginOptions(play={self.play!r}, ...)"  # `serve` may hold keys
+
+
+def rendering_as_vllm(options: PluginOptions, arguments: Mapping[str, Any]) -> PluginOptions:
+    """Add the gateway flags that render prompts as a vLLM started with `arguments` does.
+
+    A flag that the user has set stays.
+    """
+    if options.gateways is not None:
+        return options
+    flags = {flag: arguments[name] for name, flag in _RENDERING_FLAGS.items() if name in arguments}
+    template = arguments.get("chat_template")
+    # vLLM also takes the template itself. The gateway then finds that its counts differ, and has
+    # the server count.
+    if template and "{" not in template:
+        flags["chat_template"] = str(Path(template).absolute())
+    return replace(options, serve=flags | options.serve)

@@ -9,48 +9,46 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from rollfit.core.packed import PackedRollout
-from rollfit.core.record import Rollout, RolloutMode
+from rollfit.core.record import RolloutMode
 from rollfit.training.client import AsyncClient, Client
-from rollfit.training.client.alerts import log
 from rollfit.training.client.connection import Connection
 from rollfit.training.client.opened import OpenedRollout
-from rollfit.training.client.streaming import stream_by_id
-from rollfit.training.errors import GatewayError
+from rollfit.training.client.reading import stream_by_id
+from rollfit.training.errors import GatewayError, log
 from rollfit.training.options import BatchOptions
-from rollfit.training.plugin.job import Job
-from rollfit.training.plugin.options import PluginOptions
-from rollfit.training.plugin.plays import load_play
-from rollfit.training.plugin.running import Outcome, give_up, outcome_of, start_play
-from rollfit.training.plugin.validation import validation_members
-from rollfit.training.samples import Member, Samples
-from rollfit.training.samples.sample import members_of
+from rollfit.training.plugin.options import Job, PluginOptions
+from rollfit.training.plugin.plays import PlayOutcome, give_up, load_play, outcome_of, start_play
+from rollfit.training.samples import Samples, ScoredRollout
+from rollfit.training.samples.sample import score_training, score_validation
 
 AGENT_ERROR = "agent_error"  # in a rollout's metadata
 
 _LEAST_WAIT_SECONDS = 0.5  # between questions to a gateway that is still paused
 _HANG_UP_SECONDS = 1  # for a cancelled play to close its call before its rollout is finished
-_CLEAN_UP_SECONDS = 5  # for those that are still running when the player closes
+_CLEAN_UP_SECONDS = 5  # for plays that are still running when the player closes
 
-_ToMembers = Callable[[Iterable[Rollout | PackedRollout], BatchOptions], list[Member]]
+_Scorer = Callable[[Iterable[PackedRollout], BatchOptions], list[ScoredRollout]]
 
 
 class Played(NamedTuple):
+    """How one play ended."""
+
     rollout_id: str
-    # The agent's, else `failure_reward`. A trainer gets its member's, which may differ.
+    # The agent's, else `failure_reward`. The trainer gets the ScoredRollout's, which may differ.
     reward: float | None
     error: str | None  # the class of what the agent raised. Its text may hold a key.
     traceback: str | None = None  # with that text, so it must reach no record
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FailedMember(Member):
-    """One whose play failed. It takes the traceback to the process that checks the step."""
+class FailedRollout(ScoredRollout):
+    """A rollout whose play raised. It takes the traceback to the process that checks the step."""
 
     traceback: str = field(repr=False)
 
 
 class Player:
-    """One for each process that plays. It stays on one event loop."""
+    """Plays rollouts. Each process that plays has one, which stays on one event loop."""
 
     def __init__(self, client: Client, options: PluginOptions, job: Job) -> None:
         self.client = AsyncClient(client.urls, run=client.run, admin_key=client.admin_key)
@@ -60,7 +58,7 @@ class Player:
         self._model = job.model
         self._play = load_play(options.play)
         self._slots = asyncio.Semaphore(options.concurrency)
-        self._given_up: set[asyncio.Task[Outcome]] = set()  # and still running
+        self._given_up: set[asyncio.Task[PlayOutcome]] = set()  # and still running
         self._logged_errors: set[type[BaseException]] = set()
 
     async def play(
@@ -86,20 +84,20 @@ class Player:
     async def samples(
         self, played: Sequence[Played], *, weight_version: int | None = None
     ) -> Samples:
-        """Of these training rollouts, in their order, however few can be trained on.
+        """The samples of these training rollouts, in their order, with none of a batch's checks.
 
         Give whole groups, and then a whole step to `check_step`. `weight_version` is the trainer's.
         """
         options = replace(self.batch_options, weight_version=weight_version)
-        members = await asyncio.to_thread(self._read, played, members_of, options)
+        rollouts = await asyncio.to_thread(self._read, played, score_training, options)
         for index, each in enumerate(played):
             if each.traceback is not None:
-                members[index] = FailedMember(**vars(members[index]), traceback=each.traceback)
-        return Samples(members, options)
+                rollouts[index] = FailedRollout(**vars(rollouts[index]), traceback=each.traceback)
+        return Samples(rollouts, options)
 
-    async def validated(self, played: Sequence[Played]) -> list[Member]:
+    async def validated(self, played: Sequence[Played]) -> list[ScoredRollout]:
         """Validation rollouts in their order, with rows to show. A server fault has no reward."""
-        return await asyncio.to_thread(self._read, played, validation_members, self.batch_options)
+        return await asyncio.to_thread(self._read, played, score_validation, self.batch_options)
 
     async def aclose(self) -> None:
         if self._given_up:
@@ -107,7 +105,7 @@ class Player:
         await self.client.aclose()
         self._reading.close()
 
-    async def _outcome(self, rollout: OpenedRollout, task: Any) -> Outcome:
+    async def _outcome(self, rollout: OpenedRollout, task: Any) -> PlayOutcome:
         running = start_play(self._play, rollout.base_url, task)
         try:
             if await self._ends_in_time(running, rollout.id):
@@ -120,8 +118,12 @@ class Player:
                 running.add_done_callback(self._given_up.discard)
                 await asyncio.wait([running], timeout=_HANG_UP_SECONDS)
 
-    async def _ends_in_time(self, running: asyncio.Task[Outcome], rollout_id: str) -> bool:
-        """A pause or a restart does not count. The gateway is asked once the time seems up."""
+    async def _ends_in_time(self, running: asyncio.Task[PlayOutcome], rollout_id: str) -> bool:
+        """Wait for the play, and say whether it ended within the option `timeout`.
+
+        Time during which its gateway was paused or restarting does not count. The gateway is asked
+        for that only once the time seems to be up.
+        """
         began = time.monotonic()
         timeout = self._options.timeout
         await asyncio.wait([running], timeout=timeout)
@@ -150,8 +152,8 @@ class Player:
         return Played(rollout.id, self._options.failure_reward, name, text)
 
     def _read(
-        self, played: Sequence[Played], to_members: _ToMembers, options: BatchOptions
-    ) -> list[Member]:
+        self, played: Sequence[Played], score: _Scorer, options: BatchOptions
+    ) -> list[ScoredRollout]:
         rollout_ids = [each.rollout_id for each in played]
         by_gateway: dict[str, list[str]] = {}
         for rollout_id in rollout_ids:
@@ -160,8 +162,8 @@ class Player:
             stream_by_id(self._reading, url, self.client.run, its_ids)
             for url, its_ids in by_gateway.items()
         )
-        members = to_members(rollouts, options)
-        by_id = {member.rollout.rollout_id: member for member in members}
+        scored_rollouts = score(rollouts, options)
+        by_id = {scored.rollout.rollout_id: scored for scored in scored_rollouts}
         if missing := [name for name in rollout_ids if name not in by_id]:
             raise GatewayError(
                 f"{len(missing)} of {len(rollout_ids)} rollouts, such as {missing[0]}, are no "

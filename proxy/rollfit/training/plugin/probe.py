@@ -6,9 +6,9 @@ from rollfit.core.errors import ConfigError
 from rollfit.core.wire import Json
 from rollfit.training import keys
 from rollfit.training.client import Client
-from rollfit.training.errors import REMEDIES, GatewayError
-from rollfit.training.plugin.job import Job
-from rollfit.training.plugin.options import PluginOptions
+from rollfit.training.errors import GatewayError
+from rollfit.training.plugin.options import Job, PluginOptions
+from rollfit.training.samples.verdicts import remedy_for
 
 _SECONDS = 600  # a server's first call may compile
 _TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}
@@ -16,7 +16,10 @@ _NO_TOOLS = "If your agent sends no tools, set rollfit's option tools to false."
 
 
 def check_servers(client: Client, options: PluginOptions, job: Job) -> None:
-    """The servers must be awake. It is a judge's call, so that the trainer's caps do not apply."""
+    """Raise if a first call fails or has no token ids. The servers must be awake.
+
+    It is made as a judge's call, so that the trainer's caps do not apply.
+    """
     body: Json = {
         "model": job.model,
         "messages": [{"role": "user", "content": "Hello."}],
@@ -39,18 +42,18 @@ def check_servers(client: Client, options: PluginOptions, job: Job) -> None:
             f"{keys.UPSTREAM}."
         )
     if call.drop_reason is not None:
-        remedy = f"To mend it, {REMEDIES.get(call.drop_reason, 'see the log of the gateway')}."
+        remedy = f"To mend it, {remedy_for(call.drop_reason)}."
         if options.tools and call.drop_reason in ("misconfigured", "bad_request"):
             remedy = f"Start the server with a tool parser. {_NO_TOOLS}"
         raise ConfigError(
             f"A first call to {job.model!r} failed with {call.drop_reason}: {call.message} {remedy}"
         )
     if not all(choice.token_ids for choice in call.choices):
-        raise ConfigError(f"The server gives no token ids: {REMEDIES['ids_missing']}.")
+        raise ConfigError(f"The server gives no token ids: {remedy_for('ids_missing')}.")
 
 
 def _post(url: str, body: Json, options: PluginOptions) -> httpx.Response:
-    """With the gateway's own API key alone, since it passes on to the server what it is sent."""
+    """Send only the gateway's own API key, since a gateway passes other keys on to the server."""
     headers = {}
     if key := options.serve.get("api_key") or keys.exported().get(keys.API):
         headers["authorization"] = f"Bearer {str(key).strip()}"

@@ -1,17 +1,21 @@
 """The checks and the metrics of a whole step, which a trainer may have read group by group."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
-from rollfit.training.errors import UntrainableError, check_drop_rate
+from msgspec.structs import replace
+
 from rollfit.training.options import BatchOptions
-from rollfit.training.plugin.player import AGENT_ERROR, FailedMember
-from rollfit.training.samples import Member, Samples
-from rollfit.training.samples.checks import unasked_drops
+from rollfit.training.plugin.player import AGENT_ERROR, FailedRollout
+from rollfit.training.samples import Samples, ScoredRollout
+from rollfit.training.samples.checks import UntrainableError, check_drop_rate, unasked_drops
+from rollfit.training.samples.metrics import validation_metrics
+from rollfit.training.samples.packing import pack
 
 
 def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
-    return Samples([member for part in parts for member in part.members], options)
+    """The samples of several groups, as those of one step."""
+    return Samples([scored for part in parts for scored in part.rollouts], options)
 
 
 def check_step(step: Samples, options: BatchOptions) -> None:
@@ -19,22 +23,22 @@ def check_step(step: Samples, options: BatchOptions) -> None:
 
     An agent that raised by itself is no drop. A `max_drop_rate` of 1 turns these checks off.
     """
-    members = step.members
-    counted = [member for member in members if not _crashed_by_itself(member)]
+    rollouts = step.rollouts
+    counted = [scored for scored in rollouts if not _crashed_by_itself(scored)]
     drops = unasked_drops(counted, options)
     if options.max_drop_rate < 1:
         _check_that_a_play_ended_well(step, drops)
     step.check()
-    check_drop_rate(drops, len(members), options.max_drop_rate)
-    if options.max_drop_rate == 1 or any(member.trainable for member in members):
+    check_drop_rate(drops, len(rollouts), options.max_drop_rate)
+    if options.max_drop_rate == 1 or any(scored.trainable for scored in rollouts):
         return
     if step.ledger.untrained["equal_rewards"] and len(step) == 0:
         return  # the user's choice, and the luck of one step
-    problem = f"None of the {len(members)} rollouts has a token to train on."
+    problem = f"None of the {len(rollouts)} rollouts has a token to train on."
     if errors := _agent_errors(step):
         problem += f" play raised {', '.join(sorted(errors))}: see the first of each in the log."
-    reasons = Counter(member.reason for member in members if member.reason)
-    raise UntrainableError(problem, reasons, len(members))
+    reasons = Counter(scored.reason for scored in rollouts if scored.reason)
+    raise UntrainableError(problem, reasons, len(rollouts))
 
 
 def step_metrics(step: Samples, metrics: dict[str, float] | None = None) -> dict[str, float]:
@@ -44,13 +48,33 @@ def step_metrics(step: Samples, metrics: dict[str, float] | None = None) -> dict
     return metrics | {"rollfit/agent_errors": _agent_errors(step).total()}
 
 
+def evaluation_metrics(rollouts: Iterable[ScoredRollout]) -> dict[str, float]:
+    """What a plug-in logs for the rollouts that `Player.validated` gave it."""
+    with_calls = (replace(scored.rollout, calls=scored.calls) for scored in rollouts)
+    return validation_metrics(map(pack, with_calls))
+
+
+def row_shares(rollouts: Sequence[Hashable], loss_tokens: Sequence[int]) -> list[float]:
+    """Each row's share of its rollout's tokens with loss. `rollouts` names each row's rollout.
+
+    Under a loss that takes a mean within each row, a rollout with three rows would weigh three
+    times as much as another. With each row's advantage scaled by its share, every rollout weighs
+    the same. Rows of one rollout with 30 and 10 tokens get 0.75 and 0.25.
+    """
+    rows = list(zip(rollouts, loss_tokens, strict=True))
+    totals: Counter[Hashable] = Counter()
+    for rollout, tokens in rows:
+        totals[rollout] += tokens
+    return [tokens / max(totals[rollout], 1) for rollout, tokens in rows]
+
+
 def _check_that_a_play_ended_well(step: Samples, drops: Counter[str]) -> None:
-    """Or else all have `failure_reward`, and the run would go on with no gradient."""
-    members = step.members
+    """Raise if every play failed: all would get `failure_reward`, and so no gradient."""
+    rollouts = step.rollouts
     # A play that a server's fault ended says nothing about the agent.
-    telling = [member for member in members if not member.server_fault]
-    failed = [member for member in telling if isinstance(member, FailedMember)]
-    if len(failed) < len(telling) or len(failed) <= len(members) / 2:
+    telling = [scored for scored in rollouts if not scored.server_fault]
+    failed = [scored for scored in telling if isinstance(scored, FailedRollout)]
+    if len(failed) < len(telling) or len(failed) <= len(rollouts) / 2:
         return
     problem = (
         f"No play of this step returned a reward: play raised "
@@ -58,16 +82,16 @@ def _check_that_a_play_ended_well(step: Samples, drops: Counter[str]) -> None:
         f"to 1 to go on through such steps. The first failure, in rollout "
         f"{failed[0].rollout.rollout_id}:\n\n{failed[0].traceback}"
     )
-    raise UntrainableError(problem, drops, len(members))
+    raise UntrainableError(problem, drops, len(rollouts))
 
 
 def _agent_errors(step: Samples) -> Counter[str]:
-    errors = (member.rollout.metadata.get(AGENT_ERROR) for member in step.members)
+    errors = (scored.rollout.metadata.get(AGENT_ERROR) for scored in step.rollouts)
     return Counter(filter(None, errors))
 
 
-def _crashed_by_itself(member: Member) -> bool:
-    error = member.rollout.metadata.get(AGENT_ERROR)
-    if error == TimeoutError.__name__ and member.reason == "disconnected":
+def _crashed_by_itself(scored: ScoredRollout) -> bool:
+    error = scored.rollout.metadata.get(AGENT_ERROR)
+    if error == TimeoutError.__name__ and scored.reason == "disconnected":
         return True  # an async play that is given up hangs up on its call
-    return error is not None and member.reason in ("no_calls", "no_reward")
+    return error is not None and scored.reason in ("no_calls", "no_reward")

@@ -1,34 +1,37 @@
 """From finished rollouts to samples: unpadded rows, each with its reward, advantage and reason.
 
-What is trained is decided here, with no I/O and no trainer's layout. As each rollout arrives:
+What is trained is decided here, with no I/O and no trainer's layout. `samples()` in `sample` is the
+way in. As each rollout arrives:
 
-    packing        whole prompts become what they add to earlier ones
-    episodes       its turns, with each id held once in a `tree`
-    links          which call builds on which
+    packing        brings it into the packed form, which is all that the other modules read
+    trajectory     reads it into a `Trajectory`: its `turns`, with each id held once in a tree
+    links          says which of its calls builds on which
 
 Once all have arrived:
 
-    policy         which model is being trained
-    conversations  main, side and abandoned
-    roles          a grader or a simulated user that the policy's own weights play
-    faults         the drop that shaped a rollout, and whether it was the server's
-    standing       those four, for each rollout
+    facts          a `RolloutFacts` for each, gathered from the next three
+    policy         which calls went to the model that is being trained
+    conversations  which of those are in the main conversation, a side one, or were abandoned
+    faults         what ended the rollout, and whether that was the server's fault
     verdicts       the table that says of each turn whether it carries loss, and if not, why
-    rows           a rollout's turns, merged where one extends another; `breaks` says why not
-    members        what each rollout brings to its group
+    rows           merges the turns where one extends another; `breaks` says why one does not
+    scoring        a `ScoredRollout` for each: its reward and its rows
     groups         the advantages, with one vote for each rollout
-    sample         `samples()`, which puts those together
+
+About the whole step:
+
     checks         when a batch raises
     ledger         where every sampled token went; `metrics` counts the rest
+    step_record    what the gateways keep of the step, for `show`, `view` and `report`
 
 Three invariants hold for the result. Each token with loss was sampled by the policy, after exactly
 the ids that precede it in its row. Each sampled token carries loss once, or is counted under one
-reason. And each rollout in a group has a sample, so that no failure that a policy can cause takes
-a reward out of its group.
+reason. And each rollout in a group has a sample, so that no failure that a policy can cause takes a
+reward out of its group.
 """
 
-from rollfit.training.samples.members import Member
 from rollfit.training.samples.rows import Row, minimal_row
 from rollfit.training.samples.sample import Sample, Samples, samples
+from rollfit.training.samples.scoring import ScoredRollout
 
-__all__ = ["Member", "Row", "Sample", "Samples", "minimal_row", "samples"]
+__all__ = ["Row", "Sample", "Samples", "ScoredRollout", "minimal_row", "samples"]

@@ -1,10 +1,10 @@
-"""Why a turn extends no row. Each cause has another remedy, and some have none."""
+"""Why a turn starts a new row, for the metrics `prefix_breaks/CAUSE`."""
 
 from collections.abc import Mapping
 
 from rollfit.core.record import Call, Choice
 from rollfit.episode.lineage import reply_marks
-from rollfit.training.samples.standing import Standing
+from rollfit.training.samples.facts import RolloutFacts
 from rollfit.training.samples.turns import Turn
 
 CAUSES = (
@@ -21,31 +21,31 @@ CAUSES = (
 _CUE_TOKENS = 8
 
 
-def cause_of_break(turn: Turn, standing: Standing, placed: Mapping[int, Turn]) -> str:
-    """`placed` has a turn of each call that is in a row so far, by the call's position."""
-    episode = standing.episode
-    link = episode.links[turn.position]
-    if link.repeats is not None or standing.strand_at[turn.position].kind == "abandoned":
+def cause_of_break(turn: Turn, facts: RolloutFacts, placed: Mapping[int, Turn]) -> str:
+    """One of CAUSES. `placed` has a turn of each call that is in a row so far, by its position."""
+    trajectory = facts.trajectory
+    link = trajectory.links[turn.position]
+    if link.repeats is not None or facts.conversation_at[turn.position].kind == "abandoned":
         return "branch"
     if link.parent is None or link.thread == turn.position:
         return "new_conversation"
 
     call = turn.call
-    before = episode.calls[link.parent]
+    before = trajectory.calls[link.parent]
     if call.outcome == "truncated" and (call.cut is None or call.cut != before.cut):
         return "cut"
     if _setup_changed(before, call):
         return "setup_changed"
     parent = placed.get(link.parent)
-    if parent is None or call.media[: len(before.media)] != before.media:
+    if parent is None or not turn.extends_attachments_of(parent):
         return "history_changed"
 
-    tree = episode.tree
+    tree = trajectory.tree
     assert turn.prompt is not None and parent.prompt is not None and parent.end is not None
     shared = tree.shared(turn.prompt, parent.end)
     if shared == tree.length(parent.end):
         return "branch"  # another turn has gone on with that row
-    if _is_at_reasoning(shared, parent, standing, placed):
+    if _is_at_reasoning(shared, parent, facts, placed):
         return "reasoning_dropped"
     if shared < tree.length(parent.prompt) - _CUE_TOKENS or not link.has_reply:
         return "history_changed"
@@ -67,15 +67,15 @@ def _setup_changed(before: Call, call: Call) -> bool:
 
 
 def _is_at_reasoning(
-    shared: int, turn: Turn, standing: Standing, placed: Mapping[int, Turn]
+    shared: int, turn: Turn, facts: RolloutFacts, placed: Mapping[int, Turn]
 ) -> bool:
     """Whether the ids part where this reply, or one that it builds on, begins to reason."""
-    episode = standing.episode
+    trajectory = facts.trajectory
     while True:
-        start = episode.tree.length(turn.prompt or 0)
+        start = trajectory.tree.length(turn.prompt or 0)
         if start <= shared + _CUE_TOKENS:
             return start >= shared - _CUE_TOKENS and _has_reasoning(turn.choice)
-        parent = episode.links[turn.position].parent
+        parent = trajectory.links[turn.position].parent
         if parent is None or parent not in placed:
             return False
         turn = placed[parent]

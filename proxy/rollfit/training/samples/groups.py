@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import LARGEST_REWARD, Rollout
-from rollfit.training.samples.members import Member
+from rollfit.training.samples.scoring import ScoredRollout
 
 _EPSILON = 1e-6  # verl's
 
@@ -24,33 +24,33 @@ class _GroupKey(NamedTuple):
         return f"{self.name}@{self.step}"
 
 
-def group_members(members: Sequence[Member]) -> dict[str, list[Member]]:
-    """The rewarded members by `uid`: one group_id in one step of a run, or a lone rollout."""
-    by_key: dict[_GroupKey, list[Member]] = {}
-    for member in members:
-        if member.reward is not None:
-            by_key.setdefault(_key(member.rollout), []).append(member)
-    groups: dict[str, list[Member]] = {}
+def groups_of(rollouts: Sequence[ScoredRollout]) -> dict[str, list[ScoredRollout]]:
+    """The rollouts that have a reward, by group. A group is one group_id in one step of a run."""
+    by_key: dict[_GroupKey, list[ScoredRollout]] = {}
+    for scored in rollouts:
+        if scored.reward is not None:
+            by_key.setdefault(_key(scored.rollout), []).append(scored)
+    groups: dict[str, list[ScoredRollout]] = {}
     for key, group in by_key.items():
         uid = unused_uid(key.uid, groups)
         groups[uid] = group
     return groups
 
 
-def has_equal_rewards(group: Sequence[Member]) -> bool:
+def has_equal_rewards(group: Sequence[ScoredRollout]) -> bool:
     """Such a group has no advantage, so it teaches nothing."""
-    return len(group) > 1 and len({member.reward for member in group}) == 1
+    return len(group) > 1 and len({scored.reward for scored in group}) == 1
 
 
 def unused_uid(uid: str, taken: Container[str]) -> str:
-    """Ids are the user's text, so a name made from them can be taken already."""
+    """Add primes until the name is free. Ids are the user's text, so any name can be taken."""
     while uid in taken:
         uid += "'"
     return uid
 
 
 def advantages(rewards: Sequence[float], normalize_std: bool) -> list[float]:
-    """GRPO's. A group has one reward for each rollout, however many rows that has."""
+    """GRPO's advantages. A group has one reward for each rollout, however many rows that has."""
     if len(rewards) < 2:
         return [0.0]  # verl would hand a lone rollout its raw reward
     mean = statistics.mean(rewards)

@@ -1,31 +1,15 @@
 """Where every sampled token went: it carries loss, or it is counted under one reason."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollfit.training.errors import REMEDIES
-from rollfit.training.samples.members import Member
-from rollfit.training.samples.verdicts import VERDICTS
+from rollfit.training.errors import log
+from rollfit.training.samples.scoring import ScoredRollout
+from rollfit.training.samples.verdicts import VERDICTS, remedy_for
 
-logger = logging.getLogger("rollfit.training")
-
-_NOTABLE = 0.05  # of the sampled tokens, less the judges'
-ADVICE = REMEDIES | {
-    "unknown_mode": "upgrade rollfit on the trainer's side",
-    "superseded": "raise the agent's own timeout, so that its SDK sends less again",
-    "fragment": "see which calls were dropped in `rollfit report`",
-    "server_fault": 'see the drops in `rollfit report`, or set server_faults="keep"',
-    "reply_cut": 'raise the reply\'s token limit, or set cut_replies="keep"',
-    "logprobs_missing": "let logprobs through from the server, or set logprobs=False",
-    "past_stop": "upgrade a server whose ids run on behind a stop string, or allow parallel calls",
-    "too_wide": "raise max_prompt_tokens and max_response_tokens",
-    "row_left_out": "under TRL, which takes one row a rollout, use EveryRowTrainer or see "
-    "rollfit/prefix_breaks/ for why there are more; under verl, these are the surplus "
-    "groups of filter_groups",
-}
-_warned: set[str] = set()
+_NOTABLE = 0.05  # a reason that takes this share of the sampled tokens gets a warning
+_warned: set[str] = set()  # the reasons of which this process has warned
 
 
 class Ledger(NamedTuple):
@@ -47,30 +31,25 @@ class Ledger(NamedTuple):
         return Ledger(self.sampled, self.trained - tokens, untrained)
 
     def warn(self) -> None:
-        """Of each reason that takes a notable share, once in a process. A judge is no loss."""
-        expected = self.sampled - self.untrained["judge"]
+        """Log each reason that takes a notable share of the tokens, once in a process."""
+        expected = self.sampled - self.untrained["judge"]  # nobody expects loss on a judge's tokens
         for reason, tokens in self.untrained.items():
-            if reason != "judge" and tokens and tokens >= _NOTABLE * expected:
-                warn_once(
-                    reason,
+            is_notable = tokens > 0 and tokens >= _NOTABLE * expected
+            if is_notable and reason != "judge" and reason not in _warned:
+                _warned.add(reason)
+                log.warning(
                     f"{tokens} of {expected} sampled tokens ({tokens / expected:.0%}) carry no "
-                    f"loss because of {reason}: {ADVICE[reason]}. Later batches show this only "
-                    f"in rollfit/tokens/untrained/{reason}.",
+                    f"loss because of {reason}: {remedy_for(reason)}. Later batches show this only "
+                    f"in rollfit/tokens/untrained/{reason}."
                 )
 
 
-def ledger_of(members: Sequence[Member]) -> Ledger:
+def ledger_of(rollouts: Sequence[ScoredRollout]) -> Ledger:
     untrained: Counter[str] = Counter()
-    for member in members:
-        untrained.update(member.untrained)
+    for scored in rollouts:
+        untrained.update(scored.untrained)
     return Ledger(
-        sampled=sum(member.sampled for member in members),
-        trained=sum(row.loss_tokens for member in members for row in member.rows),
+        sampled=sum(scored.sampled for scored in rollouts),
+        trained=sum(row.loss_tokens for scored in rollouts for row in scored.rows),
         untrained=untrained,
     )
-
-
-def warn_once(kind: str, message: str) -> None:
-    if kind not in _warned:
-        _warned.add(kind)
-        logger.warning(message)

@@ -4,15 +4,16 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from rollfit.training.errors import REMEDIES
+from rollfit.core.packed import PackedRollout
 from rollfit.training.samples.breaks import CAUSES
+from rollfit.training.samples.faults import refusal_of
 from rollfit.training.samples.groups import has_equal_rewards
 from rollfit.training.samples.ledger import Ledger
-from rollfit.training.samples.members import Member, drop_counts
+from rollfit.training.samples.packing import mode_of
 from rollfit.training.samples.rows import Row
-from rollfit.training.samples.verdicts import BY_REASON, VERDICTS
+from rollfit.training.samples.scoring import ScoredRollout, drop_counts
+from rollfit.training.samples.verdicts import DROP_REASONS, VERDICTS
 
-_DROP_REASONS = [name for name in REMEDIES if name not in BY_REASON or BY_REASON[name].is_drop]
 _COUNTS = (
     "calls_superseded",
     "calls_late",
@@ -39,31 +40,31 @@ _COUNTS = (
 
 
 def batch_metrics(
-    members: Sequence[Member],
-    groups: Sequence[Sequence[Member]],
+    rollouts: Sequence[ScoredRollout],
+    groups: Sequence[Sequence[ScoredRollout]],
     ledger: Ledger,
     rows: Sequence[Row],
     layout: Counter[str],
 ) -> dict[str, float]:
     """`rows` are those that the trainer gets, and `layout` counts what was done to place them."""
     counts = layout.copy()
-    for member in members:
-        counts.update(member.counts)
-    rewards = [member.reward for member in members if member.reward is not None]
+    for scored in rollouts:
+        counts.update(scored.counts)
+    rewards = [scored.reward for scored in rollouts if scored.reward is not None]
     metrics: dict[str, float] = {
-        **_of_rollouts(members),
+        **_of_rollouts(rollouts),
         "groups": len(groups),
         "thin_groups": sum(_is_thin(group) for group in groups),
         "equal_reward_groups": sum(has_equal_rewards(group) for group in groups),
-        **_of_calls(members),
+        **_of_calls(rollouts),
         "rows": len(rows),
         "rows_minimal": sum(row.minimal for row in rows) - counts["rows_padding"],
         "loss_tokens": sum(row.loss_tokens for row in rows),
         **{name: counts[name] for name in _COUNTS},
         **ledger.metrics(),
-        **_of_weights(members, rows),
+        **_of_weights(rollouts, rows),
         **spread("reward", rewards),
-        **score_means(member.rollout.scores for member in members),
+        **score_means(scored.rollout.scores for scored in rollouts),
     }
     return {f"rollfit/{name}": value for name, value in metrics.items()}
 
@@ -78,7 +79,7 @@ def score_means(scores: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:
-    """Nothing for no values, since any number would be charted as if it had been measured."""
+    """The mean, least and greatest value. With no values there are none, so no chart shows one."""
     if not values:
         return {}
     return {
@@ -88,28 +89,26 @@ def spread(name: str, values: Sequence[float]) -> dict[str, float]:
     }
 
 
-def _of_rollouts(members: Sequence[Member]) -> dict[str, float]:
-    drops = drop_counts(members)
-    known = {f"dropped/{reason}": drops[reason] for reason in _DROP_REASONS}
-    faulted = [member.sampled for member in members if member.server_fault]
-    played = [member for member in members if member.reason != "cancelled"]
+def _of_rollouts(rollouts: Sequence[ScoredRollout]) -> dict[str, float]:
+    drops = drop_counts(rollouts)
+    faulted = [scored.sampled for scored in rollouts if scored.server_fault]
+    played = [scored for scored in rollouts if scored.reason != "cancelled"]
     unrewarded = [each for each in played if each.reward is None and each.rollout.reward is None]
     return {
-        "rollouts": len(members),
-        "cancelled": len(members) - len(played),
+        "rollouts": len(rollouts),
+        "cancelled": len(rollouts) - len(played),
         "drop_rate": drops.total() / max(len(played), 1),
-        **known,
-        "dropped/other": drops.total() - sum(known.values()),  # a newer gateway's reasons
+        **{f"dropped/{reason}": drops[reason] for reason in DROP_REASONS},
         "unrewarded_share": len(unrewarded) / max(len(played), 1),
         "server_faults": len(faulted),
         # Aborts favour long rollouts, so leaving those out can teach a length of its own.
         "server_fault_tokens/mean": statistics.fmean(faulted or [0]),
-        "rollout_tokens/mean": statistics.fmean(member.sampled for member in members),
+        "rollout_tokens/mean": statistics.fmean(scored.sampled for scored in rollouts),
     }
 
 
-def _of_calls(members: Sequence[Member]) -> dict[str, float]:
-    calls = [call for member in members for call in member.calls]
+def _of_calls(rollouts: Sequence[ScoredRollout]) -> dict[str, float]:
+    calls = [call for scored in rollouts for call in scored.calls]
     metrics: dict[str, float] = {
         "calls": len(calls),
         "calls_dropped": sum(call.is_drop for call in calls),
@@ -121,14 +120,44 @@ def _of_calls(members: Sequence[Member]) -> dict[str, float]:
     return metrics
 
 
-def _of_weights(members: Sequence[Member], rows: Sequence[Row]) -> dict[str, float]:
+def _of_weights(rollouts: Sequence[ScoredRollout], rows: Sequence[Row]) -> dict[str, float]:
     versions = [version for row in rows for version in row.weight_versions if version >= 0]
     return {
         "weight_version/min": min(versions, default=-1),
         "weight_version/max": max(versions, default=-1),
-        "staleness/max": max(member.staleness for member in members),
+        "staleness/max": max(scored.staleness for scored in rollouts),
     }
 
 
-def _is_thin(group: Sequence[Member]) -> bool:
-    return sum(member.trainable for member in group) < 2
+def _is_thin(group: Sequence[ScoredRollout]) -> bool:
+    """Whether fewer than two of its rollouts have a token to train on."""
+    return sum(scored.trainable for scored in group) < 2
+
+
+def validation_metrics(rollouts: Iterable[PackedRollout]) -> dict[str, float]:
+    """The numbers of the validation rollouts among these. They need no ids, and never raise."""
+    count = dropped = truncated = 0
+    rewards = []
+    scores = []
+    for packed in rollouts:
+        if mode_of(packed) != "val":
+            continue
+        rollout = packed.rollout
+        recorded = [each.call for each in packed.calls]
+        retried = {call.retry_of for call in recorded}
+        calls = [call for call in recorded if call.mode != "judge" and call.id not in retried]
+        count += 1
+        dropped += not calls or refusal_of(calls) is not None
+        truncated += any(call.outcome == "truncated" for call in calls)
+        scores.append(rollout.scores)
+        if rollout.reward is not None:
+            rewards.append(rollout.reward)
+    metrics: dict[str, float] = {
+        "rollouts": count,
+        "unrewarded": count - len(rewards),
+        "dropped": dropped,
+        "truncated": truncated,
+        **score_means(scores),
+        **spread("reward", rewards),
+    }
+    return {f"rollfit/val/{name}": value for name, value in metrics.items()}

@@ -1,4 +1,12 @@
-"""Merge the turns of one rollout into rows. Ids are copied whole or left out, never sliced."""
+"""Merge the turns of one rollout into rows. Ids are copied whole or left out, never sliced.
+
+A turn joins a row if its prompt begins with all of the row's ids, and each of its attachments
+begins with the row's. Otherwise it starts a new row:
+
+    turn 1    prompt A        reply b    row 1 is  A | b
+    turn 2    prompt A b C    reply d    row 1 is  A | b C d, with loss on b and d
+    turn 3    prompt A C      reply e    row 2 is  A C | e
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,24 +19,23 @@ from numpy.typing import NDArray
 from rollfit.episode.tree import ROOT, TokenTree
 from rollfit.training.options import ConversationKind
 from rollfit.training.samples.breaks import cause_of_break
-from rollfit.training.samples.packing import ID, LOGPROB
-from rollfit.training.samples.standing import Standing
-from rollfit.training.samples.turns import Turn, versions_of
+from rollfit.training.samples.facts import RolloutFacts
+from rollfit.training.samples.turns import ID, LOGPROB, Turn
 
 
-class Entry(NamedTuple):
-    """A turn that is to be in a row."""
+class RowEntry(NamedTuple):
+    """A turn as a row holds it."""
 
     turn: Turn
-    place: int  # among its rollout's turns
-    prompt: int  # nodes of the tree
-    end: int
+    place: int  # among the replies that the agent got, from 0
+    prompt: int  # the tree's node at the end of its prompt
+    end: int  # and at the end of its reply
     carries_loss: bool
     conversation: ConversationKind
 
     @property
     def loss_tokens(self) -> int:
-        """The first so many of its reply carry loss."""
+        """How many of the reply's tokens carry loss, counted from its start."""
         return self.turn.seen_tokens if self.carries_loss else 0
 
 
@@ -42,7 +49,7 @@ class Row:
     _tree: TokenTree
     _prompt: int
     _end: int
-    entries: Sequence[Entry] = ()
+    entries: Sequence[RowEntry] = ()
     loss_within: slice | None = None  # of the response, where copies of a row share its loss
 
     @property
@@ -69,7 +76,7 @@ class Row:
 
     @property
     def logprobs(self) -> NDArray[np.float32]:
-        """The server's. 0 on observations, and on a masked turn that has no sound ones."""
+        """The server's logprobs, with 0 on observations and on masked turns with unsound ones."""
         logprobs = np.zeros(self._response_length, np.float32)
         for entry in self.entries:
             turn = entry.turn
@@ -97,6 +104,7 @@ class Row:
 
     @property
     def minimal(self) -> bool:
+        """Whether it has no turn, and only holds a reward. See `minimal_row`."""
         return not self.entries
 
     @property
@@ -114,14 +122,14 @@ class Row:
 
     @property
     def weight_versions(self) -> tuple[int, int]:
-        """The oldest and the newest among its turns. -1 if any is absent or is text."""
-        versions = [each for entry in self.entries for each in versions_of(entry.turn.call)]
+        """The oldest and the newest version among its turns, or -1 for both if any is unknown."""
+        versions = [each for entry in self.entries for each in entry.turn.weight_versions]
         known = [version for version in versions if version is not None]
         if not known or len(known) < len(versions):
             return -1, -1
         return min(known), max(known)
 
-    def span(self, entry: Entry) -> slice:
+    def span(self, entry: RowEntry) -> slice:
         """Where a turn's reply is in the response."""
         start = self._tree.length(entry.prompt) - self._tree.length(self._prompt)
         return slice(start, start + entry.turn.tokens)
@@ -132,7 +140,7 @@ class Row:
 
 
 def minimal_row(token: int) -> Row:
-    """The least that holds a reward. An empty row crashes the model, or loses the reward."""
+    """A masked row of two tokens, to hold a reward. An empty row would crash the model."""
     tree = TokenTree()
     piece = np.array([token], ID).tobytes()
     prompt, _ = tree.extend(ROOT, piece, 0)
@@ -142,29 +150,24 @@ def minimal_row(token: int) -> Row:
 
 class Merged(NamedTuple):
     rows: list[Row]  # in the order of their latest turn
-    too_wide: list[Entry]
-    counts: Counter[str]  # why there are further rows
+    too_wide: list[RowEntry]
+    counts: Counter[str]  # why turns started further rows
 
 
-def _has_its_media(turn: Turn, earlier: Turn) -> bool:
-    """Two images of one size have the same ids."""
-    return turn.call.media[: len(earlier.call.media)] == earlier.call.media
-
-
-def merge_turns(entries: Sequence[Entry], standing: Standing) -> Merged:
-    tree = standing.episode.tree
-    options = standing.options
+def merge_turns(entries: Sequence[RowEntry], facts: RolloutFacts) -> Merged:
+    tree = facts.trajectory.tree
+    options = facts.options
     last_reply_in = tree.longest_prefix_among({entry.end for entry in entries})
-    rows: list[list[Entry]] = []
+    rows: list[list[RowEntry]] = []
     # Any row may go on, not only the last: sub-agents interleave, and a call can have choices.
-    ending_at: dict[int, list[list[Entry]]] = {}
+    ending_at: dict[int, list[list[RowEntry]]] = {}
     placed: dict[int, Turn] = {}  # by its call's position
     too_wide = []
     counts: Counter[str] = Counter()
     # The abandoned go last, so that it is the reply which the agent kept that goes on with a row.
     for entry in sorted(entries, key=lambda each: each.conversation == "abandoned"):
         ending_there = ending_at.get(last_reply_in(entry.prompt), [])
-        extended = [row for row in ending_there if _has_its_media(entry.turn, row[-1].turn)]
+        extended = [row for row in ending_there if entry.turn.extends_attachments_of(row[-1].turn)]
         end = tree.length(entry.end)
         if extended and end - tree.length(extended[-1][0].prompt) <= options.max_response_tokens:
             row = extended[-1]
@@ -179,7 +182,7 @@ def merge_turns(entries: Sequence[Entry], standing: Standing) -> Merged:
                 counts["width_breaks"] += 1
             elif rows:
                 counts["prefix_breaks"] += 1
-                counts[f"prefix_breaks/{cause_of_break(entry.turn, standing, placed)}"] += 1
+                counts[f"prefix_breaks/{cause_of_break(entry.turn, facts, placed)}"] += 1
             row = []
             rows.append(row)
         else:

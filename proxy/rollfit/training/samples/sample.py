@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,16 +11,22 @@ from numpy.typing import NDArray
 
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Rollout
-from rollfit.training.errors import UntrainableError, check_drop_rate
 from rollfit.training.options import LOWEST, BatchOptions
-from rollfit.training.samples.checks import check_unstated_options, played, unasked_drops
-from rollfit.training.samples.episodes import Episode, mode_of, once_each, read_episode
-from rollfit.training.samples.groups import advantages, group_members, has_equal_rewards
-from rollfit.training.samples.ledger import Ledger, ledger_of, warn_once
-from rollfit.training.samples.members import Member, make_member, with_lowest_rewards
+from rollfit.training.samples.checks import (
+    UntrainableError,
+    check_drop_rate,
+    check_unstated_options,
+    played,
+    unasked_drops,
+)
+from rollfit.training.samples.facts import facts_of_batch
+from rollfit.training.samples.groups import advantages, groups_of, has_equal_rewards
+from rollfit.training.samples.ledger import Ledger, ledger_of
 from rollfit.training.samples.metrics import batch_metrics
+from rollfit.training.samples.packing import mode_of, once_each, pack
 from rollfit.training.samples.rows import Row
-from rollfit.training.samples.standing import standings_of
+from rollfit.training.samples.scoring import ScoredRollout, score_rollout, with_lowest_rewards
+from rollfit.training.samples.trajectory import read_trajectory
 
 
 @dataclass(frozen=True)
@@ -57,55 +63,55 @@ class Sample:
 
 
 class Samples:
-    """Iterates over the samples group by group, and keeps the rollouts that gave none."""
+    """A step's samples, group by group. `rollouts` also has the rollouts that gave none."""
 
-    def __init__(self, members: list[Member], options: BatchOptions) -> None:
-        members = with_lowest_rewards(members)
+    def __init__(self, rollouts: list[ScoredRollout], options: BatchOptions) -> None:
+        rollouts = with_lowest_rewards(rollouts)
         self.options = options
         if options.equal_rewards == "leave_out":
-            members = _without_equal_groups(members)
-        self.members = members
-        self._groups = group_members(members)
-        self._by_member: dict[Member, list[Sample]] = {}
+            rollouts = _without_equal_groups(rollouts)
+        self.rollouts = rollouts
+        self._groups = groups_of(rollouts)
+        self._by_rollout: dict[ScoredRollout, list[Sample]] = {}
         for uid, group in self._groups.items():
-            rewards = [member.reward for member in group if member.reward is not None]
-            scored = zip(group, rewards, advantages(rewards, options.normalize_std), strict=True)
-            for member, reward, advantage in scored:
-                of_rollout = (member.rollout, uid, reward, advantage, member.reason)
-                self._by_member[member] = [
-                    Sample(row, *of_rollout, member.turn_rewards) for row in member.rows
+            rewards = [scored.reward for scored in group if scored.reward is not None]
+            ranked = zip(group, rewards, advantages(rewards, options.normalize_std), strict=True)
+            for scored, reward, advantage in ranked:
+                of_rollout = (scored.rollout, uid, reward, advantage, scored.reason)
+                self._by_rollout[scored] = [
+                    Sample(row, *of_rollout, scored.turn_rewards) for row in scored.rows
                 ]
 
     def __iter__(self) -> Iterator[Sample]:
-        return itertools.chain.from_iterable(self._by_member.values())
+        return itertools.chain.from_iterable(self._by_rollout.values())
 
     def __len__(self) -> int:
-        return sum(map(len, self._by_member.values()))
+        return sum(map(len, self._by_rollout.values()))
 
-    def of(self, member: Member) -> list[Sample]:
-        """In the order of their latest turn. A member without a reward has none."""
-        return self._by_member.get(member, [])
+    def of(self, scored: ScoredRollout) -> list[Sample]:
+        """The rollout's samples, in the order of their last turns. Without a reward it has none."""
+        return self._by_rollout.get(scored, [])
 
     def check(self) -> None:
         """Raise UntrainableError if an option that is not stated takes over half of the loss."""
-        check_unstated_options(self.members, self.options)
+        check_unstated_options(self.rollouts, self.options)
 
     @cached_property
     def ledger(self) -> Ledger:
-        return ledger_of(self.members)
+        return ledger_of(self.rollouts)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        """As a batch's, for a trainer that takes every sample."""
+        """A batch's metrics, for a trainer that takes every sample."""
         return self.metrics_of([sample.row for sample in self], Counter())
 
     def metrics_of(
         self, rows: Sequence[Row], layout: Counter[str], *, tokens_left_out: int = 0
     ) -> dict[str, float]:
-        """For a layout that gives the trainer `rows`, and counts in `layout` what that took."""
+        """The metrics when the trainer gets `rows`. `layout` counts the rows added or left out."""
         ledger = self.ledger.leaving_out(tokens_left_out)
         ledger.warn()
-        return batch_metrics(self.members, list(self._groups.values()), ledger, rows, layout)
+        return batch_metrics(self.rollouts, list(self._groups.values()), ledger, rows, layout)
 
 
 def samples(
@@ -115,59 +121,59 @@ def samples(
 
     Raises UntrainableError if too many were dropped or masked, or none has a token to train on.
     """
-    found = Samples(members_of(rollouts, options, step), options)
+    scored_rollouts = score_training(map(pack, rollouts), options, step)
+    found = Samples(scored_rollouts, options)
     _check_worth_a_step(found, step)
     found.ledger.warn()
     return found
 
 
-def members_of(
-    rollouts: Iterable[Rollout | PackedRollout], options: BatchOptions, step: int | None = None
-) -> list[Member]:
-    episodes = list(_training_episodes(rollouts, step))
-    return [make_member(standing) for standing in standings_of(episodes, options)]
+def score_training(
+    rollouts: Iterable[PackedRollout], options: BatchOptions, step: int | None = None
+) -> list[ScoredRollout]:
+    """Score the training rollouts among these, with none of a batch's checks."""
+    training = (packed for packed in once_each(rollouts, step) if mode_of(packed) == "train")
+    trajectories = [read_trajectory(packed) for packed in training]
+    return [score_rollout(facts) for facts in facts_of_batch(trajectories, options)]
 
 
-def _training_episodes(
-    rollouts: Iterable[Rollout | PackedRollout], step: int | None
-) -> Iterator[Episode]:
-    for rollout in once_each(rollouts, step):
-        mode = mode_of(rollout)
-        if mode == "train":
-            yield read_episode(rollout)
-        elif mode != "val":
-            warn_once(
-                "unknown_rollout_mode",
-                f"Rollouts of the mode {mode!r} are not trained on, since this version does not "
-                "know it: upgrade rollfit on the trainer's side.",
-            )
+def score_validation(
+    rollouts: Iterable[PackedRollout], options: BatchOptions
+) -> list[ScoredRollout]:
+    """Score validation rollouts, for a trainer that reports their rewards and shows their rows.
+
+    A crash or an overflow gets the reward that it gets in training. No length penalty applies.
+    """
+    options = replace(options, cut_replies="keep")
+    trajectories = [read_trajectory(packed, mode="val") for packed in rollouts]
+    return [score_rollout(facts) for facts in facts_of_batch(trajectories, options)]
 
 
-def _without_equal_groups(members: Sequence[Member]) -> list[Member]:
-    groups = filter(has_equal_rewards, group_members(members).values())
+def _without_equal_groups(rollouts: Sequence[ScoredRollout]) -> list[ScoredRollout]:
+    groups = filter(has_equal_rewards, groups_of(rollouts).values())
     equal = set(itertools.chain.from_iterable(groups))
-    return [each.without_rows("equal_rewards") if each in equal else each for each in members]
+    return [each.without_rows("equal_rewards") if each in equal else each for each in rollouts]
 
 
 def _check_worth_a_step(found: Samples, step: int | None) -> None:
-    members, options = played(found.members), found.options
-    if not members:
+    rollouts, options = played(found.rollouts), found.options
+    if not rollouts:
         problem = "No training rollout has finished"
         if step is not None:
             problem += f" in step {step}"
         remedy = "Finish each one with its reward, group_id and step before building the batch."
         raise UntrainableError(f"{problem}. {remedy}", {}, 0)
     found.check()
-    if not any(member.trainable for member in members):
-        reasons = Counter(member.reason for member in members if member.reason)
-        problem = f"None of the {len(members)} rollouts has a token to train on."
-        raise UntrainableError(problem, reasons, len(members))
-    check_drop_rate(unasked_drops(members, options), len(members), options.max_drop_rate)
-    in_groups = [member for member in members if member.reward is not None]
+    if not any(scored.trainable for scored in rollouts):
+        reasons = Counter(scored.reason for scored in rollouts if scored.reason)
+        problem = f"None of the {len(rollouts)} rollouts has a token to train on."
+        raise UntrainableError(problem, reasons, len(rollouts))
+    check_drop_rate(unasked_drops(rollouts, options), len(rollouts), options.max_drop_rate)
+    in_groups = [scored for scored in rollouts if scored.reward is not None]
     if options.failure_reward == LOWEST and all(_got_failure_reward(each) for each in in_groups):
-        problem = f"None of the {len(members)} rollouts has a reward, so none has an advantage."
-        raise UntrainableError(problem, {"no_reward": len(in_groups)}, len(members))
+        problem = f"None of the {len(rollouts)} rollouts has a reward, so none has an advantage."
+        raise UntrainableError(problem, {"no_reward": len(in_groups)}, len(rollouts))
 
 
-def _got_failure_reward(member: Member) -> bool:
-    return bool(member.counts["failure_rewards"])
+def _got_failure_reward(scored: ScoredRollout) -> bool:
+    return bool(scored.counts["failure_rewards"])

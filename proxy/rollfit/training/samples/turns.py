@@ -1,6 +1,8 @@
 """A turn, which is one sampled reply with its prompt, and what its record says about it."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -10,30 +12,78 @@ from rollfit.core.sampling import NEUTRAL
 from rollfit.core.shaping import shaping
 from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions
-from rollfit.training.samples.packing import ID, LOGPROB
+
+# How ids and logprobs are laid out in the bytes of a packed rollout.
+ID = np.dtype("<i4")
+LOGPROB = np.dtype("<f4")
 
 _STANDS_FOR_NONE = -9999.0  # what vLLM sends for a logprob that is missing or minus infinity
 _ROUNDING = 1e-3  # how far above 0 a certain token's logprob may come out
 
 
+class Segment(NamedTuple):
+    """A stretch of a reply that a server sampled in one go. A version that is not known is None."""
+
+    tokens: int
+    weight_version: int | None  # when the sampling began
+    weight_version_at_end: int | None  # the same, unless the weights were updated meanwhile
+
+
 class Turn(Struct, frozen=True, eq=False):
-    position: int  # its call's, in the rollout
+    """One sampled reply with its prompt. A call that asked for `n` replies has `n` turns."""
+
+    position: int  # of its call, in the rollout
     call: Call
     choice: Choice
-    prompt: int | None  # a node of the rollout's tree; None without the prompt's ids
+    prompt: int | None  # a node of the trajectory's tree; None without the prompt's ids
     end: int | None  # the node of the prompt and the reply; None without the ids of either
-    tokens: int  # the reply's ids
+    segments: Sequence[Segment]  # the reply, in order
+    # What the model's input held besides its ids, by name. Each lists its items in the order of
+    # the ids. "media" has a digest of each image, sound or video.
+    attachments: Mapping[str, Sequence[object]]
     lowest_id: int
     highest_id: int
-    logprobs: bytes | None  # only if there is a finite one for each id
+    logprobs: bytes | None  # None unless there is a finite one for each id
     has_impossible_logprob: bool
-    # Its call sampled these too, by the server's usage, and gave no ids. The first choice has all.
+    # Tokens that the server's usage counts, and for which it gave no ids. They are all put on the
+    # first turn of their call.
     hidden_tokens: int = 0
 
     @property
+    def tokens(self) -> int:
+        """The number of ids in the reply."""
+        return sum(segment.tokens for segment in self.segments)
+
+    @property
     def seen_tokens(self) -> int:
-        """Without the ids behind a stop string, whose text the agent never got."""
+        """The same, less the ids behind a stop string, whose text the agent never got."""
         return max(0, self.tokens - self.choice.tokens_past_stop)
+
+    @property
+    def weight_versions(self) -> list[int | None]:
+        """Every version that may have sampled a part of the reply."""
+        versions = []
+        for segment in self.segments:
+            versions += [segment.weight_version, segment.weight_version_at_end]
+        return versions
+
+    def staleness(self, trainers_version: int | None) -> int:
+        """How many versions its oldest weights are behind the trainer's. 0 if that is not known."""
+        known = [version for version in self.weight_versions if version is not None]
+        if not known or trainers_version is None:
+            return 0
+        return max(0, trainers_version - min(known))
+
+    def extends_attachments_of(self, earlier: "Turn") -> bool:
+        """Whether each attachment begins with the earlier turn's, so that they may share a row.
+
+        Equal ids are not enough: two images of one size have the same ids.
+        """
+        for name, before in earlier.attachments.items():
+            own = self.attachments.get(name, ())
+            if list(own[: len(before)]) != list(before):
+                return False
+        return True
 
 
 def make_turn(
@@ -44,6 +94,7 @@ def make_turn(
     reply: bytes,
     logprobs: bytes | None,
 ) -> Turn:
+    """`nodes` are those of the prompt and of the reply's end. `reply` is its packed ids."""
     ids = np.frombuffer(reply, ID)
     values = np.frombuffer(logprobs or b"", LOGPROB)
     lowest = float(values.min(initial=0))
@@ -54,7 +105,8 @@ def make_turn(
         call,
         choice,
         *nodes,
-        tokens=len(ids),
+        segments=[Segment(len(ids), *versions_of(call))],
+        attachments={"media": call.media},
         lowest_id=int(ids.min(initial=0)),
         highest_id=int(ids.max(initial=0)),
         logprobs=logprobs if is_sound else None,
@@ -63,6 +115,7 @@ def make_turn(
 
 
 def is_cut(choice: Choice) -> bool:
+    """Whether the reply ran into a token limit."""
     return choice.cut_by is not None or choice.finish_reason == "length"
 
 
@@ -79,12 +132,18 @@ def length_penalty(turn: Turn, options: BatchOptions) -> float:
     return options.penalty_factor * share
 
 
-def versions_of(call: Call) -> list[int | None]:
-    """The weights at the call's start and, if they changed, at its end. None is no number."""
-    versions = [call.weight_version]
+def versions_of(call: Call) -> tuple[int | None, int | None]:
+    """The weight versions at the call's start and at its end. One that is no number is None."""
+    at_end = call.weight_version
     if call.weight_version_at_end is not None or "spans_update" in call.notes:
-        versions.append(call.weight_version_at_end)
-    return [each if isinstance(each, int) and 0 <= each < 2**63 else None for each in versions]
+        at_end = call.weight_version_at_end
+    return _as_number(call.weight_version), _as_number(at_end)
+
+
+def _as_number(version: object) -> int | None:
+    if isinstance(version, int) and 0 <= version < 2**63:
+        return version
+    return None
 
 
 def has_other_sampling(call: Call, trainers: Json | None) -> bool:
@@ -97,5 +156,5 @@ def has_other_sampling(call: Call, trainers: Json | None) -> bool:
 
 
 def has_unknown_sampling(call: Call) -> bool:
-    """Whether it left a field to a default of the server's that its record does not give."""
+    """Whether the call left a sampling field to a server default that its record lacks."""
     return call.default_sampling is None and not NEUTRAL.keys() <= (call.sampling or {}).keys()

@@ -1,177 +1,356 @@
 """The table that says of each sampled turn whether it carries loss, and if not, why.
 
-Nothing else may take loss from a turn. The first line that applies, and that its option does not
-turn off, gives the reason. The last four lines are applied later, by what builds rows, groups and
-a trainer's layout. docs/training.md has the same table in words.
+A turn is tested against `VERDICTS` from the top. The first verdict that applies, and that the
+options do not turn off, takes the turn's loss and gives the reason. Nothing else may take loss from
+a turn. docs/training.md has the same table in words.
+
+A new verdict is one entry here. Its metrics, its warning, its line in an `UntrainableError` and its
+explanation in `show`, `view` and `report` all come from that entry.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
-from rollfit.training.samples.standing import Standing
-from rollfit.training.samples.turns import Turn, has_other_sampling, is_cut, versions_of
+from rollfit.core.record import Note
+from rollfit.training.options import ConversationKind
+from rollfit.training.samples.facts import RolloutFacts
+from rollfit.training.samples.turns import Turn, has_other_sampling, is_cut
 
-Test = Callable[[Turn, Standing], bool]
-
-
-def _always(_turn: Turn, _standing: Standing) -> bool:
-    return True
+TurnTest = Callable[[Turn, RolloutFacts], bool]
 
 
-def _later(_turn: Turn, _standing: Standing) -> bool:
-    return False
+@dataclass(frozen=True)
+class Verdict:
+    """One reason for which sampled tokens carry no loss."""
 
-
-class Verdict(NamedTuple):
-    reason: str
-    applies: Test
-    masks: Test = _always  # whether the options let it take the loss
-    in_row: bool = False  # the turn stays in its row, masked; otherwise it gives no token
-    is_drop: bool = True  # a rollout that it leaves with no loss counts toward the drop rate
-    option: str | None = None  # one that is None until the user states it: see checks.py
+    reason: str  # its name in metrics and errors
+    _: KW_ONLY
+    meaning: str  # completes "This reply carries no loss, because ..."
+    remedy: str  # what the user can do about it
+    # None for a verdict that is given later, when rows, groups or a trainer's layout are built.
+    applies: TurnTest | None = None
+    # The field of BatchOptions that turns the verdict off with "keep". While the user has not set
+    # it, a batch that loses over half of its tokens to this verdict raises: see checks.py.
+    option: str | None = None
+    # Whether the options leave the verdict on, where that is more than `option != "keep"`.
+    is_on: TurnTest | None = None
+    in_row: bool = False  # the turn stays in its row as context; otherwise it is left out
+    is_drop: bool = True  # a rollout that loses all its loss to it counts toward the drop rate
+    at_stake: bool = True  # False for tokens that were never candidates for training
 
     @property
     def is_optional(self) -> bool:
-        return self.masks is not _always
+        return self.option is not None or self.is_on is not None
+
+    def masks(self, turn: Turn, facts: RolloutFacts) -> bool:
+        """Whether the options let it take the loss from a turn to which it applies."""
+        if self.is_on is not None:
+            return self.is_on(turn, facts)
+        return self.option is None or getattr(facts.options, self.option) != "keep"
 
 
-def _unless_kept(option: str) -> Test:
-    return lambda _, standing: getattr(standing.options, option) != "keep"
-
-
-def _wrong(
-    reason: str, applies: Test, option: str, *, in_row: bool = False, is_drop: bool = True
-) -> Verdict:
-    """For turns that would train wrongly. They have no loss until that option says "keep"."""
-    return Verdict(reason, applies, _unless_kept(option), in_row, is_drop, option)
-
-
-def _noted(note: str) -> Test:
+def _has_note(note: Note) -> TurnTest:
     return lambda turn, _: note in turn.call.notes
 
 
-def _in_conversation(kind: str) -> Test:
-    def applies(turn: Turn, standing: Standing) -> bool:
-        strand = standing.strand_at.get(turn.position)
-        return strand is not None and strand.kind == kind
+def _is_in_conversation(kind: ConversationKind) -> TurnTest:
+    def applies(turn: Turn, facts: RolloutFacts) -> bool:
+        conversation = facts.conversation_at.get(turn.position)
+        return conversation is not None and conversation.kind == kind
 
     return applies
 
 
-def _is_not_selected(turn: Turn, standing: Standing) -> bool:
-    strand = standing.strand_at.get(turn.position)
-    return strand is not None and not strand.is_selected
+def _is_not_selected(turn: Turn, facts: RolloutFacts) -> bool:
+    conversation = facts.conversation_at.get(turn.position)
+    return conversation is not None and not conversation.is_selected
 
 
-def _has_unknown_token(turn: Turn, standing: Standing) -> bool:
-    size = standing.options.vocab_size
+def _has_unknown_token(turn: Turn, facts: RolloutFacts) -> bool:
+    size = facts.options.vocab_size
     is_past_the_end = size is not None and turn.highest_id >= size
     return is_past_the_end or turn.lowest_id < 0 or "unknown_token" in turn.call.notes
 
 
-def _masks_unknown_token(turn: Turn, standing: Standing) -> bool:
-    return standing.options.unknown_tokens != "keep" or turn.lowest_id < 0
-
-
-def _has_raw_logprobs(turn: Turn, standing: Standing) -> bool:
-    return standing.options.logprobs and "raw_logprobs" in turn.call.notes
-
-
-def _saw_cut_task(turn: Turn, standing: Standing) -> bool:
-    if standing.options.cut_tasks == "mask_rollout":
-        return standing.saw_cut_task
+def _saw_cut_task(turn: Turn, facts: RolloutFacts) -> bool:
+    if facts.options.cut_tasks == "mask_rollout":
+        return facts.saw_cut_task
     return turn.call.task_cut
 
 
-def _is_stale(turn: Turn, standing: Standing) -> bool:
-    return staleness(turn, standing) > (standing.options.max_staleness or 0)
-
-
-def staleness(turn: Turn, standing: Standing) -> int:
-    """How many versions its weights are behind the trainer's. 0 where that is not known."""
-    known = [version for version in versions_of(turn.call) if version is not None]
-    if not known or standing.weight_version is None:
-        return 0
-    return max(0, standing.weight_version - min(known))
+def _is_stale(turn: Turn, facts: RolloutFacts) -> bool:
+    allowed = facts.options.max_staleness or 0
+    return turn.staleness(facts.weight_version) > allowed
 
 
 VERDICTS = (
-    # Not the policy's reply to its agent.
-    Verdict("judge", lambda turn, _: turn.call.mode in ("judge", "val")),
-    Verdict("unknown_mode", lambda turn, _: turn.call.mode != "train"),
-    Verdict("superseded", lambda turn, standing: turn.position in standing.episode.superseded),
-    Verdict("fragment", lambda turn, _: turn.call.is_drop),
-    _wrong("other_model", lambda turn, it: turn.position in it.other_models, "other_models"),
+    # The turn is not the policy's reply to its agent.
+    Verdict(
+        "judge",
+        meaning="it is a judge's call, or validation in a training rollout",
+        remedy="call the rollout's base URL for the turns that are to be trained on",
+        applies=lambda turn, facts: not facts.trajectory.is_agents(turn.position),
+        is_drop=False,
+        at_stake=False,
+    ),
+    Verdict(
+        "superseded",
+        meaning="the agent's SDK sent the call again",
+        remedy="raise the agent's own timeout, so that its SDK sends less again",
+        applies=lambda turn, facts: turn.position in facts.trajectory.superseded,
+        is_drop=False,
+        at_stake=False,
+    ),
+    Verdict(
+        "fragment",
+        meaning="the call was dropped",
+        remedy="see which calls were dropped in `rollfit report`",
+        applies=lambda turn, _: turn.call.is_drop,
+        is_drop=False,
+        at_stake=False,
+    ),
+    Verdict(
+        "other_model",
+        meaning="it is not the policy's",
+        remedy='name the policy with model=, or train on every model with other_models="keep"',
+        applies=lambda turn, facts: turn.position in facts.other_models,
+        option="other_models",
+    ),
     # Its rollout is in no group.
-    Verdict("cancelled", lambda _, standing: standing.is_cancelled, is_drop=False),
-    Verdict("server_fault", lambda _, it: it.server_fault, _unless_kept("server_faults")),
-    Verdict("no_reward", lambda _, standing: standing.reward is None),
+    Verdict(
+        "cancelled",
+        meaning="the trainer cancelled the rollout",
+        remedy="let more rollouts end before the rest are cancelled",
+        applies=lambda _, facts: facts.is_cancelled,
+        is_drop=False,
+        at_stake=False,
+    ),
+    Verdict(
+        "server_fault",
+        meaning="a fault of the server ended the rollout",
+        remedy='see the drops in `rollfit report`, or set server_faults="keep"',
+        applies=lambda _, facts: facts.server_fault,
+        is_on=lambda _, facts: facts.options.server_faults != "keep",
+        is_drop=False,  # the rollout is counted under the fault's own reason, such as `aborted`
+        at_stake=False,
+    ),
+    Verdict(
+        "no_reward",
+        meaning="the rollout has no reward",
+        remedy="finish each rollout with a reward, or set failure_reward to a number",
+        applies=lambda _, facts: facts.reward is None,
+        at_stake=False,
+    ),
     # No row can hold it. Even masked, an unknown id or a missing image breaks the forward pass.
-    Verdict("ids_missing", lambda turn, _: turn.end is None),
-    Verdict("unknown_token", _has_unknown_token, _masks_unknown_token, option="unknown_tokens"),
-    _wrong("saw_media", _noted("saw_media"), "media"),
-    # Its conversation was not asked for.
+    Verdict(
+        "ids_missing",
+        meaning="the ids of its prompt or its reply are missing",
+        remedy="use vLLM 0.10.2 or SGLang 0.5.17, or later, with nothing in between that strips "
+        "token ids",
+        applies=lambda turn, _: turn.end is None,
+    ),
+    Verdict(
+        "unknown_token",
+        meaning="it has an id that the vocabulary lacks",
+        remedy="check that the server, the gateway and the trainer have one vocabulary, or set "
+        'unknown_tokens="keep"',
+        applies=_has_unknown_token,
+        option="unknown_tokens",
+        # No vocabulary has a negative id, so "keep" does not cover one.
+        is_on=lambda turn, facts: facts.options.unknown_tokens != "keep" or turn.lowest_id < 0,
+    ),
+    Verdict(
+        "saw_media",
+        meaning="its prompt had an image, audio or video",
+        remedy='if the trainer supplies the media itself, set media="keep"',
+        applies=_has_note("saw_media"),
+        option="media",
+    ),
+    # The trainer did not ask for its conversation.
     Verdict(
         "simulated_user",
-        lambda turn, standing: turn.position in standing.dialogue,
-        lambda _, standing: standing.options.conversations is None,
+        meaning="it is one side of a dialogue that the policy held with itself",
+        remedy="two conversations answer each other: call the simulated user at its rollout's "
+        'judge_url, or train on both sides with conversations="all"',
+        applies=lambda turn, facts: turn.position in facts.dialogue,
         option="conversations",
+        is_on=lambda _, facts: facts.options.conversations is None,
     ),
-    Verdict("side_conversation", _in_conversation("side"), _is_not_selected, is_drop=False),
-    Verdict("abandoned", _in_conversation("abandoned"), _is_not_selected, is_drop=False),
-    Verdict("not_selected", _is_not_selected, is_drop=False),
-    # It is context for later turns, and no more.
-    _wrong("task_cut", _saw_cut_task, "cut_tasks", in_row=True),
+    Verdict(
+        "side_conversation",
+        meaning="the trainer did not ask for side conversations",
+        remedy='set conversations="all"',
+        applies=_is_in_conversation("side"),
+        is_on=_is_not_selected,
+        is_drop=False,
+    ),
+    Verdict(
+        "abandoned",
+        meaning="the agent rejected it, and the trainer did not ask for such replies",
+        remedy='set conversations="all"',
+        applies=_is_in_conversation("abandoned"),
+        is_on=_is_not_selected,
+        is_drop=False,
+    ),
+    Verdict(
+        "not_selected",
+        meaning="the trainer's predicate refused its conversation",
+        remedy="let the predicate in conversations= keep main conversations",
+        applies=_is_not_selected,
+        is_drop=False,
+    ),
+    # It stays in its row, but only as context for later turns.
+    Verdict(
+        "task_cut",
+        meaning="the task was cut in its prompt",
+        remedy="raise --max-prompt-tokens and the window, or filter out the longest tasks, or set "
+        'cut_tasks="keep"',
+        applies=_saw_cut_task,
+        option="cut_tasks",
+        in_row=True,
+    ),
     Verdict(
         "reply_cut",
-        lambda turn, _: is_cut(turn.choice),
-        lambda _, standing: standing.options.cut_replies == "mask",
+        meaning="it ran into a token limit",
+        remedy='raise the reply\'s token limit, or set cut_replies="keep"',
+        applies=lambda turn, _: is_cut(turn.choice),
+        is_on=lambda _, facts: facts.options.cut_replies == "mask",
         in_row=True,
         is_drop=False,
     ),
     Verdict(
         "logprobs_missing",  # made-up logprobs would become made-up importance weights
-        lambda turn, _: turn.logprobs is None,
-        lambda _, standing: standing.options.logprobs,
+        meaning="it lacks a logprob for some token",
+        remedy="let logprobs through from the server, or build the batch without logprobs "
+        "(logprobs=False)",
+        applies=lambda turn, _: turn.logprobs is None,
+        is_on=lambda _, facts: facts.options.logprobs,
         in_row=True,
     ),
-    _wrong(
+    Verdict(
         "impossible_logprobs",
-        lambda turn, _: turn.has_impossible_logprob,
-        "impossible_logprobs",
+        meaning="it has a logprob that no sampled token can have",
+        remedy='check the weights, or set impossible_logprobs="keep"',
+        applies=lambda turn, _: turn.has_impossible_logprob,
+        option="impossible_logprobs",
         in_row=True,
     ),
-    _wrong("restarted_replica", _noted("restarted_replica"), "restarted_replicas", in_row=True),
-    _wrong("forced_tokens", _noted("forced_tokens"), "forced_tokens", in_row=True, is_drop=False),
-    _wrong(
-        "other_sampling",
-        lambda turn, standing: has_other_sampling(turn.call, standing.sampling),
-        "other_sampling",
+    Verdict(
+        "restarted_replica",
+        meaning="its server had restarted, and lost the trainer's weights",
+        remedy="give a server that restarts the trainer's weights, and resume; if it loads them by "
+        'itself, set restarted_replicas="keep"',
+        applies=_has_note("restarted_replica"),
+        option="restarted_replicas",
+        in_row=True,
+    ),
+    Verdict(
+        "forced_tokens",
+        meaning="a grammar or a budget chose some of its tokens",
+        remedy='let the agent sample freely, or set forced_tokens="keep"',
+        applies=_has_note("forced_tokens"),
+        option="forced_tokens",
         in_row=True,
         is_drop=False,
     ),
-    _wrong("raw_logprobs", _has_raw_logprobs, "raw_logprobs", in_row=True, is_drop=False),
+    Verdict(
+        "other_sampling",
+        meaning="it was not sampled as the trainer assumes",
+        remedy="pin the trainer's sampling on each rollout, or give the batch the agents' as "
+        'sampling=, or set other_sampling="keep"',
+        applies=lambda turn, facts: has_other_sampling(turn.call, facts.sampling),
+        option="other_sampling",
+        in_row=True,
+        is_drop=False,
+    ),
+    Verdict(
+        "raw_logprobs",
+        meaning="its logprobs are from before its sampling was applied",
+        remedy="start vLLM with --logprobs-mode processed_logprobs, or SGLang without "
+        'SGLANG_RETURN_ORIGINAL_LOGPROB; if no loss reads the logprobs, set raw_logprobs="keep"',
+        applies=lambda turn, facts: facts.options.logprobs and "raw_logprobs" in turn.call.notes,
+        option="raw_logprobs",
+        in_row=True,
+        is_drop=False,
+    ),
     Verdict(
         "stale_weights",
-        _is_stale,
-        lambda _, standing: standing.options.max_staleness is not None,
+        meaning="its weights were too many versions behind",
+        remedy="raise max_staleness, or let fewer rollouts span a weight update",
+        applies=_is_stale,
+        is_on=lambda _, facts: facts.options.max_staleness is not None,
         in_row=True,
         is_drop=False,
     ),
-    Verdict("past_stop", _later, is_drop=False),  # of a turn's last ids only
-    Verdict("too_wide", _later),
-    Verdict("equal_rewards", _later, is_drop=False),
-    Verdict("row_left_out", _later, is_drop=False),
+    # These are given later: by scoring.py, rows.py, sample.py and a trainer's layout, in turn.
+    Verdict(
+        "past_stop",
+        meaning="the agent never got these tokens: they follow a stop string, or its one call",
+        remedy="upgrade a server whose ids run on behind a stop string, or allow parallel calls",
+        is_drop=False,
+    ),
+    Verdict(
+        "too_wide",
+        meaning="it is longer than the batch's rows",
+        remedy="raise max_prompt_tokens and max_response_tokens to no less than the gateway's "
+        "--max-prompt-tokens and --max-response-tokens",
+    ),
+    Verdict(
+        "equal_rewards",
+        meaning="all the rewards of its group are equal",
+        remedy='use tasks that the policy solves only at times, or set equal_rewards="keep"',
+        is_drop=False,
+    ),
+    Verdict(
+        "row_left_out",
+        meaning="its row did not reach the trainer",
+        remedy="under TRL, which takes one row a rollout, use EveryRowTrainer or see "
+        "rollfit/prefix_breaks/ for why there are more; under verl, these are the surplus groups "
+        "of filter_groups",
+        is_drop=False,
+    ),
 )
 BY_REASON = {verdict.reason: verdict for verdict in VERDICTS}
 
+# A rollout's reason can also be what ended it, which is no verdict on any turn: the `drop_reason`
+# of one of its calls, an outage, or that it made no call.
+_CHECK_UPSTREAM = "check the upstream's health and log"
+ENDING_REMEDIES = {
+    "prompt_too_long": "raise --max-prompt-tokens and the window, or shorten the system prompt "
+    "and tool schemas",
+    "bad_request": "fix the agent's request; each call's record holds the server's message",
+    "misconfigured": "start the server with the flag that the gateway's log names",
+    "upstream_error": _CHECK_UPSTREAM,
+    "bad_output": _CHECK_UPSTREAM,
+    "aborted": "pause the gateway before updating weights or stopping it, so that the calls in "
+    "flight can end",
+    "gateway_full": "raise --max-in-flight or --max-body-bytes, as the call's record says, or add "
+    "a sidecar",
+    "gateway_fault": "rollfit itself failed; see the cause in the gateway's log",
+    "timeout": "raise --timeout, or lower the load",
+    "disconnected": "raise the agent's own timeout, lower the load, or pause for less time",
+    "outage": "the gateway stopped, stood still or could not write its store, or a server hung; "
+    "see the gateway's log",
+    "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
+}
+# The reasons of a rollout that count toward the drop rate. What the user chose does not.
+DROP_REASONS = (*ENDING_REMEDIES, *(verdict.reason for verdict in VERDICTS if verdict.is_drop))
+
+
+def remedy_for(reason: str) -> str:
+    """What the user can do about a verdict, or about what ended a rollout."""
+    if reason in BY_REASON:
+        return BY_REASON[reason].remedy
+    return ENDING_REMEDIES.get(reason, "see `rollfit report`")
+
 
 class Ruling(NamedTuple):
-    verdict: Verdict | None  # None: the turn carries loss
-    found: list[Verdict]  # all that apply, masking or not
+    verdict: Verdict | None  # the one that takes the turn's loss; None if it carries loss
+    found: list[Verdict]  # all that apply, including those that the options turn off
 
 
-def rule_on(turn: Turn, standing: Standing, table: Sequence[Verdict] = VERDICTS) -> Ruling:
-    found = [verdict for verdict in table if verdict.applies(turn, standing)]
-    first = next((verdict for verdict in found if verdict.masks(turn, standing)), None)
+def rule_on(turn: Turn, facts: RolloutFacts, table: Sequence[Verdict] = VERDICTS) -> Ruling:
+    found = [verdict for verdict in table if verdict.applies and verdict.applies(turn, facts)]
+    first = next((verdict for verdict in found if verdict.masks(turn, facts)), None)
     return Ruling(first, found)

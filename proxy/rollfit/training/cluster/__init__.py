@@ -1,1 +1,0 @@
-"""Gateways that the trainer starts and keeps running. Only `ray` imports Ray."""

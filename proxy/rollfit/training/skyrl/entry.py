@@ -1,0 +1,62 @@
+"""The command line, and the experiment that SkyRL runs on Ray."""
+
+import os
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from skyrl.train.config import SkyRLTrainConfig
+from skyrl.train.entrypoints.main_base import BasePPOExp
+from skyrl.train.utils.utils import initialize_ray, validate_cfg
+
+from rollfit.core.errors import ConfigError
+from rollfit.training import keys
+from rollfit.training.plugin import Player, PluginOptions, connect
+from rollfit.training.skyrl.config import job_of, read_arguments
+from rollfit.training.skyrl.generator import RollfitGenerator
+from rollfit.training.skyrl.refusals import check_config
+from rollfit.training.skyrl.trainers import AsyncTrainer, SyncTrainer
+
+
+class Experiment(BasePPOExp):  # type: ignore[misc]
+    def __init__(self, cfg: SkyRLTrainConfig, options: PluginOptions) -> None:
+        super().__init__(cfg)
+        self._options = options
+        self._on_exit = ExitStack()
+
+    def run(self) -> None:
+        with self._on_exit:
+            super().run()
+
+    def get_generator(
+        self, cfg: SkyRLTrainConfig, tokenizer: Any, inference_engine_client: Any
+    ) -> RollfitGenerator:
+        self._job = job_of(cfg, inference_engine_client.server_urls, tokenizer.pad_token_id)
+        self._client = self._on_exit.enter_context(connect(self._options, self._job, on_ray=True))
+        return RollfitGenerator(Player(self._client, self._options, self._job), cfg.generator)
+
+    def get_trainer(self, **skyrls: Any) -> SyncTrainer:
+        if self.cfg.trainer.fully_async.enabled:
+            return AsyncTrainer(self._client, self._options, self._job, **skyrls)
+        return SyncTrainer(self._client, self._options, self._job, **skyrls)
+
+
+def main() -> None:
+    """SkyRL's entry point calls this, given `trainer.override_entrypoint`."""
+    try:
+        cfg, options = read_arguments(sys.argv[1:])
+        check_config(cfg, options)
+    except ConfigError as error:
+        sys.exit(str(error))
+    validate_cfg(cfg)
+    initialize_ray(cfg)
+    # A cluster's workers lack this shell's variables. Ray would log keys in a runtime environment.
+    variables = {name: value for name, value in os.environ.items() if name.startswith("ROLLFIT_")}
+    ray.get(ray.remote(num_cpus=1)(_train).remote(cfg, options, variables | keys.exported()))
+
+
+def _train(cfg: SkyRLTrainConfig, options: PluginOptions, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+    keys.hide_from_tools()
+    Experiment(cfg, options).run()

@@ -1,0 +1,83 @@
+"""Samples as SkyRL's step-wise rows: a rollout's are adjacent, and each has its whole reward."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
+from skyrl.train.generators.utils import get_rollout_metrics
+
+from rollfit.training.options import BatchOptions
+from rollfit.training.samples import Row, ScoredRollout, minimal_row
+from rollfit.training.samples.turns import is_cut
+
+
+class RewardedRollout(NamedTuple):
+    """A rollout as SkyRL gets it, under the id that SkyRL gave it."""
+
+    id: TrajectoryID
+    scored: ScoredRollout
+    reward: float
+
+
+Group = Sequence[tuple[TrajectoryID, ScoredRollout]]
+
+
+def rewarded(group: Group) -> list[RewardedRollout]:
+    """A rollout that a server fault ended has no reward, and so leaves its group."""
+    return [
+        RewardedRollout(name, scored, scored.reward)
+        for name, scored in group
+        if scored.reward is not None
+    ]
+
+
+def for_training(group: Group) -> list[RewardedRollout]:
+    """The group's rollouts that have a reward, plus a masked one if those are fewer than two.
+
+    SkyRL stops if a prompt has no row. It also gives a lone rollout its raw reward as its
+    advantage. A masked rollout with the same reward beside it makes that 0.
+    """
+    kept = rewarded(group)
+    left_out = [(name, scored) for name, scored in group if scored.reward is None]
+    if len(kept) > 1 or not left_out:
+        return kept
+    reward = kept[0].reward if kept else 0.0
+    return [*kept, RewardedRollout(*left_out[0], reward)]
+
+
+def generator_output(rollouts: Sequence[RewardedRollout], options: BatchOptions) -> GeneratorOutput:
+    filler = minimal_row(options.pad_token_id)
+    rows: list[Row] = []
+    owners: list[RewardedRollout] = []
+    is_last_step = []
+    for owner in rollouts:
+        own = owner.scored.rows or [filler]
+        rows += own
+        owners += [owner] * len(own)
+        is_last_step += [False] * (len(own) - 1) + [True]
+
+    responses = [row.response.tolist() for row in rows]
+    masks = [row.mask.tolist() for row in rows]
+    rewards = [owner.reward for owner in owners]
+    logprobs = None
+    if options.logprobs:
+        logprobs = [row.logprobs.tolist() for row in rows]
+    return GeneratorOutput(
+        prompt_token_ids=[row.prompt.tolist() for row in rows],
+        response_ids=responses,
+        loss_masks=masks,
+        rewards=rewards,
+        rollout_logprobs=logprobs,
+        stop_reasons=list(map(_stop_reason, rows, owners)),
+        trajectory_ids=[owner.id for owner in owners],
+        is_last_step=is_last_step,
+        rollout_metrics=get_rollout_metrics(responses, rewards, loss_masks=masks),
+    )
+
+
+def _stop_reason(row: Row, owner: RewardedRollout) -> str:
+    if owner.scored.reason is not None:
+        return owner.scored.reason
+    if is_cut(row.entries[-1].turn.choice):
+        return "length"
+    return "stop"

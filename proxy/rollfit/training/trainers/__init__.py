@@ -1,1 +1,0 @@
-"""One module or folder for each trainer. It may import that trainer, so none is imported here."""

@@ -1,0 +1,36 @@
+"""verl: the plug-in for its own `main_ppo`, and a DataProto for a trainer of the user's.
+
+The plug-in fills two hooks of verl's configuration, since neither is enough. Only the agent loop
+manager is given the prompts, and only the sampler's numbers reach verl's logger.
+
+    refusals    set-ups that would train wrongly
+    config      the options, the job and the sampling, from verl's configuration
+    manager     in the trainer's process: the gateways, and a worker for each group
+    worker      plays a group, and puts its rows into verl's queue
+    rows        samples as verl's rows, laid out so that its GRPO gives rollfit's advantages
+    sampler     waits for a step, checks it and logs it
+    updates     gives every mini-batch its share of the rows with loss
+    data_proto  no part of the plug-in, and the only module that older verls can import
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollfit.training.verl.data_proto import concat, to_data_proto
+
+__all__ = ["concat", "to_data_proto"]
+
+# Each is imported on first use, since the two classes need verl 0.9 and TransferQueue.
+_MODULES = {
+    "Manager": "manager",
+    "Sampler": "sampler",
+    "concat": "data_proto",
+    "to_data_proto": "data_proto",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

@@ -1,0 +1,93 @@
+"""Play groups on one of verl's agent loop workers, and put their rows into its queue."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import transfer_queue as tq
+from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
+from verl.trainer.ppo.v1 import AgentLoopWorkerTQ
+
+from rollfit.core.record import RolloutMode
+from rollfit.training.client import Client
+from rollfit.training.plugin import Job, Played, Player, PluginOptions
+from rollfit.training.samples import Samples, ScoredRollout
+from rollfit.training.verl.config import sampling_of
+from rollfit.training.verl.rows import training_rows, validation_row
+
+# The dataset's columns that verl reads back from a row.
+_COLUMNS = ("data_source", "reward_model")
+
+
+class Group(NamedTuple):
+    uid: str
+    task: dict[str, Any]
+    size: int
+    step: int
+    mode: RolloutMode
+    weight_version: int
+
+
+class Worker(AgentLoopWorker):  # type: ignore[misc]
+    async def connect(self, client: Client, options: PluginOptions, job: Job) -> None:
+        job = replace(job, pad_token_id=self.tokenizer.pad_token_id)
+        self._player = Player(client, options, job)
+        tq.init()
+
+    async def train(self, group: Group) -> Samples:
+        samples = await self._player.samples(await self._play(group))
+        await self._put(group, training_rows(samples, group.weight_version))
+        return samples
+
+    async def validate(self, group: Group) -> list[ScoredRollout]:
+        trainer = self.config.trainer
+        is_shown = trainer.log_val_generations or trainer.validation_data_dir
+        pad = self.tokenizer.pad_token_id
+        rollouts = await self._player.validated(await self._play(group))
+        rows = []
+        for scored in rollouts:
+            if scored.reward is None:
+                continue
+            calls = scored.calls  # without ids
+            if is_shown:
+                calls = await self._player.client.calls(scored.rollout.rollout_id)
+            rows.append([validation_row(calls, scored.reward, group.weight_version, pad)])
+        await self._put(group, rows)
+        return rollouts
+
+    async def put_unscored(self, group: Group) -> None:
+        """Queue a stand-in row for the group, since verl cannot validate a batch that has none."""
+        row = validation_row([], math.nan, group.weight_version, self.tokenizer.pad_token_id)
+        await self._put(group, [[row]])
+
+    async def _play(self, group: Group) -> list[Played]:
+        plays = [
+            self._player.play(
+                group.task,
+                group_id=group.uid,
+                step=group.step,
+                mode=group.mode,
+                sampling=sampling_of(self.config, group.mode),
+            )
+            for _ in range(group.size)
+        ]
+        return await asyncio.gather(*plays)
+
+    async def _put(self, group: Group, rollouts: Sequence[list[AgentLoopOutput]]) -> None:
+        columns = {name: group.task[name] for name in _COLUMNS if name in group.task}
+        # verl's own way into its queue. It is an actor's method, and no class can inherit one.
+        put_rows = AgentLoopWorkerTQ.__ray_actor_class__._agent_loop_postprocess
+        for session_id, rows in enumerate(rollouts):
+            await put_rows(
+                self,
+                rows,
+                validate=group.mode == "val",
+                uid=group.uid,
+                session_id=session_id,
+                global_steps=group.step,
+                **columns,
+            )
+        status = "finished" if rollouts else "failure"
+        await tq.async_kv_put(key=group.uid, partition_id=group.mode, tag={"status": status})
