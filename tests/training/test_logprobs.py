@@ -37,7 +37,8 @@ def step(server=MODEL, temperature=1.0, *, raw=False, fields=lambda _: {}, **opt
         reply = choice(tokens[row].tolist(), logprobs=reported[row].tolist())
         turn = call([1], reply, sampling={"temperature": temperature}, **fields(row))
         rollouts.append(rollout(row, turn))
-    return build(*rollouts, max_response_tokens=TOKENS, **options), logprobs
+    batch = build(*rollouts, max_response_tokens=TOKENS, other_sampling="keep", **options)
+    return batch, logprobs
 
 
 def cause(batch, logprobs):

@@ -20,7 +20,7 @@ def test_each_id_gets_one_row_in_the_order_asked():
         healthy(rollout_id="of another process"),
     ]
     ids = ["died", "retried", "overflow", "broken"]
-    rows = rollout_rows(rollouts, ids, options(cut_replies="mask"))
+    rows = rollout_rows(rollouts, ids, options(cut_replies="mask", failure_reward=None))
     assert rows["prompt_ids"] == [[0], [1], [0], [3]]
     assert rows["completion_ids"] == [[0], [2, 3, 4], [0], [4]]
     assert rows["env_mask"] == [[0], [1, 0, 1], [0], [1]]
