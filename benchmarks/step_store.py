@@ -15,7 +15,8 @@ from rollfit.core.record import Call, Choice, Rollout, Timing
 from rollfit.core.sampling import NEUTRAL
 from rollfit.episode.lineage import lineage_of
 from rollfit.store import lifecycle, schema
-from rollfit.store.tables import NewCall, Tables
+from rollfit.store.tables import NewCall
+from tests.support.filling import Filler
 
 GROUP = 8
 _VOCABULARY = 150_000
@@ -37,7 +38,7 @@ def write(store: Path, run: str | None, step: int, rollouts: int, turns: int, gr
     draw = np.random.default_rng(step)
     with closing(sqlite3.connect(store, isolation_level=None)) as db:
         schema.prepare(db, store)
-        tables = Tables(db)
+        tables = Filler(db)
         for number in range(rollouts):
             name = uuid.uuid4().hex
             db.execute("BEGIN")

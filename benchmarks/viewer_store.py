@@ -21,7 +21,8 @@ from tokenizers import Tokenizer
 from rollfit.core.record import Call, Choice, Cut, Rollout, Timing
 from rollfit.episode.lineage import lineage_of
 from rollfit.store import lifecycle, schema
-from rollfit.store.tables import NewCall, Tables
+from rollfit.store.tables import NewCall
+from tests.support.filling import Filler
 from tests.support.servers import MODEL, ROOT
 
 LONG = "long"  # the id of the rollout with most turns, which is in the last step
@@ -46,7 +47,7 @@ def write(store: Path, shape: Shape) -> int:
     texts = _Texts()
     with closing(sqlite3.connect(store, isolation_level=None)) as db:
         schema.prepare(db, store)
-        tables = Tables(db)
+        tables = Filler(db)
         for step in range(shape.steps):
             db.execute("BEGIN")
             for number in range(shape.rollouts):

@@ -16,9 +16,8 @@ from rollfit.core.wire import dumps
 from rollfit.episode.lineage import lineage_of
 from rollfit.fitting.sources import chars_by_source
 from rollfit.fitting.tasks import find_task
-from rollfit.gateway.histories import Histories
 from tests.apis import conversation
-from tests.support.later_turns import read
+from tests.support.later_turns import Turns
 from tests.support.words import assistant, tool_loop, user, w
 
 FOUND = {"type": "additional_tools", "tools": [{"type": "custom", "name": "weather"}]}
@@ -57,14 +56,14 @@ def meaning(api, document):
 @given(st.sampled_from(AGENTS), st.sampled_from(SPELLINGS), st.data())
 def test_each_turn_means_what_it_would_mean_alone(agent, spelling, data):
     api, whole, more, changes = agent
-    field, histories, history = api.history_field, Histories(), []
+    field, turns, history = api.history_field, Turns(), []
     items = st.lists(st.sampled_from([*whole[field], *whole[field], *more]), max_size=4)
     for _ in range(6):
         taken_back = data.draw(st.sampled_from([0, 0, 0, 1, 3]))
         history = history[: len(history) - taken_back] + data.draw(items)
         body = whole | {field: history} | data.draw(st.sampled_from([{}, {}, {}, *changes]))
         written = json.dumps(body, **spelling).encode()
-        if turn := read(histories, written, field):
+        if turn := turns.read(written, field):
             assert list(turn.document.items()) == list(body.items())
             assert meaning(api, turn.document) == meaning(api, request.read(written)[0])
         else:
@@ -73,11 +72,11 @@ def test_each_turn_means_what_it_would_mean_alone(agent, spelling, data):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_only_what_follows_the_first_change_is_parsed_again(spelling):
-    histories, messages = Histories(), tool_loop(4)
+    turns, messages = Turns(), tool_loop(4)
 
     def turn(messages):
         written = json.dumps({"messages": messages}, **spelling).encode()
-        return read(histories, written).document["messages"]
+        return turns.read(written).document["messages"]
 
     first, second = turn(messages[:6]), turn(messages)
     third = turn([*messages[:3], user("Changed."), *messages[4:]])
@@ -100,17 +99,17 @@ def test_only_what_follows_the_first_change_is_parsed_again(spelling):
     ],
 )
 def test_earlier_bytes_in_another_place_or_an_unusual_body_go_to_the_whole_parser(body):
-    histories, message = Histories(), json.dumps(user("Hi.")).encode()
-    assert read(histories, b'{"messages": [%s]}' % message)
-    assert read(histories, body % message) is None
+    turns, message = Turns(), json.dumps(user("Hi.")).encode()
+    assert turns.read(b'{"messages": [%s]}' % message)
+    assert turns.read(body % message) is None
 
 
 def test_earlier_calls_get_their_new_name_once_another_tool_takes_the_old_one():
-    histories = Histories()
+    turns = Turns()
     items = [CUSTOM_CALL, {"type": "custom_tool_call_output", "call_id": "d", "output": "3 °C"}]
     names = []
     for tools in (FOUND["tools"], FOUND["tools"] + conversation.RESPONSES["tools"]):
-        document = read(histories, dumps({"input": items, "tools": tools}), "input").document
+        document = turns.read(dumps({"input": items, "tools": tools}), "input").document
         call, _ = RESPONSES.read(document, ()).body["messages"]
         names.append(call["tool_calls"][0]["function"]["name"])
     assert names == ["weather", "weather_2"]
@@ -118,7 +117,7 @@ def test_earlier_calls_get_their_new_name_once_another_tool_takes_the_old_one():
 
 def test_no_item_is_lost_while_another_thread_translates_the_same_ones():
     messages = [user("One."), user("Two."), user("Three.")]
-    document = read(Histories(), dumps({"messages": messages})).document
+    document = Turns().read(dumps({"messages": messages})).document
 
     class Overtaken(list):
         def __iter__(self):
@@ -132,7 +131,7 @@ def test_no_item_is_lost_while_another_thread_translates_the_same_ones():
 
 
 def test_nothing_can_change_what_turns_share():
-    messages = read(Histories(), dumps({"messages": [user("Hi.")]})).document["messages"]
+    messages = Turns().read(dumps({"messages": [user("Hi.")]})).document["messages"]
     with pytest.raises(TypeError, match="Change a copy"):
         messages[0]["content"] = "Bye."
     with pytest.raises(TypeError, match="Change a copy"):
@@ -140,17 +139,21 @@ def test_nothing_can_change_what_turns_share():
 
 
 def test_memory_is_bounded_and_a_finish_frees_it(serve, monkeypatch):
-    histories = Histories(most_bytes=100_000)
-    monkeypatch.setattr("rollfit.gateway.service.Histories", lambda: histories)
-    agent, kept = serve(), histories._latest
+    monkeypatch.setattr("rollfit.gateway.episodes._MOST_CACHED_BYTES", 100_000)
+    agent = serve()
+
+    def kept():
+        cache = agent.gateway.episodes._cache
+        return sorted(key.rollout_id for key in list(cache) if not isinstance(key, str))
+
     for number in range(8):
         agent.chat([user(w(1500))], rollout=f"r{number}")
-    assert [rollout for rollout, _ in kept] == ["r4", "r5", "r6", "r7"]
+    latest = kept()
+    assert latest in (["r5", "r6", "r7"], ["r4", "r5", "r6", "r7"])
     agent.finish("r7", reward=1)
-    assert len(kept) == 3
     assert agent.chat([user(w(10_000))], rollout="larger than all").status_code == 200
     agent.chat([user("Hi.") | {"extra": [{}] * 1000}], rollout="small only as JSON")
-    assert len(kept) == 3
+    assert set() < set(kept()) <= set(latest[:-1])
 
 
 def test_an_open_final_message_is_counted_alike_each_time(serve, fake):

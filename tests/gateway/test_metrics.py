@@ -1,13 +1,8 @@
 """The metrics of sampling, prefixes, rewards and models, against what really happened."""
 
-import json
-import random
-
 import pytest
 
-from rollfit.core.record import Call, Choice
 from rollfit.telemetry import metrics
-from rollfit.telemetry.prefixes import Prefixes
 from tests.gateway.test_token_in import Talk, samples_of, says
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import system, user, w
@@ -80,33 +75,6 @@ def test_prefix_breaks_are_cuts_and_edits_but_not_repeats_or_new_conversations(s
     main.ask(plain).answer(w(100))
     main.ask(plain)
     assert prefixes(agent) == [11, 1, 1]
-
-
-@pytest.mark.parametrize("separator", [",", ", "])
-def test_a_prefix_is_kept_exactly_when_the_ids_say_so(separator):
-    chance = random.Random(0)
-    found = []
-
-    def ids(least):
-        return chance.choices([1, 11, 2], k=chance.randint(least, 2))
-
-    for _ in range(300):
-        followed, ends, latest = Prefixes(), [], None
-        for _ in range(4):
-            start = chance.choice(ends or [[1]])
-            prompt = start[: len(start) - chance.randint(0, 1)] + ids(0) or [2]
-            choices = [Choice(token_ids=ids(1)) for _ in range(2)]
-            text = json.dumps(prompt, separators=(separator, ":")).encode()
-            found.append(followed.follow(Call(id="c", rollout_id="r", choices=choices), text))
-            extended = max((end for end in ends if prompt[: len(end)] == end), default=None)
-            if latest in (None, prompt):
-                assert found[-1] is None
-            else:
-                assert found[-1] == ("kept" if extended else "changed")
-            ends = [end for end in ends if end != extended]
-            ends += [prompt + choice.token_ids for choice in choices]
-            latest = prompt
-    assert min(found.count("kept"), found.count("changed")) > 100
 
 
 def test_each_finished_rollout_adds_its_reward_once(serve):

@@ -110,16 +110,18 @@ def test_require_open_makes_a_rollouts_id_its_key(serve, fake):
 
 
 def test_memory_is_bounded_and_what_it_forgets_the_store_knows(serve, monkeypatch):
-    monkeypatch.setattr("rollfit.gateway.rollouts._MOST_REMEMBERED", 4)
+    monkeypatch.setattr("rollfit.gateway.episodes._MOST_EPISODE_BYTES", 22_000)
     agent = serve(require_open=True)
     for number in range(12):
         agent.open(f"r{number}", mode="val", metadata={"large": "x" * 50_000})
     agent.finish("r1")
     assert [agent.chat(rollout=name).status_code for name in ("r0", "r1")] == [200, 409]
     assert agent.calls()[0]["mode"] == "val"
-    rollouts = agent.gateway.rollouts
-    wait_for(lambda: not rollouts._running)
-    assert (len(rollouts._known), len(repr(rollouts._known)) < 5000) == (4, True)
+    episodes = agent.gateway.episodes
+    wait_for(lambda: not episodes._arrived)
+    kept = [episode.opened for episode in episodes._table.values()]
+    assert 0 < len(kept) <= 4
+    assert len(repr(kept)) < 5000
 
 
 def test_what_was_opened_finished_and_discarded_survives_a_restart(serve):

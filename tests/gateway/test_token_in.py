@@ -9,7 +9,6 @@ from itertools import pairwise
 import anthropic
 import pytest
 
-from rollfit.gateway.token_in.memory import Memory
 from rollfit.training import BatchOptions, Client
 from tests.support.clients import CHAT
 from tests.support.servers import MODEL, fetch, wait_for
@@ -480,22 +479,24 @@ def test_a_discarded_rollout_lends_no_ids_to_the_next_of_its_name(agent):
     assert agent.calls()[-1]["rendered_because"] == "unknown_history"
 
 
-def test_memory_grows_with_the_prompt_is_bounded_and_is_freed_by_a_finish(start):
+def test_memory_is_bounded_and_freed_and_a_prompt_that_it_lacks_is_read_back(start, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.episodes._MOST_CACHED_BYTES", 1_000_000)
     agent = start(window=32_768)
-    memory = agent.gateway.token_in.memory = Memory(most_bytes=400_000)
-    talk = Talk(agent)
+    episodes, talk = agent.gateway.episodes, Talk(agent)
     for _ in range(20):
         talk.ask().answer(w(1000))
-    assert 95_000 < memory.size < 250_000  # whole prompts would take a million bytes
+    assert 95_000 < episodes._cache.currsize < 600_000  # not all twenty prompts
 
-    for name in ("a", "b", "c"):
+    for name in "abcd":
         Talk(agent, user(w(20_000)), rollout=name).ask()
-    assert memory.size <= 400_000
+    assert agent.calls(rollout_id="r")[-1]["id"] not in episodes._cache
     talk.ask()
-    assert reasons(agent, rollout_id="r") == ["first_turn", *[None] * 19, "unknown_history"]
-    for name in ("r", "a", "b", "c"):
+    assert reasons(agent, rollout_id="r") == ["first_turn", *[None] * 20]
+    before, last = agent.calls(rollout_id="r")[-2:]
+    assert extends(last, before)
+    for name in "rabcd":
         agent.finish(name, reward=0)
-    assert memory.size == 0
+    assert (episodes._cache.currsize, episodes._table.currsize) == (0, 0)
 
 
 @pytest.mark.parametrize("flags", [{"window": 600}, {"max_prompt_tokens": 500}])

@@ -8,7 +8,8 @@ import sqlite3
 
 from rollfit.core.record import Call, Choice, Opening, Rollout
 from rollfit.store import lifecycle, schema
-from rollfit.store.tables import NewCall, Tables
+from rollfit.store.tables import NewCall
+from tests.support.filling import Filler
 
 PAGE = 1024
 STEPS, GROUP, TURNS = 3, 24, 3
@@ -19,7 +20,7 @@ def write_run(path):
     draw = random.Random(0)
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         schema.prepare(db, path)
-        tables = Tables(db)
+        tables = Filler(db)
         db.execute("BEGIN")
         for step in range(STEPS):
             histories = {f"step-{step}-rollout-{number}": [] for number in range(GROUP)}

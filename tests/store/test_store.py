@@ -4,6 +4,7 @@ import json
 import random
 import sqlite3
 import time
+import uuid
 
 import pytest
 from hypothesis import given, settings
@@ -14,8 +15,9 @@ from rollfit.core.record import Call, Choice, Rollout, Timing
 from rollfit.store import delta, lifecycle, schema
 from rollfit.store.reader import Reader
 from rollfit.store.rows import Codec
-from rollfit.store.tables import EarlierCall, EpisodeKey, NewCall, Tables
+from rollfit.store.tables import EarlierCall, EpisodeKey, NewCall
 from rollfit.store.writer import Writer
+from tests.support.filling import Filler
 
 NOT_RUNNING = {"has_running_call": False}
 NOW = time.time() + 2 * 3600
@@ -25,11 +27,11 @@ NOW = time.time() + 2 * 3600
 def opened(path):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         schema.prepare(db, path)
-        yield Tables(db)
+        yield Filler(db)
 
 
 def entry(rollout, ids, started_at=NOW):
-    call = Call(id="c", rollout_id=rollout, timing=Timing(started_at=started_at))
+    call = Call(id=uuid.uuid4().hex, rollout_id=rollout, timing=Timing(started_at=started_at))
     return NewCall(call, json.dumps(ids).encode(), json.dumps({"prompt": ids}).encode())
 
 
@@ -76,22 +78,13 @@ def test_size_grows_linearly_even_with_two_conversations_interleaved(tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 2100, 30_000])
-def test_prompts_come_back_whole_however_small_the_caches(tmp_path, monkeypatch, room):
-    monkeypatch.setattr("rollfit.store.delta._MEMORY", room)
+def test_prompts_come_back_whole_however_small_the_cache(tmp_path, monkeypatch, room):
     monkeypatch.setattr("rollfit.store.reader._CACHE_BYTES", room)
     written = [(name, noise(1000 * turn, ord(name))) for turn in (1, 2, 3) for name in "aab"]
     with opened(tmp_path / "s.db") as tables, Reader(tmp_path / "s.db") as reader:
         for name, ids in written:
             tables.insert(entry(name, ids))
         assert [(call.rollout_id, call.prompt_token_ids) for _, call in reader.calls()] == written
-
-
-def test_the_rollout_that_has_been_quiet_longest_is_forgotten_first(monkeypatch):
-    monkeypatch.setattr(delta, "_MEMORY", 5000)  # room for two
-    prefixes, value = delta.Prefixes(), bytes(2048)
-    for seq, name in enumerate("abac"):
-        prefixes.remember(name, seq, prefixes.match(name, value))
-    assert [prefixes.match(name, value).base for name in "abc"] == [2, None, 3]
 
 
 def test_earlier_calls_are_found_by_digest_within_their_attempt(tmp_path):
@@ -122,14 +115,17 @@ def test_a_call_after_the_finish_does_not_change_the_rollout(tmp_path):
 def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):
     writer = Writer(tmp_path / "s.db")
 
+    lost = entry("r", noise(1000))
+    later = entry("r", noise(2000))._replace(ids_base=delta.Base(lost.call.id, 1000))
+
     def insert_then_fail(tables):
-        tables.insert(entry("r", noise(1000)))
+        tables.insert(lost)
         tables.db.execute("INSERT INTO state VALUES (NULL, NULL)")
 
     async def write():
         with pytest.raises(StoreError):
             await writer.submit(insert_then_fail)
-        await writer.submit(lambda tables: tables.insert(entry("r", noise(2000))))
+        await writer.submit(lambda tables: tables.insert(later))
 
     asyncio.run(write())
     writer.close()

@@ -52,6 +52,8 @@ Note = Literal[
     "raw_logprobs",  # the server reports logprobs from before this call's sampling was applied
     "restarted_replica",  # its server has restarted since the trainer last resumed
 ]
+# Whether a later turn's prompt begins with its parent's ids, and if not, who changed them.
+Prefix = Literal["kept", "cut", "changed"]
 PromptSource = Literal["extended", "rendered"]
 # Why a prompt was rendered from its messages under --token-in.
 RenderReason = Literal[

@@ -55,6 +55,13 @@ def shared_bytes(one: bytes, other: bytes | memoryview) -> int:
     return equal
 
 
+def closest_to(text: bytes, earlier: Mapping[int, bytes]) -> tuple[int | None, int]:
+    """The latest of the texts that have most leading bytes in common with it, and how many."""
+    matches = [(shared_bytes(text, other), position) for position, other in earlier.items()]
+    size, position = max(matches, default=(0, None))
+    return position, size
+
+
 class _Ended(NamedTuple):
     """A served call. Its prompt's text is too large to keep here."""
 
@@ -75,13 +82,10 @@ class ExactRule:
     ) -> Overlap:
         """`earlier` has some calls' prompts. `alike` gives all calls with one call's history."""
         tokens = prompt.count(b",") + 1
-        matches = [(shared_bytes(prompt, text), position) for position, text in earlier.items()]
-        size, closest = max(matches, default=(0, None))
-        if closest is None:
-            return Overlap(tokens, None, 0, None, None, lambda: False)
-        text = earlier[closest]
+        closest, size = closest_to(prompt, earlier)
+        text = b"" if closest is None else earlier[closest]
         shared = _ids_in_common(prompt, text, size)
-        if not shared:
+        if closest is None or not shared:
             return Overlap(tokens, None, 0, None, None, lambda: False)
         return Overlap(
             tokens=tokens,
@@ -117,12 +121,15 @@ class ExactRule:
         sizes = (shared_bytes(rest, reply) for reply in ended.replies)
         return ended.tokens - 1 + rest.count(b",", 0, max(sizes, default=1))
 
-    def continues(self, link: Link) -> bool:
-        """Whether that call's prompt begins with the whole of its parent's prompt and reply."""
-        ended = None if link.parent is None else self._ended.get(link.parent)
-        if ended is None:
-            return False
-        return any(link.kept == ended.tokens + reply.count(b",") - 1 for reply in ended.replies)
+    def continues(self, prompt: bytes, link: Link) -> bool | None:
+        """Whether the prompt begins with the whole of its parent's prompt and reply.
+
+        None if the parent's ids are not known, as after a restart.
+        """
+        if link.parent is None or (ended := self._ended.get(link.parent)) is None:
+            return None
+        has_its_prompt = link.kept >= ended.tokens
+        return has_its_prompt and self._is_followed(link.parent, ended.size, prompt)
 
     def _continued(
         self, prompt: bytes, closest: int, size: int, alike: Callable[[int], Sequence[int]]
@@ -192,7 +199,7 @@ class TolerantRule:
         self._retried: set[str] = set()
         self._last_served: dict[str | None, int] = {}  # by model
 
-    def sampler_of_reply(self, lineage: Lineage | None) -> int | None:
+    def parent_by_reply(self, lineage: Lineage | None) -> int | None:
         """The call that sampled the last reply in a request. This is known before it is sent."""
         if lineage is None or not lineage.reply:
             return None
@@ -200,11 +207,19 @@ class TolerantRule:
 
     def alike(self, position: int) -> list[int]:
         """All the calls with this one's history, the latest first."""
+        if position not in self._calls:
+            return []
         first = self._first_like(position)
         return [*reversed(self._alike.get(first, ())), first]
 
-    def link(self, position: int, call: Call, sampler: int | None, overlap: Overlap | None) -> Link:
-        """`sampler` is what `sampler_of_reply` gave. A call that ran no prompt has no `overlap`."""
+    def knows_all_of(self, link: Link) -> bool:
+        """Whether a recorded link names only calls that are filed here."""
+        return all(each is None or each in self._calls for each in (link.parent, link.repeats))
+
+    def link(
+        self, position: int, call: Call, expected: int | None, overlap: Overlap | None
+    ) -> Link:
+        """`expected` is what `parent_by_reply` gave. A call that ran no prompt has no `overlap`."""
         first = self._first_with_history(call, overlap)
         if first is not None:
             like = self._calls[first].link
@@ -221,7 +236,7 @@ class TolerantRule:
             thread = position if self._is_short(call) else None
             return Link(position=position, thread=thread, setup=setup)
 
-        parent = self._by_reply(sampler, overlap)
+        parent = self._by_reply(expected, overlap)
         has_reply = parent is not None
         if parent is None:
             parent = self._without_reply(call, overlap)
@@ -281,15 +296,15 @@ class TolerantRule:
         before = was if parent is None else self._calls[parent].lineage or was
         return before.system in (was.system, now.system)
 
-    def _by_reply(self, sampler: int | None, overlap: Overlap | None) -> int | None:
+    def _by_reply(self, expected: int | None, overlap: Overlap | None) -> int | None:
         continued = overlap.continued if overlap else None
         if continued is None or continued not in self._calls:
-            return sampler
+            return expected
         # The ids may hold an early reply and not the last. But of two replies to one history, they
         # know best which was taken.
-        if sampler is None or self._first_like(continued) == self._first_like(sampler):
+        if expected is None or self._first_like(continued) == self._first_like(expected):
             return continued
-        return sampler
+        return expected
 
     def _without_reply(self, call: Call, overlap: Overlap | None) -> int | None:
         """For a call whose agent has rewritten its history."""

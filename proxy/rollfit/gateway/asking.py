@@ -10,11 +10,13 @@ from rollfit.engines.base import Engine
 from rollfit.engines.requests import asks_for_one_call
 from rollfit.episode.lineage import lineage_of
 from rollfit.fitting.sources import chars_by_source
-from rollfit.gateway import grammars
+from rollfit.fitting.tasks import find_task
+from rollfit.gateway import grammars, histories
+from rollfit.gateway.episode import Episode
+from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.heavy import in_thread_if_heavy
-from rollfit.gateway.histories import Histories
 from rollfit.gateway.models import Models
-from rollfit.gateway.stages import Arrival, Asked, Received
+from rollfit.gateway.stages import Arrival, Asked, Received, digest_of_size
 
 
 async def receive(data: bytes) -> Received:
@@ -22,15 +24,18 @@ async def receive(data: bytes) -> Received:
     return await in_thread_if_heavy(len(data), _receive, data)
 
 
-async def receive_turn(arrival: Arrival, data: bytes, histories: Histories) -> Received:
-    """The same, for a call that may repeat most of its attempt's previous one."""
-    identity, field = arrival.identity, arrival.api.history_field
-    if identity.rollout_id is None or identity.mode == "judge" or field is None:
+async def receive_turn(
+    arrival: Arrival, data: bytes, episode: Episode, episodes: Episodes
+) -> Received:
+    """The same, for a call that may repeat most of its episode's previous one."""
+    field = arrival.api.history_field
+    if episode.key is None or arrival.identity.mode == "judge" or field is None:
         return await receive(data)
-    read = await histories.read((identity.rollout_id, identity.attempt_id), data, field)
-    if read is None:
+    parsed = await histories.parse(data, field, episodes.history_of(episode))
+    if parsed is None:
         return await receive(data)
-    return Received(read.document, True, len(data), _digest(data), read.known_bytes)
+    episodes.keep_history(episode, parsed.history)
+    return Received(parsed.document, True, len(data), _digest(data), parsed.known_bytes)
 
 
 def _receive(data: bytes) -> Received:
@@ -85,6 +90,16 @@ def for_its_model(asked: Asked, models: Models) -> Asked:
     )
 
 
-def digest_of_size(size: int) -> int:
-    """A digest is a body's size and its checksum. A body that was refused unread has only this."""
-    return (size & 0x7FFFFFFF) << 32
+async def in_episode(asked: Asked, episode: Episode) -> Asked:
+    """With its parent and its task. A judge needs neither, since its prompt is never cut."""
+    mode = asked.arrival.identity.mode
+    if episode.key is None or mode == "judge" or asked.request.form != "chat":
+        return asked
+    parent = episode.parent_by_reply(mode, asked.lineage)
+    # A request whose last reply was sampled here is no first call, however it begins.
+    parents_task = None if parent is None else episode.turns[parent].task
+    messages, known = asked.request.body.get("messages"), list(episode.tasks)
+    task = await in_thread_if_heavy(asked.received.weight, find_task, messages, known, parents_task)
+    if task is not None:
+        episode.use_task(task)
+    return replace(asked, parent=parent, task=task)

@@ -3,9 +3,9 @@
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from statistics import median_low
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Loss = Literal["prompt_too_long", "bad_request", "misconfigured", "task_cut"]
+from rollfit.gateway.episode import Loss
 
 _WATCHED = 512  # rollouts
 _FEWEST_JUDGED = 128

@@ -18,7 +18,7 @@ from rollfit.gateway.counting import count_on_server
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.local_counts import count_locally, measure_of
 from rollfit.gateway.models import Model
-from rollfit.gateway.stages import Asked, Prepared
+from rollfit.gateway.stages import Asked, Counted, Prepared
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.answers import UpstreamError
 from rollfit.upstream.client import Upstream
@@ -150,7 +150,7 @@ def _budget(asked: Asked, model: Model) -> Budget:
 
 
 def _prepared(asked: Asked, model: Model, fit: Fit, counted_by: CountedBy | None) -> Prepared:
-    return Prepared(model, _budget(asked, model), fit, counted_by, asked.adaptations)
+    return Counted(model, _budget(asked, model), fit, counted_by, asked.adaptations)
 
 
 def _if_counted(prepared: Prepared) -> Prepared | None:

@@ -4,24 +4,33 @@ import asyncio
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
 from rollfit.core.drop import Drop, DropError, failure, own_drop
 from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.gather import gather
-from rollfit.core.record import Call, DropReason, Note
+from rollfit.core.record import Call, DropReason
 from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
-from rollfit.gateway import adapting, answers, asking, endings, flaws, overflow, resends
-from rollfit.gateway.attempts import Attempts
+from rollfit.gateway import (
+    adapting,
+    admission,
+    answers,
+    asking,
+    endings,
+    flaws,
+    overflow,
+    resends,
+    retries,
+)
+from rollfit.gateway.admission import NotOpenError
+from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.gate import shutting_down
 from rollfit.gateway.gates import Gates
 from rollfit.gateway.headers import id_headers, outcome_headers
 from rollfit.gateway.heavy import in_thread_if_heavy
-from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent, Outbox
@@ -29,14 +38,21 @@ from rollfit.gateway.placeholders import placeholder_for
 from rollfit.gateway.record import make_record
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
-from rollfit.gateway.retries import Retries
-from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.samplers import Destination, Samplers
 from rollfit.gateway.sending import Sending
-from rollfit.gateway.stages import Arrival, Asked, Ending, Prepared, Progress, Send
-from rollfit.gateway.tasks import Tasks
+from rollfit.gateway.stages import (
+    Arrival,
+    Asked,
+    CallState,
+    Ending,
+    Prepared,
+    Send,
+    Sendable,
+    is_sendable,
+)
 from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, rendered
+from rollfit.settings import Settings
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import Replica
@@ -62,23 +78,18 @@ class Services:
     token_in: TokenIn | None
     gates: Gates
     tenancy: Tenancy
-    rollouts: Rollouts
-    histories: Histories
-    attempts: Attempts
-    tasks: Tasks
+    episodes: Episodes
     refusals: Refusals
-    retries: Retries
     recorder: Recorder
-    timeout: float | None
-    lean_replies: bool
+    settings: Settings
 
 
 class Flow:
     def __init__(self, services: Services, arrival: Arrival, agent: Agent) -> None:
         self._services = services
         self._agent = agent
-        self._outbox = Outbox(agent, arrival, is_lean=services.lean_replies)
-        self._progress = Progress(arrival)
+        self._outbox = Outbox(agent, arrival, is_lean=services.settings.lean_replies)
+        self._call = CallState(arrival)
         self._gate = services.gates.of(None)  # until the call's run is known
         self.record: Call | None = None  # once it has gone to the store
         self._replica: Replica | None = None  # the latest that it has waited on
@@ -104,81 +115,96 @@ class Flow:
                 await self._fail_by_own_fault()
 
     async def _answer(self, until_recorded: ExitStack) -> None:
-        services = self._services
+        call, services = self._call, self._services
         try:
             await self._admit(until_recorded)
             asked = await self._read()
             await self._look_for_quotes(asked)
-            services.refusals.arrive(asked.arrival)
-            until_recorded.enter_context(services.retries.running(asked))
-            if retry_of := await services.retries.superseded_by(asked):
-                self._advance(retry_of=retry_of)
+            services.refusals.arrive(call)
+            until_recorded.enter_context(retries.running(asked, call.episode))
+            call.retry_of = await retries.superseded_by(asked, call.episode, services.recorder)
+            await self._recall(asked)
             await self._serve(asked)
         except DropError as error:
             await self._drop(error.drop)
 
     async def _admit(self, until_recorded: ExitStack) -> None:
-        rollouts = self._services.rollouts
-        self._advance(arrival=until_recorded.enter_context(rollouts.running(self._arrival)))
-        arrival, objection = await rollouts.admit(self._arrival)
-        self._advance(arrival=arrival)
-        self._gate = self._services.gates.of(arrival.run)
+        """Find the call's episode, and hold the call to what the trainer has decided."""
+        call, services = self._call, self._services
+        call.arrival = until_recorded.enter_context(services.episodes.arriving(call.arrival))
+        call.episode = await services.episodes.of_call(call.arrival.identity)
+        opened = call.episode.opened
+        objection = admission.objection(call.arrival, opened)
+        call.arrival = admission.as_decided(call.arrival, opened, services.settings.sampling)
+        self._gate = services.gates.of(call.arrival.run)
         if objection:
             raise DropError(own_drop("bad_request", objection))
 
     async def _read(self) -> Asked:
+        call, models, episodes = self._call, self._services.models, self._services.episodes
         try:
-            histories = self._services.histories
-            received = await asking.receive_turn(self._arrival, await self._agent.read(), histories)
-            self._advance(received=received)
-            models = self._services.models
-            engine = models.engine_for(received.model_name, self._arrival.opened_model)
-            asked = await asking.translate(self._arrival, received, engine)
+            data = await self._agent.read()
+            call.received = await asking.receive_turn(call.arrival, data, call.episode, episodes)
+            engine = models.engine_for(call.received.model_name, call.arrival.opened_model)
+            asked = await asking.translate(call.arrival, call.received, engine)
         except HttpError as error:
             if self._agent.has_stalled:
                 raise DropError(_stalled()) from None
             reason = _REASON_BY_STATUS.get(error.status, "bad_request")
             raise DropError(own_drop(reason, error)) from None
-        asked = await self._services.tasks.with_task(asked)
-        self._advance(asked=asking.for_its_model(asked, self._services.models))
+        asked = await asking.in_episode(asked, call.episode)
+        call.asked = asking.for_its_model(asked, models)
         return asked
 
     async def _look_for_quotes(self, asked: Asked) -> None:
         if asked.arrival.identity.mode == "judge":
             return
-        known = self._services.attempts.memory(asked.arrival).answers
-        others = known.under_other_names(asked.received.model_name or asked.model_name)
+        name = asked.received.model_name or asked.model_name
+        others = self._call.episode.answers.under_other_names(name)
         if not others:
             return
         size, body = asked.received.size, asked.request.body
         if await in_thread_if_heavy(size, answers.quotes_any, body, others):
-            self._note(["quotes_answer"])
+            self._call.notes.append("quotes_answer")
+
+    async def _recall(self, asked: Asked) -> None:
+        """Get the prompt that this one most likely begins with, while there is time to wait."""
+        episode = self._call.episode
+        position = asked.parent
+        if position is None and episode.tips:
+            position = episode.tips[-1]
+        if position is not None:
+            texts = await self._services.episodes.texts_of(episode, position)
+            self._call.recalled[position] = texts
 
     async def _serve(self, asked: Asked) -> None:
         """Prepare and send, until there is a sample or the table allows no other send."""
-        gate, samplers = self._gate, self._services.samplers
+        call, services, gate = self._call, self._services, self._gate
         while True:
             await self._wait_out_pause()
-            if objection := self._services.tenancy.objection(self._arrival.run):
+            if objection := services.tenancy.objection(call.arrival.run):
                 raise DropError(failure("upstream_error", objection))
-            self._services.recorder.refuse_if_unwritable()
-            with gate.passage(self._arrival):
+            services.recorder.refuse_if_unwritable()
+            with gate.passage(call.arrival):
                 pauses = gate.pauses
-                model = await self._prepare(asked)
-                destination = await samplers.study(self._choose_replica, asked, model, gate)
+                asked_now, prepared = await self._prepare(asked)
+                model = prepared.model
+                destination = await services.samplers.study(
+                    self._choose_replica, asked, model, gate
+                )
+                findings = destination.findings
                 if gate.pauses != pauses:
                     continue
-                findings = destination.findings
-                self._advance(default_sampling=findings.default_sampling(asked, model))
-                send = await self._send(destination)
+                call.default_sampling = findings.default_sampling(asked, model)
+                send = await self._send(asked_now, prepared, destination)
                 if send.drop is None:
-                    self._note(findings.served(asked, send))
+                    call.notes += findings.served(asked, send)
                     await self._deliver_sample(asked, send)
                     return
-            if not resends.may_resend(self._progress.sends):
+            if not resends.may_resend(call.sends):
                 raise DropError(send.drop)
             if send.setback == "connection_lost":
-                await self._services.upstream.recheck(send.replica, self._arrival.headers)
+                await services.upstream.recheck(send.replica, call.arrival.headers)
 
     async def _wait_out_pause(self) -> None:
         if not self._gate.paused:
@@ -187,35 +213,35 @@ class Flow:
         try:
             await self._gate.wait_until_open()
         finally:
-            waited = time.perf_counter() - since
-            self._advance(paused_seconds=self._progress.paused_seconds + waited)
+            self._call.paused_seconds += time.perf_counter() - since
 
-    async def _prepare(self, asked: Asked) -> Model:
+    async def _prepare(self, asked: Asked) -> tuple[Asked, Sendable]:
+        """The request for the model that it goes to now, and its fit. Raises DropError."""
+        call, models = self._call, self._services.models
         if opened_model := asked.arrival.opened_model:
             # It may be an adapter that was loaded only now, during the pause.
-            await self._services.models.get(opened_model, asked.arrival.headers)
-            asked = asking.for_its_model(asked, self._services.models)
-            self._advance(asked=asked)
-        asked = adapting.adapted(asked, resends.adaptations(self._progress.sends))
-        if overflowed := resends.overflowed(self._progress.sends):
-            prepared = await self._refit(asked, overflowed)
+            await models.get(opened_model, asked.arrival.headers)
+            asked = call.asked = asking.for_its_model(asked, models)
+        adapted = adapting.adapted(asked, resends.adaptations(call.sends))
+        if overflowed := resends.overflowed(call.sends):
+            prepared = call.prepared = await self._refit(adapted, overflowed)
         else:
-            prepared = await self._fit(asked)
-        self._advance(prepared=prepared)
-        if isinstance(prepared.fit, Unfit):
-            mode = asked.arrival.identity.mode
-            raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget, mode))
-        return prepared.model
+            prepared = call.prepared = await self._fit(adapted)
+        if is_sendable(prepared):
+            return asked, prepared
+        assert isinstance(prepared.fit, Unfit)
+        mode = asked.arrival.identity.mode
+        raise DropError(overflow.no_cut_fits(prepared.fit, prepared.budget, mode))
 
     async def _fit(self, asked: Asked) -> Prepared:
         services = self._services
         model = await self._model(asked)
         if services.token_in is None:
             return await services.fitter.fit(asked, model)
-        progress = self._progress
-        replica = resends.next_replica(progress, services.upstream.replicas, self._gate.pauses)
-        ids_refused = resends.ids_were_refused(progress.sends)
-        return await services.token_in.prepare(asked, model, replica, ids_refused=ids_refused)
+        call = self._call
+        replica = resends.next_replica(call, services.upstream.replicas, self._gate.pauses)
+        ids_refused = resends.ids_were_refused(call.sends)
+        return await services.token_in.prepare(call, asked, model, replica, ids_refused=ids_refused)
 
     async def _refit(self, asked: Asked, overflowed: Send) -> Prepared:
         """Read the window again and count again. If that changes nothing, the overflow stands."""
@@ -225,8 +251,8 @@ class Flow:
         second = await fitter.refit(asked, await self._model(asked))
         if first.prompt_ids:  # their length was no count, and the messages may be shorter
             return rendered(second, "too_long")
-        self._note(self._services.mismatches.check_recount(asked, first, second))
-        assert overflowed.drop and not isinstance(first.fit, Unfit)
+        self._call.notes += self._services.mismatches.check_recount(asked, first, second)
+        assert overflowed.drop
         if isinstance(second.fit, Unfit) or second.fit.body == first.fit.body:
             raise DropError(overflowed.drop)
         if first.source and first.source.rendered_because:
@@ -235,39 +261,39 @@ class Flow:
 
     async def _model(self, asked: Asked) -> Model:
         model = await self._services.models.get(asked.model_name, self._arrival.headers)
-        self._advance(model=model)
+        self._call.model = model
         return model
 
     def _choose_replica(self) -> Replica:
-        prepared, replicas = self._progress.prepared, self._services.upstream.replicas
+        prepared, replicas = self._call.prepared, self._services.upstream.replicas
         replica = prepared.source.replica if prepared and prepared.source else None
-        self._replica = replica or resends.next_replica(self._progress, replicas, self._gate.pauses)
+        self._replica = replica or resends.next_replica(self._call, replicas, self._gate.pauses)
         return self._replica
 
-    async def _send(self, destination: Destination) -> Send:
-        services, replica = self._services, destination.replica
-        sending = Sending(self._progress, replica, services.upstream, self._gate, self._outbox)
+    async def _send(self, asked: Asked, prepared: Sendable, destination: Destination) -> Send:
+        call, upstream, replica = self._call, self._services.upstream, destination.replica
+        sending = Sending(call, asked, prepared, replica, upstream, self._gate, self._outbox)
         try:
-            await sending.run(services.timeout, destination.unreachable)
+            await sending.run(self._services.settings.timeout, destination.unreachable)
         finally:
-            send = sending.result()
-            self._advance(sends=(*self._progress.sends, send))
-        return send
+            call.sends.append(sending.result())
+        return call.sends[-1]
 
     async def _deliver_sample(self, asked: Asked, send: Send) -> None:
+        call, services = self._call, self._services
         if send.had_restarted:
-            self._note(["restarted_replica"])
+            call.notes.append("restarted_replica")
         if not send.ignored_ids:
-            self._note(self._services.mismatches.check_reply(asked, send))
-        if self._services.token_in:
-            self._services.token_in.served(asked, send)
-        self._note(self._services.refusals.served(asked, send.prepared))
+            call.notes += services.mismatches.check_reply(asked, send)
+        if services.token_in:
+            call.extendable = services.token_in.served(send)
+        call.notes += services.refusals.served(call, asked, send.prepared)
         await self._deliver(send.reply)
 
     async def _drop(self, drop: Drop) -> None:
-        send = self._progress.send
-        if drop.is_refusal and not self._outbox.has_begun:
-            await self._refuse(drop)
+        asked, prepared, send = self._call.asked, self._call.prepared, self._call.send
+        if drop.is_refusal and asked and prepared and not self._outbox.has_begun:
+            await self._refuse(asked, prepared, drop)
         elif drop.reason == "bad_output" and send and send.was_relayed and send.reply.is_finished:
             # The agent has its whole text, so it may go on; only the record is no sample.
             await self._deliver(send.reply, drop)
@@ -276,12 +302,11 @@ class Flow:
                 drop = self._services.models.with_served_names(drop)
             await self._fail(drop, drop.error, self._fragment)
 
-    async def _refuse(self, drop: Drop) -> None:
-        asked, model, prepared = self._progress.asked, self._progress.model, self._progress.prepared
-        assert asked and model and prepared
+    async def _refuse(self, asked: Asked, prepared: Prepared, drop: Drop) -> None:
+        model = self._call.model or prepared.model  # an overflow has had it read again
         budget = model.budget_for(asked.arrival.identity.mode)
-        decision = self._services.refusals.decide(asked.arrival, prepared, budget, drop)
-        self._note(decision.notes)
+        decision = self._services.refusals.decide(self._call, prepared, budget, drop)
+        self._call.notes += decision.notes
         if decision.error:
             await self._fail(drop, decision.error, self._fragment)
             return
@@ -334,8 +359,9 @@ class Flow:
             await self._outbox.fail(drop.error, id_headers(self._arrival))
             return
         # The request or the reply may be what it failed on, so the record does without both.
-        if received := self._progress.received:
-            self._advance(received=replace(received, document={}), asked=None)
+        if received := self._call.received:
+            self._call.received = replace(received, document={})
+            self._call.asked = self._call.extendable = None
         try:
             await self._fail(drop, drop.error, None)
         except StoreError as error:
@@ -352,32 +378,27 @@ class Flow:
             is_placeholder=is_placeholder,
             first_token=self._outbox.first_token,
         )
-        self.record = make_record(self._progress, ending)
-        if drop is None:
-            self._services.attempts.memory(self._arrival).answers.remember(self.record)
-        return self._services.recorder.commit(self.record, self._progress, reply)
+        call, recorder = self._call, self._services.recorder
+        record = make_record(call, ending)
+        texts = recorder.texts_of(call, reply)
+        placement = self._services.episodes.place(call, record, texts)
+        self.record = replace(record, link=placement.link)
+        return recorder.commit(call, self.record, texts, placement)
 
     def _with_true_endings(self, reply: Reply) -> Reply:
-        asked, send = self._progress.asked, self._progress.send
+        asked, send = self._call.asked, self._call.send
         if asked is None or send is None:
             return reply
         return endings.with_cuts_shown(asked.request, send.prepared, reply)
 
     @property
     def _arrival(self) -> Arrival:
-        return self._progress.arrival
+        return self._call.arrival
 
     @property
     def _fragment(self) -> Reply | None:
-        send = self._progress.send
+        send = self._call.send
         return send.reply if send else None
 
     def _headers(self, drop: Drop | None) -> dict[str, str]:
-        return outcome_headers(self._arrival, self._progress.prepared, drop)
-
-    def _note(self, notes: list[Note]) -> None:
-        if notes:
-            self._advance(notes=(*self._progress.notes, *notes))
-
-    def _advance(self, **known: Any) -> None:
-        self._progress = replace(self._progress, **known)
+        return outcome_headers(self._arrival, self._call.prepared, drop)

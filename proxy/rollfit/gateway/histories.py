@@ -1,4 +1,4 @@
-"""Parse only what is new in a request, and take the rest from its attempt's previous one.
+"""Parse only what is new in a request, and take the rest from its episode's previous one.
 
 The messages with which both histories begin are cut out of the bytes, and a mark takes their place:
 
@@ -17,7 +17,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
-from cachetools import LRUCache
 from msgspec import Raw
 
 from rollfit.core.messages import Message, Written
@@ -25,7 +24,6 @@ from rollfit.core.request import count_containers, is_too_deep
 from rollfit.core.wire import Json
 from rollfit.gateway.heavy import in_thread_if_heavy
 
-MOST_BYTES = 256 << 20
 # Larger ones are parsed whole, so that no single body can crowd the others out.
 _LARGEST_BODY = 4 << 20
 _MOST_ITEMS = 4096
@@ -35,7 +33,6 @@ _SOUGHT_BYTES = 64  # a search for more would first have to study all of them
 _BYTES_PER_BYTE = 3  # as JSON, as text, and perhaps as the JSON of its translation
 _BYTES_PER_CONTAINER = 500  # an object or an array, and what is derived from it
 
-Attempt = tuple[str, str | None]  # the ids of a rollout and of its attempt
 
 _MARK = b'"%s"' % secrets.token_hex(16).encode()
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -43,7 +40,9 @@ _split_array = msgspec.json.Decoder(list[Raw]).decode
 _decode = msgspec.json.Decoder().decode
 
 
-class _History(NamedTuple):
+class ParsedHistory(NamedTuple):
+    """The messages of a request, kept for the next one of its episode."""
+
     field: str  # of the request
     messages: Written
     ends: list[int]  # of each message, in their JSON
@@ -63,38 +62,26 @@ class _Repeat(NamedTuple):
     containers: int = 0
 
 
-class Read(NamedTuple):
+class Parsed(NamedTuple):
     document: Json
     known_bytes: int  # that did not have to be parsed
+    history: ParsedHistory
 
 
-class Histories:
-    """The latest history of each attempt, until it finishes or newer ones need the room."""
-
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self._latest: LRUCache[Attempt, _History] = LRUCache(most_bytes, lambda each: each.size)
-
-    async def read(self, attempt: Attempt, data: bytes, field: str) -> Read | None:
-        """None for anything unusual, which is left to the parser that has the words for errors."""
-        if len(data) > _LARGEST_BODY:
-            return None
-        earlier = self._latest.get(attempt)
-        repeat = _find(data, earlier) if earlier and earlier.field == field else _Repeat()
-        known_bytes = repeat.span.stop - repeat.span.start
-        parsed = await in_thread_if_heavy(len(data) - known_bytes, _read, data, field, repeat)
-        if parsed is None:
-            self.forget(attempt)
-            return None
-        document, history = parsed
-        if history.size <= self._latest.maxsize:
-            self._latest[attempt] = history
-        return Read(document, known_bytes)
-
-    def forget(self, attempt: Attempt) -> None:
-        self._latest.pop(attempt, None)
+async def parse(data: bytes, field: str, earlier: ParsedHistory | None) -> Parsed | None:
+    """None for anything unusual, which is left to the parser that has the words for errors."""
+    if len(data) > _LARGEST_BODY:
+        return None
+    repeat = _find(data, earlier) if earlier and earlier.field == field else _Repeat()
+    known_bytes = repeat.span.stop - repeat.span.start
+    parsed = await in_thread_if_heavy(len(data) - known_bytes, _read, data, field, repeat)
+    if parsed is None:
+        return None
+    document, history = parsed
+    return Parsed(document, known_bytes, history)
 
 
-def _find(data: bytes, earlier: _History) -> _Repeat:
+def _find(data: bytes, earlier: ParsedHistory) -> _Repeat:
     """The longest start of the earlier history that these bytes hold."""
     text, ends = memoryview(earlier.messages.json), earlier.ends
     bracket = data.find(text[: min(ends[0], _SOUGHT_BYTES)])
@@ -108,7 +95,7 @@ def _find(data: bytes, earlier: _History) -> _Repeat:
     return _Repeat(earlier.messages[:count], ends[:count], span, containers)
 
 
-def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | None:
+def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, ParsedHistory] | None:
     span = repeat.span
     marked = data
     if repeat.messages:
@@ -139,7 +126,7 @@ def _read(data: bytes, field: str, repeat: _Repeat) -> tuple[Json, _History] | N
     ends = list(repeat.ends)
     for item in items:
         ends.append(text.index(b"{", ends[-1] if ends else 0) + len(item))
-    return document, _History(field, messages, ends, repeat.containers + containers)
+    return document, ParsedHistory(field, messages, ends, repeat.containers + containers)
 
 
 def _tools(fields: dict[str, Raw]) -> Written | None:

@@ -5,11 +5,10 @@ import asyncio
 from rollfit.core.record import CountedBy, Note
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
-from rollfit.fitting.fit import Fitted
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.local_counts import count_locally
 from rollfit.gateway.models import Model
-from rollfit.gateway.stages import Asked, Prepared, Send
+from rollfit.gateway.stages import Asked, Prepared, Send, Sendable
 from rollfit.telemetry.log import Warnings, logger, printable
 
 
@@ -60,10 +59,9 @@ class Mismatches:
         return ["count_mismatch"]
 
 
-async def _test_trust(asked: Asked, prepared: Prepared, stated: int) -> None:
+async def _test_trust(asked: Asked, prepared: Sendable, stated: int) -> None:
     """Count a prompt that has been served, beside its call and with no effect on it."""
     model, fit = prepared.model, prepared.fit
-    assert isinstance(fit, Fitted)
     engine = model.engine
     if prepared.prompt_ids or engine.makes_own_prompt(fit.body):
         return

@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 from rollfit.core.record import Note
 from rollfit.core.reply import Reply
-from rollfit.fitting.fit import Fitted
 from rollfit.gateway import media, resends
-from rollfit.gateway.stages import Ending, Prepared, Progress, Send
+from rollfit.gateway.stages import CallState, Ending, Prepared, Send
 
 
-def notes_of(progress: Progress, ending: Ending) -> list[Note]:
-    notes = {*progress.notes, *resends.notes(progress.sends)}
-    if progress.asked:
-        notes.update(progress.asked.notes)
-    if progress.prepared:
-        notes.update(_of_fit(progress.prepared))
-    if send := progress.send:
-        if isinstance(send.prepared.fit, Fitted) and send.prepared.fit.user_text_cut:
+def notes_of(call: CallState, ending: Ending) -> list[Note]:
+    notes = {*call.notes, *resends.notes(call.sends)}
+    if call.asked:
+        notes.update(call.asked.notes)
+    if call.prepared:
+        notes.update(_of_fit(call.prepared))
+    if send := call.send:
+        if send.prepared.fit.user_text_cut:
             notes.add("user_text_cut")
         if send.spans_update:
             notes.add("spans_update")
@@ -39,7 +38,6 @@ def _of_fit(prepared: Prepared) -> Iterator[Note]:
 def _of_sample(send: Send) -> Iterator[Note]:
     """What a trainer has to know before it puts loss on these tokens."""
     model, fit = send.prepared.model, send.prepared.fit
-    assert isinstance(fit, Fitted)
     if media.in_prompt(send.prepared):
         yield "saw_media"
     if model.engine.forces_tokens(fit.body, send.reply):

@@ -11,79 +11,78 @@ from rollfit.core.wire import Json
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import endings, media, unseen
 from rollfit.gateway.notes import notes_of
-from rollfit.gateway.stages import Ending, Progress, Send
+from rollfit.gateway.stages import CallState, Ending, Send
 
 
-def make_record(progress: Progress, ending: Ending) -> Call:
-    arrival, drop, reply = progress.arrival, ending.drop, ending.reply
+def make_record(call: CallState, ending: Ending) -> Call:
+    arrival, drop, reply = call.arrival, ending.drop, ending.reply
     return Call(
         id=arrival.id,
         rollout_id=arrival.identity.rollout_id,
         attempt_id=arrival.identity.attempt_id,
         mode=arrival.identity.mode,
         api=arrival.api.name,
-        retry_of=progress.retry_of,
+        retry_of=call.retry_of,
         status=ending.status,
-        outcome=_outcome(progress, ending),
+        outcome=_outcome(call, ending),
         is_drop=drop is not None,
         drop_reason=drop.reason if drop else None,
         message=drop.cause if drop else None,
         placeholder=ending.is_placeholder,
-        notes=notes_of(progress, ending),
+        notes=notes_of(call, ending),
         response_id=reply.id if reply else None,
         reply_tokens=reply.reply_tokens if reply and not ending.is_placeholder else 0,
-        choices=_choices(progress, ending),
-        timing=_timing(progress, ending),
-        **_as_asked(progress),
-        **_as_fitted(progress),
-        **_as_sent(progress),
+        choices=_choices(call, ending),
+        timing=_timing(call, ending),
+        **_as_asked(call),
+        **_as_fitted(call),
+        **_as_sent(call),
     )
 
 
-def forwarded_tokens(progress: Progress) -> tuple[int, ...]:
-    send = progress.send
-    if send is None or progress.asked is None:
+def forwarded_tokens(call: CallState) -> tuple[int, ...]:
+    send = call.send
+    if send is None or call.asked is None:
         return ()
-    return endings.forwarded_tokens(progress.asked.request, send.prepared, send.reply)
+    return endings.forwarded_tokens(call.asked.request, send.prepared, send.reply)
 
 
-def _as_asked(progress: Progress) -> Json:
+def _as_asked(call: CallState) -> Json:
     fields: Json = {}
-    if progress.received:
-        fields["model"] = progress.received.model_name
-    if progress.asked:
-        fields["model"] = progress.asked.model_name
-        if "model_replaced" in progress.asked.notes:
-            fields["model_requested"] = progress.asked.received.model_name
-        fields["task"] = progress.asked.task
-        fields["stream"] = progress.asked.request.stream
-        fields["lineage"] = progress.asked.lineage
-        fields["prompt_chars"] = progress.asked.prompt_chars
+    if call.received:
+        fields["model"] = call.received.model_name
+    if call.asked:
+        fields["model"] = call.asked.model_name
+        if "model_replaced" in call.asked.notes:
+            fields["model_requested"] = call.asked.received.model_name
+        fields["task"] = call.asked.task
+        fields["stream"] = call.asked.request.stream
+        fields["lineage"] = call.asked.lineage
+        fields["prompt_chars"] = call.asked.prompt_chars
     return fields
 
 
-def _as_fitted(progress: Progress) -> Json:
+def _as_fitted(call: CallState) -> Json:
     fields: Json = {}
-    if progress.model:
-        fields["base_model"] = progress.model.card.base_model
-        fields["is_adapter"] = progress.model.card.is_adapter
-    if budget := progress.budget:
+    if call.model:
+        fields["base_model"] = call.model.card.base_model
+        fields["is_adapter"] = call.model.card.is_adapter
+    if budget := call.budget:
         fields["window"] = budget.window
         fields["prompt_cap"] = budget.prompt_cap
         fields["response_cap"] = budget.response_cap
-    if progress.prepared:
-        fields["counted_by"] = progress.prepared.counted_by
-        fields["prompt_tokens_original"] = progress.prepared.least_asked_tokens
-        fields["max_tokens_requested"] = progress.prepared.fit.limit.requested
+    if call.prepared:
+        fields["counted_by"] = call.prepared.counted_by
+        fields["prompt_tokens_original"] = call.prepared.least_asked_tokens
+        fields["max_tokens_requested"] = call.prepared.fit.limit.requested
     return fields
 
 
-def _as_sent(progress: Progress) -> Json:
-    send = progress.send
+def _as_sent(call: CallState) -> Json:
+    send = call.send
     if send is None:
         return {}
     fit = send.prepared.fit
-    assert isinstance(fit, Fitted)
     version_at_end = None
     if send.spans_update and send.weights_at_end:
         version_at_end = send.weights_at_end.version
@@ -93,12 +92,12 @@ def _as_sent(progress: Progress) -> Json:
         "weight_version_at_end": version_at_end,
         "cache_salt": send.weights.cache_salt,
         "sampling": as_recorded(fit.body, send.prepared.model.engine.sampling_fields),
-        "default_sampling": progress.default_sampling,
-        "sampling_pinned": progress.arrival.pin is not None,
+        "default_sampling": call.default_sampling,
+        "sampling_pinned": call.arrival.pin is not None,
         "task_cut": fit.task_cut,
         "cut": fit.cut,
         "media": media.in_prompt(send.prepared),
-        "prompt_tokens": sum(forwarded_tokens(progress)) or None,
+        "prompt_tokens": sum(forwarded_tokens(call)) or None,
         "max_tokens": fit.limit.tokens,
         **_as_sourced(send),
     }
@@ -112,39 +111,39 @@ def _as_sourced(send: Send) -> Json:
     return {"prompt_source": "rendered" if reason else "extended", "rendered_because": reason}
 
 
-def _outcome(progress: Progress, ending: Ending) -> Outcome:
-    if ending.drop is None and progress.prepared and isinstance(progress.prepared.fit, Fitted):
-        return progress.prepared.fit.outcome
+def _outcome(call: CallState, ending: Ending) -> Outcome:
+    if ending.drop is None and call.prepared and isinstance(call.prepared.fit, Fitted):
+        return call.prepared.fit.outcome
     return "dropped"
 
 
-def _timing(progress: Progress, ending: Ending) -> Timing:
-    total = time.perf_counter() - progress.arrival.started
-    upstream = sum([send.seconds for send in progress.sends], 0.0)
+def _timing(call: CallState, ending: Ending) -> Timing:
+    total = time.perf_counter() - call.arrival.started
+    upstream = sum([send.seconds for send in call.sends], 0.0)
     return Timing(
-        started_at=progress.arrival.started_at,
-        started=progress.arrival.started,
+        started_at=call.arrival.started_at,
+        started=call.arrival.started,
         total=total,
         upstream=upstream,
-        paused=progress.paused_seconds,
-        overhead=max(0.0, total - upstream - progress.paused_seconds),
+        paused=call.paused_seconds,
+        overhead=max(0.0, total - upstream - call.paused_seconds),
         first_token=ending.first_token,
     )
 
 
-def _choices(progress: Progress, ending: Ending) -> list[Choice]:
-    if ending.reply is None or progress.asked is None:
+def _choices(call: CallState, ending: Ending) -> list[Choice]:
+    if ending.reply is None or call.asked is None:
         return []
     choices = []
     for generation in ending.reply.generations:
         cut_by, tokens_past_stop = None, 0
-        tool_calls = generation.tool_calls[: 1 if progress.asked.takes_one_call else None]
-        if progress.send and not ending.is_placeholder:
-            prepared = progress.send.prepared
-            cut_by = endings.cut_by(progress.asked.request, prepared, ending.reply, generation)
-            tokens_past_stop = unseen.count(generation, progress.asked, prepared.model)
+        tool_calls = generation.tool_calls[: 1 if call.asked.takes_one_call else None]
+        if call.send and not ending.is_placeholder:
+            prepared = call.send.prepared
+            cut_by = endings.cut_by(call.asked.request, prepared, ending.reply, generation)
+            tokens_past_stop = unseen.count(generation, call.asked, prepared.model)
         own_prompt = None
-        if generation.prompt_ids and progress.asked.request.prompts > 1:
+        if generation.prompt_ids and call.asked.request.prompts > 1:
             own_prompt = msgspec.json.decode(generation.prompt_ids)
         choices.append(
             Choice(
@@ -156,7 +155,7 @@ def _choices(progress: Progress, ending: Ending) -> list[Choice]:
                 tokens_past_stop=tokens_past_stop,
                 text=generation.joined("text") or None,
                 reasoning=generation.joined("reasoning") or None,
-                tool_calls=[_tool_call(call) for call in tool_calls] or None,
+                tool_calls=list(map(_tool_call, tool_calls)) or None,
                 prompt_token_ids=own_prompt,
             )
         )

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from rollfit.core.errors import StoreError
-from rollfit.core.record import Call
+from rollfit.core.record import Call, Prefix
 from rollfit.core.reply import Reply
-from rollfit.core.wire import Json, dumps
-from rollfit.gateway.asking import digest_of_size
+from rollfit.core.wire import Json, compact_ids, dumps
+from rollfit.gateway.episode import Placement
 from rollfit.gateway.models import UNLISTED, Model
 from rollfit.gateway.record import forwarded_tokens
-from rollfit.gateway.stages import Progress
+from rollfit.gateway.stages import CallState, digest_of_size
 from rollfit.settings import Settings
 from rollfit.store import lifecycle, retention
 from rollfit.store.damage import DamageError
+from rollfit.store.delta import Texts
 from rollfit.store.reader import Reader
 from rollfit.store.repair.causes import has_little_room
 from rollfit.store.tables import NewCall, Tables
@@ -59,20 +60,31 @@ class Recorder:
             self._metrics.store_errors.inc()  # the only trace of this call, which gets no record
             raise StoreError(self.failure)
 
-    def commit(self, call: Call, progress: Progress, reply: Reply | None) -> "asyncio.Future[None]":
+    def texts_of(self, call: CallState, reply: Reply | None) -> Texts:
+        """The two large values that the store keeps of a call."""
+        ids = reply.prompt_ids if reply else None
+        if ids and b" " in ids:
+            ids = compact_ids(ids)
+        if self._settings.store_text and call.received and call.received.document:
+            return Texts(ids, _request_text(call.received.document))
+        return Texts(ids)
+
+    def commit(
+        self, call: CallState, record: Call, texts: Texts, placement: Placement
+    ) -> "asyncio.Future[None]":
         """Await this before answering. The write goes ahead even if the caller is cancelled."""
-        digest = digest_of_size(progress.arrival.declared_size)
-        request_text = None
-        if received := progress.received:
-            digest = received.digest
-            if self._settings.store_text and received.document:
-                request_text = _request_text(received.document)
-        prompt_ids = reply.prompt_ids if reply else None
-        arrival = progress.arrival
+        arrival = call.arrival
         new_call = NewCall(
-            call, prompt_ids, request_text, digest, arrival.retry_count, arrival.identity.era
+            call=record,
+            prompt_ids=texts.ids,
+            request=texts.request,
+            digest=call.received.digest if call.received else digest_of_size(arrival.declared_size),
+            retry_count=arrival.retry_count,
+            era=arrival.identity.era,
+            ids_base=placement.ids_base,
+            request_base=placement.request_base,
         )
-        model = progress.model
+        model = call.model
         label = model.label if model else UNLISTED
         tokenizer = self._new_tokenizer(model) if model else None
 
@@ -82,8 +94,10 @@ class Recorder:
                 tables.set_state(*tokenizer)
 
         written = self.writer.submit(insert, is_one_statement=tokenizer is None)
-        prompts = list(forwarded_tokens(progress))
-        written.add_done_callback(partial(self._written, new_call, label, prompts))
+        prompts = list(forwarded_tokens(call))
+        written.add_done_callback(
+            partial(self._written, new_call, label, prompts, placement.prefix)
+        )
         return asyncio.shield(written)
 
     def submit(self, job: Callable[[Tables], T]) -> "asyncio.Future[T]":
@@ -158,11 +172,16 @@ class Recorder:
             )
 
     def _written(
-        self, new: NewCall, label: str, prompts: list[int], written: "asyncio.Future[None]"
+        self,
+        new: NewCall,
+        label: str,
+        prompts: list[int],
+        prefix: Prefix | None,
+        written: "asyncio.Future[None]",
     ) -> None:
         error = written.exception()
         if error is None:
-            self._metrics.observe(new.call, label, prompts, new.prompt_ids)
+            self._metrics.observe(new.call, label, prompts, prefix)
             self._warnings.observe(new.call)
         elif isinstance(error, StoreError):
             self._tokenizers.clear()  # this call may have had one

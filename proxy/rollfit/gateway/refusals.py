@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections.abc import Hashable
 from typing import NamedTuple, cast
 
 from rollfit.core.drop import Drop
@@ -11,9 +12,9 @@ from rollfit.core.wire import dumps
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway import overflow
-from rollfit.gateway.attempts import Attempts
-from rollfit.gateway.breaker import Breaker, Loss
-from rollfit.gateway.stages import Arrival, Asked, Prepared
+from rollfit.gateway.breaker import Breaker
+from rollfit.gateway.episode import Loss
+from rollfit.gateway.stages import Arrival, Asked, CallState, Prepared, Sendable
 from rollfit.settings import Settings
 from rollfit.telemetry.log import Warnings, logger
 
@@ -21,7 +22,6 @@ MOST_PLACEHOLDERS = 3
 _MOST_PROMPTS = 16
 # An agent that compacts is refused now and then. One that loops is refused in most of its calls,
 # though not in all, since it may ask for a summary in between.
-_LATEST_CALLS = (1 << 16) - 1
 _REFUSALS_IN_A_LOOP = 6
 _LOOP_REMEDIES = {
     "prompt_too_long": "Tell the agent the model's context length, so that it compacts in time "
@@ -41,62 +41,62 @@ class Decision(NamedTuple):
 
 
 class Refusals:
-    def __init__(self, settings: Settings, attempts: Attempts, warnings: Warnings) -> None:
+    def __init__(self, settings: Settings, warnings: Warnings) -> None:
         self._settings = settings
-        self._attempts = attempts
+        self._resets = 0
         self._warnings = warnings
         self.breaker = Breaker(settings.max_drop_rate)
         self._was_open = False
 
-    def arrive(self, arrival: Arrival) -> None:
-        if arrival.identity.mode != "train":
+    def arrive(self, call: CallState) -> None:
+        if call.arrival.identity.mode != "train":
             return
-        self.breaker.arrive(arrival.attempt)
-        if loss := self._attempts.memory(arrival).loss:  # it may have left the breaker's view
-            self.breaker.lose(arrival.attempt, loss, None)
+        self.breaker.arrive(_rollout_of(call))
+        if lost := call.episode.refusals.loss:  # the rollout may have left the breaker's view
+            loss, resets = lost
+            if resets == self._resets:
+                self.breaker.lose(_rollout_of(call), loss, None)
         self._announce()
 
-    def served(self, asked: Asked, prepared: Prepared) -> list[Note]:
-        fit = prepared.fit
-        assert isinstance(fit, Fitted)
-        if asked.arrival.identity.mode == "judge":
+    def served(self, call: CallState, asked: Asked, prepared: Sendable) -> list[Note]:
+        if call.arrival.identity.mode == "judge":
             return []
-        memory = self._attempts.memory(asked.arrival)
-        memory.has_turn = True
-        memory.latest_refused = memory.latest_refused << 1 & _LATEST_CALLS
-        if fit.task_cut:
-            self._lose(asked.arrival, "task_cut", prepared)
-        if asked.arrival.profile.loses_repeated_prompts and self._repeats_a_prompt(asked, fit):
+        history = call.episode.refusals
+        history.has_turn = True
+        history.latest.append(False)
+        if prepared.fit.task_cut:
+            self._lose(call, "task_cut", prepared)
+        if call.arrival.profile.loses_repeated_prompts and _repeats(call, asked, prepared.fit):
             return ["repeated_prompt"]
         return []
 
-    def decide(self, arrival: Arrival, prepared: Prepared, budget: Budget, drop: Drop) -> Decision:
+    def decide(self, call: CallState, prepared: Prepared, budget: Budget, drop: Drop) -> Decision:
+        arrival, history = call.arrival, call.episode.refusals
         tokens = prepared.least_asked_tokens
         if arrival.identity.mode == "judge":  # it would take a placeholder's text for a verdict
             return Decision(_real_error(drop, tokens, budget, ""), [])
-        memory = self._attempts.memory(arrival)
         notes: list[Note] = []
-        if arrival.identity.rollout_id and not memory.has_turn and not memory.refusals:
+        if arrival.identity.rollout_id and not history.has_turn and not history.total:
             notes.append("first_call_dropped")
-        memory.refusals += 1
-        memory.latest_refused = (memory.latest_refused << 1 | 1) & _LATEST_CALLS
-        if memory.latest_refused.bit_count() == _REFUSALS_IN_A_LOOP:
-            self._warn_of_loop(arrival, drop, memory.refusals)
+        history.total += 1
+        history.latest.append(True)
+        if sum(history.latest) == _REFUSALS_IN_A_LOOP:
+            self._warn_of_loop(arrival, drop, history.total)
         if self._asks_for_errors(drop):
             return Decision(_real_error(drop, tokens, budget, ""), notes)
-        self._lose(arrival, cast(Loss, drop.reason), prepared)
+
+        self._lose(call, cast(Loss, drop.reason), prepared)
         if arrival.profile.survives_errors:
             if self.breaker.is_open and self._settings.on_breaker == "error":
                 return Decision(_real_error(drop, tokens, budget, self.breaker.explain()), notes)
-            if memory.placeholders >= MOST_PLACEHOLDERS:
+            if history.placeholders >= MOST_PLACEHOLDERS:
                 return Decision(_real_error(drop, tokens, budget, _LOOPING), notes)
-        memory.placeholders += 1
+        history.placeholders += 1
         return Decision(None, notes)
 
     def reset(self) -> None:
         self.breaker.reset()
-        for memory in self._attempts.memories():
-            memory.loss = None
+        self._resets += 1
         self._announce()
 
     def remind(self) -> None:
@@ -116,23 +116,10 @@ class Refusals:
             "it a limit on turns.",
         )
 
-    def _repeats_a_prompt(self, asked: Asked, fit: Fitted) -> bool:
-        """Whether a cut made this prompt equal to that of another request of its attempt."""
-        memory = self._attempts.memory(asked.arrival)
-        prompt = [fit.body.get(name) for name in ("messages", "prompt", "tools")]
-        as_forwarded = zlib.crc32(dumps(prompt))
-        as_asked = asked.received.digest
-        repeats = any(
-            earlier_forwarded == as_forwarded and earlier_asked != as_asked
-            for earlier_forwarded, earlier_asked in memory.prompts
-        )
-        memory.prompts = (*memory.prompts, (as_forwarded, as_asked))[-_MOST_PROMPTS:]
-        return repeats and fit.cut is not None
-
-    def _lose(self, arrival: Arrival, loss: Loss, prepared: Prepared) -> None:
-        if arrival.identity.mode == "train":
-            self._attempts.memory(arrival).loss = loss
-            self.breaker.lose(arrival.attempt, loss, prepared.least_asked_tokens)
+    def _lose(self, call: CallState, loss: Loss, prepared: Prepared) -> None:
+        if call.arrival.identity.mode == "train":
+            call.episode.refusals.loss = (loss, self._resets)
+            self.breaker.lose(_rollout_of(call), loss, prepared.least_asked_tokens)
             self._announce()
 
     def _announce(self) -> None:
@@ -143,6 +130,25 @@ class Refusals:
             self._warnings.warn("breaker", self.breaker.explain(), logging.ERROR)
         else:
             logger.info("The breaker has closed.")
+
+
+def _rollout_of(call: CallState) -> Hashable:
+    """A call with no rollout id is its own rollout."""
+    return call.episode.key or call.arrival.id
+
+
+def _repeats(call: CallState, asked: Asked, fit: Fitted) -> bool:
+    """Whether a cut made this prompt equal to that of another request of its episode."""
+    history = call.episode.refusals
+    prompt = [fit.body.get(name) for name in ("messages", "prompt", "tools")]
+    as_forwarded = zlib.crc32(dumps(prompt))
+    as_asked = asked.received.digest
+    repeats = any(
+        earlier_forwarded == as_forwarded and earlier_asked != as_asked
+        for earlier_forwarded, earlier_asked in history.prompts
+    )
+    history.prompts = (*history.prompts, (as_forwarded, as_asked))[-_MOST_PROMPTS:]
+    return repeats and fit.cut is not None
 
 
 def _real_error(drop: Drop, tokens: int | None, budget: Budget, remedy: str) -> HttpError:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rollfit.core.record import Note
-from rollfit.gateway.stages import Progress, Send
+from rollfit.gateway.stages import CallState, Send
 from rollfit.upstream.client import MOST_LATE_SENDS
 from rollfit.upstream.replicas import Replica, Replicas, choose
 
@@ -124,13 +124,13 @@ def needs_fresh_connection(sends: Sequence[Send]) -> bool:
     return any(map(_lost_its_connection, sends))
 
 
-def next_replica(progress: Progress, replicas: Replicas, pauses: int) -> Replica:
-    candidates = progress.model.replicas if progress.model else replicas.all
-    replica = _replica_to_keep(progress.sends)
+def next_replica(call: CallState, replicas: Replicas, pauses: int) -> Replica:
+    candidates = call.model.replicas if call.model else replicas.all
+    replica = _replica_to_keep(call.sends)
     if replica is not None and replica in candidates:  # the list may be a new one
         return replica
-    avoided = passed_over(progress.sends, pauses)
-    return choose(candidates, progress.arrival.identity.rollout_id, avoided)
+    avoided = passed_over(call.sends, pauses)
+    return choose(candidates, call.arrival.identity.rollout_id, avoided)
 
 
 def _replica_to_keep(sends: Sequence[Send]) -> Replica | None:

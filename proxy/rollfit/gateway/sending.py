@@ -11,13 +11,12 @@ from rollfit.core.gather import Gatherer
 from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.wire import compact_ids
-from rollfit.fitting.fit import Fitted
 from rollfit.gateway import adapting, endings, flaws, resends, trials
 from rollfit.gateway.gate import Gate
 from rollfit.gateway.headers import outcome_headers
 from rollfit.gateway.models import UNLISTED
 from rollfit.gateway.outbox import Outbox
-from rollfit.gateway.stages import Progress, Send, Setback
+from rollfit.gateway.stages import Asked, CallState, Send, Sendable, Setback
 from rollfit.upstream.client import (
     ConnectionLostError,
     Response,
@@ -39,18 +38,23 @@ class Sending:
     """One send while it runs. However that ends, by a cancellation too, `result` describes it."""
 
     def __init__(
-        self, progress: Progress, replica: Replica, upstream: Upstream, gate: Gate, outbox: Outbox
+        self,
+        call: CallState,
+        asked: Asked,
+        prepared: Sendable,
+        replica: Replica,
+        upstream: Upstream,
+        gate: Gate,
+        outbox: Outbox,
     ) -> None:
-        asked, prepared = progress.asked, progress.prepared
-        assert asked and prepared and isinstance(prepared.fit, Fitted)
         self._upstream = upstream
         self._gate = gate
         self._outbox = outbox
-        self._arrival = progress.arrival
+        self._arrival = call.arrival
         self._asked = asked
         self._prepared = prepared
         self._engine = prepared.model.engine
-        self._weights = gate.weights.for_rollout(progress.arrival.opening)
+        self._weights = gate.weights.for_rollout(call.arrival.opening)
         body = prepared.fit.body
         if self._weights.cache_salt:
             body = self._engine.salted(body, self._weights.cache_salt)
@@ -66,9 +70,9 @@ class Sending:
 
         self._replica = replica
         self._had_restarted = self._replica.has_restarted
-        self._tried = [*resends.passed_over(progress.sends, gate.pauses), self._replica]
+        self._tried = [*resends.passed_over(call.sends, gate.pauses), self._replica]
         self._had_alternative = has_others(prepared.model.replicas, self._tried)
-        self._fresh = resends.needs_fresh_connection(progress.sends)
+        self._fresh = resends.needs_fresh_connection(call.sends)
         self._pauses = gate.pauses
 
         self._gatherer = Gatherer(self._request.choices)

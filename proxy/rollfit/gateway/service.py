@@ -13,12 +13,12 @@ from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.profiles import PROFILES, Profile
 from rollfit.core.record import Opening, Rollout
 from rollfit.core.step import Taken
-from rollfit.gateway import advice, asking
-from rollfit.gateway.attempts import Attempts
+from rollfit.gateway import admission, asking
+from rollfit.gateway.admission import NotOpenError
+from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.flow import Flow, Services
 from rollfit.gateway.gates import Gates
-from rollfit.gateway.histories import Histories
 from rollfit.gateway.mismatches import Mismatches
 from rollfit.gateway.models import UNLISTED, Model, Models
 from rollfit.gateway.outbox import Agent
@@ -26,11 +26,8 @@ from rollfit.gateway.pauses import PauseWatch, why_undrained
 from rollfit.gateway.recorder import Recorder
 from rollfit.gateway.refusals import Refusals
 from rollfit.gateway.restarts import Restarts
-from rollfit.gateway.retries import Retries
-from rollfit.gateway.rollouts import NotOpenError, Rollouts
 from rollfit.gateway.samplers import Samplers
 from rollfit.gateway.stages import Arrival
-from rollfit.gateway.tasks import Tasks
 from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, plain_obstacle
 from rollfit.gateway.weights import Version
@@ -65,14 +62,17 @@ class Gateway:
         replicas = self.upstream.replicas
         self.tenancy = Tenancy(settings.upstream, replicas, self.models, self.recorder)
         self._restarts = Restarts(self.upstream, self.recorder)
-        self.rollouts = Rollouts(settings, self.recorder)
-        attempts = Attempts()
-        self.refusals = Refusals(settings, attempts, self._warnings)
+        self.episodes = Episodes(self.recorder, require_open=settings.require_open)
+        self.refusals = Refusals(settings, self._warnings)
         fitter = Fitter(self.upstream, settings.truncate, self._warnings)
         self.token_in = None
         if settings.token_in:
             self.token_in = TokenIn(
-                self.upstream, fitter, self._warnings, keep_reasoning=settings.keep_reasoning
+                self.upstream,
+                fitter,
+                self.episodes,
+                self._warnings,
+                keep_reasoning=settings.keep_reasoning,
             )
         self._services = Services(
             upstream=self.upstream,
@@ -83,25 +83,20 @@ class Gateway:
             token_in=self.token_in,
             gates=self.gates,
             tenancy=self.tenancy,
-            rollouts=self.rollouts,
-            histories=Histories(),
-            attempts=attempts,
-            tasks=Tasks(attempts, self.recorder),
+            episodes=self.episodes,
             refusals=self.refusals,
-            retries=Retries(self.recorder.writer),
             recorder=self.recorder,
-            timeout=settings.timeout,
-            lean_replies=settings.lean_replies,
+            settings=settings,
         )
         self._advised: set[Profile] = set()
         self._wire_gauges()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for line in advice.at_start(self.settings):
+        for line in _advice_at_start(self.settings):
             self._warnings.once(line, line)
         await self.recorder.write(lifecycle.note_end_of_outage)
-        for part in (self.gates, self.rollouts, self.tenancy, self._restarts):
+        for part in (self.gates, self.episodes, self.tenancy, self._restarts):
             await part.restore()
         jobs = (
             self._pause_watch.remind,
@@ -160,7 +155,8 @@ class Gateway:
 
     async def count(self, arrival: Arrival, data: bytes) -> int:
         """The exact size of a prompt as asked. It is no call, so it has no record."""
-        arrival, _ = await self.rollouts.admit(arrival)
+        opened = await self.episodes.opened(arrival.identity.rollout_id)
+        arrival = admission.as_decided(arrival, opened, self.settings.sampling)
         received = await asking.receive(data)
         engine = self.models.engine_for(received.model_name, arrival.opened_model)
         asked = await asking.translate(arrival, received, engine)
@@ -197,7 +193,7 @@ class Gateway:
         if opening.mode == "train":
             await self.tenancy.use(opening.run)
         pause_clock = self.gates.of(opening.run).pause_clock
-        await self.rollouts.open(replace(opening, pause_clock=pause_clock))
+        await self.episodes.open(replace(opening, pause_clock=pause_clock))
 
     async def paused_seconds(self, rollout_id: str) -> float:
         """For how long its run has been paused since it was opened. 0 if it is not open.
@@ -206,7 +202,7 @@ class Gateway:
         When they began is not known, so all of the rollout's time until their end is added.
         """
         with suppress(NotOpenError):
-            if opened := await self.rollouts.find(rollout_id):
+            if opened := await self.episodes.opened(rollout_id):
                 now = self.gates.of(opened.opening.run).pause_clock
                 paused = max(0.0, now - opened.opening.pause_clock)
                 return paused + max(0.0, self.models.ready_since - opened.opening.at)
@@ -215,20 +211,17 @@ class Gateway:
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
         hung = [each.health for each in self.upstream.replicas.all if each.health.is_hung]
         is_stranded = any(rollout.rollout_id in health.waiting for health in hung)
-        finished = await self.rollouts.finish(
+        finished = await self.episodes.finish(
             rollout, was_opened=was_opened, is_stranded=is_stranded
         )
         if not finished.is_repeat:
             self.metrics.observe_finish(finished.mode, rollout.reward)
-        self._services.histories.forget((rollout.rollout_id, finished.attempt_id or None))
-        if self.token_in:
-            self.token_in.memory.forget_rollout(rollout.rollout_id, finished.attempt_id)
         return finished
 
     async def discard(self, run: str | None, from_step: int, cache_salt: str | None) -> Discarded:
         """The trainer has gone back to a checkpoint, so its weights have too."""
         await self.gates.salt_anew(run, cache_salt)
-        return await self.rollouts.discard(run, from_step)
+        return await self.episodes.discard(run, from_step)
 
     async def record_step(self, run: str | None, step: int | None, taken: Taken) -> None:
         await self.recorder.write(partial(steps.record, run=run, step=step, taken=taken))
@@ -286,6 +279,24 @@ class Gateway:
         deadline = time.monotonic() + 1
         while self.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
+
+
+def _advice_at_start(settings: Settings) -> list[str]:
+    """What the settings leave unprotected, said before it costs a run."""
+    advice = []
+    if not settings.max_prompt_tokens:
+        advice.append(
+            "No --max-prompt-tokens: prompts are fitted to the window only, so one that is over "
+            "the trainer's own prompt limit is not protected."
+        )
+    if not settings.max_response_tokens:
+        advice.append(
+            "No --max-response-tokens: a reply that is over the trainer's own response limit is "
+            "not protected."
+        )
+    if settings.trainer != "auto":
+        advice += PROFILES[settings.trainer].advice(settings.setup)
+    return advice
 
 
 async def _repeat(job: Callable[[], Awaitable[float]]) -> None:

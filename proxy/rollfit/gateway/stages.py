@@ -2,12 +2,12 @@
 
     Arrival -> Received -> Asked -> Prepared -> Send (one for each time) -> Ending -> the record
 
-All are frozen. Only the flow holds a call's Progress, and it replaces that as stages end, so
-whatever stops a call, its record can be made from the latest Progress.
+All are frozen, but for the `CallState` in which the flow collects them. Whatever stops a call, its
+record can be made from that.
 """
 
-from collections.abc import Hashable
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeGuard, TypeVar
 
 from msgspec import Struct
 
@@ -15,21 +15,22 @@ from rollfit.apis.base import Api
 from rollfit.core import sampling
 from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
-from rollfit.core.record import CountedBy, Mode, Note, Opening, RenderReason, Task
+from rollfit.core.record import CountedBy, Lineage, Mode, Note, Opening, RenderReason, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
 from rollfit.episode.history import History, Reasons
-from rollfit.episode.lineage import Lineage
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.counts import Count, at_least
 from rollfit.fitting.fit import Fit, Fitted
+from rollfit.gateway.episode import Episode
 from rollfit.gateway.models import Model
-from rollfit.gateway.token_in.memory import Prompt
+from rollfit.gateway.token_in.extendable import Extendable, PromptFacts
 from rollfit.gateway.weights import Weights
-from rollfit.store.tables import EpisodeKey
+from rollfit.store.delta import Texts
 from rollfit.upstream.replicas import Replica
 
+F = TypeVar("F", bound=Fit, covariant=True)
 _LONGEST_MODEL_NAME = 256
 
 
@@ -40,12 +41,6 @@ class Identity(Struct, frozen=True):
     attempt_id: str | None = None
     mode: Mode = "train"
     era: int = 0  # see store/schema.py
-
-    @property
-    def episode(self) -> EpisodeKey | None:
-        if self.rollout_id is None:
-            return None
-        return EpisodeKey(self.rollout_id, self.attempt_id or "", self.era)
 
 
 class Claims(Struct, frozen=True):
@@ -77,10 +72,10 @@ class Arrival(Struct, frozen=True, kw_only=True):
     def run(self) -> str | None:
         return self.opening.run if self.opening else None
 
-    @property
-    def attempt(self) -> Hashable:
-        """A call with no rollout id is its own rollout."""
-        return self.identity.episode or self.id
+
+def digest_of_size(size: int) -> int:
+    """A digest is a body's size and its checksum. A body that was refused unread has only this."""
+    return (size & 0x7FFFFFFF) << 32
 
 
 class Received(Struct, frozen=True):
@@ -90,7 +85,7 @@ class Received(Struct, frozen=True):
     is_strict_json: bool
     size: int
     digest: int
-    known_bytes: int = 0  # of its history, which the attempt's previous request had too
+    known_bytes: int = 0  # of its history, which the episode's previous request had too
 
     @property
     def weight(self) -> int:
@@ -115,6 +110,7 @@ class Asked(Struct, frozen=True):
     notes: tuple[Note, ...] = ()  # how the request differs from what the agent wrote
     adaptations: tuple[Note, ...] = ()  # and how it was then changed for the chat template
     takes_one_call: bool = False  # the agent wants one tool call, and the server is not told
+    parent: int | None = None  # the position of the turn that sampled its last reply
     task: Task | None = None
     lineage: Lineage | None = None
     prompt_chars: dict[str, int] = {}
@@ -134,17 +130,17 @@ class Source(Struct, frozen=True):
     history: History | None = None  # None: no later call may extend it
     reasons: Reasons = None  # how a rendered one holds earlier reasoning
     # Of one that extends another:
-    prompt: Prompt | None = None
+    prompt: PromptFacts | None = None
     ids: bytes | None = None  # that prompt as a JSON array
     replica: Replica | None = None  # which may be sent them
 
 
-class Prepared(Struct, frozen=True):
-    """The request, counted and fitted to its model's budget."""
+class Counted(Struct, Generic[F], frozen=True):
+    """The request, counted against its model's budget. It may not fit."""
 
     model: Model
     budget: Budget
-    fit: Fit
+    fit: F
     counted_by: CountedBy | None
     adaptations: tuple[Note, ...]  # of the request that was fitted
     source: Source | None = None
@@ -183,13 +179,21 @@ class Prepared(Struct, frozen=True):
         return ()
 
 
+Prepared = Counted[Fit]
+Sendable = Counted[Fitted]
+
+
+def is_sendable(prepared: Prepared) -> TypeGuard[Sendable]:
+    return isinstance(prepared.fit, Fitted)
+
+
 Setback = Literal["unreachable", "connection_lost", "sent_late", "model_missing", "empty_reply"]
 
 
 class Send(Struct, frozen=True, kw_only=True):
     """What came of sending the call once."""
 
-    prepared: Prepared
+    prepared: Sendable
     replica: Replica
     had_restarted: bool  # the replica, since the trainer last resumed
     had_alternative: bool  # there was another replica, not yet found unreachable
@@ -210,15 +214,21 @@ class Send(Struct, frozen=True, kw_only=True):
         return self.weights_at_end != self.weights
 
 
-class Progress(Struct, frozen=True):
+@dataclass(slots=True)
+class CallState:
+    """How far a call has got."""
+
     arrival: Arrival
+    episode: Episode = field(default_factory=Episode)  # its own, until its rollout's is found
+    recalled: dict[int, Texts] = field(default_factory=dict)  # of earlier turns, by position
     received: Received | None = None
     asked: Asked | None = None
     retry_of: str | None = None
     model: Model | None = None
     prepared: Prepared | None = None
-    sends: tuple[Send, ...] = ()
-    notes: tuple[Note, ...] = ()
+    sends: list[Send] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    extendable: Extendable | None = None
     default_sampling: Json | None = None  # of the replica of the latest send
     paused_seconds: float = 0.0
 

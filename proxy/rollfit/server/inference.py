@@ -77,7 +77,7 @@ class InferenceRoutes:
             return False
         try:
             rollout_id = identify(route, headers).identity.rollout_id
-            return await self._gateway.rollouts.find(rollout_id) is not None
+            return await self._gateway.episodes.opened(rollout_id) is not None
         except (HttpError, StoreError):
             return False
 
@@ -90,7 +90,7 @@ class InferenceRoutes:
             await self._gateway.handle(arrival, agent)
             return
         if self._settings.require_open:
-            await self._gateway.rollouts.find(arrival.identity.rollout_id)
+            await self._gateway.episodes.opened(arrival.identity.rollout_id)
         if route.name == paths.COUNT_TOKENS:
             count = await self._gateway.count(arrival, await agent.read())
             await agent.reply(200, {}, dumps({"input_tokens": count}))

@@ -1,100 +1,52 @@
-"""A prompt is stored as the bytes it shares with an earlier one of its rollout, plus the rest.
+"""A prompt is stored as the bytes that it shares with an earlier one of its episode, plus the rest.
 
-Agents resend their whole history, so whole prompts would grow with the square of a rollout's
-length. Ids stay the JSON text that upstream sent, which spares decoding them on every call.
+Agents resend their whole history, so whole prompts would grow with the square of an episode's
+length. Ids stay the JSON text that upstream sent, which spares decoding them on every call:
+
+    call 1    [11,222,333]
+    call 2    [11,222,333,4,55]    stored as: call 1, 11 bytes kept, and the tail `,4,55]`
+
+Under --store-text a request is stored in the same way. The gateway chooses each base.
 """
 
-from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from cachetools import LRUCache
-
-_BLOCK = 512
-_BLOCKS_PER_STRETCH = 32
-_STRETCH = _BLOCK * _BLOCKS_PER_STRETCH
-_PER_ROLLOUT = 4  # one rollout may interleave several conversations
-_MEMORY = 32 << 20
-_OVERHEAD = 2048  # generous, so that short rollouts are bounded in number as well
+from rollfit.store.rows import CallRow
 
 
-class _Hashed(NamedTuple):
-    """A stored value, as the hash of each of its whole blocks."""
+class Base(NamedTuple):
+    """The earlier call whose value a new one begins with."""
 
-    seq: int  # of its call
-    blocks: "array[int]"
-    stretches: "array[int]"  # the same for runs of blocks, which are far quicker to hash
-
-
-class Delta(NamedTuple):
-    base: int | None  # the `seq` of the earlier call
-    keep: int  # bytes of its whole value
-    blocks: "array[int]"
-    stretches: "array[int]"
-    earlier: Sequence[_Hashed]  # all that it was compared with, oldest first
+    call_id: str
+    keep: int  # bytes
 
 
-class Prefixes:
-    """Remembers recent values by a keyed 64-bit hash per block, a 64th of their size."""
+class Texts(NamedTuple):
+    """The two values of a call that grow with every turn, as JSON."""
 
-    def __init__(self) -> None:
-        self._rollouts: LRUCache[Hashable, Sequence[_Hashed]] = LRUCache(_MEMORY, _weight)
-
-    def match(self, rollout: Hashable, value: bytes) -> Delta:
-        """Find the earlier value that shares most with this one. On a tie, the latest."""
-        earlier = self._rollouts.get(rollout, ())
-        stretches = _hashes(value, _STRETCH, start=0)
-        blocks = array("q")
-        if earlier:
-            latest = earlier[-1]
-            blocks = latest.blocks[: _shared(stretches, latest.stretches) * _BLOCKS_PER_STRETCH]
-        blocks += _hashes(value, _BLOCK, start=len(blocks) * _BLOCK)
-        base = None
-        most = 0
-        for seq, other, _ in earlier:
-            shared = _shared(blocks, other)
-            if shared and shared >= most:
-                base = seq
-                most = shared
-        return Delta(base, most * _BLOCK, blocks, stretches, earlier)
-
-    def remember(self, rollout: Hashable, seq: int, delta: Delta) -> None:
-        """Call this with the rollout's latest `match`, once its value is stored as `seq`."""
-        recent = []
-        for other in delta.earlier:
-            # The value that this one extends is of no further use.
-            extended = other.seq == delta.base and len(other.blocks) * _BLOCK == delta.keep
-            if not extended:
-                recent.append(other)
-        recent.append(_Hashed(seq, delta.blocks, delta.stretches))
-        try:
-            self._rollouts[rollout] = recent[-_PER_ROLLOUT:]
-        except ValueError:  # larger than the whole cache
-            self.forget(rollout)
-
-    def forget(self, rollout: Hashable) -> None:
-        self._rollouts.pop(rollout, None)
+    ids: bytes | None = None
+    request: bytes | None = None
 
 
-def _hashes(value: bytes, size: int, start: int) -> "array[int]":
-    ends = range(start + size, len(value) + 1, size)
-    return array("q", [hash(value[end - size : end]) for end in ends])
-
-
-def _shared(one: "array[int]", other: "array[int]") -> int:
-    """The number of leading blocks that are equal."""
-    if one[: len(other)] == other:  # the usual case, and far quicker than the loop
-        return len(other)
-    shared = 0
-    for block, other_block in zip(one, other, strict=False):
-        if block != other_block:
+def whole(
+    column: str,
+    seq: int,
+    row_at: Callable[[int | None], CallRow],
+    decompress: Callable[[bytes], bytes],
+    known: Callable[[int], bytes | None] = lambda _: None,
+) -> bytes:
+    """Follow a value's bases back until all its bytes are found. `known` may have one whole."""
+    base, needed, tail = row_at(seq).delta(column)
+    if tail is None:
+        return b""
+    pieces = [decompress(tail)]
+    while needed:
+        if (value := known(base or 0)) is not None:
+            pieces.append(value[:needed])
             break
-        shared += 1
-    return shared
-
-
-def _weight(values: Sequence[_Hashed]) -> int:
-    weight = 0
-    for _, blocks, stretches in values:
-        weight += _OVERHEAD + blocks.itemsize * (len(blocks) + len(stretches))
-    return weight
+        base, keep, tail = row_at(base).delta(column)
+        if keep < needed:
+            pieces.append(decompress(tail or b"")[: needed - keep])
+            needed = keep
+    return b"".join(reversed(pieces))

@@ -17,7 +17,7 @@ from rollfit.core.packed import PackedCall, PackedRollout, pack_call
 from rollfit.core.record import Call, Rollout
 from rollfit.core.step import Soundness
 from rollfit.core.wire import loads
-from rollfit.store import steps
+from rollfit.store import delta, steps
 from rollfit.store.damage import DamageError, LostError
 from rollfit.store.packing import Prompts, StoredPrompt
 from rollfit.store.rows import (
@@ -311,21 +311,10 @@ class Reader(SnapshotReader):
             raise LostError("A call's prompt was garbled when the store was damaged.") from None
 
     def _whole(self, column: str, seq: int) -> bytes:
-        """Follow a value's chain back until the bytes that it keeps are all found."""
-        base, needed, tail = self._row(seq).delta(column)
-        if tail is None:
-            return b""
-        pieces = [self._decompress(tail)]
-        while needed:
-            known = self._values.get((column, base or 0))
-            if known is not None:
-                pieces.append(known[:needed])
-                break
-            base, keep, tail = self._row(base).delta(column)
-            if keep < needed:
-                pieces.append(self._decompress(tail or b"")[: needed - keep])
-                needed = keep
-        value = b"".join(reversed(pieces))
+        def known(base: int) -> bytes | None:
+            return self._values.get((column, base))
+
+        value = delta.whole(column, seq, self._row, self._decompress, known)
         with suppress(ValueError):  # larger than the whole cache
             self._values[column, seq] = value
         return value

@@ -9,10 +9,12 @@ import zstandard
 from cachetools import LRUCache
 
 from rollfit.core.record import Call
-from rollfit.store.damage import DamageError, checksum
-from rollfit.store.delta import Delta, Prefixes
+from rollfit.store import delta
+from rollfit.store.damage import DamageError, LostError, checksum
+from rollfit.store.delta import Base, Texts
 from rollfit.store.rows import (
     INSERT_CALL,
+    CallRow,
     Codec,
     select_calls,
 )
@@ -29,9 +31,6 @@ class EpisodeKey(NamedTuple):
     era: int
 
 
-_Chain = tuple[str, EpisodeKey]  # which of an episode's large values, by its column
-
-
 class NewCall(NamedTuple):
     """A call as it is written: its two large fields stay JSON, outside `call`."""
 
@@ -41,6 +40,8 @@ class NewCall(NamedTuple):
     digest: int = 0
     retry_count: int = 0
     era: int = 0
+    ids_base: Base | None = None
+    request_base: Base | None = None
 
 
 class EarlierCall(NamedTuple):
@@ -57,18 +58,21 @@ class Tables:
         self.db = db
         self._compress = zstandard.ZstdCompressor(level=1).compress
         self._codec = Codec()
-        self.forget_prefixes()
+        self._decompress = zstandard.ZstdDecompressor().decompress
+        self._first_written: int | None = None  # the `seq` of the first call that was inserted here
+        self.forget_counts()
 
-    def forget_prefixes(self) -> None:
-        """After a rollback: the rows that they point to may never have been written."""
-        self._prefixes = Prefixes()
+    def forget_counts(self) -> None:
+        """After a rollback, some of the calls that were counted are not in the store."""
         self._inserted: LRUCache[EpisodeKey, int] = LRUCache(_MOST_COUNTED)
 
     def insert(self, new: NewCall) -> None:
         call = new.call
-        deltas: dict[_Chain, Delta] = {}
-        ids_base, ids_keep, ids = self._split("ids", new.prompt_ids, new, deltas)
-        request_base, request_keep, request = self._split("request", new.request, new, deltas)
+        episode = None
+        if call.rollout_id is not None:
+            episode = EpisodeKey(call.rollout_id, call.attempt_id or "", new.era)
+        ids_base, ids_keep, ids = self._split(new.prompt_ids, episode, new.ids_base)
+        request_base, request_keep, request = self._split(new.request, episode, new.request_base)
         row = (
             call.id,
             call.rollout_id,
@@ -89,10 +93,8 @@ class Tables:
             new.era,
         )
         seq = self.db.execute(INSERT_CALL, (None, *row, checksum(row))).lastrowid or 0
-        for chain, delta in deltas.items():
-            self._prefixes.remember(chain, seq, delta)
-        if call.rollout_id is not None:
-            episode = EpisodeKey(call.rollout_id, call.attempt_id or "", new.era)
+        self._first_written = self._first_written or seq
+        if episode is not None:
             self._inserted[episode] = self._inserted.get(episode, 0) + 1
 
     def check_count(self, episode: EpisodeKey, calls: int) -> None:
@@ -101,19 +103,41 @@ class Tables:
             raise DamageError("the index lacks calls that were written")
 
     def _split(
-        self, column: str, value: bytes | None, new: NewCall, deltas: dict[_Chain, Delta]
+        self, value: bytes | None, episode: EpisodeKey | None, base: Base | None
     ) -> tuple[int | None, int, bytes | None]:
-        """A value as its base, the bytes of that which it keeps, and the rest, compressed.
-
-        What later values can build on is added to `deltas`, to remember once the row has a `seq`.
-        """
+        """A value as the `seq` of its base, the bytes of that which it keeps, and the rest."""
         if value is None:
             return None, 0, None
-        if new.call.rollout_id is None:
-            return None, 0, self._compress(value)
-        chain = (column, EpisodeKey(new.call.rollout_id, new.call.attempt_id or "", new.era))
-        delta = deltas[chain] = self._prefixes.match(chain, value)
-        return delta.base, delta.keep, self._compress(value[delta.keep :])
+        if episode and base and self._first_written:
+            # Its write may have failed. And a row from before a repair may build on a lost one.
+            seq = self._seq_of(episode, base.call_id, self._first_written)
+            if seq is not None:
+                return seq, base.keep, self._compress(value[base.keep :])
+        return None, 0, self._compress(value)
+
+    def _seq_of(self, episode: EpisodeKey, call_id: str, lowest: int) -> int | None:
+        query = f"SELECT seq FROM calls {OF_EPISODE} AND seq >= ? AND id = ? ORDER BY seq DESC"
+        row = self.db.execute(f"{query} LIMIT 1", (*episode, lowest, call_id)).fetchone()
+        return None if row is None else int(row[0])
+
+    def texts(self, episode: EpisodeKey, call_id: str) -> Texts:
+        """Each is None if the store does not have it."""
+
+        def row_at(seq: int | None) -> CallRow:
+            rows = select_calls(self.db, "WHERE seq = ?", seq)
+            if not rows or rows[0].is_marker:
+                raise LostError("A call was lost when the store was damaged.")
+            return rows[0]
+
+        seq = self._seq_of(episode, call_id, 0)
+        if seq is None:
+            return Texts()
+        try:
+            ids = delta.whole("ids", seq, row_at, self._decompress)
+            request = delta.whole("request", seq, row_at, self._decompress)
+        except LostError:
+            return Texts()
+        return Texts(ids or None, request or None)
 
     def calls_with_digest(self, episode: EpisodeKey, *digests: int) -> list[EarlierCall]:
         """The episode's calls that have any of these digests, oldest first."""
@@ -133,10 +157,6 @@ class Tables:
         """Oldest first, and likewise without those two."""
         return self._records(f"{OF_EPISODE} ORDER BY seq", episode)
 
-    def latest_calls(self, episode: EpisodeKey, most: int) -> Iterator[Call]:
-        """The same, newest first."""
-        return self._records(f"{OF_EPISODE} ORDER BY seq DESC LIMIT {most}", episode)
-
     def _records(self, clauses: str, arguments: Sequence[object]) -> Iterator[Call]:
         rows = select_calls(self.db, clauses, *arguments)
         return (row.call(self._codec) for row in rows if not row.is_marker)
@@ -153,8 +173,6 @@ class Tables:
 
     def remove(self, episode: EpisodeKey) -> int:
         """Remove an episode whole, since its prompts build on each other. Returns its calls."""
-        for column in ("ids", "request"):
-            self._prefixes.forget((column, episode))
         self._inserted.pop(episode, None)
         self.clear_suspicion(episode)
         query = "DELETE FROM openings WHERE rollout_id = ? AND '' = ? AND era = ?"

@@ -131,7 +131,7 @@ class Writer:
             results = [_run(job, tables) for job in jobs]
             tables.db.execute("COMMIT")
         except Exception:
-            tables.forget_prefixes()
+            tables.forget_counts()
             with suppress(sqlite3.Error):
                 tables.db.rollback()
             raise

@@ -23,12 +23,12 @@ from rollfit.core.record import (
     DropReason,
     Note,
     Outcome,
+    Prefix,
     RenderReason,
     RolloutMode,
     Timing,
 )
 from rollfit.core.shaping import SamplingKind, kind_of
-from rollfit.telemetry.prefixes import Prefix, Prefixes
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 
@@ -138,7 +138,6 @@ class Metrics:
             self._histograms[name] = histogram(name, text, buckets)
         self._models: dict[str, Series] = {}
         self._gone_since: dict[str, float] = {}
-        self._prefixes = Prefixes()
 
     def render(self) -> bytes:
         text = generate_latest(self._registry)
@@ -187,7 +186,7 @@ class Metrics:
         for family in self._histograms.values():
             family.remove(model)
 
-    def observe(self, call: Call, model: str, prompts: list[int], prompt_ids: bytes | None) -> None:
+    def observe(self, call: Call, model: str, prompts: list[int], prefix: Prefix | None) -> None:
         """`prompts` has the forwarded length of each prompt of the call."""
         series = self.series(model)
         _observe_outcome(series, call)
@@ -197,18 +196,14 @@ class Metrics:
         _observe_timing(series, call.timing)
         if call.mode == "train" and not call.is_drop:
             _observe_sampling(series, call)
-            if prompt_ids and call.rollout_id and len(prompts) == 1:
-                self._observe_prefix(series, call, prompt_ids)
+            if prefix and len(prompts) == 1:
+                series.counters["later_turns", prefix].inc()
 
     def observe_finish(self, mode: RolloutMode, reward: float | None) -> None:
         sign = _sign_of(reward)
         self._finished.labels(mode, sign).inc()
         if reward:
             self._rewards.labels(mode, sign).inc(abs(reward))
-
-    def _observe_prefix(self, series: Series, call: Call, prompt_ids: bytes) -> None:
-        if prefix := self._prefixes.follow(call, prompt_ids):
-            series.counters["later_turns", prefix].inc()
 
 
 def _sign_of(reward: float | None) -> str:

@@ -13,6 +13,7 @@ from rollfit.apis.chat import CHAT
 from rollfit.core.profiles import PROFILES
 from rollfit.core.reply import Generation, Passage, ToolCall
 from rollfit.core.request import ModelRequest
+from rollfit.core.wire import dumps
 from rollfit.engines.base import Card
 from rollfit.engines.vllm.engine import Vllm
 from rollfit.engines.vllm.rendering import load_counter
@@ -21,7 +22,7 @@ from rollfit.fitting.fit import fit_uncounted
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Arrival, Asked, Identity, Received
 from rollfit.gateway.token_in import joining
-from rollfit.gateway.token_in.memory import Memory, Served
+from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
 from rollfit.gateway.trust import Trust
 from tests.peers.oracle.compare import VERSION
@@ -95,27 +96,27 @@ class Simulation:
         )
 
     def begin(self, messages, fields, generation):
-        """A memory that holds this first call."""
+        """An episode with this first call: each turn's `Extendable`, and its prompt's ids."""
         chat = self._read(messages, fields)
-        ids = json.dumps(self.render(messages, fields)).encode()
+        ids = dumps(self.render(messages, fields))
         fit = fit_uncounted(chat.asked.request.body, "chat", BUDGET)
-        memory = Memory()
-        self._remember(memory, chat, as_rendered(ids, fit, chat.history, None), generation)
-        return memory
+        return [self._turn(chat, as_rendered(ids, fit, chat.history, None), ids, generation)]
 
-    def extend(self, memory, messages, fields, *, keep_reasoning=False, then=None):
+    def extend(self, turns, messages, fields, *, keep_reasoning=False, then=None):
         """The next prompt's ids, or the reason for none. `then` is the reply to it."""
         chat = self._read(messages, fields)
-        joined = joining.join(chat, self.model, memory, keep_reasoning=keep_reasoning)
+        candidates = {at: turns[at][0] for at in reversed(range(len(turns)))}
+        joined = joining.join(chat, self.model, candidates, keep_reasoning=keep_reasoning)
         if isinstance(joined, str):
             return joined
+        ids = joined.ids(turns[joined.parent][1])
         if then:
-            self._remember(memory, chat, joined.prompt, then)
-        return json.loads(joined.prompt.json)
+            turns.append(self._turn(chat, joined.prompt, ids, then))
+        return json.loads(ids)
 
-    def _remember(self, memory, chat, prompt, generation):
-        reply = sampled(generation, prompt.pieces[-1], self.model)
-        memory.remember(IDENTITY.episode, chat.history.whole, Served(prompt, (reply,)))
+    def _turn(self, chat, prompt, ids, generation):
+        replies = (sampled(generation, ids, self.model),)
+        return Extendable(chat.history.whole, prompt, replies, is_extension=False), ids
 
     def _read(self, messages, fields):
         body = {"messages": messages, **fields}

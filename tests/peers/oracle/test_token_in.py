@@ -133,13 +133,13 @@ def outcome(simulation, case):
     prompt = simulation.render(start, fields)
     if case.earlier:
         first = simulation.write(start, fields, case.earlier[0], "ZEARLIERZ")
-        memory = simulation.begin(start, fields, first)
-        prompt = simulation.extend(memory, history, fields, then=generation)
+        turns = simulation.begin(start, fields, first)
+        prompt = simulation.extend(turns, history, fields, then=generation)
         if isinstance(prompt, str):
             return prompt
     else:
-        memory = simulation.begin(start, fields, generation)
-    ids = simulation.extend(memory, messages, fields, keep_reasoning=case.keep_reasoning)
+        turns = simulation.begin(start, fields, generation)
+    ids = simulation.extend(turns, messages, fields, keep_reasoning=case.keep_reasoning)
     if isinstance(ids, str):
         return ids
 

@@ -1,6 +1,6 @@
 """Find the call that a request goes on from, and join the new messages to its ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from rollfit.gateway import adapting
 from rollfit.gateway.local_counts import window_of
 from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Asked
-from rollfit.gateway.token_in.memory import Memory, Prompt, Sampled, Served
+from rollfit.gateway.token_in.extendable import Extendable, PromptFacts, Sampled
 from rollfit.gateway.token_in.sampled import as_piece
 from rollfit.prompts.pieces import longest_unsurveyed
 from rollfit.prompts.suffix import Joint
@@ -31,12 +31,19 @@ class Chat(NamedTuple):
 
 
 class Joined(NamedTuple):
-    prompt: Prompt
+    parent: int  # the position of the turn whose prompt it begins with
+    added: bytes  # the ids that follow that prompt, as JSON with no brackets
+    prompt: PromptFacts
     fit: Fitted
+
+    def ids(self, parents: bytes) -> bytes:
+        """The whole prompt, given the parent's."""
+        return b"".join([memoryview(parents)[:-1], b",", self.added, b"]"])
 
 
 class _Parent(NamedTuple):
-    prompt: Prompt
+    position: int
+    prompt: PromptFacts
     reply: Sampled
 
 
@@ -61,14 +68,15 @@ def read(asked: Asked, model: Model) -> Chat | None:
 
 
 def join(
-    chat: Chat, model: Model, memory: Memory, *, keep_reasoning: bool
+    chat: Chat, model: Model, candidates: Mapping[int, Extendable], *, keep_reasoning: bool
 ) -> Joined | RenderReason:
+    """`candidates` are the call's parent and the turns with the same history, the latest first."""
     asked, history = chat.asked, chat.history
-    episode = asked.arrival.identity.episode
-    assert episode and model.counter
+    assert model.counter
     if history.reply_at is None:
         return "first_turn"
-    calls = memory.served(episode, history.before_reply)
+    # The tolerant rule found them, and ids may be reused only if every character is the same.
+    calls = {at: each for at, each in candidates.items() if each.history == history.before_reply}
     if not calls:
         return "unknown_history"
     parent = _parent(calls, history)
@@ -114,13 +122,13 @@ def join(
     if fit is None:
         return "too_long"
     prompt = parent.prompt._replace(
-        pieces=(*parent.prompt.pieces, parent.reply.ids, as_piece(suffix)),
         tokens=tokens,
         losses=losses,
         reasons=parent.reply.said.reasons or parent.prompt.reasons,
         reasonings=_reasonings(parent),
     )
-    return Joined(prompt, fit)
+    added = b",".join(filter(None, [parent.reply.ids, as_piece(suffix)]))
+    return Joined(parent.position, added, prompt, fit)
 
 
 def _is_far_too_long(new: list[Json], rendered: str, body: Json, model: Model) -> bool:
@@ -139,13 +147,13 @@ def _count(rendered: str, body: Json, model: Model) -> Count | None:
         return None
 
 
-def _parent(calls: Sequence[Served], history: History) -> _Parent | None:
+def _parent(calls: Mapping[int, Extendable], history: History) -> _Parent | None:
     """Of replies that the request cannot tell apart, the latest call's first."""
     sent = history.reply
     assert sent
     alike = [
-        _Parent(call.prompt, reply)
-        for call in calls
+        _Parent(position, call.prompt, reply)
+        for position, call in calls.items()
         for reply in call.replies
         if reply.said.digest == sent.digest and sent.reasoning in (None, reply.said.reasoning)
     ]

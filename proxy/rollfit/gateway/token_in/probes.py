@@ -1,4 +1,4 @@
-"""Whether a replica runs the ids that it is sent. One that does not says nothing of it."""
+"""Find out whether a replica runs the prompt ids that it is sent. Some silently ignore them."""
 
 import asyncio
 from collections.abc import Hashable

@@ -8,36 +8,36 @@ from rollfit.episode.history import END_OF_REASONING, START_OF_REASONING, Histor
 from rollfit.fitting.extension import Losses
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.models import Model
-from rollfit.gateway.token_in.memory import Prompt, Sampled
+from rollfit.gateway.token_in.extendable import PromptFacts, Sampled
 from rollfit.gateway.unseen import hides_a_call
 from rollfit.prompts.vocabulary import Vocabulary
 
 _LAST_TOKENS = 16  # enough for what closes a call and a turn
 _CUE_TOKENS = 4  # enough for the end of `assistant\n<think>\n`
+_CUE_BYTES = 128  # enough for those as JSON
 _HALF_A_CHARACTER = "\ufffd"
 
 
-def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> Prompt:
+def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> PromptFacts:
     """A prompt that the server rendered to these ids."""
-    return Prompt(
-        pieces=(compact_ids(ids)[1:-1],),
+    return PromptFacts(
         tokens=ids.count(b",") + 1,
         losses=Losses.of(fit),
         task_cut=fit.task_cut,
         reasons=reasons,
         reasonings=history.reasonings,
-        chain=None,
     )
 
 
 def sampled(
-    generation: Generation, prompt_end: bytes, model: Model, filtered: Sequence[str] = ()
+    generation: Generation, prompt: bytes, model: Model, filtered: Sequence[str] = ()
 ) -> Sampled:
-    """`prompt_end` is the last piece of its prompt's ids."""
+    """`prompt` has its prompt's ids."""
     assert model.counter
     vocabulary = model.counter.vocabulary
     calls = [(call.id, call.name, call.arguments) for call in generation.tool_calls]
     message = said(generation.joined("text"), generation.joined("reasoning"), calls)
+    prompt_end = prompt[max(1, len(prompt) - _CUE_BYTES) : -1]
     ids = generation.token_ids
     if not ids or not model.knows_ids(ids) or hides_a_call(generation, filtered, vocabulary):
         return Sampled(message, ids=None)

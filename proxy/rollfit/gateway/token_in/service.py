@@ -5,14 +5,14 @@ from msgspec.structs import replace
 from rollfit.core.record import RenderReason
 from rollfit.episode.history import reasoning_shown
 from rollfit.fitting.exchanges import is_message_list
-from rollfit.fitting.fit import Fitted
+from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.fitter import Fitter
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.models import Model
-from rollfit.gateway.stages import Asked, Prepared, Send, Source
+from rollfit.gateway.stages import Asked, CallState, Counted, Prepared, Send, Source
 from rollfit.gateway.token_in import joining
+from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.gateway.token_in.joining import Chat, Joined
-from rollfit.gateway.token_in.memory import Memory, Served
 from rollfit.gateway.token_in.probes import Probes, does_not_apply
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
 from rollfit.gateway.unseen import filtered_tools
@@ -23,12 +23,18 @@ from rollfit.upstream.replicas import Replica
 
 class TokenIn:
     def __init__(
-        self, upstream: Upstream, fitter: Fitter, warnings: Warnings, *, keep_reasoning: bool
+        self,
+        upstream: Upstream,
+        fitter: Fitter,
+        episodes: Episodes,
+        warnings: Warnings,
+        *,
+        keep_reasoning: bool,
     ) -> None:
         self._fitter = fitter
         self._warnings = warnings
         self._keep_reasoning = keep_reasoning
-        self.memory = Memory()
+        self._episodes = episodes
         self.probes = Probes(upstream)
 
     def obstacle(self, model: Model) -> str | None:
@@ -37,7 +43,7 @@ class TokenIn:
         return plain_obstacle(model) or next(filter(None, faults), None)
 
     async def prepare(
-        self, asked: Asked, model: Model, replica: Replica, *, ids_refused: bool
+        self, call: CallState, asked: Asked, model: Model, replica: Replica, *, ids_refused: bool
     ) -> Prepared:
         """`replica` is the one that the call will be sent to. Raises DropError."""
         if asked.request.form != "chat":
@@ -45,8 +51,11 @@ class TokenIn:
         if reason := await self._ruled_out(asked, model, replica):
             return rendered(await self._fitter.fit(asked, model), reason)
 
+        candidates = {}
+        if asked.parent is not None:
+            candidates = call.episode.extendable_like(asked.arrival.identity.mode, asked.parent)
         size = asked.received.weight
-        chat, joined = await in_thread_if_heavy(size, self._join, asked, model)
+        chat, joined = await in_thread_if_heavy(size, self._join, asked, model, candidates)
         if isinstance(joined, Joined) and ids_refused:
             joined = "ids_refused"
         if isinstance(joined, Joined) and await self.probes.fault(replica, asked, model):
@@ -54,30 +63,33 @@ class TokenIn:
         if isinstance(joined, str):
             return await self._render(asked, model, chat, joined)
 
+        if joined.parent not in call.recalled:
+            texts = await self._episodes.texts_of(call.episode, joined.parent)
+            call.recalled[joined.parent] = texts
+        parents = call.recalled[joined.parent].ids
+        if parents is None:  # its record could not be written, or was lost
+            return await self._render(asked, model, chat, "unknown_history")
         assert chat
-        prompt = joined.prompt
-        source = Source(None, chat.history, prompt=prompt, ids=prompt.json, replica=replica)
+        ids = joined.ids(parents)
+        source = Source(None, chat.history, prompt=joined.prompt, ids=ids, replica=replica)
         budget = model.budget_for(asked.arrival.identity.mode)
-        return Prepared(model, budget, joined.fit, "local", chat.asked.adaptations, source)
+        return Counted(model, budget, joined.fit, "local", chat.asked.adaptations, source)
 
-    def served(self, asked: Asked, send: Send) -> None:
-        """Keep a sample's ids. Call this before the agent has all of it, and can go on from it."""
+    def served(self, send: Send) -> Extendable | None:
+        """What a later turn needs of this sample, if one may extend it."""
         model, source = send.prepared.model, send.prepared.source
         if send.ignored_ids:
             self.probes.found_ignoring(send.replica, model)
-            return
-        episode = asked.arrival.identity.episode
-        ids = send.reply.prompt_ids
-        if not (episode and source and source.history and ids):
-            return
-        fit = send.prepared.fit
-        assert isinstance(fit, Fitted)
+            return None
+        ids, fit = send.reply.prompt_ids, send.prepared.fit
+        if not (source and source.history and ids):
+            return None
         prompt = source.prompt or as_rendered(ids, fit, source.history, source.reasons)
         if prompt.tokens != send.prepared.forwarded_tokens[0]:
-            return  # the template here is not the server's
-        end, filtered = prompt.pieces[-1], filtered_tools(fit.body)
-        replies = [sampled(each, end, model, filtered) for each in send.reply.generations]
-        self.memory.remember(episode, source.history.whole, Served(prompt, tuple(replies)))
+            return None  # the template here is not the server's
+        filtered = filtered_tools(fit.body)
+        replies = tuple(sampled(each, ids, model, filtered) for each in send.reply.generations)
+        return Extendable(source.history.whole, prompt, replies, source.prompt is not None)
 
     async def _ruled_out(self, asked: Asked, model: Model, replica: Replica) -> RenderReason | None:
         """What shows without a look at the history."""
@@ -99,11 +111,13 @@ class TokenIn:
             return "unsupported_request"
         return None
 
-    def _join(self, asked: Asked, model: Model) -> tuple[Chat | None, Joined | RenderReason]:
+    def _join(
+        self, asked: Asked, model: Model, candidates: dict[int, Extendable]
+    ) -> tuple[Chat | None, Joined | RenderReason]:
         chat = joining.read(asked, model)
         if chat is None:
             return None, "unsupported_request"
-        return chat, joining.join(chat, model, self.memory, keep_reasoning=self._keep_reasoning)
+        return chat, joining.join(chat, model, candidates, keep_reasoning=self._keep_reasoning)
 
     async def _render(
         self, asked: Asked, model: Model, chat: Chat | None, reason: RenderReason

@@ -75,7 +75,7 @@ def _found_now(
                 has_grown=partial(_has_grown, tree, nodes.get(closest, ROOT), node),
             )
             by_prompt.setdefault(node, position)
-        links[position] = rule.link(position, call, rule.sampler_of_reply(call.lineage), overlap)
+        links[position] = rule.link(position, call, rule.parent_by_reply(call.lineage), overlap)
         rule.add(call, links[position], tree.length(node))
         for end in ends.get(position, ()):
             if end not in by_end or call.id not in retried:  # the agent got its retry's reply
