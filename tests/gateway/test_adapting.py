@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollfit.gateway import adapting
+from rollfit.gateway.fit import adapting
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w
 
@@ -194,7 +194,7 @@ def test_folding_never_joins_two_of_the_users_own_messages():
 
 def test_an_adapter_loaded_during_the_pause_serves_the_very_first_call(serve, fake, monkeypatch):
     monkeypatch.setattr("rollfit.gateway.service._UPKEEP_SECONDS", 600)
-    monkeypatch.setattr("rollfit.gateway.models._FRESH", 0)
+    monkeypatch.setattr("rollfit.models.catalogue._FRESH", 0)
     agent = serve()
     agent.post("/rollfit/pause")
     agent.open("r", model="step-2")

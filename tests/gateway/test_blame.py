@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from rollfit.engines.vllm import rendering
-from rollfit.gateway import recorder
+from rollfit.gateway.record import recorder
 from rollfit.training import AsyncClient, Client, UntrainableError
 from tests.gateway.test_trainer_client import OPTIONS, ask, play
 from tests.support import servers
@@ -176,8 +176,8 @@ def test_the_time_that_a_rollout_was_paused_outlives_a_restart(serve):
 def test_giving_up_on_a_hung_server_is_its_fault_and_on_a_long_reply_the_policys(
     serve, fake, monkeypatch, is_hung
 ):
-    monkeypatch.setattr("rollfit.gateway.trials._SILENT_SECONDS", 0.2)
-    monkeypatch.setattr("rollfit.gateway.trials._TRIAL_SECONDS", 1 if is_hung else 60)
+    monkeypatch.setattr("rollfit.gateway.send.trials._SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("rollfit.gateway.send.trials._TRIAL_SECONDS", 1 if is_hung else 60)
     agent = serve()
     client = Client(agent.url)
     play(client)

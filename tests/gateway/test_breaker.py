@@ -1,4 +1,4 @@
-from rollfit.gateway.breaker import Breaker
+from rollfit.gateway.reply.breaker import Breaker
 
 
 def feed(breaker, names, lost):

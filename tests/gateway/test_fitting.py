@@ -190,7 +190,7 @@ def test_an_alias_with_a_path_on_the_server_is_counted_there(serve, fake, caplog
 
 
 def test_a_lora_has_its_parents_window_and_tokenizer(serve, fake, monkeypatch):
-    monkeypatch.setattr("rollfit.gateway.models._FRESH", 0)
+    monkeypatch.setattr("rollfit.models.catalogue._FRESH", 0)
     agent = serve()
     base = {"id": MODEL, "root": MODEL, "max_model_len": 256}
     fake.configure(models=[base, {"id": "lora-7", "root": "/adapter", "parent": MODEL}])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollfit.core.record import Call, Choice
-from rollfit.gateway.answers import Answers, quotes_any
+from rollfit.gateway.request.answers import Answers, quotes_any
 from tests.gateway.trained import batch_of, notes
 from tests.support.servers import MODEL
 from tests.support.words import assistant, user

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from rollfit.gateway.models import Model
+from rollfit.models.model import Model
 from tests.support.clients import padded
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import tool_loop

@@ -56,7 +56,7 @@ def test_doctor_waits_for_a_tokenizer_that_is_loading_and_says_so(serve, fake, m
         return load(*arguments, **options)
 
     monkeypatch.setattr(rendering, "load_counter", load_slowly)
-    monkeypatch.setattr("rollfit.gateway.models._LOAD_PATIENCE", 0)
+    monkeypatch.setattr("rollfit.models.model._LOAD_PATIENCE", 0)
     agent = serve(token_in=True)
 
     def doctor(timeout):

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 
 from rollfit.core.record import Call, Choice, Rollout
 from rollfit.server.control import reading
-from rollfit.store import delta, lifecycle, schema
+from rollfit.store import lifecycle, schema
 from rollfit.store.reader import Reader
-from rollfit.store.tables import NewCall, Tables
+from rollfit.store.tables import NewCall
 from rollfit.training import BatchOptions, Client, GatewayError, build_batch
 from rollfit.training.client.reading import stream
+from tests.support.filling import Filler
 from tests.support.servers import ROOT
 
 OPTIONS = BatchOptions(max_prompt_tokens=4000, max_response_tokens=4000)
@@ -37,7 +38,7 @@ def write(store, step, *calls):
     """Each call is its rollout's name, the text of its prompt's ids, and its reply's ids."""
     with closing(sqlite3.connect(store, isolation_level=None)) as db:
         schema.prepare(db, store)
-        tables = Tables(db)
+        tables = Filler(db)
         for name, text, reply in calls:
             logprobs = reply and [-(token % 64) / 8 for token in reply]
             choices = [Choice(token_ids=reply, logprobs=logprobs, text="Done.")]
@@ -99,12 +100,12 @@ def test_any_prompts_come_back_as_whole_prompts_do(agent, monkeypatch):
     @settings(max_examples=60, suppress_health_check=[HealthCheck.too_slow])
     @given(
         steps=st.lists(edits, min_size=4, max_size=20),
-        block=st.sampled_from([1, 3, 16, 512]),  # small ones put cuts at every kind of byte
+        least_kept=st.sampled_from([1, 512]),
         separator=st.sampled_from([",", ", ", " ,\n"]),
         page_bytes=st.sampled_from([1, 4000, 1 << 20]),
     )
-    def check(steps, block, separator, page_bytes):
-        monkeypatch.setattr(delta, "_BLOCK", block)
+    def check(steps, least_kept, separator, page_bytes):
+        monkeypatch.setattr("rollfit.gateway.episode._LEAST_KEPT_BYTES", least_kept)
         limit_pages(monkeypatch, page_bytes)
         prompts, calls, draw = {"a": [[]], "b": [[]]}, [], random.Random(0)
         for name, back, share, added in steps:

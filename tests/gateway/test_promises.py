@@ -105,11 +105,11 @@ def test_a_stream_may_fall_silent_for_any_time(serve):
 @pytest.mark.parametrize(
     "place",
     [
-        "rollfit.gateway.histories._read",
+        "rollfit.gateway.request.histories._read",
         "rollfit.fitting.fit.fit",
         "rollfit.engines.vllm.requests.encode",
         "rollfit.engines.vllm.replies.decode_numbers",
-        "rollfit.gateway.record._logprobs",
+        "rollfit.gateway.record.making._logprobs",
     ],
 )
 def test_a_fault_of_rollfits_own_is_answered_recorded_and_logged(serve, caplog, place, stream):
@@ -206,6 +206,6 @@ def test_a_call_that_cannot_be_committed_is_not_answered_or_counted(serve, strea
 
 def test_a_request_that_cannot_be_stored_leaves_a_record_without_it(serve):
     agent = serve(store_text=True)
-    with mock.patch("rollfit.gateway.recorder._request_text", side_effect=ZeroDivisionError):
+    with mock.patch("rollfit.gateway.record.recorder._request_text", side_effect=ZeroDivisionError):
         assert agent.chat().status_code == 500
     assert (agent.call()["drop_reason"], agent.call()["request"]) == ("gateway_fault", None)

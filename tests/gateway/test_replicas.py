@@ -113,7 +113,7 @@ def test_rollouts_leave_a_replica_that_never_answers_and_return_at_no_cost(
 
 
 def test_a_pause_does_not_wait_for_a_trial(pair, fake, monkeypatch):
-    monkeypatch.setattr("rollfit.gateway.trials._TRIAL_SECONDS", 600)
+    monkeypatch.setattr("rollfit.gateway.send.trials._TRIAL_SECONDS", 600)
     agent, at_home = pair(timeout=2)
     fake.configure(hang=True)
     agent.chat(rollout=at_home[0])
@@ -222,10 +222,10 @@ def test_counts_leave_a_replica_whose_tokenize_hangs(pair, fake, other_fake, mon
     for each in (fake, other_fake):
         each.configure(models=[{"id": MODEL, "root": "/none", "max_model_len": 256}])
     agent, at_home = pair()
-    monkeypatch.setattr("rollfit.gateway.server_counts._SILENT_SECONDS", 1)
+    monkeypatch.setattr("rollfit.models.counting._SILENT_SECONDS", 1)
     fake.configure(hang_paths=["/tokenize"])
     agent.chat(tool_loop(20), rollout=at_home[0])
-    monkeypatch.setattr("rollfit.gateway.server_counts._SILENT_SECONDS", 600)
+    monkeypatch.setattr("rollfit.models.counting._SILENT_SECONDS", 600)
     agent.timeout = httpx.Timeout(30)
     agent.chat(tool_loop(20), rollout=at_home[0])
     for call in agent.calls()[-2:]:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollfit.gateway import trials
+from rollfit.gateway.send import trials
 from rollfit.training import UntrainableError
 from tests.gateway.trained import batch_of, list_marked_model, notes
 from tests.support import servers

@@ -338,7 +338,7 @@ def test_the_headers_say_what_the_record_says(serve, fake, stream):
 
 
 def test_tokens_go_out_together_but_the_first_does_not_wait(serve, fake, monkeypatch):
-    monkeypatch.setattr("rollfit.gateway.sending._RELAY_SECONDS", 4)
+    monkeypatch.setattr("rollfit.gateway.send.sending._RELAY_SECONDS", 4)
     body = {"messages": [user("Hi.")], "stream": True, "fake": {"tokens": 9, "chunk_delay": 0.2}}
     with serve().stream("POST", CHAT, json=body) as response:
         pieces = response.iter_raw()

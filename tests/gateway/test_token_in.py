@@ -647,7 +647,7 @@ def test_a_probe_with_no_verdict_is_repeated_until_there_is_one(agent, fake, mon
 
 
 def test_a_server_that_is_upgraded_unseen_gets_ids(start, fake, monkeypatch):
-    monkeypatch.setattr("rollfit.gateway.discovery._RETRY_SECONDS", (0.1, 0.1))
+    monkeypatch.setattr("rollfit.models.discovery._RETRY_SECONDS", (0.1, 0.1))
     agent = start()
     for version, has_obstacle in (("0.26.1", True), ("0.32.0", False)):
         fake.configure(version=version)

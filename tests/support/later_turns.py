@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 from rollfit.core.errors import UncountableError
-from rollfit.gateway import histories
+from rollfit.gateway.request import histories
 
 
 class Turns:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rollfit.core.record import Call, Cut, Lineage, Link, Mode, Prefix, Task
 from rollfit.episode.matching import ExactRule, TolerantRule, closest_to
-from rollfit.gateway.answers import Answers
+from rollfit.gateway.request.answers import Answers
 from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.store.delta import Base, Texts
 from rollfit.store.lifecycle import Opened

@@ -20,10 +20,10 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollfit.core.record import Call, Opening, Rollout
-from rollfit.gateway.admission import NotOpenError
 from rollfit.gateway.episode import Episode, Placement
-from rollfit.gateway.histories import ParsedHistory
-from rollfit.gateway.recorder import Recorder
+from rollfit.gateway.record.recorder import Recorder
+from rollfit.gateway.request.admission import NotOpenError
+from rollfit.gateway.request.histories import ParsedHistory
 from rollfit.gateway.stages import Arrival, CallState, Identity
 from rollfit.store import lifecycle
 from rollfit.store.delta import Texts

@@ -13,33 +13,25 @@ from rollfit.core.gather import gather
 from rollfit.core.record import Call, DropReason
 from rollfit.core.reply import Reply
 from rollfit.fitting.fit import Unfit
-from rollfit.gateway import (
-    adapting,
-    admission,
-    answers,
-    asking,
-    endings,
-    flaws,
-    overflow,
-    resends,
-    retries,
-)
-from rollfit.gateway.admission import NotOpenError
 from rollfit.gateway.episodes import Episodes
-from rollfit.gateway.fitter import Fitter
-from rollfit.gateway.gate import shutting_down
-from rollfit.gateway.gates import Gates
-from rollfit.gateway.headers import id_headers, outcome_headers
+from rollfit.gateway.fit import adapting
+from rollfit.gateway.fit.fitter import Fitter
+from rollfit.gateway.fit.mismatches import Mismatches
 from rollfit.gateway.heavy import in_thread_if_heavy
-from rollfit.gateway.mismatches import Mismatches
-from rollfit.gateway.models import UNLISTED, Model, Models
-from rollfit.gateway.outbox import Agent, Outbox
-from rollfit.gateway.placeholders import placeholder_for
-from rollfit.gateway.record import make_record
-from rollfit.gateway.recorder import Recorder
-from rollfit.gateway.refusals import Refusals
-from rollfit.gateway.samplers import Destination, Samplers
-from rollfit.gateway.sending import Sending
+from rollfit.gateway.record import endings
+from rollfit.gateway.record.making import make_record
+from rollfit.gateway.record.recorder import Recorder
+from rollfit.gateway.reply import overflow
+from rollfit.gateway.reply.outbox import Agent, Outbox, id_headers, outcome_headers
+from rollfit.gateway.reply.refusals import Refusals, placeholder_for
+from rollfit.gateway.request import admission, answers, asking, retries
+from rollfit.gateway.request.admission import NotOpenError
+from rollfit.gateway.runs.gate import shutting_down
+from rollfit.gateway.runs.gates import Gates
+from rollfit.gateway.runs.tenancy import Tenancy
+from rollfit.gateway.send import flaws, resends
+from rollfit.gateway.send.samplers import Destination, Samplers
+from rollfit.gateway.send.sending import Sending
 from rollfit.gateway.stages import (
     Arrival,
     Asked,
@@ -50,8 +42,9 @@ from rollfit.gateway.stages import (
     Sendable,
     is_sendable,
 )
-from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, rendered
+from rollfit.models.catalogue import Models
+from rollfit.models.model import UNLISTED, Model
 from rollfit.settings import Settings
 from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream

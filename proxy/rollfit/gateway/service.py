@@ -13,24 +13,24 @@ from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.profiles import PROFILES, Profile
 from rollfit.core.record import Opening, Rollout
 from rollfit.core.step import Taken
-from rollfit.gateway import admission, asking
-from rollfit.gateway.admission import NotOpenError
 from rollfit.gateway.episodes import Episodes
-from rollfit.gateway.fitter import Fitter
+from rollfit.gateway.fit.fitter import Fitter
+from rollfit.gateway.fit.mismatches import Mismatches
 from rollfit.gateway.flow import Flow, Services
-from rollfit.gateway.gates import Gates
-from rollfit.gateway.mismatches import Mismatches
-from rollfit.gateway.models import UNLISTED, Model, Models
-from rollfit.gateway.outbox import Agent
-from rollfit.gateway.pauses import PauseWatch, why_undrained
-from rollfit.gateway.recorder import Recorder
-from rollfit.gateway.refusals import Refusals
-from rollfit.gateway.restarts import Restarts
-from rollfit.gateway.samplers import Samplers
+from rollfit.gateway.record.recorder import Recorder
+from rollfit.gateway.reply.outbox import Agent
+from rollfit.gateway.reply.refusals import Refusals
+from rollfit.gateway.request import admission, asking
+from rollfit.gateway.request.admission import NotOpenError
+from rollfit.gateway.runs.gates import Gates, PauseWatch, why_undrained
+from rollfit.gateway.runs.restarts import Restarts
+from rollfit.gateway.runs.tenancy import Tenancy
+from rollfit.gateway.runs.weights import Version
+from rollfit.gateway.send.samplers import Samplers
 from rollfit.gateway.stages import Arrival
-from rollfit.gateway.tenancy import Tenancy
 from rollfit.gateway.token_in.service import TokenIn, plain_obstacle
-from rollfit.gateway.weights import Version
+from rollfit.models.catalogue import Models
+from rollfit.models.model import UNLISTED, Model
 from rollfit.settings import Settings
 from rollfit.store import lifecycle, steps
 from rollfit.store.lifecycle import Discarded, Finished

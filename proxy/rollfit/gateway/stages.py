@@ -24,9 +24,9 @@ from rollfit.fitting.budget import Budget
 from rollfit.fitting.counts import Count, at_least
 from rollfit.fitting.fit import Fit, Fitted
 from rollfit.gateway.episode import Episode
-from rollfit.gateway.models import Model
+from rollfit.gateway.runs.weights import Weights
 from rollfit.gateway.token_in.extendable import Extendable, PromptFacts
-from rollfit.gateway.weights import Weights
+from rollfit.models.model import Model
 from rollfit.store.delta import Texts
 from rollfit.upstream.replicas import Replica
 

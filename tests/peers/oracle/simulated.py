@@ -19,12 +19,11 @@ from rollfit.engines.vllm.engine import Vllm
 from rollfit.engines.vllm.rendering import load_counter
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.fit import fit_uncounted
-from rollfit.gateway.models import Model
 from rollfit.gateway.stages import Arrival, Asked, Identity, Received
 from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
-from rollfit.gateway.trust import Trust
+from rollfit.models.model import Model, Trust
 from tests.peers.oracle.compare import VERSION
 from tests.peers.oracle.naive import reference_tokenizer
 

@@ -12,12 +12,12 @@ from rollfit.fitting import texts
 from rollfit.fitting.counts import Count, is_within
 from rollfit.fitting.extension import fit_extension
 from rollfit.fitting.result import Counts, Fitted
-from rollfit.gateway import adapting
-from rollfit.gateway.local_counts import window_of
-from rollfit.gateway.models import Model
+from rollfit.gateway.fit import adapting
 from rollfit.gateway.stages import Asked
 from rollfit.gateway.token_in.extendable import Extendable, PromptFacts, Sampled
 from rollfit.gateway.token_in.sampled import as_piece
+from rollfit.models.counting import window_of
+from rollfit.models.model import Model
 from rollfit.prompts.pieces import longest_unsurveyed
 from rollfit.prompts.suffix import Joint
 

@@ -11,9 +11,9 @@ from msgspec import Raw
 from rollfit.core.gather import gather
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, compact_ids, dumps
-from rollfit.gateway.models import Model
+from rollfit.gateway.send.trials import encode_probe
 from rollfit.gateway.stages import Asked
-from rollfit.gateway.trials import encode_probe
+from rollfit.models.model import Model
 from rollfit.telemetry.log import logger
 from rollfit.upstream.answers import Answer, UpstreamError
 from rollfit.upstream.backoff import Backoff

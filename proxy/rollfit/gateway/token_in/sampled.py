@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from rollfit.core.reply import Generation
-from rollfit.core.wire import compact_ids, dumps, loads
+from rollfit.core.wire import dumps, loads
 from rollfit.episode.history import END_OF_REASONING, START_OF_REASONING, History, Reasons, said
 from rollfit.fitting.extension import Losses
 from rollfit.fitting.fit import Fitted
-from rollfit.gateway.models import Model
+from rollfit.gateway.record.unseen import hides_a_call
 from rollfit.gateway.token_in.extendable import PromptFacts, Sampled
-from rollfit.gateway.unseen import hides_a_call
+from rollfit.models.model import Model
 from rollfit.prompts.vocabulary import Vocabulary
 
 _LAST_TOKENS = 16  # enough for what closes a call and a turn

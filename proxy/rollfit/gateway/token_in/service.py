@@ -6,16 +6,16 @@ from rollfit.core.record import RenderReason
 from rollfit.episode.history import reasoning_shown
 from rollfit.fitting.exchanges import is_message_list
 from rollfit.gateway.episodes import Episodes
-from rollfit.gateway.fitter import Fitter
+from rollfit.gateway.fit.fitter import Fitter
 from rollfit.gateway.heavy import in_thread_if_heavy
-from rollfit.gateway.models import Model
+from rollfit.gateway.record.unseen import filtered_tools
 from rollfit.gateway.stages import Asked, CallState, Counted, Prepared, Send, Source
 from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.gateway.token_in.joining import Chat, Joined
 from rollfit.gateway.token_in.probes import Probes, does_not_apply
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
-from rollfit.gateway.unseen import filtered_tools
+from rollfit.models.model import Model
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import Replica

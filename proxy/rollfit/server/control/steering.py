@@ -10,7 +10,7 @@ from rollfit import __version__
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
 from rollfit.core.step import Salt
-from rollfit.gateway.pauses import waiting_for
+from rollfit.gateway.runs.gates import waiting_for
 from rollfit.server.control.bodies import Admin, Id, Int, Name, json_reply, read_body
 
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,18})(\.0+)?\s*")

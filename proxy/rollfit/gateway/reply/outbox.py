@@ -1,0 +1,138 @@
+"""What goes to the agent, and when.
+
+A reply is held back at both ends. Until it has a token, a failure can still be a status, a
+placeholder or another send. And its end waits for the commit, since clients stop reading there.
+"""
+
+import time
+from typing import Protocol
+
+from rollfit.apis.base import ReplyWriter, StreamWriter
+from rollfit.core.drop import Drop
+from rollfit.core.errors import HttpError
+from rollfit.core.reply import Chunk, Reply
+from rollfit.fitting.fit import Fitted
+from rollfit.gateway.reply.lean import Lean
+from rollfit.gateway.request import grammars
+from rollfit.gateway.stages import Arrival, Asked, Prepared
+
+
+class Agent(Protocol):
+    """The agent's end of a call."""
+
+    has_left: bool
+
+    @property
+    def has_stalled(self) -> bool:
+        """It did not leave, but was let go."""
+
+    async def read(self) -> bytes:
+        """The request's body. Raises HttpError if the request breaks a limit or a rule."""
+
+    async def reply(self, status: int, headers: dict[str, str], body: bytes) -> None: ...
+
+    async def start_stream(self, headers: dict[str, str]) -> None: ...
+
+    async def send(self, data: bytes, *, last: bool = False) -> None: ...
+
+
+class Outbox:
+    def __init__(self, agent: Agent, arrival: Arrival, *, is_lean: bool) -> None:
+        self._agent = agent
+        self._arrival = arrival
+        self._is_lean = is_lean and not arrival.profile.traces_replies
+        self._lean: Lean | None = None
+        self._takes_one_call = False
+        self._writer: ReplyWriter | None = None
+        self._stream: StreamWriter | None = None
+        self._held: list[bytes] = []
+        self._released = 0  # how many of those may go
+        self.first_token: float | None = None  # seconds from the arrival
+
+    @property
+    def has_begun(self) -> bool:
+        """The status and the headers have gone out."""
+        return self.first_token is not None
+
+    @property
+    def has_released(self) -> bool:
+        return self._released > 0
+
+    def start_reply(self, asked: Asked) -> None:
+        """Whatever is held of an earlier reply is never sent."""
+        api = self._arrival.api
+        if asked.request.stream:
+            self._writer = self._stream = api.stream(asked.document)
+        else:
+            self._writer = api.plain(asked.document)
+        if self._is_lean:
+            self._lean = Lean(asked.request)
+        self._takes_one_call = asked.takes_one_call
+        self._held = []
+        self._released = 0
+
+    def hold(self, chunk: Chunk) -> None:
+        assert self._writer is not None
+        if self._takes_one_call:
+            chunk = grammars.chunk_with_first_call(chunk)
+        if self._lean and self._arrival.api.relays_bytes:
+            chunk = self._lean.chunk(chunk)
+        self._held.append(self._writer.chunk(chunk))
+
+    def release(self) -> None:
+        """What is held now may go out with the next `relay`."""
+        self._released = len(self._held)
+
+    async def relay(self, headers: dict[str, str]) -> None:
+        data = b"".join(self._held[: self._released])
+        del self._held[: self._released]
+        self._released = 0
+        if not self.has_begun:
+            self.first_token = time.perf_counter() - self._arrival.started
+            await self._agent.start_stream(headers)
+        if data:
+            await self._agent.send(data)
+
+    def rest(self, reply: Reply) -> bytes:
+        """All that the agent has still to get."""
+        assert self._writer is not None
+        if self._takes_one_call:
+            reply = grammars.reply_with_first_call(reply)
+        if self._lean:
+            reply = self._lean.reply(reply)
+        return b"".join(filter(None, [*self._held, self._writer.end(reply)]))  # one is not copied
+
+    async def finish(self, rest: bytes, headers: dict[str, str]) -> None:
+        if self._stream is None:
+            await self._agent.reply(200, headers, rest)
+            return
+        if not self.has_begun:
+            await self._agent.start_stream(headers)
+        await self._agent.send(rest, last=True)
+
+    async def fail(self, error: HttpError, headers: dict[str, str]) -> None:
+        if self._stream and self.has_begun:
+            await self._agent.send(self._stream.error(error), last=True)
+        else:
+            body = self._arrival.api.error(error)
+            await self._agent.reply(error.status, headers | error.headers, body)
+
+
+def id_headers(arrival: Arrival) -> dict[str, str]:
+    return dict.fromkeys(arrival.api.id_headers, arrival.id)
+
+
+def outcome_headers(
+    arrival: Arrival, prepared: Prepared | None, drop: Drop | None = None
+) -> dict[str, str]:
+    """They tell an agent what became of its call."""
+    headers = id_headers(arrival)
+    if drop:
+        headers["x-rollfit-outcome"] = "dropped"
+        headers["x-rollfit-drop-reason"] = drop.reason
+        headers |= drop.error.headers
+    elif prepared and isinstance(prepared.fit, Fitted):
+        headers["x-rollfit-outcome"] = prepared.fit.outcome
+    if prepared and prepared.forwarded_tokens:
+        headers["x-rollfit-prompt-tokens"] = str(sum(prepared.forwarded_tokens))
+    return headers

@@ -1,0 +1,8 @@
+"""Send a call to a replica.
+
+sending.py    one send, with a stream relayed as it comes
+flaws.py      why a reply that came whole may still be no sample
+resends.py    which failures are sent again, and where
+trials.py     one-token calls that test a replica, so that no agent's call has to
+samplers.py   calls that find out how a replica samples
+"""
