@@ -127,7 +127,7 @@ def test_a_call_that_the_server_kept_back_is_not_trained(serve, fake, tmp_path):
     """Before it had a grammar for this, vLLM dropped the later calls and kept their ids."""
     list_marked_model(fake, tmp_path)
     agent = serve()
-    (name,) = agent.gateway.models.known[0].vocabulary.encode(" bash")
-    written = [OPEN, name, CLOSE, OPEN, name, CLOSE, END]
+    first = [OPEN, *agent.gateway.models.known[0].vocabulary.encode(" bash"), CLOSE]
+    written = [*first, *first, END]
     agent.chat(rollout="r", tools=TOOLS, fake=CALL | {"token_ids": written}, **ONE)
-    assert trained_ids(batch_of(agent, "r")) == [written[:3]]
+    assert trained_ids(batch_of(agent, "r")) == [first]
