@@ -23,7 +23,7 @@ class Filler(Tables):
         texts = Texts(new.prompt_ids, new.request)
         expected = episode.parent_by_reply(call.mode, call.lineage)
         placement = episode.add(call, texts, expected=expected, at_hand=earlier)
-        earlier[len(episode.turns) - 1] = texts
+        earlier[len(episode.calls) - 1] = texts
         self._episodes[name] = episode, {tip: earlier[tip] for tip in episode.tips}
         placed = new._replace(
             call=replace(call, link=placement.link),

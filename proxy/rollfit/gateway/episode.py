@@ -1,4 +1,4 @@
-"""All that the gateway remembers of one attempt: its opening, its refusals and its turns.
+"""All that the gateway remembers of one attempt: its opening, its refusals and its calls.
 
 Nothing here does I/O. episodes.py keeps these objects, and builds one again from the store.
 """
@@ -28,12 +28,12 @@ _MOST_ALIKE = 64  # calls with one history: retries, and samples that were drawn
 _LEAST_KEPT_BYTES = 512  # less is not worth making one row of the store depend on another
 # Estimates of memory, beside what is counted by its length.
 _EPISODE_BYTES = 5000
-_TURN_BYTES = 2000
+_CALL_BYTES = 2000
 
 
 @dataclass(slots=True)
-class Turn:
-    """One recorded call."""
+class RecordedCall:
+    """What later calls need to know of one that has ended."""
 
     call_id: str
     task: Task | None
@@ -78,8 +78,8 @@ class Episode:
         self.key = key
         self.opened = opened
         self.checked_in_era = 0  # a discard may have taken it since
-        self.turns: list[Turn] = []  # in the order of the record
-        # The turns that no later one has replaced, such as the latest of each conversation. Their
+        self.calls: list[RecordedCall] = []  # in the order of the record
+        # The calls that no later one has replaced, such as the latest of each conversation. Their
         # prompts are kept at hand, and each new one is compared with them.
         self.tips: list[int] = []
         # By their latest use, oldest first. A task is marked True once a second call has had it.
@@ -97,9 +97,9 @@ class Episode:
         return rule.parent_by_reply(lineage) if rule else None
 
     def extendable_like(self, mode: Mode, position: int) -> dict[int, Extendable]:
-        """Of the turns with this one's history, the latest first, by their position."""
+        """Of the calls with this one's history, the latest first, by their position."""
         alike = self._tolerant[mode].alike(position)[:_MOST_ALIKE]
-        return {at: each for at in alike if (each := self.turns[at].extendable)}
+        return {at: each for at in alike if (each := self.calls[at].extendable)}
 
     def use_task(self, task: Task) -> None:
         was_known = self.tasks.pop(task, None) is not None
@@ -121,7 +121,7 @@ class Episode:
 
         `at_hand` has the texts of the tips and of that parent, as far as they could be had.
         """
-        position = len(self.turns)
+        position = len(self.calls)
         prompts = {at: each.ids for at, each in at_hand.items() if each.ids}
         requests = {at: each.request for at, each in at_hand.items() if each.request}
         link = prefix = None
@@ -138,7 +138,7 @@ class Episode:
 
     def restore(self, call: Call) -> None:
         """Take a call from the store. Its ids stay there until a later call needs them."""
-        position = len(self.turns)
+        position = len(self.calls)
         if call.mode != "judge":
             rule = self._tolerant.setdefault(call.mode, TolerantRule())
             link = call.link
@@ -153,9 +153,9 @@ class Episode:
         self._append(call, None)
 
     def _append(self, call: Call, extendable: Extendable | None) -> None:
-        self.turns.append(Turn(call.id, call.task, call.cut, extendable))
+        self.calls.append(RecordedCall(call.id, call.task, call.cut, extendable))
         self.answers.remember(call)
-        self.size += _TURN_BYTES + (extendable.size if extendable else 0)
+        self.size += _CALL_BYTES + (extendable.size if extendable else 0)
 
     def _link(
         self,
@@ -184,19 +184,19 @@ class Episode:
             return None
         if continues:
             return "kept"
-        is_newly_cut = call.cut is not None and call.cut != self.turns[link.parent].cut
+        is_newly_cut = call.cut is not None and call.cut != self.calls[link.parent].cut
         return "cut" if is_newly_cut else "changed"
 
     def _base(self, text: bytes | None, earlier: Mapping[int, bytes]) -> Base | None:
         position, size = closest_to(text, earlier) if text else (None, 0)
         if position is None or size < _LEAST_KEPT_BYTES:
             return None
-        return Base(self.turns[position].call_id, size)
+        return Base(self.calls[position].call_id, size)
 
     def _add_tip(
         self, position: int, link: Link | None, base: Base | None, prompts: Mapping[int, bytes]
     ) -> None:
-        """It replaces the turn that it goes on from or repeats, if it keeps most of that."""
+        """It replaces the call that it goes on from or repeats, if it keeps most of that."""
         for earlier in (link.parent, link.repeats) if link else ():
             if earlier is not None and earlier in self.tips:
                 its_size = len(prompts.get(earlier, b""))

@@ -52,7 +52,7 @@ class Episodes:
         self._table: LRUCache[_Name, Episode] = LRUCache(_MOST_EPISODE_BYTES, lambda it: it.size)
         # One that has left the table stays the same object for as long as a call holds it.
         self._alive: WeakValueDictionary[_Name, Episode] = WeakValueDictionary()
-        # A turn's texts are under its call's id, and the latest history under its episode's key.
+        # A call's texts are under its id, and the latest history under its episode's key.
         self._cache: LRUCache[str | EpisodeKey, Texts | ParsedHistory]
         self._cache = LRUCache(_MOST_CACHED_BYTES, _weight)
         self._arrived: Counter[tuple[str | None, int]] = Counter()  # calls, by rollout and era
@@ -148,8 +148,8 @@ class Episodes:
             self._keep(episode.key, history)
 
     async def texts_of(self, episode: Episode, position: int) -> Texts:
-        """A turn's prompt ids and request. If they are not at hand, the store is asked."""
-        call_id, key = episode.turns[position].call_id, episode.key
+        """A call's prompt ids and request. If they are not at hand, the store is asked."""
+        call_id, key = episode.calls[position].call_id, episode.key
         assert key
         found = self._cache.get(call_id)
         if isinstance(found, Texts):
@@ -161,7 +161,7 @@ class Episodes:
         episode = call.episode
         if episode.key is None:
             return Placement()
-        tips = {at: episode.turns[at].call_id for at in episode.tips}
+        tips = {at: episode.calls[at].call_id for at in episode.tips}
         cached = {at: self._cache.get(call_id) for at, call_id in tips.items()}
         at_hand = {at: each for at, each in cached.items() if isinstance(each, Texts)}
         placement = episode.add(
@@ -220,7 +220,7 @@ class Episodes:
         if episode and episode.key:
             self._cache.pop(episode.key, None)
             for position in episode.tips:
-                self._cache.pop(episode.turns[position].call_id, None)
+                self._cache.pop(episode.calls[position].call_id, None)
 
     async def _in_store(self, job: Callable[[Tables], T], then: Callable[[T], object]) -> T:
         """`then` runs as soon as the job is committed, even if nobody waits for it any more."""

@@ -97,7 +97,7 @@ async def in_episode(asked: Asked, episode: Episode) -> Asked:
         return asked
     parent = episode.parent_by_reply(mode, asked.lineage)
     # A request whose last reply was sampled here is no first call, however it begins.
-    parents_task = None if parent is None else episode.turns[parent].task
+    parents_task = None if parent is None else episode.calls[parent].task
     messages, known = asked.request.body.get("messages"), list(episode.tasks)
     task = await in_thread_if_heavy(asked.received.weight, find_task, messages, known, parents_task)
     if task is not None:
