@@ -11,7 +11,7 @@ from rollfit import __version__, versions
 from rollfit.core.record import Call, Choice
 from rollfit.core.sampling import NEUTRAL
 from rollfit.doctor import sampling, setup
-from rollfit.doctor.sampling import Sampler
+from rollfit.doctor.sampling import SamplerChecks
 from rollfit.doctor.session import ModelStatus, Status, UpstreamStatus
 from rollfit.doctor.setup import Trainer
 from rollfit.engines.vllm.engine import Vllm
@@ -306,7 +306,7 @@ class Simulated:
 
 def check(which, server, pin=None):
     status = msgspec.structs.replace(SOUND, sampling=pin)
-    return which(Sampler(server, "absent/model"), status, Vllm.wording)
+    return which(SamplerChecks(server, "absent/model"), status, Vllm.wording)
 
 
 @pytest.mark.parametrize("noise", [0, 0.02])

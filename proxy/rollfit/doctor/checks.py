@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from rollfit.doctor import sampling, setup
-from rollfit.doctor.probes import Probes, token_in
+from rollfit.doctor.probes import FittingChecks, token_in
 from rollfit.doctor.session import FailedCheckError, Finding, Session
 
 
@@ -35,8 +35,8 @@ def examine(
         yield "server", Finding("warn", shortcoming.message, shortcoming.remedy)
     for finding in setup.profile(status, window, trainer, model.wording):
         yield "profile", finding
-    probes = Probes(session, model.name, window, model.wording)
-    sampler = sampling.Sampler(session, model.name)
+    probes = FittingChecks(session, model.name, window, model.wording)
+    sampler = sampling.SamplerChecks(session, model.name)
     checks: dict[str, Callable[[], Finding]] = {
         "counts": lambda: probes.counts(tools),
         "ids, plain": lambda: probes.ids(stream=False),

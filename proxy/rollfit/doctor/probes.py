@@ -48,7 +48,7 @@ _REMEDIES: dict[str | None, str] = {
 
 
 @dataclass(frozen=True)
-class Probes:
+class FittingChecks:
     session: Session
     model: str
     window: int

@@ -23,7 +23,7 @@ _HOW_TO_PIN = f"pin neutral sampling on each rollout or with {_PIN}"
 _HARM = "The trainer's importance ratios would be wrong, and its gradient can vanish with no error."
 
 
-class Sampler:
+class SamplerChecks:
     """Runs the measurements of engines/sampler.py through the gateway."""
 
     def __init__(self, session: Session, model: str) -> None:
@@ -57,7 +57,7 @@ class Sampler:
         return sorted(call.choices, key=lambda choice: choice.index)
 
 
-def logprobs(sampler: Sampler, status: Status, wording: Wording) -> Finding:
+def logprobs(sampler: SamplerChecks, status: Status, wording: Wording) -> Finding:
     remedy = wording.for_processed_logprobs
     try:
         kind = sampler.measure(measurements.logprobs())
@@ -99,7 +99,7 @@ def _processed(status: Status, wording: Wording) -> Finding:
     return Finding("ok", f"{processed}. {advice}")
 
 
-def defaults(sampler: Sampler, status: Status, wording: Wording) -> Finding:
+def defaults(sampler: SamplerChecks, status: Status, wording: Wording) -> Finding:
     try:
         measured = sampler.measure(measurements.compare_defaults({}))
     except CannotMeasureError as error:

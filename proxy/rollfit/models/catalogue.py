@@ -14,7 +14,7 @@ from rollfit.core.drop import Drop
 from rollfit.core.errors import HttpError
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
-from rollfit.models.discovery import Discovery, Server
+from rollfit.models.discovery import DiscoveredServer, Discovery
 from rollfit.models.model import UNLISTED, Model, Trust
 from rollfit.models.tokenizers import Loading, Tokenizers
 from rollfit.settings import Settings, flag
@@ -276,12 +276,12 @@ class Models:
                 self._warnings.once((name, budget.window), message)
 
 
-def _entries(servers: Sequence[Server]) -> dict[str, Entry]:
+def _entries(servers: Sequence[DiscoveredServer]) -> dict[str, Entry]:
     """The first replica that lists a model speaks for it, and the smallest window holds.
 
     A replica that is down has a say only if none that is up lists the model.
     """
-    offers: dict[str, list[Server]] = {}
+    offers: dict[str, list[DiscoveredServer]] = {}
     for server in servers:
         for name in server.cards:
             offers.setdefault(name, []).append(server)

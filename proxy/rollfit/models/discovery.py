@@ -22,7 +22,7 @@ from rollfit.upstream.replicas import Replica
 _RETRY_SECONDS = (1, 60)
 
 
-class Server:
+class DiscoveredServer:
     """What one replica has said of itself. That is kept while it is down."""
 
     def __init__(
@@ -173,13 +173,13 @@ class Discovery:
     ) -> None:
         self._upstream = upstream
         self._new_server = partial(
-            Server, upstream=upstream, choice=choice, key=key, on_change=on_change
+            DiscoveredServer, upstream=upstream, choice=choice, key=key, on_change=on_change
         )
-        self._servers: dict[Replica, Server] = {}
+        self._servers: dict[Replica, DiscoveredServer] = {}
         self._accepted: dict[str, str] = {}  # a lent key, kept for replicas that come later
 
     @property
-    def servers(self) -> list[Server]:
+    def servers(self) -> list[DiscoveredServer]:
         """In the order of --upstream."""
         known = self._servers
         self._servers = {
@@ -212,7 +212,7 @@ class Discovery:
             self._accepted = key
 
 
-async def _wait(looks: dict[Server, asyncio.Task[bool]]) -> None:
+async def _wait(looks: dict[DiscoveredServer, asyncio.Task[bool]]) -> None:
     awaited = {look: server for server, look in looks.items() if not server.replica.lists_slowly}
     await wait_for_most(awaited, asyncio.Task.result)
     for look, server in awaited.items():
