@@ -1,1 +1,1 @@
-"""Benchmarks. `scripts/bench` compares rollfit with its peers: see docs/performance.md."""
+"""Benchmarks. `scripts/bench` compares rollfit with its peers: see docs/measurements.md."""

@@ -29,7 +29,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--seconds", type=float, default=Turns.seconds, help="for each CPU figure (default: 2)"
     )
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="update docs/measurements.md")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every sample")
     parser.add_argument("--profile", type=Path, metavar="DIR", help="save rollfit's py-spy stacks")
     options = parser.parse_args()
@@ -72,7 +72,7 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(samples, indent=1))
     if options.write:
-        page.write(ROOT / "docs/performance.md", samples, options.repeats)
+        page.write(ROOT / "docs/measurements.md", samples, options.repeats)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Rewrite the measured part of docs/performance.md, and its chart."""
+"""Rewrite the measured part of docs/measurements.md, and its chart."""
 
 import os
 import platform

@@ -105,15 +105,15 @@ def test_the_page_holds_medians_against_the_best_peer(tmp_path):
     times = {"rollfit": [9, 2, 3], "rllm": [12] * 3, "agl": [10] * 3, "litellm": [20] * 3}
     samples = {"8k": {name: [{"cpu_ms": ms} for ms in each] for name, each in times.items()}}
     samples["8k"]["agl"][0]["errors"] = 2
-    copy = tmp_path / "performance.md"
-    copy.write_text((ROOT / "docs/performance.md").read_text())
+    copy = tmp_path / "measurements.md"
+    copy.write_text((ROOT / "docs/measurements.md").read_text())
     page.write(copy, samples, 3)
     text = " ".join(copy.read_text().split())
     assert "| 3 | 12 | 10 (2 errors) | 20 |" in text
     assert "| CPU at 8k / best recording peer | 3 / 10 ms | 0.3 | ≤ 0.4 | met |" in text
     assert "| CPU at 8k / LiteLLM | 3 / 20 ms | 0.15 | ≤ 0.1 | **missed** |" in text
     assert "CPU at 64k /" not in text
-    assert "## Method" in text
+    assert "## Long runs" in text
     assert "LiteLLM" in ElementTree.parse(copy.with_suffix(".svg")).getroot().itertext()
 
 

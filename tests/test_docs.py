@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.servers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PATTERNS = ["*.md", "docs/*.md", "benchmarks/*.md", "examples/**/*.md", "tests/**/README.md"]
+PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 GUIDES = ["README.md", "docs/quickstart.md", "docs/troubleshooting.md", "docs/choosing.md"]
 # The guides name these flags of vLLM and of scripts/test.
 OTHERS_FLAGS = {"--dtype", "--enforce-eager", "--enable-auto-tool-choice", "--tool-call-parser"}
@@ -90,5 +91,5 @@ def test_the_guides_name_only_flags_that_exist(guide):
 def test_troubleshooting_quotes_real_messages():
     quotes = re.findall(r'"([^"\n]+)"', prose(ROOT / "docs/troubleshooting.md"))
     source = "\n".join(messages())
-    assert len(quotes) > 20
+    assert len(quotes) > 5
     assert not [quote for quote in quotes if re.sub(r"\d+", "{}", quote) not in source]

@@ -117,5 +117,5 @@ def test_a_flag_wins_over_its_variable_only_if_it_is_given(monkeypatch):
 
 
 def test_every_flag_is_documented():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = (ROOT / "docs/reference.md").read_text()
     assert [name for name in Settings.model_fields if f"`{flag(name)}" not in page] == []

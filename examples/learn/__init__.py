@@ -1,1 +1,1 @@
-"""Train a tiny agent with GRPO through rollfit and real vLLM. docs/learning.md is the guide."""
+"""Train a tiny agent with GRPO through rollfit and real vLLM. README.md here is the guide."""

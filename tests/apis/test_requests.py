@@ -277,7 +277,7 @@ def test_refused_with_a_remedy(api, change, param, remedy):
     ],
 )
 def test_a_field_of_the_sdk_is_ignored_only_if_the_docs_say_so(api, params):
-    section = (ROOT / "docs/apis.md").read_text().split("## Accepted without effect")[1]
+    section = (ROOT / "docs/agents.md").read_text().split("### Accepted without effect")[1]
     documented = set(re.findall(r"`(\w+)`", section.split("\n## ")[0]))
     module = responses_request if api is RESPONSES else messages_request
     assert documented >= set(module.WITHOUT_EFFECT)
@@ -290,7 +290,7 @@ def test_a_field_of_the_sdk_is_ignored_only_if_the_docs_say_so(api, params):
 
 
 def test_the_docs_name_every_refused_and_every_forwarded_field():
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/apis.md").read_text()))
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/agents.md").read_text()))
     assert named >= {*responses_request.REFUSED, *messages_request.REFUSED, *OWN_FIELDS}
 
 

@@ -158,7 +158,7 @@ def test_in_error_mode_langchain_raises_its_own_overflow_error(name, strict, scr
 
 
 def test_the_agents_sdk_raises_on_a_real_reply_at_its_limit(scripted, script, through):
-    """docs/apis.md warns of this, and it is why a placeholder is `completed`."""
+    """docs/agents.md warns of this, and it is why a placeholder is `completed`."""
     calls = through(scripted)
     script([{"tokens": 1000}])
     with pytest.raises(agents.ModelBehaviorError, match="incomplete"):

@@ -34,7 +34,7 @@ def load_each_tokenizer_once():
 
 @pytest.fixture
 def tallies():
-    """Counts by heading, printed at the end: the figures of docs/counting.md and token-in.md."""
+    """Counts by heading, printed at the end: the figures of docs/measurements.md."""
     return TALLIES
 
 

@@ -73,7 +73,7 @@ def gateways(cluster, upstream, tmp_path_factory):
 def test_the_page_runs(upstream, tmp_path):
     batches = []
     page = run_block(
-        "ray.md",
+        "deploy.md",
         upstream_url=upstream,
         store_dir=tmp_path,
         tasks=["Name a fruit.", "Name a colour."],

@@ -77,7 +77,7 @@ def _gateway(upstream, tmp_path_factory, *flags):
 
 @pytest.fixture
 def tally():
-    """Printed at the end: the figures of docs/counting.md and docs/sglang.md."""
+    """Printed at the end: the figures of docs/measurements.md."""
     return TALLY
 
 

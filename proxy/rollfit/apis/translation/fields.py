@@ -121,7 +121,7 @@ class Fields:
                 raise self.unsupported(name, remedy)
 
     def close(self, *without_effect: str) -> None:
-        """Refuse what was not read. docs/apis.md lists every field that is `without_effect`."""
+        """Refuse what was not read. docs/agents.md lists every field that is `without_effect`."""
         for name, value in self.raw.items():
             if value is not None and name not in self._read and name not in without_effect:
                 problem = "is not a field that rollfit knows here. Correct it or leave it out."
