@@ -26,7 +26,9 @@ def test_a_connection_is_judged_by_its_owner(tmp_path, monkeypatch, is_own, stat
         socket.create_connection(listener.getsockname()) as visitor,
         Stores([store]) as stores,
     ):
-        site = httpx.ASGITransport(app.create_app(stores, Detokenizers()), client=visitor.getsockname())
+        site = httpx.ASGITransport(
+            app.create_app(stores, Detokenizers()), client=visitor.getsockname()
+        )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/step"
         page = asyncio.run(httpx.AsyncClient(transport=site).get(url))
     assert page.status_code == status
