@@ -46,7 +46,8 @@ def test_a_rollout_through_a_gateway_shows_what_was_added_and_cut(show, store, t
                 body = {"model": MODEL, "messages": messages, "fake": {"text": f"Next {number}."}}
                 reply = fetch(f"{gateway.url}/rollouts/r/v1/chat/completions", body)
                 messages += [reply["choices"][0]["message"], {"role": "user", "content": page}]
-            finish = {"reward": 0.1 + 0.2, "scores": {"tests": 2 / 3}, "turn_rewards": [None, 0.5]}
+            finish = {"reward": 0.1 + 0.2, "scores": {"tests": 2 / 3}}
+            finish["turn_rewards"] = [None, 0.5, None, None]
             fetch(f"{gateway.url}/rollfit/rollouts/r/finish", finish)
             last = fetch(f"{gateway.url}/rollfit/calls")["calls"][-1]
             heading, _, second, _, fourth = show("r").split("\nTurn ")

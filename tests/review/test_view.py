@@ -248,6 +248,22 @@ def test_a_step_that_no_batch_could_hold_costs_only_its_own_figures(store, comma
     assert (status, "There are no figures for step 1" in report) == (0, True)
 
 
+def test_the_report_and_the_viewer_give_a_step_the_same_cells(store, command, tmp_path):
+    write(store, healthy(1.0, step=1), healthy(0.5, step=1), rollout(0.0, placeholder(), step=1))
+
+    def cells(page):
+        table = page.partition('id="steps"')[2].partition("</table>")[0]
+        texts = [re.sub("<[^>]*>", "", cell) for cell in re.findall("<td.*?</td>", table, re.S)]
+        return [" ".join(text.split()) for text in texts]
+
+    _, text = command("report", "--store", store, "--html", tmp_path / "report.html")
+    with viewing(store) as client:
+        _, *figures, _ = cells(whole(client, "/"))
+    assert figures == ["3", "0.5", "33.3%", "0%", "0 of 1", "4", "100%"]
+    assert cells((tmp_path / "report.html").read_text()) == ["1", *figures]
+    assert " ".join(figures) in " ".join(text.split())
+
+
 def test_format_1_and_a_damaged_store_are_browsed_together(store, tmp_path):
     released = shutil.copyfile(ROOT / "tests/data/store-format-1.db", tmp_path / "released.db")
     calls = [said("First", " kept"), said("Second", " lost", id="hit")]
