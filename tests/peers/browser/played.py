@@ -26,7 +26,7 @@ def user(text):
 
 
 def chat(base, messages, **fields):
-    body = {"model": MODEL, "messages": messages, "max_tokens": 20, "temperature": 0.8, **fields}
+    body = {"model": MODEL, "messages": messages, "max_tokens": 20, **fields}
     reply = fetch(f"{base}/chat/completions", body, timeout=600)
     return {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}
 
