@@ -12,10 +12,9 @@ from pydantic import TypeAdapter
 
 from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
-from rollfit.core import sse
 from rollfit.core.errors import HttpError, PromptTooLongError
 from rollfit.core.gather import gather
-from rollfit.core.wire import dumps, loads
+from rollfit.core.wire import SseParser, dumps, loads
 from rollfit.engines.vllm.engine import Vllm
 from tests.apis import conversation
 from tests.apis.conversation import OSLO, ZURICH, chat_call
@@ -78,7 +77,7 @@ def streamed(api, fragments, ending=None, head=None, error=None, **request):
 
 
 def events(api, data):
-    bodies = [body for body in sse.Parser().feed(data) if loads(body)["type"] != "ping"]
+    bodies = [body for body in SseParser().feed(data) if loads(body)["type"] != "ping"]
     return [EVENT[api].validate_json(body, strict=True) for body in bodies]
 
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollfit.core import request, sse
+from rollfit.core import request
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
 from rollfit.core.gather import gather
-from rollfit.core.wire import dumps, loads
+from rollfit.core.wire import SseParser, dumps, loads, sse_event
 from rollfit.engines.vllm import replies
 from rollfit.engines.vllm.requests import lacks_token_ids
 
@@ -20,7 +20,7 @@ streams = st.lists(pieces | st.binary(max_size=4), max_size=40).map(b"".join)
 
 def parsed(data, cuts):
     edges = [0, *sorted(min(cut, len(data)) for cut in cuts), len(data)]
-    parser = sse.Parser()
+    parser = SseParser()
     return [event for a, b in itertools.pairwise(edges) for event in parser.feed(data[a:b])]
 
 
@@ -38,7 +38,7 @@ def test_any_split_of_a_stream_gives_the_same_events(data):
 )
 def test_events_survive_any_line_end_and_comments(texts, line_end, cuts):
     payloads = [json.dumps([text], ensure_ascii=False, indent=1).encode() for text in texts]
-    data = b"".join(b": keep-alive\n\n" + sse.event(payload, "name") for payload in payloads)
+    data = b"".join(b": keep-alive\n\n" + sse_event(payload, "name") for payload in payloads)
     assert parsed(data.replace(b"\n", line_end), cuts) == payloads
 
 

@@ -15,7 +15,7 @@ from rollfit.doctor.sampling import SamplerChecks
 from rollfit.doctor.session import ModelStatus, Status, UpstreamStatus
 from rollfit.doctor.setup import Trainer
 from rollfit.engines.vllm.engine import Vllm
-from rollfit.prompts.generation_config import stated_defaults
+from rollfit.prompts.pretrained import stated_defaults
 from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait_for
 from tests.support.tiny_model import DEFAULTS
 

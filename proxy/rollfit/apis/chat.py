@@ -3,11 +3,10 @@
 from collections.abc import Collection
 
 from rollfit.apis.base import Translation
-from rollfit.core import sse
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form
-from rollfit.core.wire import Json, dumps
+from rollfit.core.wire import SSE_DONE, Json, dumps, sse_event
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -34,13 +33,13 @@ class _StreamRelay:
     def chunk(self, chunk: Chunk) -> bytes:
         if chunk.is_only_usage and not self._wants_usage:
             return b""  # only the gateway asked for the usage
-        return sse.event(chunk.data)
+        return sse_event(chunk.data)
 
     def end(self, reply: Reply) -> bytes:
-        return sse.event(sse.DONE)
+        return sse_event(SSE_DONE)
 
     def error(self, error: HttpError) -> bytes:
-        return sse.event(openai_error(error)) + sse.event(sse.DONE)
+        return sse_event(openai_error(error)) + sse_event(SSE_DONE)
 
 
 class _Relayed:

@@ -2,13 +2,13 @@
 
 request, messages   what an agent asks, and how a turn shares its messages with the last
 reply, gather       what a model answers, and how its chunks add up
-sampling, shaping   how tokens are drawn
+sampling            how tokens are drawn
 errors, drop        what can go wrong, and why a call ends with no sample
 placeholder         the reply that stands in for a refused call
 profiles            what each trainer needs from the gateway
 record              what the store keeps of a call and of a rollout
 packed, step        how rollouts and steps travel between a gateway and the trainer
-wire, sse           JSON and server-sent events
+wire                JSON and server-sent events
 address             a server's URL, which the flags, the routes and the client all read alike
 abandoning          stops work in a thread once its client has left
 """

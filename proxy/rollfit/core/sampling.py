@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -70,3 +70,30 @@ def _storable(value: Any) -> Any:
         except ValueError:
             pass
     return dumps(value, valid_unicode=True).decode()[:_LONGEST_TEXT]
+
+
+# What a record's sampling does to the distribution that tokens are drawn from
+
+SamplingKind = Literal["neutral", "shaped", "greedy", "server_default"]
+
+
+def shaping(sampling: Json) -> Json:
+    """The fields that change the distribution. A top_k of 0 or -1 is off."""
+    return {
+        name: value
+        for name, value in sampling.items()
+        if name != "seed"
+        and value != NEUTRAL.get(name, 0)
+        and (name, value) != ("top_k", 0)
+        and value not in ("{}", "[]")
+    }
+
+
+def kind_of(sampling: Json) -> SamplingKind:
+    if sampling.get("temperature") == 0 or sampling.get("top_k") == 1:
+        return "greedy"
+    if "temperature" not in sampling:
+        return "server_default"
+    if shaping(sampling):
+        return "shaped"
+    return "neutral"

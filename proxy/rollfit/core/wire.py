@@ -1,4 +1,7 @@
-"""JSON in and out: msgspec for speed, and the standard library for what only it accepts."""
+"""The two formats on the wire: JSON, and the server-sent events that carry it in a stream.
+
+JSON goes through msgspec for speed, and through the standard library for what only that accepts.
+"""
 
 import json
 from typing import Any
@@ -76,3 +79,45 @@ def is_true(value: object) -> bool:
     if isinstance(value, str):
         return value.lower() in ("1", "true", "t", "yes", "y", "on")
     return value == 1
+
+
+# Server-sent events. They stay bytes: text splitters also split on U+2028, which JSON may hold.
+
+SSE_DONE = b"[DONE]"
+
+
+def sse_event(data: bytes, name: str | None = None) -> bytes:
+    body = b"data: " + data.replace(b"\n", b"\ndata: ") + b"\n\n"
+    return body if name is None else b"event: " + name.encode() + b"\n" + body
+
+
+class SseParser:
+    """Gives each event's data. However the bytes are split, the events are the same."""
+
+    def __init__(self) -> None:
+        self._partial: list[bytes] = []
+        self._data: list[bytes] = []
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if not chunk:
+            return []
+        if self._after_cr and chunk.startswith(b"\n"):
+            chunk = chunk[1:]
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._partial:
+            lines[0] = b"".join([*self._partial, lines[0]])
+            self._partial.clear()
+        if rest:
+            self._partial.append(rest)
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[6:] if line.startswith(b"data: ") else line[5:])
+            elif not line and self._data:
+                events.append(b"\n".join(self._data))
+                self._data.clear()
+        return events

@@ -14,7 +14,7 @@ from rollfit.doctor.session import FailedCheckError, Finding, Session, Status
 from rollfit.engines import sampler as measurements
 from rollfit.engines.base import Wording
 from rollfit.engines.sampler import PROMPT, CannotMeasureError, Measurement
-from rollfit.prompts.generation_config import stated_defaults
+from rollfit.prompts.pretrained import stated_defaults
 
 T = TypeVar("T")
 

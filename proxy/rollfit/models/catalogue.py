@@ -19,8 +19,8 @@ from rollfit.models.model import UNLISTED, Model, Trust
 from rollfit.models.tokenizers import Loading, Tokenizers
 from rollfit.settings import Settings, flag
 from rollfit.telemetry.log import Warnings, logger, printable
+from rollfit.upstream.answers import key_headers
 from rollfit.upstream.client import Upstream
-from rollfit.upstream.keys import key_headers
 
 _MOST_NAMES_SHOWN = 10
 _MOST_NAMES_SOUGHT = 1024

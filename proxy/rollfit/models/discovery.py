@@ -13,8 +13,8 @@ from rollfit.core.wire import Json
 from rollfit.engines.base import Card, Engine
 from rollfit.models.counting import test_counting
 from rollfit.telemetry.log import logger, printable
-from rollfit.upstream.backoff import Backoff
 from rollfit.upstream.client import Upstream, wait_for_most
+from rollfit.upstream.patience import Backoff
 from rollfit.upstream.replicas import Replica
 
 # An engine is asked again at the longer interval even when all is well, since a server may be

@@ -11,7 +11,7 @@ from rollfit.fitting.budget import Budget
 from rollfit.models.tokenizers import Loading
 from rollfit.prompts.local import LocalCounter
 from rollfit.prompts.vocabulary import Vocabulary
-from rollfit.upstream.backoff import Backoff
+from rollfit.upstream.patience import Backoff
 from rollfit.upstream.replicas import Replica, Replicas
 
 UNLISTED = "unknown"  # the metrics label of a name that the server does not list

@@ -12,7 +12,7 @@ from rollfit.engines.base import Engine
 from rollfit.prompts.local import LocalCounter, PromptOptions
 from rollfit.settings import Settings
 from rollfit.telemetry.log import logger, printable
-from rollfit.upstream.backoff import Backoff
+from rollfit.upstream.patience import Backoff
 
 _RETRY_SECONDS = (2, 300)
 

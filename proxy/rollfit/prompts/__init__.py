@@ -5,5 +5,5 @@ template                        runs a chat template
 pieces                          counts only what is new in a prompt
 tokenizers, vocabulary          the fastest library that gives the right ids
 suffix                          the ids that follow a reply, for token-in
-pretrained, generation_config   load a model's files
+pretrained                      loads a model's files
 """

@@ -9,9 +9,13 @@ from rollfit.core.errors import UncountableError
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, valid_text
 from rollfit.fitting.counts import Count, plus
-from rollfit.prompts import generation_config
 from rollfit.prompts.pieces import ANY_WINDOW, PieceCounter, choose_boundary
-from rollfit.prompts.pretrained import model_file
+from rollfit.prompts.pretrained import (
+    GENERATION_CONFIG,
+    model_file,
+    stated_defaults,
+    stated_end_ids,
+)
 from rollfit.prompts.suffix import Suffixes
 from rollfit.prompts.tokenizers import choose_library
 from rollfit.prompts.vocabulary import Vocabulary
@@ -71,10 +75,10 @@ class LocalCounter:
         self.filler_id: int = ordinary[-1]
         self.eos_id: int | None = tokenizer.eos_token_id
         source = tokenizer.name_or_path
-        model_file(source, generation_config.FILE_NAME)  # which downloads it
-        self.stated_defaults = generation_config.stated_defaults(source)
+        model_file(source, GENERATION_CONFIG)  # which downloads it
+        self.stated_defaults = stated_defaults(source)
         # The tokens that are sure to end a reply, and all that may.
-        self.stated_end_ids = frozenset([self.eos_id, *generation_config.stated_end_ids(source)])
+        self.stated_end_ids = frozenset([self.eos_id, *stated_end_ids(source)])
         self.end_ids = _end_ids(tokenizer)
         self.vocabulary_size = max(
             len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1

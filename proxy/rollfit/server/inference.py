@@ -19,8 +19,7 @@ from rollfit.server import access, paths
 from rollfit.server.agent import AsgiAgent
 from rollfit.server.intake import Admission, Intake
 from rollfit.server.paths import Identified, Route, identify
-from rollfit.upstream.client import UpstreamError
-from rollfit.upstream.keys import without_keys
+from rollfit.upstream.answers import UpstreamError, without_keys
 
 _NO_PAGES = (
     "rollfit does not serve web pages, and this request has a foreign Origin or Host. Send it "

@@ -28,7 +28,7 @@ from rollfit.core.record import (
     RolloutMode,
     Timing,
 )
-from rollfit.core.shaping import SamplingKind, kind_of
+from rollfit.core.sampling import SamplingKind, kind_of
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 

@@ -5,5 +5,5 @@ answers     what comes back, and the errors that say whose fault a failure was
 transport   the connections, through aiohttp
 replicas    what is known of each server, and which one gets a call
 health      whether a server still generates
-patience, backoff, keys   time limits, waits between tries, and keeping keys out of errors
+patience    how long to wait for a server, and when to try again
 """

@@ -2,12 +2,13 @@
 
 import os
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
 import httpx
 
 from rollfit.core.errors import RollfitError
+from rollfit.core.wire import dumps
 from rollfit.upstream.transport import Body, OutOfFilesError
 
 TRANSPORT_ERRORS = (httpx.RequestError, OSError)
@@ -138,3 +139,24 @@ def _kind(error: BaseException) -> str:
         if number > 0:
             return os.strerror(number)
     return type(cause).__name__
+
+
+# The keys that go upstream with a request must not come back in an error.
+
+_KEY_HEADERS = ("authorization", "x-api-key")
+_SHORTEST_KEY = 6  # below this it is a stand-in such as EMPTY, and may well be a word
+
+
+def key_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in _KEY_HEADERS if name in headers}
+
+
+def without_keys(data: bytes, headers: Mapping[str, str]) -> bytes:
+    """Some servers quote the key that they refuse."""
+    for value in key_headers(headers).values():
+        key = value.rpartition(" ")[2]
+        if len(key) >= _SHORTEST_KEY:
+            as_in_json = dumps(key)[1:-1]
+            data = data.replace(key.encode("latin-1"), b"[key]")
+            data = data.replace(as_in_json, b"[key]")
+    return data

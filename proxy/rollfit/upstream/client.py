@@ -28,17 +28,6 @@ from rollfit.upstream.patience import Patience
 from rollfit.upstream.replicas import Replica, Replicas, choose, has_others
 from rollfit.upstream.transport import Transport
 
-__all__ = [
-    "MOST_LATE_SENDS",
-    "Answer",
-    "ConnectionLostError",
-    "Response",
-    "SentLateError",
-    "UnreachableError",
-    "Upstream",
-    "UpstreamError",
-]
-
 T = TypeVar("T")
 
 _logger = logging.getLogger("rollfit")

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from rollfit.upstream.backoff import Backoff
+from rollfit.upstream.patience import Backoff
 
 _logger = logging.getLogger("rollfit")
 

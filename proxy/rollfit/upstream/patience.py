@@ -1,12 +1,7 @@
-"""A time limit that does not blame a server for the time in which rollfit was not looking.
-
-Say that the event loop stalls for 20 s, and the server answers in the first of them. asyncio's
-own 10 s limit then cancels the wait before the answer is read. This limit is counted off in 40
-steps instead, and a stall costs one step however long it is. The steps that are left give the loop
-enough turns to read the answer.
-"""
+"""How long to wait for a server, and when to try again."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from types import TracebackType
 
@@ -14,7 +9,14 @@ _STEPS = 40
 
 
 class Patience:
-    """Use it as `asyncio.timeout`. It starts over whenever `progress` returns another value."""
+    """A time limit that does not blame a server for the time in which rollfit was not looking.
+
+    Say that the event loop stalls for 20 s, and the server answers in the first of them. asyncio's
+    own 10 s limit then cancels the wait before the answer is read. This limit is counted off in 40
+    steps instead, and a stall costs one step however long it is.
+
+    Use it as `asyncio.timeout`. It starts over whenever `progress` returns another value.
+    """
 
     __slots__ = ("_limit", "_progress", "_step", "_timer")
 
@@ -46,3 +48,24 @@ class Patience:
             self._wait(steps - 1, seen)
         else:
             self._limit.reschedule(0)
+
+
+class Backoff:
+    """When to try again something that has failed, for callers that poll and must not sleep."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first = self._delay = first
+        self._longest = longest
+        self._due = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def put_off(self) -> None:
+        """Put the next try off, by twice as long as the last time."""
+        self._due = time.monotonic() + self._delay
+        self._delay = min(2 * self._delay, self._longest)
+
+    def reset(self) -> None:
+        self._delay = self._first

@@ -10,10 +10,9 @@ from rollfit.apis.translation.reply import (
     tool_calls,
     training_fields,
 )
-from rollfit.core import sse
 from rollfit.core.errors import HttpError, PromptTooLongError
 from rollfit.core.reply import Passage, Reply, ToolCall
-from rollfit.core.wire import Json, dumps
+from rollfit.core.wire import Json, dumps, sse_event
 
 _SIGNATURE = "unsigned"  # clients discard a thinking block whose signature is empty
 
@@ -95,7 +94,7 @@ def error_body(error: HttpError) -> Json:
 
 
 def _event(kind: str, **fields: Any) -> bytes:
-    return sse.event(dumps({"type": kind, **fields}), kind)
+    return sse_event(dumps({"type": kind, **fields}), kind)
 
 
 def _delta(index: int, kind: str, **fields: str) -> bytes:
@@ -142,4 +141,4 @@ class MessageStream(BlockStream):
         return delta + _event("message_stop")
 
     def error(self, error: HttpError) -> bytes:
-        return sse.event(dumps(error_body(error)), "error")
+        return sse_event(dumps(error_body(error)), "error")

@@ -17,10 +17,9 @@ from rollfit.apis.responses.reply import (
 )
 from rollfit.apis.responses.tools import Toolbox
 from rollfit.apis.translation.reply import BlockStream
-from rollfit.core import sse
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Logprob, Passage, ToolCall
-from rollfit.core.wire import Json, dumps
+from rollfit.core.wire import Json, dumps, sse_event
 
 _EVENTS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
 # For each call that streams: the field that grows, and its events.
@@ -46,7 +45,7 @@ class ResponseStream(BlockStream):
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         body = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        return sse.event(dumps(body), kind)
+        return sse_event(dumps(body), kind)
 
     def _place(self, index: int, passage: Passage) -> Json:
         return {

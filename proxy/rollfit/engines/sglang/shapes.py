@@ -16,10 +16,9 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from rollfit.core import sse
 from rollfit.core.reply import NULL, Chunk
 from rollfit.core.request import ModelRequest
-from rollfit.core.wire import Json, dumps, is_true, loads
+from rollfit.core.wire import SSE_DONE, Json, dumps, is_true, loads
 from rollfit.engines.openai import decode_leniently
 
 _Fields = dict[str, Any]  # each value is Raw until it is replaced
@@ -113,7 +112,7 @@ class ChatStream:
         return [ready for data in events for ready in self._take(data)]
 
     def _take(self, data: bytes) -> list[bytes]:
-        if data.strip() == sse.DONE:
+        if data.strip() == SSE_DONE:
             return [*self._release(), data]
         with suppress(*_MALFORMED):
             event = _event(data)

@@ -20,8 +20,7 @@ from cachetools import LRUCache
 from rollfit.core.gather import gather
 from rollfit.core.record import Choice, Note
 from rollfit.core.request import ModelRequest
-from rollfit.core.sampling import NEUTRAL, as_recorded
-from rollfit.core.shaping import shaping
+from rollfit.core.sampling import NEUTRAL, as_recorded, shaping
 from rollfit.core.wire import Json
 from rollfit.engines import sampler
 from rollfit.engines.base import Post
@@ -31,10 +30,10 @@ from rollfit.gateway.runs.gate import Gate
 from rollfit.gateway.send.trials import encode_probe, until_paused, watching
 from rollfit.gateway.stages import Asked, Send
 from rollfit.models.model import Model
-from rollfit.prompts.generation_config import stated_defaults
-from rollfit.upstream.backoff import Backoff
-from rollfit.upstream.client import Answer, UnreachableError, Upstream, UpstreamError
-from rollfit.upstream.keys import key_headers
+from rollfit.prompts.pretrained import stated_defaults
+from rollfit.upstream.answers import Answer, UnreachableError, UpstreamError, key_headers
+from rollfit.upstream.client import Upstream
+from rollfit.upstream.patience import Backoff
 from rollfit.upstream.replicas import Replica
 
 T = TypeVar("T")

@@ -5,12 +5,11 @@ import time
 
 from msgspec import Raw
 
-from rollfit.core import sse
 from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.gather import Gatherer
 from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Reply
-from rollfit.core.wire import compact_ids
+from rollfit.core.wire import SSE_DONE, SseParser, compact_ids
 from rollfit.gateway.fit import adapting
 from rollfit.gateway.record import endings
 from rollfit.gateway.reply.outbox import Outbox, outcome_headers
@@ -18,15 +17,15 @@ from rollfit.gateway.runs.gate import Gate
 from rollfit.gateway.send import flaws, resends, trials
 from rollfit.gateway.stages import Asked, CallState, Send, Sendable, Setback
 from rollfit.models.model import UNLISTED
-from rollfit.upstream.client import (
+from rollfit.upstream.answers import (
     ConnectionLostError,
     Response,
     SentLateError,
     UnreachableError,
-    Upstream,
     UpstreamError,
+    without_keys,
 )
-from rollfit.upstream.keys import without_keys
+from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import Replica, has_others
 
 # After its first token, a stream is read this often. A wake-up and a write for
@@ -222,12 +221,12 @@ class Sending:
     async def _read_stream(self, response: Response) -> None:
         gatherer, outbox = self._gatherer, self._outbox
         headers = outcome_headers(self._arrival, self._prepared)
-        parser = sse.Parser()
+        parser = SseParser()
         is_done = False
         async for piece in response.pieces():
             try:
                 for data in self._reshape(parser.feed(piece)):
-                    is_done = is_done or data.strip() == sse.DONE
+                    is_done = is_done or data.strip() == SSE_DONE
                     if is_done:
                         continue
                     chunk = self._decode(data)

@@ -18,8 +18,8 @@ from rollfit.engines.base import Post
 from rollfit.gateway.runs.gate import Gate
 from rollfit.gateway.stages import Asked
 from rollfit.models.model import Model
-from rollfit.upstream.client import Upstream, UpstreamError
-from rollfit.upstream.keys import key_headers
+from rollfit.upstream.answers import UpstreamError, key_headers
+from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import Replica
 
 _TRIAL_SECONDS = 10

@@ -16,9 +16,8 @@ from rollfit.gateway.stages import Asked
 from rollfit.models.model import Model
 from rollfit.telemetry.log import logger
 from rollfit.upstream.answers import Answer, UpstreamError
-from rollfit.upstream.backoff import Backoff
 from rollfit.upstream.client import Upstream
-from rollfit.upstream.patience import Patience
+from rollfit.upstream.patience import Backoff, Patience
 from rollfit.upstream.replicas import Replica
 
 _MOST_REPLICAS = 4096

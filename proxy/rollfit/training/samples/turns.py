@@ -8,8 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollfit.core.record import Call, Choice
-from rollfit.core.sampling import NEUTRAL
-from rollfit.core.shaping import shaping
+from rollfit.core.sampling import NEUTRAL, shaping
 from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions
 
