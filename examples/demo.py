@@ -139,7 +139,15 @@ def run(upstream: str, store: str) -> bool:
                 "dropped": f"is_drop, {call.drop_reason}: {cause}",
             }
             print(f"  {call.rollout_id:<23}{call.outcome:<11}{change[call.outcome]}")
-        batch = client.batch(0, BatchOptions(max_prompt_tokens=window, max_response_tokens=window))
+        # So that a tiny model plays alike every time, this agent is greedy and forces its tool
+        # calls. Such turns would train wrongly, so leave these two options out of a real run.
+        options = BatchOptions(
+            max_prompt_tokens=window,
+            max_response_tokens=window,
+            forced_tokens="keep",
+            other_sampling="keep",
+        )
+        batch = client.batch(0, options)
     print(f"\nThe batch keeps the whole group, in {len(batch['input_ids'])} rows:")
     for agent, result in zip(AGENTS, through, strict=True):
         rows = batch["rollout_id"] == agent.name
