@@ -65,7 +65,7 @@ def visit(page, url):
 
 def recorded(run, step):
     """The finished rollouts, as the gateways give them."""
-    query = f"run={RUN}&step={step}&values=all"
+    query = f"run={RUN}&step={step}"
     pages = [fetch(f"{url}/rollfit/rollouts?{query}") for url in run.gateways]
     return {each["rollout_id"]: each for found in pages for each in found["rollouts"]}
 
