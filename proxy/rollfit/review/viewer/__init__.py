@@ -1,6 +1,7 @@
 """`rollfit view`: the stores as local web pages.
 
-    app           the server: its routes, and what keeps other sites out
+    app           the server and its routes
+    visitors      keeps other sites and other users out
     addresses     each page's URL, how it is read and how it is written
     cache         the steps that have been read, and the reading that goes on between requests
     pages         the pages that list steps, rollouts and calls

@@ -1,4 +1,4 @@
-"""The viewer's server: its routes, and what keeps other sites in the user's browser out."""
+"""The viewer's server: its routes, its headers and its templates."""
 
 import asyncio
 import json
@@ -63,10 +63,7 @@ class _Site:
         self._templates = _templates(stores)
 
     async def respond(self, request: Request) -> Response:
-        if _is_from_another_site(request):
-            return PlainTextResponse("Other sites may only link to this page.", 403, _HEADERS)
-        if _is_from_another_user(request):
-            refusal = "This viewer is another user's. Connect as the user who has started it."
+        if refusal := visitors.refusal(request):
             return PlainTextResponse(refusal, 403, _HEADERS)
         status = 200
         with self.cache.serving():
@@ -106,25 +103,6 @@ class _Site:
                 named = parse_query(query, RolloutQuery)
                 return await rollout_page.call(cache, self._detokenizers, named)
         raise HttpError(404, "There is no such page.")
-
-
-def _is_from_another_user(request: Request) -> bool:
-    _, own_port = request.scope["server"]  # the socket's, whatever the Host header says
-    if request.client is None:  # it has left
-        return True
-    return visitors.is_another_user(request.client.port, own_port or 80)
-
-
-def _is_from_another_site(request: Request) -> bool:
-    """Whether another site's page made the request, other than by a link that the user followed.
-
-    That page could not read the answer, but could tell from its timing whether an id exists.
-    """
-    own_origin = f"http://{request.headers.get('host')}"
-    if request.headers.get("origin", own_origin) != own_origin:
-        return True
-    is_own = request.headers.get("sec-fetch-site", "none") in ("same-origin", "none")
-    return not is_own and request.headers.get("sec-fetch-dest") != "document"
 
 
 def _templates(stores: Stores) -> jinja2.Environment:
