@@ -1,4 +1,4 @@
-"""The links of a finished rollout's calls: as they were recorded, or else found now."""
+"""Which call of a finished rollout builds on which: as the gateway recorded, or found now."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rollfit.core.record import Call, Link, Mode
+from rollfit.core.record import Call, Link, RolloutMode
 from rollfit.episode.matching import LONG_PROMPT, SEAM, Overlap, TolerantRule
 from rollfit.episode.tree import ROOT, TokenTree
 from rollfit.training.samples.turns import Turn
@@ -17,20 +17,27 @@ from rollfit.training.samples.turns import Turn
 _EDIT = 0.1
 
 
-class Prompt(NamedTuple):
+class PromptNodes(NamedTuple):
+    """Where a call's prompt is in the trajectory's tree."""
+
     node: int
     known: int  # the node of its longest start that an earlier call had
 
 
 def link_calls(
     calls: Sequence[Call],
-    prompts: Mapping[int, Prompt],
+    prompts: Mapping[int, PromptNodes],
     turns: Sequence[Turn],
     tree: TokenTree,
-    mode: Mode = "train",
+    mode: RolloutMode,
 ) -> dict[int, Link]:
-    """The links of the calls of this mode, by their position."""
-    own = {position: call for position, call in enumerate(calls) if call.mode == mode}
+    """The links of the agent's calls, by their position. `mode` is the rollout's.
+
+    Calls for training count in a validation rollout too, since a trainer may only say at the finish
+    that it was one.
+    """
+    agents_modes = {"train", mode}
+    own = {position: call for position, call in enumerate(calls) if call.mode in agents_modes}
     links = {at: call.link for at, call in own.items() if call.link and call.link.position == at}
     if len(links) < len(own):  # the records are older, or some calls have been taken out
         links = _found_now(own, prompts, turns, tree)
@@ -38,7 +45,7 @@ def link_calls(
 
 
 def sampled_tokens(turns: Sequence[Turn]) -> Counter[int]:
-    """Of each call's longest reply, by its position."""
+    """The length of each call's longest reply, by the call's position."""
     tokens: Counter[int] = Counter()
     for turn in turns:
         tokens[turn.position] = max(tokens[turn.position], turn.tokens)
@@ -46,8 +53,12 @@ def sampled_tokens(turns: Sequence[Turn]) -> Counter[int]:
 
 
 def _found_now(
-    calls: Mapping[int, Call], prompts: Mapping[int, Prompt], turns: Sequence[Turn], tree: TokenTree
+    calls: Mapping[int, Call],
+    prompts: Mapping[int, PromptNodes],
+    turns: Sequence[Turn],
+    tree: TokenTree,
 ) -> dict[int, Link]:
+    """Link the calls by the gateway's rule, with the tree to say what their prompts share."""
     nodes = {at: prompts[at].node for at in calls if at in prompts and not calls[at].placeholder}
     ends: dict[int, list[int]] = {}
     for turn in turns:
@@ -84,6 +95,7 @@ def _found_now(
 
 
 def _has_grown(tree: TokenTree, earlier: int, node: int) -> bool:
+    """Whether the prompt at `node` is the earlier one with ids put in at a single place."""
     growth = tree.length(node) - tree.length(earlier)
     if growth <= 0:
         return False

@@ -159,30 +159,38 @@ def merge_turns(entries: Sequence[RowEntry], facts: RolloutFacts) -> Merged:
     options = facts.options
     last_reply_in = tree.longest_prefix_among({entry.end for entry in entries})
     rows: list[list[RowEntry]] = []
-    # Any row may go on, not only the last: sub-agents interleave, and a call can have choices.
+    # The rows by the node at which each ends. Any of them may go on, and not only the last, since
+    # sub-agents interleave and a call can have several choices.
     ending_at: dict[int, list[list[RowEntry]]] = {}
     placed: dict[int, Turn] = {}  # by its call's position
     too_wide = []
     counts: Counter[str] = Counter()
-    # The abandoned go last, so that it is the reply which the agent kept that goes on with a row.
+
+    def fits(prompt: int, end: int) -> bool:
+        """Whether a row is within the widths if its prompt and its response end at these nodes."""
+        prompt_tokens = tree.length(prompt)
+        response_tokens = tree.length(end) - prompt_tokens
+        return (
+            prompt_tokens <= options.max_prompt_tokens
+            and response_tokens <= options.max_response_tokens
+        )
+
+    # Abandoned replies go last, so that a row goes on with the reply that the agent kept.
     for entry in sorted(entries, key=lambda each: each.conversation == "abandoned"):
         ending_there = ending_at.get(last_reply_in(entry.prompt), [])
         extended = [row for row in ending_there if entry.turn.extends_attachments_of(row[-1].turn)]
-        end = tree.length(entry.end)
-        if extended and end - tree.length(extended[-1][0].prompt) <= options.max_response_tokens:
+        if extended and fits(extended[-1][0].prompt, entry.end):
             row = extended[-1]
             ending_there[:] = [each for each in ending_there if each is not row]
-        elif (
-            tree.length(entry.prompt) <= options.max_prompt_tokens
-            and entry.turn.tokens <= options.max_response_tokens
-        ):
+        elif fits(entry.prompt, entry.end):
             if entry.turn.position in placed:
                 counts["extra_choices"] += 1
             elif extended:
                 counts["width_breaks"] += 1
             elif rows:
                 counts["prefix_breaks"] += 1
-                counts[f"prefix_breaks/{cause_of_break(entry.turn, facts, placed)}"] += 1
+                cause = cause_of_break(entry.turn, facts, placed)
+                counts[f"prefix_breaks/{cause}"] += 1
             row = []
             rows.append(row)
         else:

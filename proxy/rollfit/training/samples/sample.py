@@ -75,8 +75,8 @@ class Samples:
         self._by_rollout: dict[ScoredRollout, list[Sample]] = {}
         for uid, group in self._groups.items():
             rewards = [scored.reward for scored in group if scored.reward is not None]
-            ranked = zip(group, rewards, advantages(rewards, options.normalize_std), strict=True)
-            for scored, reward, advantage in ranked:
+            found = advantages(rewards, options.normalize_std)
+            for scored, reward, advantage in zip(group, rewards, found, strict=True):
                 of_rollout = (scored.rollout, uid, reward, advantage, scored.reason)
                 self._by_rollout[scored] = [
                     Sample(row, *of_rollout, scored.turn_rewards) for row in scored.rows

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import Call, Rollout
@@ -119,39 +119,24 @@ def with_lowest_rewards(rollouts: Sequence[ScoredRollout]) -> list[ScoredRollout
     return list(map(settled, rollouts))
 
 
+@dataclass
+class _Tally:
+    """What the verdicts on a rollout's turns add up to."""
+
+    own: list[Turn] = field(default_factory=list)  # the policy's replies to its agent
+    reasons: list[str] = field(default_factory=list)  # of those among them that carry no loss
+    entries: list[RowEntry] = field(default_factory=list)  # those that a row may hold
+    untrained: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+
+
 def score_rollout(facts: RolloutFacts) -> ScoredRollout:
     """Rule on each turn, merge those that rows can hold, and work out the whole reward."""
     trajectory = facts.trajectory
-    counts = _call_counts(facts)
-    untrained: Counter[str] = Counter()
     places = _places(facts)
-    own: list[Turn] = []  # the policy's replies to its agent
-    reasons: list[str] = []
-    entries = []
-    for turn in trajectory.turns:
-        verdict, found = rule_on(turn, facts)
-        if verdict is not None:
-            untrained[verdict.reason] += turn.tokens + turn.hidden_tokens
-        else:
-            untrained["ids_missing"] += turn.hidden_tokens
-            untrained["past_stop"] += turn.tokens - turn.seen_tokens
-        conversation = facts.conversation_at.get(turn.position)
-        if conversation is None or turn.call.is_drop:
-            counts["turns/other_model"] += verdict is BY_REASON["other_model"]
-            continue
-        counts.update(f"turns/{each.reason}" for each in found if each.is_optional)
-        counts["turns/user_text_cut"] += "user_text_cut" in turn.call.notes
-        counts["turns/unknown_sampling"] += has_unknown_sampling(turn.call)
-        if verdict is not None:
-            reasons.append(verdict.reason)
-        if verdict is None or verdict.in_row:
-            assert turn.prompt is not None and turn.end is not None
-            place = places[turn.position]
-            entries.append(
-                RowEntry(turn, place, turn.prompt, turn.end, verdict is None, conversation.kind)
-            )
-        own.append(turn)
-
+    tally = _rule_on_turns(facts, places)
+    counts, untrained = tally.counts, tally.untrained
+    unselected = [at for at, each in facts.conversation_at.items() if not each.is_selected]
     scored = ScoredRollout(
         rollout=trajectory.rollout,
         calls=[trajectory.calls[position] for position in trajectory.live()],
@@ -159,21 +144,19 @@ def score_rollout(facts: RolloutFacts) -> ScoredRollout:
         untrained=untrained,
         counts=counts,
         server_fault=facts.server_fault,
-        staleness=max((turn.staleness(facts.weight_version) for turn in own), default=0),
+        staleness=max((turn.staleness(facts.weight_version) for turn in tally.own), default=0),
         reason=facts.refusal,
         weight_version=facts.weight_version,
-        unselected=[
-            at for at, conversation in facts.conversation_at.items() if not conversation.is_selected
-        ],
+        unselected=unselected,
     )
     if leaves_its_group(facts):
         return replace(scored, reason=facts.refusal or "no_reward")
 
-    rows, too_wide, merge_counts = merge_turns(entries, facts)
+    rows, too_wide, merge_counts = merge_turns(tally.entries, facts)
     counts.update(merge_counts)
-    counts["replies_cut"] = sum(is_cut(turn.choice) for turn in own)
-    counts["turns_without_ids"] = reasons.count("ids_missing")
-    counts["turns_masked"] = len(reasons) - counts["turns_without_ids"]
+    counts["replies_cut"] = sum(is_cut(turn.choice) for turn in tally.own)
+    counts["turns_without_ids"] = tally.reasons.count("ids_missing")
+    counts["turns_masked"] = len(tally.reasons) - counts["turns_without_ids"]
     counts["turns_too_wide"] = len(too_wide)
     untrained["too_wide"] = sum(entry.loss_tokens for entry in too_wide)
 
@@ -187,17 +170,45 @@ def score_rollout(facts: RolloutFacts) -> ScoredRollout:
 
     reason = facts.refusal
     if reason is None and not any(row.trainable for row in rows):
-        reason = "too_wide" if untrained["too_wide"] else why_no_loss(reasons, facts)
+        reason = "too_wide" if untrained["too_wide"] else why_no_loss(tally.reasons, facts)
+    got_failure_reward = facts.given_reward == "failure_reward"
     return replace(
         scored,
         reason=reason,
-        reward=_whole_reward(facts, own),
+        reward=_whole_reward(facts, tally.own),
         rows=rows or [minimal_row(facts.options.pad_token_id)],
         turn_rewards=placed,
-        awaits_lowest=(
-            facts.given_reward == "failure_reward" and facts.options.failure_reward == LOWEST
-        ),
+        awaits_lowest=got_failure_reward and facts.options.failure_reward == LOWEST,
     )
+
+
+def _rule_on_turns(facts: RolloutFacts, places: dict[int, int]) -> _Tally:
+    tally = _Tally(counts=_call_counts(facts))
+    for turn in facts.trajectory.turns:
+        verdict, found = rule_on(turn, facts)
+        if verdict is not None:
+            tally.untrained[verdict.reason] += turn.tokens + turn.hidden_tokens
+        else:
+            tally.untrained["ids_missing"] += turn.hidden_tokens
+            tally.untrained["past_stop"] += turn.tokens - turn.seen_tokens
+
+        conversation = facts.conversation_at.get(turn.position)
+        if conversation is None or turn.call.is_drop:
+            tally.counts["turns/other_model"] += verdict is BY_REASON["other_model"]
+            continue
+        tally.own.append(turn)
+        tally.counts.update(f"turns/{each.reason}" for each in found if each.is_optional)
+        tally.counts["turns/user_text_cut"] += "user_text_cut" in turn.call.notes
+        tally.counts["turns/unknown_sampling"] += has_unknown_sampling(turn.call)
+        if verdict is not None:
+            tally.reasons.append(verdict.reason)
+        if verdict is None or verdict.in_row:
+            assert turn.prompt is not None and turn.end is not None
+            place = places[turn.position]
+            carries_loss = verdict is None
+            entry = RowEntry(turn, place, turn.prompt, turn.end, carries_loss, conversation.kind)
+            tally.entries.append(entry)
+    return tally
 
 
 def _paid_places(facts: RolloutFacts, places: dict[int, int]) -> list[int] | None:

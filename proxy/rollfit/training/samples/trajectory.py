@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Link, Rollout, RolloutMode
 from rollfit.episode.tree import ROOT, TokenTree
-from rollfit.training.samples.links import Prompt, link_calls
+from rollfit.training.samples.links import PromptNodes, link_calls
 from rollfit.training.samples.turns import ID, Turn, make_turn
 
 _JITTER = 0.01  # seconds; a call's start and its length are read from the clock at two moments
@@ -58,7 +58,7 @@ def read_trajectory(rollout: PackedRollout, mode: RolloutMode = "train") -> Traj
     With `mode="val"` the calls for validation count as the agent's. A judge's never do.
     """
     tree = TokenTree()
-    prompts: dict[int, Prompt] = {}
+    prompts: dict[int, PromptNodes] = {}
     turns: list[Turn] = []
     for position, packed in enumerate(rollout.calls):
         node = None
@@ -66,7 +66,7 @@ def read_trajectory(rollout: PackedRollout, mode: RolloutMode = "train") -> Traj
             start = ROOT
             if packed.prompt.base is not None:
                 start = tree.prefix(prompts[packed.prompt.base].node, packed.prompt.kept)
-            prompts[position] = Prompt(*tree.extend(start, packed.prompt.added, position))
+            prompts[position] = PromptNodes(*tree.extend(start, packed.prompt.added, position))
             node = prompts[position].node
         if not packed.call.placeholder:
             turns += _turns(position, packed, node, tree)
