@@ -52,3 +52,40 @@ def test_an_install_serves_and_reports(source, venv, tmp_path):
             assert " 0 failed" in run(rollfit, "doctor", "--url", server.url, cwd=tmp_path)
     assert "1 truncated" in run(rollfit, "report", "--html", "out.html", cwd=tmp_path)
     assert "<svg" in (tmp_path / "out.html").read_text()
+
+
+TRAINER_WITH_HUNG_PLAYS = """
+import asyncio, sys, threading
+import httpx
+from rollfit.training.plugin import Job, Player, PluginOptions, check_servers, connect
+
+model, upstream = sys.argv[1:]
+
+def play(base_url, hangs):
+    if hangs:
+        threading.Event().wait()
+    body = {"model": model, "messages": [{"role": "user", "content": "Hi."}]}
+    httpx.post(f"{base_url}/chat/completions", json=body, timeout=None).raise_for_status()
+    return 1
+
+async def main(player):
+    tasks = [True] * 2 + [False] * 4
+    played = await asyncio.gather(*(player.play(task, group_id="g", step=0) for task in tasks))
+    print([sample.reward for sample in await player.samples(played)])
+
+given = {"failure_reward": -1, "timeout": 8, "concurrency": 2, "store_dir": "stores"}
+options = PluginOptions.load({"play": play, **given})
+job = Job(run="r", model=model, upstreams=(upstream,), prompt_width=64, response_width=64)
+with connect(options, job) as client:
+    check_servers(client, options, job)
+    asyncio.run(main(Player(client, options, job)))
+"""
+
+
+def test_a_step_is_played_on_the_newest_dependencies(venv, tmp_path):
+    """A fresh install gets these, and not the pins on which all other tests run."""
+    newest = ["--upgrade", "--upgrade-strategy", "eager"]
+    run(venv / "bin/pip", "install", "-q", "--no-compile", *newest, wheel(tmp_path), cwd=tmp_path)
+    with fake_vllm() as upstream:
+        trainer = [venv / "bin/python", "-c", TRAINER_WITH_HUNG_PLAYS, MODEL, upstream.url]
+        assert run(*trainer, cwd=tmp_path) == f"{[-1.0] * 2 + [1.0] * 4}\n"
