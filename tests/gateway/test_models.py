@@ -20,10 +20,10 @@ def adapter(name):
     return {"id": name, "root": f"/{name}", "parent": MODEL}
 
 
-def served_by(agent, model):
+def served_by(agent, model, headers=None):
     """Where a call of each rollout goes."""
     for rollout in ROLLOUTS:
-        agent.chat(model=model, rollout=rollout).raise_for_status()
+        agent.chat(model=model, rollout=rollout, headers=headers).raise_for_status()
     return [call["upstream"] for call in agent.calls()[-len(ROLLOUTS) :]]
 
 
@@ -143,11 +143,13 @@ def test_a_replica_that_comes_later_is_asked_with_the_key_that_a_call_lent(serve
         each.configure(api_key="vllm-key")
     late.configure(down=True)
     agent = serve([first.url, late.url], ready=False)
-    agent.headers["authorization"] = "Bearer vllm-key"
-    assert set(served_by(agent, MODEL)) == {first.url}
+    key = {"authorization": "Bearer vllm-key"}
+    assert set(served_by(agent, MODEL, key)) == {first.url}
 
     def takes_a_call(replica):
-        return agent.chat(rollout=uuid.uuid4().hex).is_success and replica.state["calls"]
+        return (
+            agent.chat(rollout=uuid.uuid4().hex, headers=key).is_success and replica.state["calls"]
+        )
 
     late.configure(down=False)
     wait_for(lambda: takes_a_call(late))

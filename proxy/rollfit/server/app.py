@@ -89,7 +89,8 @@ def _version_of_client(method: str, headers: Headers) -> str | None:
     # Clients before 0.3 name no version. Their sign is a content type on a request with no body, so
     # they are refused as soon as they read, and can make no batch.
     is_httpx = headers.get("user-agent", "").startswith("python-httpx/")
-    if is_httpx and method == "GET" and "content-type" in headers:
+    has_no_body = method == "GET" and "content-length" not in headers
+    if is_httpx and has_no_body and "content-type" in headers:
         return "0.2 or older"
     return None
 
