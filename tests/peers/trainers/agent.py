@@ -20,6 +20,6 @@ def play(base_url, fate):
     with OpenAI(base_url=base_url, api_key="unused") as model:
         for question in questions:
             messages.append({"role": "user", "content": question})
-            reply = model.chat.completions.create(model=MODEL, messages=messages, temperature=0)
+            reply = model.chat.completions.create(model=MODEL, messages=messages, seed=0)
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
     return reward

@@ -10,7 +10,10 @@ from rollfit.training import BatchOptions, Client, LogprobError
 from tests.support import servers
 
 TOPICS = ["rain", "bread", "trains", "owls", "chess", "rivers"]
-OPTIONS = BatchOptions(max_prompt_tokens=48, max_response_tokens=24)
+# The turns that a batch would mask are those whose logprobs are to be diagnosed.
+OPTIONS = BatchOptions(
+    max_prompt_tokens=48, max_response_tokens=24, other_sampling="keep", raw_logprobs="keep"
+)
 
 
 @pytest.fixture(scope="module")
