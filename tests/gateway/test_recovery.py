@@ -16,8 +16,12 @@ ONLY_ON_THE_SERVER = [{"id": MODEL, "root": "/none", "max_model_len": 256}]
 def _hurried(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "rollfit")
     monkeypatch.setattr("rollfit.gateway.service._UPKEEP_SECONDS", 0.05)
-    for delays in ("discovery._RETRY_SECONDS", "loading._RETRY_SECONDS", "trust._DISTRUST_SECONDS"):
-        monkeypatch.setattr(f"rollfit.gateway.{delays}", (0.05, 0.2))
+    for delays in (
+        "discovery._RETRY_SECONDS",
+        "tokenizers._RETRY_SECONDS",
+        "model._DISTRUST_SECONDS",
+    ):
+        monkeypatch.setattr(f"rollfit.models.{delays}", (0.05, 0.2))
 
 
 def shown(agent, field):
