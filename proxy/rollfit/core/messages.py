@@ -1,6 +1,6 @@
 """What an agent sends again on every turn, and what has been worked out from it.
 
-An agent resends its tools and its whole history. gateway/histories.py finds those of its previous
+An agent resends its tools and its whole history. gateway/request/histories.py finds those of its previous
 request in the bytes of the next, and gives the same objects again. A function that is marked
 `derived_once` then runs once for each of them, and not once in each turn.
 

@@ -24,7 +24,7 @@ class Replica:
         self.count_is_doubted = False  # /tokenize failed, but the request may be to blame
         self.counts_given = 0
         self.launches = 0  # grows whenever it may have been started again, with other flags
-        # Whether it still has the trainer's weights: see gateway/restarts.py.
+        # Whether it still has the trainer's weights: see gateway/runs/restarts.py.
         self.is_watched = False
         self.has_answered = False
         self.refused_at: float | None = None  # when it refused a connection, and took none since
