@@ -3,6 +3,7 @@
 import random
 import sqlite3
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,11 @@ from rollfit.core.wire import dumps
 from rollfit.gateway.episode import Episode
 from rollfit.store.delta import Texts
 from rollfit.store.reader import Reader
+from rollfit.store.rows import Codec
 from rollfit.training import BatchOptions, build_batch
+from rollfit.training.samples.packing import pack
+from rollfit.training.samples.trajectory import read_trajectory
+from tests.support.servers import MODEL
 from tests.support.words import assistant, user
 
 OPTIONS = BatchOptions(max_prompt_tokens=4000, max_response_tokens=4000)
@@ -30,6 +35,23 @@ class Conversation:
         response = self.agent.chat(self.messages, rollout=self.rollout, max_tokens=4)
         reply = response.raise_for_status().json()["choices"][0]["message"]
         self.messages.append(assistant(reply["content"]))
+
+
+class GrowingText(Conversation):
+    """An agent that sends its whole history as one text, so that only ids can link its calls."""
+
+    def __init__(self, agent, name, form):
+        super().__init__(agent, name)
+        self.text, self.form = f"{name} is my name.", form
+
+    def turn(self, words=20):
+        self.text += "".join(f" {self.chance.randrange(10_000)}" for _ in range(words))
+        if self.form == "chat":
+            self.agent.chat([user(self.text)], rollout="r", max_tokens=2).raise_for_status()
+        else:
+            body = {"model": MODEL, "prompt": self.text, "max_tokens": 2}
+            self.agent.post("/rollouts/r/v1/completions", json=body).raise_for_status()
+        self.text += " word word"
 
 
 def in_turn(agent, rollout, turns):
@@ -84,6 +106,45 @@ def test_parents_are_the_same_whatever_the_gateway_has_forgotten(serve, monkeypa
         other.turn(20)
     assert parents(agent) == [None, None, 0, 1, 2, 3]
     assert [call["link"]["thread"] for call in agent.calls()] == [0, 1] * 3
+
+
+@pytest.mark.parametrize("form", ["chat", "completion"])
+@pytest.mark.parametrize("forgets", ["for other calls", "by a restart"])
+def test_the_trainer_links_by_ids_what_the_gateway_had_forgotten(serve, form, forgets):
+    agent = serve()
+    main, side_calls = GrowingText(agent, "Main", form), 17 if forgets == "for other calls" else 1
+    main.turn()
+    for number in range(side_calls):
+        GrowingText(agent, f"Side {number}", form).turn(1)
+    if forgets == "by a restart":
+        agent = main.agent = serve.restart(agent)
+    main.turn()
+    agent.finish("r", reward=1, group_id="g").raise_for_status()
+    with Reader(agent.gateway.settings.store) as reader:
+        ((_, rollout),) = reader.rollouts()
+    link = read_trajectory(pack(rollout)).links[side_calls + 1]
+    assert (link.parent, link.thread) == (0, 0)
+
+
+def test_no_prompt_is_stored_as_an_addition_to_one_that_was_not_stored(serve):
+    agent = serve(store_text=True)
+    talk = Conversation(agent, "a")
+    talk.turn(50)
+    encode, faults = Codec.encode, [ValueError()]
+
+    def fail_once(codec, call):
+        if faults:
+            raise faults.pop()
+        return encode(codec, call)
+
+    talk.messages.append(user(" ".join(map(str, range(60)))))
+    with mock.patch.object(Codec, "encode", fail_once):
+        assert agent.chat(talk.messages, rollout="r").status_code == 500
+    reply = agent.chat(talk.messages, rollout="r").json()
+    _, failed, again = agent.calls()
+    assert (failed["drop_reason"], failed["prompt_token_ids"]) == ("gateway_fault", None)
+    assert again["prompt_token_ids"] == reply["prompt_token_ids"]
+    assert again["request"]["messages"] == talk.messages
 
 
 def test_records_without_links_train_as_those_with_them(serve):

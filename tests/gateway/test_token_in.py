@@ -461,6 +461,17 @@ def test_a_call_that_a_pause_stops_is_extended_again_under_the_new_weights(agent
     assert fake.bodies[-1]["cache_salt"] == third["cache_salt"]
 
 
+def test_two_branches_that_end_alike_each_extend_their_own_ids(agent):
+    trunk = Talk(agent).ask().messages
+    left = Talk(agent, *trunk).answer("Left.").ask().answer().ask()
+    right = Talk(agent, *trunk).answer("Right.").ask().answer().ask()
+    left.answer().ask()
+    right.answer("And then?").ask()
+    assert reasons(agent) == ["first_turn", *[None] * 6]
+    assert [call["link"]["parent"] for call in agent.calls()] == [None, 0, 1, 0, 3, 2, 4]
+    assert len(samples_of(agent)) == 2
+
+
 def test_a_restart_costs_one_row(serve, agent):
     talk = Talk(agent).ask().answer().ask().answer()
     settings = agent.gateway.settings

@@ -2,7 +2,7 @@
 
 They are blind to what agents change without meaning anything by it: the white space around a
 reply, how arguments are serialised, call ids, extra fields, and whether reasoning is sent back.
-Unlike those of core/lineage.py they cover every character, and hold only within this process.
+Unlike those of lineage.py they cover every character, and hold only within this process.
 """
 
 from collections.abc import Iterable

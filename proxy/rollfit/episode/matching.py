@@ -4,8 +4,8 @@ The *exact* rule compares prompts' ids. It is certain, but holds only while noth
 cut, or a template that drops old reasoning, ends the match. The *tolerant* rule compares digests of
 the messages, which survive both. Completions have no messages, so only the exact rule links them.
 
-The gateway runs both as calls end. For records that have no link, the trainer runs the same
-tolerant rule, with the ids' evidence taken from its tree.
+The gateway runs both as calls end. Where its links are missing or may be incomplete, the trainer
+runs the same tolerant rule, and takes what the prompts share from its tree of ids.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -107,7 +107,7 @@ class ExactRule:
     def kept(self, prompt: bytes, parent: int, its_prompt: bytes | None) -> int:
         """How many leading ids of that call's prompt and reply are in `prompt`.
 
-        With no text, the call is one that `prompt` is known to continue.
+        If `its_prompt` is None, `prompt` must be known to begin with that call's prompt.
         """
         ended = self._ended.get(parent)
         if its_prompt is not None:
@@ -134,7 +134,7 @@ class ExactRule:
     def _continued(
         self, prompt: bytes, closest: int, size: int, alike: Callable[[int], Sequence[int]]
     ) -> int | None:
-        """Tries the closest call, and then each one that this one continued."""
+        """The call whose prompt and reply `prompt` begins with: `closest`, or an ancestor of it."""
         position: int | None = closest
         while position is not None and (ended := self._ended.get(position)):
             if ended.size <= size:
@@ -153,7 +153,7 @@ class ExactRule:
 
 
 def _ids_in_common(prompt: bytes, other: bytes, size: int) -> int:
-    """Of two prompts whose first `size` bytes are equal."""
+    """How many leading ids two prompts share, given that their first `size` bytes are equal."""
     if prompt == other:
         return prompt.count(b",") + 1
     # One may end just where the other goes on.
@@ -300,14 +300,24 @@ class TolerantRule:
         continued = overlap.continued if overlap else None
         if continued is None or continued not in self._calls:
             return expected
-        # The ids may hold an early reply and not the last. But of two replies to one history, they
-        # know best which was taken.
+        # The ids may hold an early reply and not the last, so the digests come first. But where two
+        # calls fit the digests equally, the ids show which reply the agent took.
         if expected is None or self._first_like(continued) == self._first_like(expected):
             return continued
-        return expected
+        return continued if self._ends_alike_on_another_branch(continued, expected) else expected
+
+    def _ends_alike_on_another_branch(self, position: int, other: int) -> bool:
+        """Whether two requests end in the same exchange, and `other` does not build on this one."""
+        own, others = self._calls[position].lineage, self._calls[other].lineage
+        if own is None or others is None or own.last != others.last:
+            return False
+        ancestor: int | None = other
+        while ancestor is not None and ancestor > position:
+            ancestor = self._calls[ancestor].link.parent
+        return ancestor is None or self._first_like(ancestor) != self._first_like(position)
 
     def _without_reply(self, call: Call, overlap: Overlap | None) -> int | None:
-        """For a call whose agent has rewritten its history."""
+        """The parent of a call that holds no known reply, as when its history was rewritten."""
         lineage = call.lineage
         if lineage is not None and lineage.opening:
             keys: list[Hashable] = [("opening", lineage.opening, lineage.system, lineage.tools)]
@@ -343,7 +353,7 @@ class TolerantRule:
         return tokens is not None and 0 < tokens < _SHORT * before.tokens
 
     def _setup(self, position: int, call: Call, overlap: Overlap | None) -> int:
-        """To have neither a system prompt nor tools is nothing to have in common."""
+        """The first call with this system prompt and these tools. With neither, it is this one."""
         lineage = call.lineage
         if lineage is not None and not _has_no_setup(lineage):
             first = self._first_filed([("setup", lineage.system, lineage.tools)])

@@ -32,7 +32,7 @@ class TokenTree:
         return self._lengths[node]
 
     def writer(self, node: int) -> int:
-        """Who first added the node's last id."""
+        """The position of the call that first added the node's last id."""
         return self._writers[node]
 
     def prefix(self, node: int, length: int) -> int:

@@ -25,7 +25,7 @@ _LATEST_CALLS = 16
 _MOST_TIPS = 16
 _MOST_TASKS = 64
 _MOST_ALIKE = 64  # calls with one history: retries, and samples that were drawn one by one
-_LEAST_KEPT_BYTES = 512  # less is not worth making one row of the store depend on another
+_LEAST_KEPT_BYTES = 512  # a shorter common start is not worth a row's depending on another
 # Estimates of memory, beside what is counted by its length.
 _EPISODE_BYTES = 5000
 _CALL_BYTES = 2000
@@ -43,7 +43,7 @@ class RecordedCall:
 
 @dataclass(slots=True)
 class RunningCall:
-    """One that has no record yet, and that an SDK's retry may supersede."""
+    """A call that has no record yet, and that an SDK's retry may supersede."""
 
     digest: int
     retry_count: int
@@ -52,7 +52,7 @@ class RunningCall:
 
 @dataclass(slots=True)
 class RefusalHistory:
-    """See refusals.py."""
+    """How often this attempt was refused. reply/refusals.py decides on placeholders by it."""
 
     has_turn: bool = False
     placeholders: int = 0
@@ -72,12 +72,16 @@ class Placement(NamedTuple):
 
 
 class Episode:
-    """A call with no rollout id has one to itself, with no `key`."""
+    """The calls of one attempt. A call is named by its position, which is its index in `calls`.
+
+    A call with no rollout id has an episode to itself, with no `key`.
+    """
 
     def __init__(self, key: EpisodeKey | None = None, opened: Opened | None = None) -> None:
         self.key = key
         self.opened = opened
-        self.checked_in_era = 0  # a discard may have taken it since
+        # The era in which the store last confirmed it. Each discard begins a new era.
+        self.checked_in_era = 0
         self.calls: list[RecordedCall] = []  # in the order of the record
         # The calls that no later one has replaced, such as the latest of each conversation. Their
         # prompts are kept at hand, and each new one is compared with them.
@@ -87,19 +91,23 @@ class Episode:
         self.answers = Answers()
         self.refusals = RefusalHistory()
         self.running: dict[str, RunningCall] = {}  # by call id
-        self.size = _EPISODE_BYTES
+        self.size = _EPISODE_BYTES  # an estimate of its memory
         self._exact = ExactRule()
         self._tolerant: dict[Mode, TolerantRule] = {}  # no call builds on one of another mode
+        self._by_history: dict[int, tuple[int, ...]] = {}  # see `extendable_with`
 
     def parent_by_reply(self, mode: Mode, lineage: Lineage | None) -> int | None:
         """The position of the call that sampled a request's last reply."""
         rule = self._tolerant.get(mode)
         return rule.parent_by_reply(lineage) if rule else None
 
-    def extendable_like(self, mode: Mode, position: int) -> dict[int, Extendable]:
-        """Of the calls with this one's history, the latest first, by their position."""
-        alike = self._tolerant[mode].alike(position)[:_MOST_ALIKE]
-        return {at: each for at in alike if (each := self.calls[at].extendable)}
+    def extendable_with(self, history: int) -> dict[int, Extendable]:
+        """The turns whose request had exactly this digest, by position, the latest first.
+
+        Any thread may call it.
+        """
+        positions = self._by_history.get(history, ())
+        return {at: each for at in positions if (each := self.calls[at].extendable)}
 
     def use_task(self, task: Task) -> None:
         was_known = self.tasks.pop(task, None) is not None
@@ -117,9 +125,10 @@ class Episode:
         at_hand: Mapping[int, Texts],
         extendable: Extendable | None = None,
     ) -> Placement:
-        """A call has ended. `expected` is what `parent_by_reply` gave before it was sent.
+        """Link a call that has ended into the tree.
 
-        `at_hand` has the texts of the tips and of that parent, as far as they could be had.
+        `expected` is what `parent_by_reply` gave before the call was sent. `at_hand` has the texts
+        of that parent and of the tips, by position. Any of them may be missing.
         """
         position = len(self.calls)
         prompts = {at: each.ids for at, each in at_hand.items() if each.ids}
@@ -154,6 +163,9 @@ class Episode:
 
     def _append(self, call: Call, extendable: Extendable | None) -> None:
         self.calls.append(RecordedCall(call.id, call.task, call.cut, extendable))
+        if extendable:
+            earlier = self._by_history.get(extendable.history, ())[: _MOST_ALIKE - 1]
+            self._by_history[extendable.history] = (len(self.calls) - 1, *earlier)
         self.answers.remember(call)
         self.size += _CALL_BYTES + (extendable.size if extendable else 0)
 
@@ -196,7 +208,7 @@ class Episode:
     def _add_tip(
         self, position: int, link: Link | None, base: Base | None, prompts: Mapping[int, bytes]
     ) -> None:
-        """It replaces the call that it goes on from or repeats, if it keeps most of that."""
+        """The new tip replaces a call that it builds on or repeats, if it keeps half its prompt."""
         for earlier in (link.parent, link.repeats) if link else ():
             if earlier is not None and earlier in self.tips:
                 its_size = len(prompts.get(earlier, b""))

@@ -4,8 +4,8 @@ The store is the truth. The table is bounded, a finish frees an episode, and a m
 from its records. Every question and every change goes through the writer's one queue, and the table
 is updated as each job ends, so it follows the store in the store's own order.
 
-Prompts and parsed histories are far larger than the rest of an episode, and can be had again. So
-they are in a cache of their own, and a want of room there costs only time.
+Prompts and parsed histories are far larger than the rest of an episode, and can be read or parsed
+again. So they are in a cache of their own, from which they may be evicted at any time.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ _Name = tuple[str, str]  # the ids of a rollout and of its attempt, which is '' 
 
 _MOST_EPISODE_BYTES = 192 << 20
 _MOST_CACHED_BYTES = 320 << 20
-_ENTRY_BYTES = 400  # of the cache, beside its texts
+_ENTRY_BYTES = 400  # what a cache entry takes beside its texts
 
 
 class _Stored(NamedTuple):
@@ -50,7 +50,7 @@ class Episodes:
         self._require_open = require_open
         self._era = 0
         self._table: LRUCache[_Name, Episode] = LRUCache(_MOST_EPISODE_BYTES, lambda it: it.size)
-        # One that has left the table stays the same object for as long as a call holds it.
+        # An evicted episode is still found here while a call holds it, so it never exists twice.
         self._alive: WeakValueDictionary[_Name, Episode] = WeakValueDictionary()
         # A call's texts are under its id, and the latest history under its episode's key.
         self._cache: LRUCache[str | EpisodeKey, Texts | ParsedHistory]
@@ -75,7 +75,7 @@ class Episodes:
         await self._in_store(job, begin)
 
     async def finish(self, rollout: Rollout, *, was_opened: bool, is_stranded: bool) -> Finished:
-        """`is_stranded`: it has a call on a server that has hung, which counts as an outage."""
+        """A rollout `is_stranded` if it has a call on a hung server. That counts as an outage."""
         job = partial(
             lifecycle.finish,
             rollout=rollout,
@@ -95,7 +95,7 @@ class Episodes:
 
     @contextmanager
     def arriving(self, arrival: Arrival) -> Iterator[Arrival]:
-        """Gives the arrival its era. Within the block its id is in use, though it has no record."""
+        """Give the arrival the present era. Within the block, its rollout cannot be opened."""
         key = (arrival.identity.rollout_id, self._era)
         self._arrived[key] += 1
         try:
@@ -114,7 +114,7 @@ class Episodes:
         episode = self._alive.get(name)
         if episode and episode.checked_in_era == identity.era:
             return episode
-        # These are held until the store has answered, so that it need not read their calls.
+        # The store need not read the calls of an episode that is in memory, so keep those alive.
         known = [self._alive.get(each) for each in (name, (identity.rollout_id, ""))]
         job = partial(
             _read,
@@ -127,7 +127,7 @@ class Episodes:
         return adopted[0]
 
     async def opened(self, rollout_id: str | None) -> Opened | None:
-        """For a request that is no call. Raises NotOpenError."""
+        """A rollout's opening, for a request that gets no record. Raises NotOpenError."""
         opened = None
         if rollout_id is not None:
             episode = self._alive.get((rollout_id, ""))
@@ -198,7 +198,7 @@ class Episodes:
         return episode
 
     def _put(self, episode: Episode) -> None:
-        """Also after it has grown, so that the table knows its size."""
+        """Put it into the table. Do so again when it has grown, so that its new size counts."""
         assert episode.key
         try:
             self._table[episode.key[:2]] = episode

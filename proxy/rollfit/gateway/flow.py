@@ -50,7 +50,7 @@ from rollfit.telemetry.log import logger
 from rollfit.upstream.client import Upstream
 from rollfit.upstream.replicas import Replica
 
-# Of a request that rollfit will not read. Any other status is the agent's `bad_request`.
+# Why a request's body could not be read, by its error's status. Any other is a `bad_request`.
 _REASON_BY_STATUS: dict[int, DropReason] = {429: "gateway_full", 499: "disconnected"}
 
 
@@ -85,7 +85,7 @@ class Flow:
         self._call = CallState(arrival)
         self._gate = services.gates.of(None)  # until the call's run is known
         self.record: Call | None = None  # once it has gone to the store
-        self._replica: Replica | None = None  # the latest that it has waited on
+        self._replica: Replica | None = None  # the one that was last chosen for this call
         self._is_committed = False
 
     async def run(self) -> None:
@@ -150,6 +150,7 @@ class Flow:
         return asked
 
     async def _look_for_quotes(self, asked: Asked) -> None:
+        """Note a request that quotes an earlier answer, as a grader's does. See answers.py."""
         if asked.arrival.identity.mode == "judge":
             return
         name = asked.received.model_name or asked.model_name
@@ -161,7 +162,7 @@ class Flow:
             self._call.notes.append("quotes_answer")
 
     async def _recall(self, asked: Asked) -> None:
-        """Get the prompt that this one most likely begins with, while there is time to wait."""
+        """Fetch the likely parent's prompt now, since linking a call cannot wait for the store."""
         episode = self._call.episode
         position = asked.parent
         if position is None and episode.tips:
@@ -171,7 +172,7 @@ class Flow:
             self._call.recalled[position] = texts
 
     async def _serve(self, asked: Asked) -> None:
-        """Prepare and send, until there is a sample or the table allows no other send."""
+        """Prepare and send, until there is a sample or resends.py allows no other send."""
         call, services, gate = self._call, self._services, self._gate
         while True:
             await self._wait_out_pause()
@@ -186,7 +187,7 @@ class Flow:
                     self._choose_replica, asked, model, gate
                 )
                 findings = destination.findings
-                if gate.pauses != pauses:
+                if gate.pauses != pauses:  # a pause began meanwhile, and the model may change
                     continue
                 call.default_sampling = findings.default_sampling(asked, model)
                 send = await self._send(asked_now, prepared, destination)
@@ -242,7 +243,7 @@ class Flow:
         await self._services.models.refresh(self._arrival.headers)
         first = overflowed.prepared
         second = await fitter.refit(asked, await self._model(asked))
-        if first.prompt_ids:  # their length was no count, and the messages may be shorter
+        if first.prompt_ids:  # the extended prompt overflowed, and a rendered one may be shorter
             return rendered(second, "too_long")
         self._call.notes += self._services.mismatches.check_recount(asked, first, second)
         assert overflowed.drop
@@ -348,7 +349,7 @@ class Flow:
         call_id = self._arrival.id
         logger.exception("A fault in rollfit itself ended call %s. Please report it.", call_id)
         drop = failure("gateway_fault", "rollfit failed on this call. See its log.")
-        if self._is_committed:  # and it is the answer that failed
+        if self._is_committed:  # it has its record, and only sending the answer failed
             await self._outbox.fail(drop.error, id_headers(self._arrival))
             return
         # The request or the reply may be what it failed on, so the record does without both.

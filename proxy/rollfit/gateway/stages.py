@@ -60,7 +60,7 @@ class Arrival(Struct, frozen=True, kw_only=True):
     profile: Profile
     identity: Identity
     claims: Claims = Claims()
-    base_path: str  # upstream's
+    base_path: str  # upstream's base path
     headers: dict[str, str]  # for upstream
     declared_size: int = 0
     retry_count: int = 0  # as the agent's SDK numbers its own retries
@@ -89,7 +89,7 @@ class Received(Struct, frozen=True):
 
     @property
     def weight(self) -> int:
-        """Its size, as a measure of work. What is known is rendered again, but not tokenised."""
+        """Its size as a measure of work. Known bytes count half: they are not tokenised again."""
         return self.size - self.known_bytes // 2
 
     @property
@@ -106,7 +106,7 @@ class Asked(Struct, frozen=True):
     arrival: Arrival
     received: Received
     request: ModelRequest
-    model_name: str | None  # the request's, bounded
+    model_name: str | None  # the request's, cut to a length that is safe to record
     notes: tuple[Note, ...] = ()  # how the request differs from what the agent wrote
     adaptations: tuple[Note, ...] = ()  # and how it was then changed for the chat template
     takes_one_call: bool = False  # the agent wants one tool call, and the server is not told
@@ -129,10 +129,10 @@ class Source(Struct, frozen=True):
     rendered_because: RenderReason | None
     history: History | None = None  # None: no later call may extend it
     reasons: Reasons = None  # how a rendered one holds earlier reasoning
-    # Of one that extends another:
+    # These are set only for a prompt that extends an earlier turn's ids.
     prompt: PromptFacts | None = None
     ids: bytes | None = None  # that prompt as a JSON array
-    replica: Replica | None = None  # which may be sent them
+    replica: Replica | None = None  # the one that was checked to accept prompt ids
 
 
 class Counted(Struct, Generic[F], frozen=True):
@@ -206,7 +206,7 @@ class Send(Struct, frozen=True, kw_only=True):
     was_relayed: bool  # the agent has had some of it
     drop: Drop | None
     setback: Setback | None  # what a drop's reason alone does not tell
-    adaptation: Note | None  # the one that its refusal calls for
+    adaptation: Note | None  # the change to the request that the server's refusal calls for
     ignored_ids: bool  # the server ran another prompt than the ids that it was sent
 
     @property
@@ -219,7 +219,7 @@ class CallState:
     """How far a call has got."""
 
     arrival: Arrival
-    episode: Episode = field(default_factory=Episode)  # its own, until its rollout's is found
+    episode: Episode = field(default_factory=Episode)  # an empty one, until its own is found
     recalled: dict[int, Texts] = field(default_factory=dict)  # of earlier turns, by position
     received: Received | None = None
     asked: Asked | None = None

@@ -56,7 +56,7 @@ class Model:
     loading: Loading | None
     trust: Trust  # shared with its aliases and adapters
     all_replicas: Replicas
-    look_again: Callable[[], Awaitable[None]]  # at which replicas list it
+    look_again: Callable[[], Awaitable[None]]  # asks again which replicas list it
 
     @property
     def replicas(self) -> list[Replica]:
@@ -97,12 +97,12 @@ class Model:
         return counter.vocabulary if counter else None
 
     def surely_ends_on(self, token_id: int) -> bool:
-        """Most special tokens end nothing, such as those around a tool call."""
+        """Whether its files name this as an end token. `end_ids` has other special tokens too."""
         counter = self._trusted_counter
         return counter is not None and token_id in counter.stated_end_ids
 
     def knows_ids(self, ids: list[int]) -> bool:
-        """False only where one of them is sure to be outside its vocabulary."""
+        """Whether all these ids may be in the vocabulary. With no tokenizer, any id from 0 may."""
         if min(ids) < 0:
             return False
         counter = self._trusted_counter

@@ -71,8 +71,10 @@ class Tables:
         episode = None
         if call.rollout_id is not None:
             episode = EpisodeKey(call.rollout_id, call.attempt_id or "", new.era)
-        ids_base, ids_keep, ids = self._split(new.prompt_ids, episode, new.ids_base)
-        request_base, request_keep, request = self._split(new.request, episode, new.request_base)
+        ids_base, ids_keep, ids = self._split("ids", new.prompt_ids, episode, new.ids_base)
+        request_base, request_keep, request = self._split(
+            "request", new.request, episode, new.request_base
+        )
         row = (
             call.id,
             call.rollout_id,
@@ -103,21 +105,23 @@ class Tables:
             raise DamageError("the index lacks calls that were written")
 
     def _split(
-        self, value: bytes | None, episode: EpisodeKey | None, base: Base | None
+        self, column: str, value: bytes | None, episode: EpisodeKey | None, base: Base | None
     ) -> tuple[int | None, int, bytes | None]:
         """A value as the `seq` of its base, the bytes of that which it keeps, and the rest."""
         if value is None:
             return None, 0, None
         if episode and base and self._first_written:
-            # Its write may have failed. And a row from before a repair may build on a lost one.
-            seq = self._seq_of(episode, base.call_id, self._first_written)
+            # The base's write may have failed, or have been made again without this value. And a
+            # row from before a repair may build on a lost one.
+            is_usable = f"{column} NOTNULL AND seq >= {self._first_written}"
+            seq = self._seq_of(episode, base.call_id, is_usable)
             if seq is not None:
                 return seq, base.keep, self._compress(value[base.keep :])
         return None, 0, self._compress(value)
 
-    def _seq_of(self, episode: EpisodeKey, call_id: str, lowest: int) -> int | None:
-        query = f"SELECT seq FROM calls {OF_EPISODE} AND seq >= ? AND id = ? ORDER BY seq DESC"
-        row = self.db.execute(f"{query} LIMIT 1", (*episode, lowest, call_id)).fetchone()
+    def _seq_of(self, episode: EpisodeKey, call_id: str, condition: str = "TRUE") -> int | None:
+        query = f"SELECT seq FROM calls {OF_EPISODE} AND id = ? AND {condition} ORDER BY seq DESC"
+        row = self.db.execute(f"{query} LIMIT 1", (*episode, call_id)).fetchone()
         return None if row is None else int(row[0])
 
     def texts(self, episode: EpisodeKey, call_id: str) -> Texts:
@@ -129,7 +133,7 @@ class Tables:
                 raise LostError("A call was lost when the store was damaged.")
             return rows[0]
 
-        seq = self._seq_of(episode, call_id, 0)
+        seq = self._seq_of(episode, call_id)
         if seq is None:
             return Texts()
         try:

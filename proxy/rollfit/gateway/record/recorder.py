@@ -139,7 +139,7 @@ class Recorder:
         self._metrics.store_bytes.set(await self.write(Tables.used_bytes))
 
     async def _probe(self) -> None:
-        """Only this ends a failure: a small record can fit where most would not."""
+        """Try a large write. Only that ends a failure, since a small record may fit a full disk."""
         await asyncio.shield(self._watched(self.writer.probe(self._probe_bytes)))
         if self.failure:
             await self.write(lifecycle.note_end_of_outage)
@@ -184,7 +184,7 @@ class Recorder:
             self._metrics.observe(new.call, label, prompts, prefix)
             self._warnings.observe(new.call)
         elif isinstance(error, StoreError):
-            self._tokenizers.clear()  # this call may have had one
+            self._tokenizers.clear()  # the lost write may have held a tokenizer's name
             self._probe_bytes = max(self._probe_bytes, _most_bytes(new))
             self._failed(error)
         else:  # it is this record that cannot be stored, so other calls go on

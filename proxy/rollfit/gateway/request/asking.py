@@ -27,7 +27,7 @@ async def receive(data: bytes) -> Received:
 async def receive_turn(
     arrival: Arrival, data: bytes, episode: Episode, episodes: Episodes
 ) -> Received:
-    """The same, for a call that may repeat most of its episode's previous one."""
+    """Like `receive`, but messages that the episode's last request had are not parsed again."""
     field = arrival.api.history_field
     if episode.key is None or arrival.identity.mode == "judge" or field is None:
         return await receive(data)
@@ -78,7 +78,7 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
 
 
 def for_its_model(asked: Asked, models: Models) -> Asked:
-    """Harnesses have model names built in, and the trainer knows better."""
+    """Replace a model name that is built into a harness with the one that the trainer opened."""
     name = asked.arrival.opened_model
     if name is None or not models.stands_in_for(name, asked.model_name):
         return asked
@@ -91,7 +91,7 @@ def for_its_model(asked: Asked, models: Models) -> Asked:
 
 
 async def in_episode(asked: Asked, episode: Episode) -> Asked:
-    """With its parent and its task. A judge needs neither, since its prompt is never cut."""
+    """Add the call's parent and task. A judge needs neither, since its prompt is never cut."""
     mode = asked.arrival.identity.mode
     if episode.key is None or mode == "judge" or asked.request.form != "chat":
         return asked

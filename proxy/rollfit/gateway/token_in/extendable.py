@@ -22,13 +22,13 @@ class Sampled(NamedTuple):
 
 
 class PromptFacts(NamedTuple):
-    """Of what a model was given. Its ids are with the episode's other prompts."""
+    """What is known of a prompt, apart from its ids. `Episodes.texts_of` has those."""
 
     tokens: int
     losses: Losses
     task_cut: bool
     reasons: Reasons  # how it holds any earlier reply's reasoning
-    reasonings: frozenset[int]  # the digests of those that it is known to stand for
+    reasonings: frozenset[int]  # digests of the earlier replies' reasoning that it was made from
 
 
 class Extendable(NamedTuple):

@@ -48,7 +48,7 @@ class _Parent(NamedTuple):
 
 
 def read(asked: Asked, model: Model) -> Chat | None:
-    """None if it cannot be rendered here, as with media."""
+    """Render a request and digest its history. None if it cannot be rendered, as with media."""
     assert model.counter
     for version in adapting.versions(asked):
         body = version.request.body
@@ -70,16 +70,14 @@ def read(asked: Asked, model: Model) -> Chat | None:
 def join(
     chat: Chat, model: Model, candidates: Mapping[int, Extendable], *, keep_reasoning: bool
 ) -> Joined | RenderReason:
-    """`candidates` are the call's parent and the turns with the same history, the latest first."""
+    """`candidates` were asked exactly what precedes the chat's last reply. The latest is first."""
     asked, history = chat.asked, chat.history
     assert model.counter
     if history.reply_at is None:
         return "first_turn"
-    # The tolerant rule found them, and ids may be reused only if every character is the same.
-    calls = {at: each for at, each in candidates.items() if each.history == history.before_reply}
-    if not calls:
+    if not candidates:
         return "unknown_history"
-    parent = _parent(calls, history)
+    parent = _parent(candidates, history)
     if parent is None:
         return "reply_changed"
     if parent.reply.ids is None:
@@ -148,7 +146,7 @@ def _count(rendered: str, body: Json, model: Model) -> Count | None:
 
 
 def _parent(calls: Mapping[int, Extendable], history: History) -> _Parent | None:
-    """Of replies that the request cannot tell apart, the latest call's first."""
+    """The sampled reply that the agent has sent back. If several fit, the latest call's wins."""
     sent = history.reply
     assert sent
     alike = [

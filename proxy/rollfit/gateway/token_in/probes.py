@@ -60,9 +60,10 @@ class Probes:
         return self._finding(replica, model).fault
 
     async def fault(self, replica: Replica, asked: Asked, model: Model) -> str | None:
-        """Why this replica must not be sent ids. A call lends its key to a probe that is due.
+        """Why this replica must not be sent ids. If a probe is due, it uses this call's key.
 
-        All wait for the first probe. For a later one only that call does, so that a pause does too.
+        Every call waits for the first probe. For a later one only the call that began it waits,
+        which is enough to make a pause wait for the probe too.
         """
         finding = self._finding(replica, model)
         starts_one = finding.is_due

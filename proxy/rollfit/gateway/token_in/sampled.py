@@ -32,7 +32,7 @@ def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> 
 def sampled(
     generation: Generation, prompt: bytes, model: Model, filtered: Sequence[str] = ()
 ) -> Sampled:
-    """`prompt` has its prompt's ids."""
+    """What to keep of one choice. `prompt` is the ids that it was sampled after, as JSON."""
     assert model.counter
     vocabulary = model.counter.vocabulary
     calls = [(call.id, call.name, call.arguments) for call in generation.tool_calls]
@@ -100,7 +100,7 @@ def _ends_with_its_text(generation: Generation, written: str) -> bool:
 
 
 def _is_still_reasoning(generation: Generation, prompt_end: bytes, vocabulary: Vocabulary) -> bool:
-    """With no reasoning parser. The template may have opened the reasoning for the model."""
+    """Whether the reply stops inside a `<think>`, which the prompt's end may have opened."""
     assert generation.token_ids
     cue = loads(b"[%s]" % b",".join(prompt_end.rsplit(b",", _CUE_TOKENS)[-_CUE_TOKENS:]))
     written = vocabulary.decode([*cue, *generation.token_ids], with_special=True)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from rollfit.core.record import RenderReason
 from rollfit.episode.history import reasoning_shown
 from rollfit.fitting.exchanges import is_message_list
+from rollfit.gateway.episode import Episode
 from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.fit.fitter import Fitter
 from rollfit.gateway.heavy import in_thread_if_heavy
@@ -51,11 +52,8 @@ class TokenIn:
         if reason := await self._ruled_out(asked, model, replica):
             return rendered(await self._fitter.fit(asked, model), reason)
 
-        candidates = {}
-        if asked.parent is not None:
-            candidates = call.episode.extendable_like(asked.arrival.identity.mode, asked.parent)
         size = asked.received.weight
-        chat, joined = await in_thread_if_heavy(size, self._join, asked, model, candidates)
+        chat, joined = await in_thread_if_heavy(size, self._join, asked, model, call.episode)
         if isinstance(joined, Joined) and ids_refused:
             joined = "ids_refused"
         if isinstance(joined, Joined) and await self.probes.fault(replica, asked, model):
@@ -92,7 +90,7 @@ class TokenIn:
         return Extendable(source.history.whole, prompt, replies, source.prompt is not None)
 
     async def _ruled_out(self, asked: Asked, model: Model, replica: Replica) -> RenderReason | None:
-        """What shows without a look at the history."""
+        """Any reason not to extend this call that can be seen without reading its history."""
         identity = asked.arrival.identity
         if identity.mode == "judge":
             return "judge"
@@ -112,11 +110,12 @@ class TokenIn:
         return None
 
     def _join(
-        self, asked: Asked, model: Model, candidates: dict[int, Extendable]
+        self, asked: Asked, model: Model, episode: Episode
     ) -> tuple[Chat | None, Joined | RenderReason]:
         chat = joining.read(asked, model)
         if chat is None:
             return None, "unsupported_request"
+        candidates = episode.extendable_with(chat.history.before_reply)
         return chat, joining.join(chat, model, candidates, keep_reasoning=self._keep_reasoning)
 
     async def _render(
@@ -139,12 +138,12 @@ class TokenIn:
 
 
 def plain_obstacle(model: Model) -> str | None:
-    """One that shows with no probe."""
+    """Why this model's prompts cannot be extended, if that is known without probing a replica."""
     return model.engine.lacks_token_in() or _lack_of_template(model)
 
 
 def rendered(prepared: Prepared, reason: RenderReason) -> Prepared:
-    """One that no later call will extend."""
+    """Mark a prompt as rendered for this reason. No later call will extend it."""
     return replace(prepared, source=Source(reason))
 
 

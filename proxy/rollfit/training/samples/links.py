@@ -39,7 +39,8 @@ def link_calls(
     agents_modes = {"train", mode}
     own = {position: call for position, call in enumerate(calls) if call.mode in agents_modes}
     links = {at: call.link for at, call in own.items() if call.link and call.link.position == at}
-    if len(links) < len(own):  # the records are older, or some calls have been taken out
+    lacks_links = len(links) < len(own)  # the records are older, or some calls have been taken out
+    if lacks_links or any(_needs_all_ids(own[at], links[at], prompts, tree) for at in links):
         links = _found_now(own, prompts, turns, tree)
     return _with_asides_apart(links, calls, sampled_tokens(turns))
 
@@ -50,6 +51,25 @@ def sampled_tokens(turns: Sequence[Turn]) -> Counter[int]:
     for turn in turns:
         tokens[turn.position] = max(tokens[turn.position], turn.tokens)
     return tokens
+
+
+def _needs_all_ids(
+    call: Call, link: Link, prompts: Mapping[int, PromptNodes], tree: TokenTree
+) -> bool:
+    """Whether only ids can link this call, so that the gateway may have missed its parent.
+
+    The gateway compares a prompt with a few recent ones, and after a restart with only the last.
+    The tree has them all.
+    """
+    prompt = prompts.get(link.position)
+    if prompt is None or call.placeholder:
+        return False
+    if call.lineage is None:  # a completion
+        return True
+    closest = tree.writer(prompt.known)
+    if link.has_reply or link.repeats is not None or closest in (link.parent, link.position):
+        return False
+    return closest in prompts and _has_grown(tree, prompts[closest].node, prompt.node)
 
 
 def _found_now(
