@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from rollfit.apis.messages import MESSAGES
 from rollfit.apis.responses import RESPONSES
 from rollfit.core.errors import HttpError, PromptTooLongError
-from rollfit.core.gather import gather
+from rollfit.core.reply import gather
 from rollfit.core.wire import SseParser, dumps, loads
 from rollfit.engines.vllm.engine import Vllm
 from tests.apis import conversation

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollfit.core import request
 from rollfit.core.address import base_url
 from rollfit.core.errors import HttpError
-from rollfit.core.gather import gather
+from rollfit.core.reply import gather
 from rollfit.core.wire import SseParser, dumps, loads, sse_event
 from rollfit.engines.vllm import replies
 from rollfit.engines.vllm.requests import lacks_token_ids

@@ -7,8 +7,7 @@ import pytest
 from msgspec import Raw
 
 from rollfit import engines
-from rollfit.core.gather import gather
-from rollfit.core.reply import Generation, Reply, ToolCall
+from rollfit.core.reply import Generation, Reply, ToolCall, gather
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Card
 from rollfit.engines.sglang.conversation import messages_for_template, tools_for_template

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from rollfit.core.gather import Gatherer
+from rollfit.core.reply import Gatherer
 from rollfit.core.wire import dumps
 from rollfit.engines.vllm import replies
 from tests.support.clients import CHAT, events

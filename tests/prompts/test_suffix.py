@@ -8,8 +8,7 @@ from tokenizers import AddedToken
 
 from rollfit.prompts.suffix import Joint, Suffixes
 from rollfit.prompts.template import ChatTemplate
-from rollfit.prompts.tokenizers import choose_library
-from rollfit.prompts.vocabulary import Vocabulary
+from rollfit.prompts.tokenizers import Vocabulary, choose_library
 from tests.prompts.test_pieces import small_tokenizer
 from tests.support.words import assistant, system, tool, user
 

@@ -1,9 +1,9 @@
 """The values that all layers share. No I/O, no clock and no await.
 
 request, messages   what an agent asks, and how a turn shares its messages with the last
-reply, gather       what a model answers, and how its chunks add up
+reply               what a model answers, and how its chunks add up
 sampling            how tokens are drawn
-errors, drop        what can go wrong, and why a call ends with no sample
+errors              what can go wrong, and why a call ends with no sample
 placeholder         the reply that stands in for a refused call
 profiles            what each trainer needs from the gateway
 record              what the store keeps of a call and of a rollout

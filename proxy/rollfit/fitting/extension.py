@@ -11,7 +11,7 @@ from rollfit.fitting.result import Counts, Fit, Fitted, clamp_reply
 from rollfit.fitting.texts import Measure
 
 
-class Losses(NamedTuple):
+class Omissions(NamedTuple):
     """All that a prompt lacks of the messages that were asked."""
 
     cut: Cut | None = None
@@ -19,7 +19,7 @@ class Losses(NamedTuple):
     user_text_cut: bool = False
 
     @classmethod
-    def of(cls, fit: Fitted) -> "Losses":
+    def of(cls, fit: Fitted) -> "Omissions":
         if fit.cut is None:
             return cls()
         forwarded = fit.body["messages"]
@@ -36,7 +36,7 @@ class Losses(NamedTuple):
 
     def with_observations_capped(
         self, messages: list[Json], start: int, budget: Budget, measure: Measure, task: Task | None
-    ) -> "Losses":
+    ) -> "Omissions":
         """These, and what the observation cap takes from the messages from `start` on."""
         if not budget.observation_cap:
             return self
@@ -47,7 +47,7 @@ class Losses(NamedTuple):
         if not new:
             return self
         cut = self.cut or Cut()
-        return Losses(
+        return Omissions(
             Cut(removed=cut.removed, replaced=cut.replaced, shortened=[*cut.shortened, *new]),
             self.changed | new,
             self.user_text_cut or any(message["role"] == "user" for message in new.values()),
@@ -63,13 +63,17 @@ def _kept_positions(cut: Cut, messages: int) -> list[int]:
     return [*positions, *range(start, messages)]
 
 
-def fit_extension(body: Json, budget: Budget, counts: Counts, losses: Losses) -> Fitted | None:
+def fit_extension(
+    body: Json, budget: Budget, counts: Counts, omissions: Omissions
+) -> Fitted | None:
     """Fit the reply to a prompt of ids. Those are never cut: None if they leave too little room."""
     limit = ReplyLimit.of(body, "chat", budget)
     terms = Terms(budget, limit, truncate="off", server_keeps=None)
     if not terms.leaves_reply(counts.forwarded[0]):
         return None
-    return clamp_reply(body, terms, counts, cut=losses.cut, user_text_cut=losses.user_text_cut)
+    return clamp_reply(
+        body, terms, counts, cut=omissions.cut, user_text_cut=omissions.user_text_cut
+    )
 
 
 def roomy_cap(budget: Budget, usual: Fit) -> int | None:

@@ -10,7 +10,7 @@ from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.models.tokenizers import Loading
 from rollfit.prompts.local import LocalCounter
-from rollfit.prompts.vocabulary import Vocabulary
+from rollfit.prompts.tokenizers import Vocabulary
 from rollfit.upstream.patience import Backoff
 from rollfit.upstream.replicas import Replica, Replicas
 

@@ -3,7 +3,7 @@
 local                           the way in: one model's counter
 template                        runs a chat template
 pieces                          counts only what is new in a prompt
-tokenizers, vocabulary          the fastest library that gives the right ids
+tokenizers                      the fastest library that gives the right ids
 suffix                          the ids that follow a reply, for token-in
 pretrained                      loads a model's files
 """

@@ -17,8 +17,7 @@ from rollfit.prompts.pretrained import (
     stated_end_ids,
 )
 from rollfit.prompts.suffix import Suffixes
-from rollfit.prompts.tokenizers import choose_library
-from rollfit.prompts.vocabulary import Vocabulary
+from rollfit.prompts.tokenizers import Vocabulary, choose_library
 
 # An exchange of a chat, and one of a tool loop. They show which added token is in every exchange.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}

@@ -34,7 +34,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from rollfit.core.wire import Json
 from rollfit.episode.history import END_OF_REASONING, START_OF_REASONING, Reasons, instructions
-from rollfit.prompts.vocabulary import Vocabulary
+from rollfit.prompts.tokenizers import Vocabulary
 
 Obstacle = Literal["template_differs", "template_drops_reasoning"]
 

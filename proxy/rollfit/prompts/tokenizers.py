@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import fastokens
@@ -95,3 +95,32 @@ def _transformers(tokenizer: Any) -> Library:
             return list(tokenizer.encode(text, add_special_tokens=False))
 
     return Library("transformers", lambda texts: [len(encode(text)) for text in texts], encode)
+
+
+class Vocabulary:
+    """Between text and ids, for the few places that need the ids and not only their number."""
+
+    def __init__(self, tokenizer: Any, encode: Encode) -> None:
+        self._tokenizer = tokenizer
+        self.encode = encode
+        # Turn markers, end tokens and the like, by id.
+        self.markers: dict[int, str] = {
+            number: token.content for number, token in tokenizer.added_tokens_decoder.items()
+        }
+
+    def decode(self, ids: Sequence[int], *, with_special: bool) -> str:
+        text: str = self._tokenizer.decode(
+            ids, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def encode_after(self, anchor: str, text: str) -> list[int] | None:
+        """The ids of `text` where it follows `anchor`. None if a token would span the two.
+
+        SentencePiece puts a space before a text that stands alone.
+        """
+        start = self.encode(anchor)
+        ids = self.encode(anchor + text)
+        if ids[: len(start)] != start:
+            return None
+        return ids[len(start) :]

@@ -7,8 +7,16 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from rollfit.apis.translation.prompt import present
-from rollfit.core.gather import gather
-from rollfit.core.reply import Chunk, Generation, Logprob, Passage, PassageKind, Reply, ToolCall
+from rollfit.core.reply import (
+    Chunk,
+    Generation,
+    Logprob,
+    Passage,
+    PassageKind,
+    Reply,
+    ToolCall,
+    gather,
+)
 from rollfit.core.wire import Json, dumps, loads
 
 

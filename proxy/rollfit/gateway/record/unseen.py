@@ -13,7 +13,7 @@ from rollfit.core.wire import Json, whole_number
 from rollfit.engines.requests import asks_for_one_call
 from rollfit.gateway.stages import Asked
 from rollfit.models.model import Model
-from rollfit.prompts.vocabulary import Vocabulary
+from rollfit.prompts.tokenizers import Vocabulary
 
 _LAST_TOKENS = 64  # more than any server accepts in one step
 

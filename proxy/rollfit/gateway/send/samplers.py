@@ -17,8 +17,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from rollfit.core.gather import gather
 from rollfit.core.record import Choice, Note
+from rollfit.core.reply import gather
 from rollfit.core.request import ModelRequest
 from rollfit.core.sampling import NEUTRAL, as_recorded, shaping
 from rollfit.core.wire import Json

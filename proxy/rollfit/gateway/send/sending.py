@@ -5,10 +5,9 @@ import time
 
 from msgspec import Raw
 
-from rollfit.core.drop import Drop, DropError, failure
-from rollfit.core.gather import Gatherer
+from rollfit.core.errors import Drop, DropError, failure
 from rollfit.core.record import Note
-from rollfit.core.reply import Chunk, Reply
+from rollfit.core.reply import Chunk, Gatherer, Reply
 from rollfit.core.wire import SSE_DONE, SseParser, compact_ids
 from rollfit.gateway.fit import adapting
 from rollfit.gateway.record import endings

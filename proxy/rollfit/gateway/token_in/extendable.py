@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollfit.core.wire import dumps
 from rollfit.episode.history import Reasons, Said
-from rollfit.fitting.extension import Losses
+from rollfit.fitting.extension import Omissions
 
 _REPLY_BYTES = 1000  # an estimate, beside its ids
 
@@ -25,7 +25,7 @@ class PromptFacts(NamedTuple):
     """What is known of a prompt, apart from its ids. `Episodes.texts_of` has those."""
 
     tokens: int
-    losses: Losses
+    losses: Omissions
     task_cut: bool
     reasons: Reasons  # how it holds any earlier reply's reasoning
     reasonings: frozenset[int]  # digests of the earlier replies' reasoning that it was made from

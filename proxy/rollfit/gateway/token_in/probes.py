@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache
 from msgspec import Raw
 
-from rollfit.core.gather import gather
+from rollfit.core.reply import gather
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, compact_ids, dumps
 from rollfit.gateway.send.trials import encode_probe

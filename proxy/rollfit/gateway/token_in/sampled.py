@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from rollfit.core.reply import Generation
 from rollfit.core.wire import dumps, loads
 from rollfit.episode.history import END_OF_REASONING, START_OF_REASONING, History, Reasons, said
-from rollfit.fitting.extension import Losses
+from rollfit.fitting.extension import Omissions
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.record.unseen import hides_a_call
 from rollfit.gateway.token_in.extendable import PromptFacts, Sampled
 from rollfit.models.model import Model
-from rollfit.prompts.vocabulary import Vocabulary
+from rollfit.prompts.tokenizers import Vocabulary
 
 _LAST_TOKENS = 16  # enough for what closes a call and a turn
 _CUE_TOKENS = 4  # enough for the end of `assistant\n<think>\n`
@@ -22,7 +22,7 @@ def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> 
     """A prompt that the server rendered to these ids."""
     return PromptFacts(
         tokens=ids.count(b",") + 1,
-        losses=Losses.of(fit),
+        losses=Omissions.of(fit),
         task_cut=fit.task_cut,
         reasons=reasons,
         reasonings=history.reasonings,
