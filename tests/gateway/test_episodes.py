@@ -147,6 +147,19 @@ def test_no_prompt_is_stored_as_an_addition_to_one_that_was_not_stored(serve):
     assert again["request"]["messages"] == talk.messages
 
 
+def test_an_episode_stops_growing_and_its_later_calls_are_still_whole(serve, monkeypatch):
+    monkeypatch.setattr("rollfit.gateway.episode._MOST_BYTES", 10_000)
+    agent = serve()
+    main = Conversation(agent, "main")
+    for _ in range(5):
+        main.turn(10)
+    calls = agent.calls()
+    assert [call["link"] is None for call in calls] == [False, False, False, True, True]
+    assert all(len(call["prompt_token_ids"]) == call["prompt_tokens"] for call in calls)
+    agent.finish("r", reward=1).raise_for_status()
+    assert agent.gateway.episodes._cache.currsize == 0
+
+
 def test_records_without_links_train_as_those_with_them(serve):
     agent = serve()
     for reward, name in enumerate("ab"):

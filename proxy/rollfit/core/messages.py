@@ -1,8 +1,8 @@
 """What an agent sends again on every turn, and what has been worked out from it.
 
-An agent resends its tools and its whole history. gateway/request/histories.py finds those of its previous
-request in the bytes of the next, and gives the same objects again. A function that is marked
-`derived_once` then runs once for each of them, and not once in each turn.
+An agent resends its tools and its whole history. gateway/request/histories.py finds those of its
+previous request in the bytes of the next, and gives the same objects again. A function that is
+marked `derived_once` then runs once for each of them, and not once in each turn.
 
 Nothing may change them, or anything in them. A copy is a plain dict or list, which remembers
 nothing, so whatever cuts or adapts a request gets fresh results.

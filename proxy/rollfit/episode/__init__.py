@@ -1,8 +1,8 @@
 """Which earlier call each call of an episode builds on. No I/O.
 
 An agent sends its whole history on every turn, so the calls of one episode form a tree. The gateway
-finds each call's parent once, and writes it into the record as a `Link`. The task, token-in, the
-store, the metrics and the trainer's rows all go by that.
+finds each call's parent, and writes it into the record as a `Link`, from which the trainer makes
+its conversations.
 
     matching   the two rules that find a parent: an exact one for ids, a tolerant one for messages
     lineage    the few digests of a request that the tolerant rule reads, which are stored

@@ -29,6 +29,9 @@ _LEAST_KEPT_BYTES = 512  # a shorter common start is not worth a row's depending
 # Estimates of memory, beside what is counted by its length.
 _EPISODE_BYTES = 5000
 _CALL_BYTES = 2000
+# An episode takes no more calls past this size, so that it always fits the table of episodes.
+_MOST_BYTES = 48 << 20
+MOST_CALLS = _MOST_BYTES // _CALL_BYTES + 1
 
 
 @dataclass(slots=True)
@@ -130,6 +133,8 @@ class Episode:
         `expected` is what `parent_by_reply` gave before the call was sent. `at_hand` has the texts
         of that parent and of the tips, by position. Any of them may be missing.
         """
+        if self.size > _MOST_BYTES:
+            return Placement()
         position = len(self.calls)
         prompts = {at: each.ids for at, each in at_hand.items() if each.ids}
         requests = {at: each.request for at, each in at_hand.items() if each.request}

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -20,7 +21,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollfit.core.record import Call, Opening, Rollout
-from rollfit.gateway.episode import Episode, Placement
+from rollfit.gateway.episode import MOST_CALLS, Episode, Placement
 from rollfit.gateway.record.recorder import Recorder
 from rollfit.gateway.request.admission import NotOpenError
 from rollfit.gateway.request.histories import ParsedHistory
@@ -174,7 +175,7 @@ class Episodes:
         for replaced in tips.keys() - set(episode.tips):
             self._cache.pop(tips[replaced], None)
         if self._is_current(episode):
-            if any(texts):
+            if episode.tips and episode.calls[episode.tips[-1]].call_id == record.id:
                 self._keep(record.id, texts)
             self._put(episode)
         return placement
@@ -245,7 +246,7 @@ def _read(
     key = EpisodeKey(wanted.rollout_id, "", opened.era) if opened else wanted
     if key in known or (opened and opened.is_finished):
         return _Stored(key, opened, None)
-    return _Stored(key, opened, list(tables.calls(key)))
+    return _Stored(key, opened, list(islice(tables.calls(key), MOST_CALLS)))
 
 
 def _weight(value: Texts | ParsedHistory) -> int:
