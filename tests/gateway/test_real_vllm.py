@@ -82,7 +82,8 @@ def test_every_shape_is_counted_exactly_and_recorded_whole(serve, vllm_url, stre
         chunks = events(response)[:-1] if stream else [response.json()]
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         call = agent.calls()[-1]
-        assert call["notes"] == (["forced_tokens"] if "tool_choice" in request else []), request
+        # The tool is strict, and a reply that is cut at its limit may be within a call of it.
+        assert call["notes"] == (["forced_tokens"] if "tools" in request else []), request
         assert (call["is_drop"], call["counted_by"]) == (False, "local"), request
         assert call["prompt_tokens"] == int(response.headers["x-rollfit-prompt-tokens"])
         assert {c["index"] for c in call["choices"]} == {c["index"] for c in choices}

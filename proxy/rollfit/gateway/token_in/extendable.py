@@ -25,7 +25,7 @@ class PromptFacts(NamedTuple):
     """What is known of a prompt, apart from its ids. `Episodes.texts_of` has those."""
 
     tokens: int
-    losses: Omissions
+    omissions: Omissions
     task_cut: bool
     reasons: Reasons  # how it holds any earlier reply's reasoning
     reasonings: frozenset[int]  # digests of the earlier replies' reasoning that it was made from
@@ -35,12 +35,12 @@ class Extendable(NamedTuple):
     history: int  # the digest of the whole request: see episode/history.py
     prompt: PromptFacts
     replies: tuple[Sampled, ...]
-    is_extension: bool  # so it shares the texts in its `losses` with its parent
+    is_extension: bool  # so it shares the texts in its `omissions` with its parent
 
     @property
     def size(self) -> int:
         """An estimate of its memory, in bytes."""
-        changed = self.prompt.losses.changed
+        changed = self.prompt.omissions.changed
         texts = list(changed.values())
         if self.is_extension:
             texts = texts[-1:]

@@ -90,13 +90,13 @@ def join(
     body = asked.request.body
     messages = body["messages"]
     measure = partial(counter.count_text, window=window_of(model))
-    losses = parent.prompt.losses.with_observations_capped(
+    omissions = parent.prompt.omissions.with_observations_capped(
         messages, history.reply_at + 1, budget, measure, asked.task
     )
     rendered = chat.rendered
-    if losses.cut:
+    if omissions.cut:
         # The messages go with the same cut, so the record holds even if the ids are ignored.
-        body = body | {"messages": losses.apply(messages)}
+        body = body | {"messages": omissions.apply(messages)}
         try:
             rendered = counter.render_chat(body)
         except UncountableError:
@@ -112,16 +112,16 @@ def join(
 
     tokens = parent.prompt.tokens + parent.reply.tokens + len(suffix)
     asked_tokens: Count | None = tokens
-    if losses.cut:
+    if omissions.cut:
         asked_tokens = _count(chat.rendered, body, model)
     if asked_tokens is None:
         return "unsupported_request"
-    fit = fit_extension(body, budget, Counts((asked_tokens,), (tokens,)), losses)
+    fit = fit_extension(body, budget, Counts((asked_tokens,), (tokens,)), omissions)
     if fit is None:
         return "too_long"
     prompt = parent.prompt._replace(
         tokens=tokens,
-        losses=losses,
+        omissions=omissions,
         reasons=parent.reply.said.reasons or parent.prompt.reasons,
         reasonings=_reasonings(parent),
     )

@@ -22,7 +22,7 @@ def as_rendered(ids: bytes, fit: Fitted, history: History, reasons: Reasons) -> 
     """A prompt that the server rendered to these ids."""
     return PromptFacts(
         tokens=ids.count(b",") + 1,
-        losses=Omissions.of(fit),
+        omissions=Omissions.of(fit),
         task_cut=fit.task_cut,
         reasons=reasons,
         reasonings=history.reasonings,
