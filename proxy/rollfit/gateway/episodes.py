@@ -59,7 +59,7 @@ class Episodes:
         self._arrived: Counter[tuple[str | None, int]] = Counter()  # calls, by rollout and era
 
     async def restore(self) -> None:
-        self._era = await self._recorder.write(lifecycle.present_era)
+        self._era = await self._recorder.query(lifecycle.present_era)
 
     # For the trainer
 
@@ -136,7 +136,7 @@ class Episodes:
                 opened = episode.opened
             else:
                 job = partial(lifecycle.find_opened, rollout_id=rollout_id)
-                opened = await self._recorder.write(job)
+                opened = await self._recorder.query(job)
         self._check_open(opened)
         return opened
 
@@ -155,7 +155,7 @@ class Episodes:
         found = self._cache.get(call_id)
         if isinstance(found, Texts):
             return found
-        return await self._recorder.write(lambda tables: tables.texts(key, call_id))
+        return await self._recorder.query(lambda tables: tables.texts(key, call_id))
 
     def place(self, call: CallState, record: Call, texts: Texts) -> Placement:
         """Add an ended call to its episode. Its record must go to the store before any other."""

@@ -107,8 +107,12 @@ class Recorder:
     async def write(self, job: Callable[[Tables], T]) -> T:
         return await asyncio.shield(self.submit(job))
 
+    async def query(self, job: Callable[[Tables], T]) -> T:
+        """A short read. It takes the writer's queue, so it sees every write that came before."""
+        return await self.write(job)
+
     async def read(self, read: Callable[[Reader], T]) -> T:
-        """On a thread. Damage that it meets is repaired, and then it runs again."""
+        """A long read, on a thread. Damage that it meets is repaired, and then it runs again."""
 
         def with_reader() -> T:
             with Reader(self.writer.path, salvages=False) as reader:
@@ -136,7 +140,7 @@ class Recorder:
         if self._stood_still:
             await self.write(lifecycle.note_end_of_outage)
             self._stood_still = False
-        self._metrics.store_bytes.set(await self.write(Tables.used_bytes))
+        self._metrics.store_bytes.set(await self.query(Tables.used_bytes))
 
     async def _probe(self) -> None:
         """Try a large write. Only that ends a failure, since a small record may fit a full disk."""

@@ -32,7 +32,7 @@ async def superseded_by(asked: Asked, episode: Episode, recorder: Recorder) -> s
     # ends while the store is asked may be in neither place afterwards, hence the copy.
     running_before = dict(episode.running)
     digests = (digest, digest_of_size(asked.received.size))
-    stored = await recorder.write(lambda tables: tables.calls_with_digest(key, *digests))
+    stored = await recorder.query(lambda tables: tables.calls_with_digest(key, *digests))
 
     calls = {
         call_id: EarlierCall(call_id, call.retry_count, call.retry_of, is_drop=False)

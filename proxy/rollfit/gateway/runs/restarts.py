@@ -29,7 +29,7 @@ class Restarts:
 
     async def restore(self) -> None:
         """A replica may have restarted while the gateway was down."""
-        self._stored = await self._recorder.write(lambda tables: tables.state("replicas"))
+        self._stored = await self._recorder.query(lambda tables: tables.state("replicas"))
         if self._stored is None:
             return
         for replica in self._replicas.all:

@@ -38,7 +38,7 @@ class Tenancy:
         self._recorder = recorder
 
     async def restore(self) -> None:
-        stored = await self._recorder.write(lambda tables: tables.state("servers"))
+        stored = await self._recorder.query(lambda tables: tables.state("servers"))
         if stored and stored["flags"] == self._state.flags:
             self._state = msgspec.convert(stored, _State)
             self._replicas.replace(self._state.servers)
