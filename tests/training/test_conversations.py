@@ -321,3 +321,15 @@ def test_text_put_into_a_long_prompt_may_change_the_id_at_its_seam():
     start, end = list(range(100, 170)), [7, 8, 9]
     turns = call([*start, 1, *end], [2]), call([*start, 3, 4, 5, *end], [2])
     assert metric(build(rollout(1, *turns), **WIDE), "conversations/side") == 0
+
+
+def test_two_branches_that_end_alike_are_no_repeats_of_each_other():
+    chat = Chat()
+    first = chat.ask(START, "Which door?")
+    for door in ("Left.", "Right."):
+        history = [*START, first, user(door)]
+        for _ in range(3):
+            history += [chat.ask(history, "I look around."), user("Nothing.")]
+    batch = built(chat)
+    assert metric(batch, "conversations/abandoned") == 0
+    assert (len(batch), untrained(batch)) == (2, {})

@@ -281,8 +281,17 @@ class TolerantRule:
             return self._first_like(overlap.same) if overlap.same in self._calls else None
         first = self._first_filed([_history(lineage)])
         if first is not None and self._asks_otherwise(lineage, first):
-            return self._first_filed([lineage])
+            first = self._first_filed([lineage])
+        if first is not None and overlap and self._is_on_another_branch(overlap, first):
+            return None
         return first
+
+    def _is_on_another_branch(self, overlap: Overlap, first: int) -> bool:
+        """The digests see only a history's ends. The ids may show that its middle differs."""
+        parent = self._calls[first].link.parent
+        if parent is None or overlap.continued is None or overlap.continued not in self._calls:
+            return False
+        return self._ends_alike_on_another_branch(overlap.continued, parent)
 
     def _asks_otherwise(self, now: Lineage, first: int) -> bool:
         """Whether another system prompt makes this another request, such as for a title.
