@@ -58,7 +58,7 @@ def logprobs() -> Measurement[LogprobsKind]:
     if any(logprob > _ROUNDING for logprob in greedy.logprobs or ()):
         return "logits"
     # Several, since one may leave the greedy reply at once, where two tokens tie.
-    cold = yield from _sample(short | {"temperature": _COLD, "seed": _SEED}, replies=4)
+    cold = yield from _sample(short | {"temperature": _COLD}, replies=4)
     pairs = [pair for reply in cold for pair in _shared_logprobs(greedy, reply)]
     unsure = [(own, cooled) for own, cooled in pairs if own < _UNSURE]
     if any(cooled > own / 10 for own, cooled in unsure):
