@@ -22,6 +22,7 @@ EXACT = 1e-4
 NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1}
 # Random weights would never end a turn. This gives the end token about one chance in eight.
 BIAS = {END: 10}
+OPTIONS = BatchOptions(max_prompt_tokens=512, max_response_tokens=512, other_sampling="keep")
 
 
 def take_turn(gateway, rollout, messages, number, **fields):
@@ -61,7 +62,7 @@ def play(gateway, tiny):
     with ThreadPoolExecutor(ROLLOUTS) as pool:
         list(pool.map(rollout, range(ROLLOUTS)))
     with Client(gateway.url) as client:
-        return list(client.samples(0, BatchOptions(max_prompt_tokens=512, max_response_tokens=512)))
+        return list(client.samples(0, OPTIONS))
 
 
 def follow_ups(gateway):

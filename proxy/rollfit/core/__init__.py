@@ -3,7 +3,7 @@
 request, messages   what an agent asks, and how a turn shares its messages with the last
 reply               what a model answers, and how its chunks add up
 sampling            how tokens are drawn
-errors              what can go wrong, and why a call ends with no sample
+errors, drop        what can go wrong, and why a call ends with no sample
 placeholder         the reply that stands in for a refused call
 profiles            what each trainer needs from the gateway
 record              what the store keeps of a call and of a rollout

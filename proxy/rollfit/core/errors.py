@@ -1,8 +1,4 @@
-"""The one error tree, and why a call ends with no sample. Every message names the remedy."""
-
-from msgspec import Struct
-
-from rollfit.core.record import DropReason
+"""The one error tree. Every message names the cause and the remedy."""
 
 
 class RollfitError(Exception):
@@ -60,41 +56,3 @@ class PromptTooLongError(HttpError):
         super().__init__(400, message, code="context_length_exceeded", param="messages")
         self.tokens = tokens
         self.limit = limit
-
-
-# Drops
-
-_STATUS: dict[DropReason, int] = {
-    "aborted": 503,
-    "timeout": 504,
-    "disconnected": 499,
-    "gateway_fault": 500,
-}
-
-
-class Drop(Struct, frozen=True):
-    """Why a call ends with no sample, and what its agent is told."""
-
-    reason: DropReason
-    error: HttpError  # for the agent
-    cause: str  # for the record and the log: bounded, and with no echo of the prompt
-    is_refusal: bool = False  # a 400, for which a placeholder may stand in
-
-
-class DropError(RollfitError):
-    def __init__(self, drop: Drop) -> None:
-        super().__init__(drop.cause)
-        self.drop = drop
-
-
-LONGEST_CAUSE = 1000
-
-
-def own_drop(reason: DropReason, error: HttpError, *, is_refusal: bool = False) -> Drop:
-    """A drop whose error is in rollfit's own words."""
-    return Drop(reason, error, error.message[:LONGEST_CAUSE], is_refusal)
-
-
-def failure(reason: DropReason, message: str) -> Drop:
-    """A drop with the usual status of its reason."""
-    return own_drop(reason, HttpError(_STATUS.get(reason, 502), message))

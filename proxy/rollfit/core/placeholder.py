@@ -5,7 +5,7 @@ It is made as the chunks that an engine would have decoded, so it takes the path
 
 from dataclasses import dataclass
 
-from rollfit.core.errors import Drop
+from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
 from rollfit.core.reply import Chunk, Generation, Logprob, Passage, Usage
 from rollfit.core.request import ModelRequest

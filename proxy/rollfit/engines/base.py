@@ -11,7 +11,8 @@ from typing import ClassVar, NamedTuple, Self
 
 from msgspec import Raw
 
-from rollfit.core.errors import Drop, RollfitError
+from rollfit.core.drop import Drop
+from rollfit.core.errors import RollfitError
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json

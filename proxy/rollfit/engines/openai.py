@@ -11,7 +11,8 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from rollfit.core.errors import LONGEST_CAUSE, Drop, HttpError
+from rollfit.core.drop import LONGEST_CAUSE, Drop
+from rollfit.core.errors import HttpError
 from rollfit.core.record import DropReason
 from rollfit.core.reply import NULL, Chunk, Generation, Logprob, Passage, Reply, ToolCall, Usage
 from rollfit.core.request import ModelRequest

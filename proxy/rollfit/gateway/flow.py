@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rollfit.core.errors import Drop, DropError, HttpError, StoreError, failure, own_drop
+from rollfit.core.drop import Drop, DropError, failure, own_drop
+from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.record import Call, DropReason
 from rollfit.core.reply import Reply, gather
 from rollfit.fitting.fit import Unfit

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from rollfit.apis.base import Api
 from rollfit.core import sampling
-from rollfit.core.errors import Drop
+from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
 from rollfit.core.record import CountedBy, Lineage, Mode, Note, Opening, RenderReason, Task
 from rollfit.core.reply import Reply

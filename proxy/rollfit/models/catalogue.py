@@ -10,7 +10,8 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from rollfit import engines
-from rollfit.core.errors import Drop, HttpError
+from rollfit.core.drop import Drop
+from rollfit.core.errors import HttpError
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.models.discovery import DiscoveredServer, Discovery

@@ -7,7 +7,7 @@ from typing import Self
 
 from msgspec import Raw
 
-from rollfit.core.errors import Drop
+from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json, dumps

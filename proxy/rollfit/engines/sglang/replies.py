@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from rollfit.core.errors import Drop, failure
+from rollfit.core.drop import Drop, failure
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.engines import openai

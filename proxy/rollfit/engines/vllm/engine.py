@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 from msgspec import Raw
 
-from rollfit.core.errors import Drop
+from rollfit.core.drop import Drop
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.sampling import NEUTRAL

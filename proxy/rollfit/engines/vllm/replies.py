@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from rollfit.core.errors import Drop, HttpError, failure
+from rollfit.core.drop import Drop, failure
+from rollfit.core.errors import HttpError
 from rollfit.core.record import DropReason
 from rollfit.core.reply import NULL, Chunk, Generation, Logprob, Reply
 from rollfit.core.request import ModelRequest

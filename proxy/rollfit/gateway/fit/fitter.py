@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec import structs
 
-from rollfit.core.errors import DropError, failure
+from rollfit.core.drop import DropError, failure
 from rollfit.core.record import CountedBy
 from rollfit.core.wire import Json
 from rollfit.engines.base import CannotCountError

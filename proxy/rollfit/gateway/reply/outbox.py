@@ -8,7 +8,8 @@ import time
 from typing import Protocol
 
 from rollfit.apis.base import ReplyWriter, StreamWriter
-from rollfit.core.errors import Drop, HttpError
+from rollfit.core.drop import Drop
+from rollfit.core.errors import HttpError
 from rollfit.core.reply import Chunk, Reply
 from rollfit.fitting.fit import Fitted
 from rollfit.gateway.reply.lean import Lean

@@ -1,6 +1,7 @@
 """How an overflow is put into words: for the record, and for an agent that compacts."""
 
-from rollfit.core.errors import Drop, HttpError, PromptTooLongError, own_drop
+from rollfit.core.drop import Drop, own_drop
+from rollfit.core.errors import HttpError, PromptTooLongError
 from rollfit.core.record import Mode
 from rollfit.fitting.budget import Budget
 from rollfit.fitting.counts import TooMany, at_least

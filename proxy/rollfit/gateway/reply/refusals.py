@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Hashable
 from typing import NamedTuple, cast
 
-from rollfit.core.errors import Drop, HttpError
+from rollfit.core.drop import Drop
+from rollfit.core.errors import HttpError
 from rollfit.core.placeholder import Placeholder
 from rollfit.core.record import Note
 from rollfit.core.wire import dumps

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
-from rollfit.core.errors import Drop, DropError, failure
+from rollfit.core.drop import Drop, DropError, failure
 from rollfit.gateway.runs.weights import Weights
 from rollfit.gateway.stages import Arrival
 

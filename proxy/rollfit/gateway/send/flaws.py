@@ -1,6 +1,6 @@
 """Why a reply that came whole is no sample."""
 
-from rollfit.core.errors import Drop, failure
+from rollfit.core.drop import Drop, failure
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import is_true

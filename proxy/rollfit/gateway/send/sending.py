@@ -5,7 +5,7 @@ import time
 
 from msgspec import Raw
 
-from rollfit.core.errors import Drop, DropError, failure
+from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Gatherer, Reply
 from rollfit.core.wire import SSE_DONE, SseParser, compact_ids
