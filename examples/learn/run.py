@@ -42,6 +42,7 @@ def train(
         max_prompt_tokens=CAP,
         max_response_tokens=CAP,
         overflow_reward=way.overflow_reward,
+        failure_reward=None,  # so that a way with no overflow_reward leaves the rollout out
         max_drop_rate=1,  # about half overflow at first, where the default would stop the run
     )
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import os
 import signal
@@ -105,7 +106,9 @@ def test_after_a_kill_mid_run_the_batch_holds_every_answered_call_once(gateways,
     (after,) = pids(store)
     assert after != before
 
-    batch = gateways.batch(step, OPTIONS, expected=len(names))
+    # A rollout whose last call came just before the kill looks like one that the outage ended.
+    options = dataclasses.replace(OPTIONS, server_faults="keep")
+    batch = gateways.batch(step, options, expected=len(names))
     trained = Counter()
     for name, ids, seen, mask in zip(
         *(batch[key] for key in ("rollout_id", "input_ids", "attention_mask", "response_mask")),
