@@ -15,6 +15,7 @@ PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 GUIDES = ["README.md", "docs/quickstart.md", "docs/troubleshooting.md", "docs/choosing.md"]
 # The guides name these flags of vLLM and of scripts/test.
 OTHERS_FLAGS = {"--dtype", "--enforce-eager", "--enable-auto-tool-choice", "--tool-call-parser"}
+OTHERS_FLAGS |= {"--no-enable-chunked-prefill"}
 OTHERS_FLAGS |= {"--quick"}
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
