@@ -26,13 +26,7 @@ def _positive(text: str) -> int:
 
 
 @click.command(cls=flags.Command)
-@click.option(
-    "--url",
-    envvar="ROLLFIT_URL",
-    default="http://127.0.0.1:8100",
-    metavar="URL",
-    help="the gateway (default: $ROLLFIT_URL, else http://127.0.0.1:8100)",
-)
+@flags.gateway_url
 @click.option("--model", metavar="MODEL", help="the model to call (default: the first one served)")
 @click.option("--admin-key", metavar="KEY", help="default: what `rollfit key` prints")
 @click.option(

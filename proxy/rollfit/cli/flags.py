@@ -14,6 +14,14 @@ HELP_FLAGS = ["-h", "--help"]
 
 _NUMBERS = {int: "N", float: "F"}
 
+gateway_url = click.option(
+    "--url",
+    envvar="ROLLFIT_URL",
+    default="http://127.0.0.1:8100",
+    metavar="URL",
+    help="the gateway (default: $ROLLFIT_URL, else http://127.0.0.1:8100)",
+)
+
 
 class Command(click.Command):
     """A command whose errors quote no stray argument, since it may be a key."""

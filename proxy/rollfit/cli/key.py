@@ -11,13 +11,7 @@ from rollfit.core.errors import ConfigError
 
 
 @click.command(cls=flags.Command)
-@click.option(
-    "--url",
-    envvar="ROLLFIT_URL",
-    default="http://127.0.0.1:8100",
-    metavar="URL",
-    help="the gateway (default: $ROLLFIT_URL, else http://127.0.0.1:8100)",
-)
+@flags.gateway_url
 def key(url: str) -> None:
     try:
         root = base_url(url)
