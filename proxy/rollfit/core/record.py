@@ -23,7 +23,11 @@ CutBy = Literal["request", "response_cap", "window", "server"]
 Mode = Literal["train", "val", "judge"]  # of a call
 CountedBy = Literal["local", "server"]
 RolloutMode = Literal["train", "val"]
-RolloutEnding = Literal["cancelled"]  # by the trainer, before its agent was done
+# Why a rollout is in no group, where only the trainer's side can know.
+RolloutEnding = Literal[
+    "cancelled",  # by the trainer, before its agent was done
+    "environment_fault",  # such as a sandbox that failed, in which the policy had no part
+]
 Note = Literal[
     "uncounted",  # neither a tokenizer nor the server could count the prompt
     "count_mismatch",  # our count differed from the reply's usage
@@ -214,9 +218,12 @@ class Opening(Struct, frozen=True, kw_only=True):
     run: str | None = None
     step: int | None = None
     group_id: str | None = None
+    task_id: str | None = None
     mode: RolloutMode = "train"
     model: str | None = None
     sampling: dict[str, Any] | None = None
+    max_calls: int | None = None
+    max_sampled_tokens: int | None = None
     metadata: dict[str, Any] = {}
     # The gateway's own, as the rollout was opened:
     at: float = 0.0  # Unix time
@@ -236,6 +243,7 @@ class Rollout(Struct, frozen=True, kw_only=True):
     calls: list[Call] = []
 
     run: str | None = None
+    task_id: str | None = None  # the same in every step that plays this task
     mode: RolloutMode | None = None  # as the trainer stated it; without that, its calls tell
     model: str | None = None  # as it was opened
     sampling: dict[str, Any] | None = None  # its own pin

@@ -168,6 +168,7 @@ def _as_opened(rollout: Rollout, opening: Opening) -> Rollout:
     return replace(
         rollout,
         **{name: getattr(opening, name) for name in _OPENED_FIELDS},
+        task_id=opening.task_id,
         model=opening.model,
         sampling=opening.sampling,
         metadata=opening.metadata | rollout.metadata,

@@ -149,7 +149,7 @@ def call_marker(seq: int, rollout_id: str | None, attempt_id: str, era: int, now
 _FIELDS = ("rollout_id", "attempt_id", "group_id", "step", "reward", "finished_at", "run")
 _DETAILS = (
     *("mode", "model", "sampling", "scores", "turn_rewards", "metadata", "opened_at"),
-    *("ending", "calls_before_outage"),
+    *("ending", "calls_before_outage", "task_id"),
 )
 ROLLOUT_COLUMNS = (
     *("seq", "rollout_id", "attempt_id", "group_id", "step", "reward", "finished_at", "last_call"),

@@ -18,7 +18,7 @@ from rollfit.core.errors import ConflictError, RollfitError
 from rollfit.core.record import Call, Rollout
 from rollfit.training.batch import Batch, build_batch
 from rollfit.training.client import AsyncClient, Client, OpenedRollout
-from rollfit.training.errors import GatewayError, LogprobError
+from rollfit.training.errors import EnvironmentFault, GatewayError, LogprobError
 from rollfit.training.options import BatchOptions, Conversation
 from rollfit.training.samples import Sample, Samples, samples
 from rollfit.training.samples.checks import UntrainableError
@@ -31,6 +31,7 @@ __all__ = [
     "Client",
     "ConflictError",
     "Conversation",
+    "EnvironmentFault",
     "GatewayError",
     "LogprobError",
     "OpenedRollout",

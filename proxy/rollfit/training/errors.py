@@ -11,6 +11,13 @@ from rollfit.core.errors import ConfigError, RollfitError
 log = logging.getLogger("rollfit.training")
 
 
+class EnvironmentFault(RollfitError):
+    """For an agent's code to raise: its environment failed, and the policy had no part in that.
+
+    The rollout is in no group, and a plug-in plays its task again.
+    """
+
+
 class GatewayError(RollfitError):
     """A gateway could not be reached, or refused a request of the training client."""
 

@@ -16,6 +16,7 @@ from rollfit.core.sampling import checked_pin
 from rollfit.core.step import Salt, Taken
 from rollfit.core.wire import Json, dumps
 from rollfit.server.control.bodies import (
+    LARGEST,
     MOST_METADATA_BYTES,
     Admin,
     Id,
@@ -27,6 +28,7 @@ from rollfit.server.control.bodies import (
 
 _MOST_STEP_BYTES = 64 << 20  # the record of a step names each of its rollouts
 Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]  # as a batch holds it
+Limit = Annotated[int, Meta(ge=1, le=LARGEST)]
 ScoreName = Annotated[str, Meta(min_length=1, max_length=64)]
 Scores = Annotated[dict[ScoreName, Reward], Meta(max_length=64)]
 TurnRewards = Annotated[list[Reward | None], Meta(max_length=16_384)]
@@ -37,9 +39,12 @@ class OpenBody(Struct, forbid_unknown_fields=True):
     run: Name | None = None
     step: Int | None = None
     group_id: Id | Int | None = None
+    task_id: Id | Int | None = None
     mode: RolloutMode | None = None
     model: Name | None = None
     sampling: Json | None = None
+    max_calls: Limit | None = None
+    max_sampled_tokens: Limit | None = None
     metadata: Json | None = None
 
 
@@ -86,9 +91,12 @@ async def open_rollout(gateway: Admin, request: Request) -> Response:
         run=body.run and _checked_name("run", body.run),
         step=body.step,
         group_id=_as_text(body.group_id),
+        task_id=_as_text(body.task_id),
         mode=body.mode or "train",
         model=body.model,
         sampling=_pin(body.sampling),
+        max_calls=body.max_calls,
+        max_sampled_tokens=body.max_sampled_tokens,
         metadata=_metadata(body.metadata),
         at=time.time(),
     )

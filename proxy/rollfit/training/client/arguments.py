@@ -49,7 +49,9 @@ def whole(number: Any) -> int | None:
     try:
         return operator.index(number)
     except TypeError:
-        raise ConfigError(f"A step or a version must be a whole number, not {number!r}.") from None
+        raise ConfigError(
+            f"A step, a version or a limit must be a whole number, not {number!r}."
+        ) from None
 
 
 def reward(value: float | None, name: str = "A reward") -> float | None:

@@ -18,9 +18,12 @@ class OpenKeywords(TypedDict, total=False):
 
     group_id: str | None
     step: int | None
+    task_id: str | None
     mode: RolloutMode | None
     model: str | None
     sampling: Mapping[str, Any] | None
+    max_calls: int | None
+    max_sampled_tokens: int | None
     metadata: Mapping[str, Any] | None
 
 

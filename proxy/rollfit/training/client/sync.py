@@ -119,9 +119,12 @@ class Client:
         *,
         group_id: str | None = None,
         step: int | None = None,
+        task_id: str | None = None,
         mode: RolloutMode | None = None,
         model: str | None = None,
         sampling: Mapping[str, Any] | None = None,
+        max_calls: int | None = None,
+        max_sampled_tokens: int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> str:
         """Decide a rollout before its first call, and return its id, which is random by default.
@@ -135,9 +138,12 @@ class Client:
             run=self.run,
             group_id=arguments.text(group_id),
             step=arguments.whole(step),
+            task_id=arguments.text(task_id),
             mode=arguments.text(mode),
             model=arguments.text(model),
             sampling=arguments.json_object(sampling, "sampling"),
+            max_calls=arguments.whole(max_calls),
+            max_sampled_tokens=arguments.whole(max_sampled_tokens),
             metadata=arguments.json_object(metadata, "metadata"),
         )
         self._connection.request("POST", f"{self.gateway(rollout_id)}/rollfit/rollouts", dict, body)

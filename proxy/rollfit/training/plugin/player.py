@@ -18,6 +18,7 @@ from rollfit.training.errors import GatewayError, log
 from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.options import Job, PluginOptions
 from rollfit.training.plugin.plays import PlayOutcome, give_up, load_play, outcome_of, start_play
+from rollfit.training.plugin.tasks import task_id
 from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.samples.sample import score_training, score_validation
 
@@ -72,7 +73,12 @@ class Player:
     ) -> Played:
         """Nothing that the agent raises gets out. A gateway that is lost raises GatewayError."""
         opened = self.client.rollout(
-            group_id=group_id, step=step, mode=mode, model=self._model, sampling=sampling
+            group_id=group_id,
+            step=step,
+            task_id=task_id(task),
+            mode=mode,
+            model=self._model,
+            sampling=sampling,
         )
         async with self._slots, opened as rollout:
             outcome = await self._outcome(rollout, task)
