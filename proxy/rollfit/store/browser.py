@@ -1,6 +1,7 @@
 """What a person asks of a store: its steps, their rollouts, and whatever is in no step."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +15,10 @@ from rollfit.core.step import Training
 from rollfit.store import schema, steps
 from rollfit.store.damage import LostError
 from rollfit.store.reader import ANY_RUN, Reader
+from rollfit.store.replies import Replies, replies_in
+from rollfit.store.rows import select_calls
 from rollfit.store.schema import ERA
+from rollfit.store.snapshots import PAGE
 from rollfit.store.tables import OF_EPISODE, EpisodeKey
 
 T = TypeVar("T")
@@ -25,6 +29,7 @@ _IS_CALLED_AS_VALIDATION = f"""CASE WHEN EXISTS ({_ITS_CALLS} AND mode = 'train'
     ELSE EXISTS ({_ITS_CALLS} AND mode = 'val') END"""
 _IN_STEP = "run IS ?1 AND step IS ?2"
 _KEPT_IN_STEP = f"{_IN_STEP} AND discarded_at ISNULL"
+_LAST = 2**63 - 1  # no cursor is higher
 
 
 class StepKey(NamedTuple):
@@ -53,10 +58,14 @@ class FinishedRollout(NamedTuple):
     step: int | None
     group_id: str | None
     finished_at: float
+    last_call: int  # later calls came after the finish
     is_discarded: bool
     mode: str
     reward: float | None  # with its turns' rewards
     model: str | None  # as it was opened
+    task_id: str | None
+    ending: str | None
+    saw_outage: bool
 
 
 class Unfinished(NamedTuple):
@@ -84,6 +93,9 @@ class _Details(msgspec.Struct):
     mode: str | None = None
     model: str | None = None
     turn_rewards: list[float | None] = []
+    task_id: str | None = None
+    ending: str | None = None
+    calls_before_outage: int | None = None
 
 
 _decode_details = msgspec.json.Decoder(_Details).decode
@@ -120,14 +132,33 @@ class Browser(Reader):
     def finished_in(self, key: StepKey, *, discarded: bool = False) -> list[FinishedRollout]:
         return self._finished_where(f"{_IN_STEP} AND (discarded_at NOTNULL) = ?3", *key, discarded)
 
+    def newest_first(self, key: StepKey, *, discarded: bool = False) -> Iterator[FinishedRollout]:
+        """The same, read a page at a time, since one step may hold all that a store has."""
+        condition = f"{_IN_STEP} AND (discarded_at NOTNULL) = ?3 AND seq < ?4"
+        order = f"seq DESC LIMIT {PAGE}"
+        before = _LAST
+        while page := self._finished_where(condition, *key, discarded, before, order=order):
+            yield from page
+            before = page[-1].cursor
+
+    def finished_by_cursor(self, cursor: int) -> FinishedRollout | None:
+        return next(iter(self._finished_where("seq = ?", cursor)), None)
+
     def finished_with_id(self, rollout_id: str) -> list[FinishedRollout]:
         return self._finished_where("rollout_id = ?", rollout_id)
 
-    def _finished_where(self, condition: str, *arguments: object) -> list[FinishedRollout]:
+    def _finished_where(
+        self, condition: str, *arguments: object, order: str = "seq"
+    ) -> list[FinishedRollout]:
         query = f"""SELECT seq, rollout_id, attempt_id, era, run, step, group_id, finished_at,
-            discarded_at NOTNULL, {_IS_CALLED_AS_VALIDATION}, reward, details
-            FROM rollouts WHERE {condition} ORDER BY seq"""
+            last_call, discarded_at NOTNULL, {_IS_CALLED_AS_VALIDATION}, reward, details
+            FROM rollouts WHERE {condition} ORDER BY {order}"""
         return self._read(lambda: list(map(_finished_rollout, self._db.execute(query, arguments))))
+
+    def has_a_drop(self, cursor: int) -> bool:
+        """Whether any call of a finished rollout was dropped."""
+        query = f"SELECT seq FROM rollouts WHERE seq = ? AND EXISTS ({_ITS_CALLS} AND is_drop)"
+        return bool(self._rows(tuple[int], query, cursor))
 
     def called_models(self, key: StepKey) -> set[CalledModel]:
         """By the step's training calls. Those that its rollouts were opened with count too."""
@@ -229,6 +260,29 @@ class Browser(Reader):
             return None
         return self._read(lambda: self._call(cursor, ids=False))
 
+    def episode_of(self, cursor: int) -> EpisodeKey | None:
+        """That of a call. One that names no rollout has its own id in place of a rollout's."""
+        query = "SELECT coalesce(rollout_id, id), attempt_id, era FROM calls WHERE seq = ?"
+        return next(iter(self._rows(EpisodeKey, query, cursor)), None)
+
+    def replies(self, key: EpisodeKey, last_call: int = _LAST) -> list[Replies]:
+        """What the model wrote in each of the calls that `readable` or `so_far` gives."""
+        return self._replies(f"{OF_EPISODE} AND seq <= ? ORDER BY seq", *key, last_call)
+
+    def lone_replies(self, cursor: int) -> list[Replies]:
+        return self._replies("WHERE seq = ?", cursor)
+
+    def _replies(self, clauses: str, *arguments: object) -> list[Replies]:
+        def read() -> list[Replies]:
+            rows = select_calls(self._db, clauses, *arguments)
+            whole = {None, *(row.seq for row in rows if not row.is_marker)}
+            if any(row.is_marker or row.ids_base not in whole for row in rows):
+                surviving = {each.call.id for each in self._surviving([row.seq for row in rows])}
+                rows = [row for row in rows if row.id in surviving]
+            return [replies_in(row, self._codec) for row in rows]
+
+        return self._read(read)
+
     def request(self, call: Call) -> Any:
         """As it was asked. None unless the gateway ran with --store-text."""
         with suppress(LostError):
@@ -236,7 +290,7 @@ class Browser(Reader):
                 return self._read(lambda: self._json("request", cursor))
         return None
 
-    def tokenizer_of(self, call: Call) -> str | None:
+    def tokenizer_of(self, call: Call | Replies) -> str | None:
         """Where the gateway loaded it from, if it has noted that."""
         query = "SELECT value FROM state WHERE name = ?"
         return self._document(str, query, f"tokenizer:{call.base_model or ''}")
@@ -278,7 +332,9 @@ def _finished_rollout(row: tuple[Any, ...]) -> FinishedRollout:
     *names, is_called_as_validation, reward, stored = row
     details = _decode_details(stored or b"{}")
     mode = details.mode or ("val" if is_called_as_validation else "train")
-    rollout = msgspec.convert([*names, mode, reward, details.model], FinishedRollout, strict=False)
+    saw_outage = details.calls_before_outage is not None
+    fields = [*names, mode, reward, details.model, details.task_id, details.ending, saw_outage]
+    rollout = msgspec.convert(fields, FinishedRollout, strict=False)
     if rollout.reward is None or mode != "train" or not details.turn_rewards:
         return rollout
     return rollout._replace(reward=sum(filter(None, details.turn_rewards), rollout.reward))
