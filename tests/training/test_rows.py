@@ -26,6 +26,7 @@ def test_turns_that_extend_each_other_become_one_row_in_verls_layout():
         "attempt_id": "",
         "drop_reason": "",
         "turn_index": [0, 0, -1, 1, -1],
+        "weight_versions": [-1] * 5,
         "weight_version_min": -1,
         "weight_version_max": -1,
         "model": "",

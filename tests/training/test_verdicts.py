@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from rollfit.core.record import Segment
 from rollfit.training import UntrainableError
 from rollfit.training.agl_attempts import StepCheck
 from rollfit.training.samples.metrics import validation_metrics
@@ -113,6 +114,43 @@ def test_a_row_shows_its_range_of_weight_versions():
     assert batch["weight_version_min"].dtype == "int64"
     names = "weight_version/min", "weight_version/max", "staleness/max"
     assert ([metric(batch, name) for name in names], untrained(batch)) == ([1, 40, 39], {})
+
+
+def across(first, last, *segments):
+    reply = choice([4, 5, 6], segments=[Segment(*each) for each in segments])
+    notes = ["continued", "spans_update"]
+    return call([1, 2, 3], reply, weight_version=first, weight_version_at_end=last, notes=notes)
+
+
+@pytest.mark.parametrize(
+    ("turn", "by_token", "oldest", "newest"),
+    [
+        (across(3, 5, (1, 3), (2, 5)), [3, 5, 5], 3, 5),
+        (across(3, 5, (3, 4)), [4, 4, 4], 4, 4),  # it waited in a queue, and then was suspended
+        (across(3, 5, (1, 3), (1, None), (1, 5)), [3, -1, 5], 3, 5),
+        (across(3, 5), [-1, -1, -1], 3, 5),
+        (across(3, 3), [3, 3, 3], 3, 4),
+        (across(3, None, (1, 3), (2, None)), [3, -1, -1], -1, -1),
+        (across("a", "b", (1, "a"), (2, "b")), [-1, -1, -1], -1, -1),
+    ],
+)
+def test_each_token_has_the_version_that_sampled_it(turn, by_token, oldest, newest):
+    batch = build(rollout(1, call([1], [2], weight_version=4), turn), max_response_tokens=6)
+    assert batch["weight_versions"].tolist() == [[4, -1, *by_token, -1]]
+    assert (batch["weight_version_min"][0], batch["weight_version_max"][0]) == (oldest, newest)
+    assert metric(batch, "calls_continued") == 1
+
+
+def test_a_reply_that_went_on_is_as_stale_as_its_oldest_token():
+    rollouts = healthy(), rollout(0, across(3, 5, (1, 3), (2, 5)))
+    assert untrained(build(*rollouts, max_staleness=2)) == {}
+    assert untrained(build(*rollouts, max_staleness=1)) == {"stale_weights": 3}
+
+
+def test_the_ledger_has_the_tokens_of_replies_that_were_sent_again():
+    batch = build(rollout(1, call([1], [2, 3], notes=["rerun"], wasted_tokens=40)))
+    assert (metric(batch, "tokens/sampled"), untrained(batch)) == (42, {"resent": 40})
+    assert (metric(batch, "tokens/trained"), metric(batch, "calls_resent")) == (2, 1)
 
 
 def asks(model, base=None, *, adapter=False):

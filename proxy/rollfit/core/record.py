@@ -36,6 +36,7 @@ Note = Literal[
     "first_call_dropped",  # refused before its rollout had any real turn
     "refitted",  # upstream reported an overflow, and the call was fitted and sent again
     "rerun",  # sent again after a pause, a lost connection, or a reply with no tokens
+    "continued",  # a pause aborted its reply, which then went on from its tokens
     "repeated_prompt",  # cut to the same prompt as an earlier call of its rollout
     "prompt_ids_missing",
     "reply_ids_missing",
@@ -81,12 +82,20 @@ RenderReason = Literal[
 AGENT_FAULTS: frozenset[DropReason] = frozenset({"prompt_too_long", "bad_request"})
 
 
+class Segment(Struct, frozen=True):
+    """A stretch of a reply that one version of the weights sampled."""
+
+    tokens: int
+    weight_version: str | int | None  # None if it is not known
+
+
 class Choice(Struct, frozen=True, kw_only=True):
     """One sample. Ids and logprobs are the server's, and None where it gave none."""
 
     index: int = 0
     token_ids: list[int] | None = None
     logprobs: list[float] | None = None
+    segments: list[Segment] = []  # of its ids, in order; only with the note `spans_update`
     finish_reason: str | None = None
     cut_by: CutBy | None = None
     tokens_past_stop: int = 0  # the last ids: behind a stop string, or behind its only call
@@ -165,7 +174,7 @@ class Call(Struct, frozen=True, kw_only=True):
     model_requested: str | None = None  # the agent's name, with the note `model_replaced`
     base_model: str | None = None  # what the server loaded for `model`; of an adapter, its base
     is_adapter: bool = False
-    weight_version: str | int | None = None  # in force when it was sent
+    weight_version: str | int | None = None  # in force when its reply was first asked for
     weight_version_at_end: str | int | None = None  # only with the note `spans_update`
     cache_salt: str | None = None  # the gateway's, without the agent's own
     sampling: dict[str, Any] | None = None  # the fields that were forwarded
@@ -195,6 +204,7 @@ class Call(Struct, frozen=True, kw_only=True):
     prompt_tokens_original: int | None = None
     prompt_tokens: int | None = None  # as forwarded; None if nothing was
     reply_tokens: int = 0
+    wasted_tokens: int = 0  # of earlier replies, which were given up when it was sent again whole
     max_tokens_requested: int | None = None
     max_tokens: int | None = None
     # Characters of the prompt as asked, by source: a role, `tool:<name>`, or `tool schemas`.

@@ -68,14 +68,14 @@ class JudgedAttempt:
     def as_scored(self, reason: str | None) -> ScoredRollout:
         """What the checks of its step need, with no rows. `reason` is why it carries no loss."""
         trajectory = self.facts.trajectory
-        untrained: Counter[str] = Counter()
+        untrained = Counter(resent=trajectory.wasted_tokens)
         for turn in trajectory.turns:
             if verdict := self.verdicts.get(turn.call.response_id):
                 untrained[verdict.reason] += turn.tokens + turn.hidden_tokens
         return ScoredRollout(
             rollout=trajectory.rollout,
             calls=[],
-            sampled=sum(turn.tokens + turn.hidden_tokens for turn in trajectory.turns),
+            sampled=trajectory.sampled_tokens,
             untrained=untrained,
             counts=Counter(),
             server_fault=self.facts.server_fault,

@@ -76,6 +76,7 @@ def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
     logprobs = np.zeros(mask.shape, np.float32)
     advantages = np.zeros(mask.shape, np.float32)
     turn_index = np.full_like(mask, -1)
+    token_versions = np.full_like(mask, -1)
     for index, sample in enumerate(dealt):
         row = sample.row
         prompt, response = row.prompt, row.response
@@ -86,6 +87,7 @@ def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
         mask[index, :length] = row.mask
         logprobs[index, :length] = row.logprobs
         turn_index[index, :length] = row.turn_index
+        token_versions[index, :length] = row.token_versions
         scores[index, :length] = sample.token_rewards
         advantages[index, np.flatnonzero(mask[index, :length])] = sample.advantage
     positions = attention.cumsum(axis=1)
@@ -103,6 +105,7 @@ def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
         "advantages": advantages,
         "is_drop_mask": np.array([sample.row.minimal for sample in dealt]),
         "turn_index": turn_index,
+        "weight_versions": token_versions,
         "weight_version_min": versions[:, 0].copy(),
         "weight_version_max": versions[:, 1].copy(),
     }

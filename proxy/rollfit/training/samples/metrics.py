@@ -113,6 +113,8 @@ def _of_calls(rollouts: Sequence[ScoredRollout]) -> dict[str, float]:
         "calls": len(calls),
         "calls_dropped": sum(call.is_drop for call in calls),
         "calls_truncated": sum(call.outcome == "truncated" for call in calls),
+        "calls_continued": sum("continued" in call.notes for call in calls),
+        "calls_resent": sum("rerun" in call.notes for call in calls),
     }
     for phase in ("total", "upstream", "paused", "overhead"):
         seconds = [getattr(call.timing, phase) for call in calls]

@@ -93,6 +93,14 @@ class Row:
         return places
 
     @property
+    def token_versions(self) -> NDArray[np.int64]:
+        """The version of the weights that sampled each token. -1 if none did, or it is unknown."""
+        versions = np.full(self._response_length, -1, np.int64)
+        for entry in self.entries:
+            versions[self.span(entry)] = entry.turn.token_versions
+        return versions
+
+    @property
     def loss_tokens(self) -> int:
         if self.loss_within is not None:
             return int(self.mask.sum())

@@ -140,7 +140,7 @@ def score_rollout(facts: RolloutFacts) -> ScoredRollout:
     scored = ScoredRollout(
         rollout=trajectory.rollout,
         calls=[trajectory.calls[position] for position in trajectory.live()],
-        sampled=sum(turn.tokens + turn.hidden_tokens for turn in trajectory.turns),
+        sampled=trajectory.sampled_tokens,
         untrained=untrained,
         counts=counts,
         server_fault=facts.server_fault,
@@ -184,6 +184,7 @@ def score_rollout(facts: RolloutFacts) -> ScoredRollout:
 
 def _rule_on_turns(facts: RolloutFacts, places: dict[int, int]) -> _Tally:
     tally = _Tally(counts=_call_counts(facts))
+    tally.untrained["resent"] = facts.trajectory.wasted_tokens
     for turn in facts.trajectory.turns:
         verdict, found = rule_on(turn, facts)
         if verdict is not None:

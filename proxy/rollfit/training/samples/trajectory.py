@@ -43,6 +43,16 @@ class Trajectory:
         """When each call ran."""
         return intervals_of(self.calls)
 
+    @property
+    def wasted_tokens(self) -> int:
+        """Those of replies that a gateway gave up, to send their calls again. No turn has them."""
+        return sum(call.wasted_tokens for call in self.calls)
+
+    @property
+    def sampled_tokens(self) -> int:
+        """All that the servers sampled for the rollout."""
+        return self.wasted_tokens + sum(turn.tokens + turn.hidden_tokens for turn in self.turns)
+
     def is_agents(self, position: int) -> bool:
         """False for a judge's call, and for a validation call in a training rollout."""
         return position in self.links

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from rollfit.core.record import Call, Choice
+from rollfit.core.record import Call, Choice, Segment
 from rollfit.core.sampling import NEUTRAL, shaping
 from rollfit.core.wire import Json
 from rollfit.training.options import BatchOptions
@@ -18,14 +18,6 @@ LOGPROB = np.dtype("<f4")
 
 _STANDS_FOR_NONE = -9999.0  # what vLLM sends for a logprob that is missing or minus infinity
 _ROUNDING = 1e-3  # how far above 0 a certain token's logprob may come out
-
-
-class Segment(NamedTuple):
-    """A stretch of a reply that a server sampled in one go. A version that is not known is None."""
-
-    tokens: int
-    weight_version: int | None  # when the sampling began
-    weight_version_at_end: int | None  # the same, unless the weights were updated meanwhile
 
 
 class Turn(Struct, frozen=True, eq=False):
@@ -60,11 +52,21 @@ class Turn(Struct, frozen=True, eq=False):
 
     @property
     def weight_versions(self) -> list[int | None]:
-        """Every version that may have sampled a part of the reply."""
-        versions = []
+        """Every version that may have sampled a part of the reply. An unknown one is None."""
+        versions: list[int | None] = []
         for segment in self.segments:
-            versions += [segment.weight_version, segment.weight_version_at_end]
+            if segment.weight_version is None:  # it lies between the call's first and last
+                versions += versions_of(self.call)
+            else:
+                versions.append(_as_number(segment.weight_version))
         return versions
+
+    @property
+    def token_versions(self) -> NDArray[np.int64]:
+        """The version that sampled each of its tokens, or -1 where that is not known."""
+        versions = [_as_number(segment.weight_version) for segment in self.segments]
+        numbers = np.array([-1 if each is None else each for each in versions], np.int64)
+        return numbers.repeat([segment.tokens for segment in self.segments])
 
     def staleness(self, trainers_version: int | None) -> int:
         """How many versions its oldest weights are behind the trainer's. 0 if that is not known."""
@@ -104,13 +106,20 @@ def make_turn(
         call,
         choice,
         *nodes,
-        segments=[Segment(len(ids), *versions_of(call))],
+        segments=_segments(call, choice, len(ids)),
         attachments={"media": call.media},
         lowest_id=int(ids.min(initial=0)),
         highest_id=int(ids.max(initial=0)),
         logprobs=logprobs if is_sound else None,
         has_impossible_logprob=is_sound and (lowest <= _STANDS_FOR_NONE or highest > _ROUNDING),
     )
+
+
+def _segments(call: Call, choice: Choice, tokens: int) -> Sequence[Segment]:
+    if choice.segments and sum(segment.tokens for segment in choice.segments) == tokens:
+        return choice.segments
+    first, last = versions_of(call)
+    return [Segment(tokens, first if first == last else None)]
 
 
 def is_cut(choice: Choice) -> bool:

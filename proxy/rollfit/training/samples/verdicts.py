@@ -285,6 +285,14 @@ VERDICTS = (
     ),
     # These are given later: by scoring.py, rows.py, sample.py and a trainer's layout, in turn.
     Verdict(
+        "resent",
+        meaning="a pause aborted it, and its call was sent again whole",
+        remedy="start vLLM with --middleware rollfit.middleware.Middleware, so that such a reply "
+        "goes on, or have the server suspend its calls for an update",
+        is_drop=False,
+        at_stake=False,
+    ),
+    Verdict(
         "past_stop",
         meaning="the agent never got these tokens: they follow a stop string, or its one call",
         remedy="upgrade a server whose ids run on behind a stop string, or allow parallel calls",
