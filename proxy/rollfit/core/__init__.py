@@ -8,6 +8,7 @@ placeholder         the reply that stands in for a refused call
 profiles            what each trainer needs from the gateway
 record              what the store keeps of a call and of a rollout
 packed, step        how rollouts and steps travel between a gateway and the trainer
+middleware          what the gateway and its middleware in vLLM say to each other
 wire                JSON and server-sent events
 address             a server's URL, which the flags, the routes and the client all read alike
 abandoning          stops work in a thread once its client has left

@@ -109,6 +109,11 @@ class Engine(ABC):
     def shortcomings(self) -> list[Shortcoming]:
         return []
 
+    @property
+    def may_have_middleware(self) -> bool:
+        """Whether each replica is asked for it: see core/middleware.py."""
+        return False
+
     # Counting
 
     @abstractmethod
@@ -233,7 +238,7 @@ class Engine(ABC):
 
     @abstractmethod
     def lacks_token_in(self) -> str | None:
-        """Why this server cannot take a chat's prompt as ids, as a clause. None if it may."""
+        """Why this server cannot itself take a prompt as ids, as a clause. None if it may."""
 
     @abstractmethod
     def takes_prompt_ids(self, body: Json) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from rollfit import engines
+from rollfit.core import middleware
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json
 from rollfit.engines.base import Card, Engine
@@ -48,6 +49,7 @@ class DiscoveredServer:
         self._count_retries = Backoff(*_RETRY_SECONDS)
         self._retrying: dict[str, asyncio.Task[None]] = {}
         self._lacks_version = False
+        self._launches = replica.launches  # when it was last asked what it is
         self._reported: object = None
 
     def look(self, *, anew: bool) -> asyncio.Task[bool]:
@@ -95,6 +97,8 @@ class DiscoveredServer:
         if self.may_have_restarted or not is_the_same:
             self.may_have_restarted = False
             self.replica.launches += 1
+        if self._launches != self.replica.launches:  # a call or its metrics may have shown that too
+            self._launches = self.replica.launches
             self._engine_retries.reset()
             engine = await self._find_engine(kind, cards)
             if engine.version or not is_the_same:  # else what it said before is the best guess
@@ -119,10 +123,19 @@ class DiscoveredServer:
 
         engine = await kind.discover(cards, get)
         self._engine_retries.put_off()
+        if engine.may_have_middleware:
+            await self._ask_for_middleware()
+        elif not unanswered:
+            self.replica.has_middleware = False
         if engine.version and unanswered and engine.version == self.engine.version:
             return self.engine  # which may know what was left out this time
         self._say_of_version(engine, failed)
         return engine
+
+    async def _ask_for_middleware(self) -> None:
+        answer = await self._upstream.get(self.replica, middleware.PATH, self.key)
+        if answer and answer.status < 500:  # else what it said before is the best guess
+            self.replica.has_middleware = middleware.is_announced(answer.data)
 
     def _retry_what_failed(self) -> None:
         replica = self.replica

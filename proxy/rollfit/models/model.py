@@ -5,7 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from msgspec import Raw
+
+from rollfit.core import middleware
 from rollfit.core.record import CountedBy, Mode
+from rollfit.core.wire import Json
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.models.tokenizers import Loading
@@ -107,6 +111,16 @@ class Model:
             return False
         counter = self._trusted_counter
         return counter is None or max(ids) < counter.vocabulary_size
+
+    def lacks_token_in(self, replica: Replica) -> str | None:
+        """Why this replica cannot take a chat's prompt as ids, as a clause. None if it may."""
+        return None if replica.has_middleware else self.engine.lacks_token_in()
+
+    def with_prompt_ids(self, body: Json, ids: bytes, replica: Replica) -> Json:
+        """The chat for this replica, with this JSON array of ids as its prompt."""
+        if replica.has_middleware:
+            return middleware.with_prompt_ids(body, Raw(ids))
+        return self.engine.with_prompt_ids(body, Raw(ids))
 
     @property
     def patience(self) -> float | None:

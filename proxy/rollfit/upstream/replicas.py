@@ -23,6 +23,7 @@ class Replica:
         self.counts = True  # its /tokenize works, as far as is known
         self.count_is_doubted = False  # /tokenize failed, but the request may be to blame
         self.counts_given = 0
+        self.has_middleware = False  # it takes the fields of core/middleware.py
         self.launches = 0  # grows whenever it may have been started again, with other flags
         # Whether it still has the trainer's weights: see gateway/runs/restarts.py.
         self.is_watched = False

@@ -52,6 +52,10 @@ class Vllm(Engine):
             return cls()  # a gateway lists the models, and its /version would be its own
         return cls(await _version(get), await _chat_template(get))
 
+    @property
+    def may_have_middleware(self) -> bool:
+        return self.version is not None  # else a gateway stands before it
+
     def load_counter(self, tokenizer: str, options: PromptOptions) -> LocalCounter:
         return rendering.load_counter(
             tokenizer,

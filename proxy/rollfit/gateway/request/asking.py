@@ -4,7 +4,7 @@ import zlib
 
 from msgspec.structs import replace
 
-from rollfit.core import request, sampling
+from rollfit.core import middleware, request, sampling
 from rollfit.core.request import ModelRequest
 from rollfit.engines.base import Engine
 from rollfit.engines.requests import asks_for_one_call
@@ -55,6 +55,7 @@ async def translate(arrival: Arrival, received: Received, engine: Engine) -> Ask
 def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     api = arrival.api
     document = received.document
+    middleware.refuse_if_from_agent(document)
     body, notes = api.read(document, engine.own_fields)
     if body is not document:
         body = engine.in_own_words(body)

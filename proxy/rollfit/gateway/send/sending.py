@@ -3,8 +3,6 @@
 import asyncio
 import time
 
-from msgspec import Raw
-
 from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.record import Note
 from rollfit.core.reply import Chunk, Gatherer, Reply
@@ -60,7 +58,7 @@ class Sending:
         if prepared.model.card.called_as:
             body = body | {"model": prepared.model.card.called_as}
         if ids := prepared.prompt_ids:
-            body = self._engine.with_prompt_ids(body, Raw(ids))
+            body = prepared.model.with_prompt_ids(body, ids, replica)
         self._request = asked.request.with_body(body)
         self._reshape = self._engine.reshaper(self._request)
         self._decode_chunk = self._engine.decode_numbers

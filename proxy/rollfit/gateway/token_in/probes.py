@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache
-from msgspec import Raw
 
 from rollfit.core.reply import gather
 from rollfit.core.request import ModelRequest
@@ -82,7 +81,7 @@ class Probes:
 
     def _finding(self, replica: Replica, model: Model) -> _Finding:
         # A server that comes back as another version is another engine.
-        key = (replica.url, model.engine)
+        key = (replica.url, model.engine, replica.has_middleware)
         if key not in self._findings:
             self._findings[key] = _Finding()
         return self._findings[key]
@@ -111,7 +110,7 @@ class Probes:
         engine = model.engine
         ids = dumps([model.counter.filler_id] * 3)
         body: Json = {"messages": [{"role": "user", "content": "Hi."}], "max_tokens": 1}
-        request = ModelRequest("chat", engine.with_prompt_ids(body, Raw(ids)))
+        request = ModelRequest("chat", model.with_prompt_ids(body, ids, replica))
         answer = await self._send(replica, asked, model, request)
         if answer.status in (400, 422):
             # The cause may be another, such as an adapter that has gone.

@@ -96,7 +96,7 @@ class TokenIn:
             return "judge"
         if identity.rollout_id is None:
             return "no_rollout"
-        if fault := model.engine.lacks_token_in():
+        if fault := model.lacks_token_in(replica):
             self._say_once(fault)
             return "unsupported_server"
         if lack := _lack_of_template(model):
@@ -139,7 +139,8 @@ class TokenIn:
 
 def plain_obstacle(model: Model) -> str | None:
     """Why this model's prompts cannot be extended, if that is known without probing a replica."""
-    return model.engine.lacks_token_in() or _lack_of_template(model)
+    lacks = map(model.lacks_token_in, model.replicas)
+    return next(filter(None, lacks), None) or _lack_of_template(model)
 
 
 def rendered(prepared: Prepared, reason: RenderReason) -> Prepared:
