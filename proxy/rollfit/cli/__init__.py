@@ -24,6 +24,7 @@ from rollfit.core.errors import RollfitError
 _COMMANDS = {
     "serve": "run the gateway",
     "doctor": "check a live set-up before a run",
+    "check": "say what a plug-in does with a trainer's arguments",
     "key": "print a gateway's admin key",
     "batch": "build a training batch from a store",
     "export": "write a store as JSON lines",

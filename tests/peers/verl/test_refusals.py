@@ -49,6 +49,10 @@ MENDED = {
         f"+{VLLM}.default_chat_template_kwargs={{enable_thinking:false}}"
     ),
     "reward.reward_model.enable=true": "reward.reward_model.enable=false",
+    "+reward_model.reward_kwargs.overlong_buffer_cfg.enable=true": (
+        "reward_model.reward_kwargs.overlong_buffer_cfg.enable=false"
+    ),
+    f"{ROLLOUT}.ignore_eos=true": f"{ROLLOUT}.ignore_eos=false",
     "distillation.enabled=true": "distillation.enabled=false",
     "skip.rollout_tq.enable=true": "skip.rollout_tq.enable=false",
     f"~{ROLLOUT}.agent.agent_loop_manager_class": (

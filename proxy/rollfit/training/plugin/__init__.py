@@ -1,6 +1,7 @@
 """What every trainer's plug-in does between a user's `play` and the trainer's rows.
 
     options   what the user sets, and the `Job` that a plug-in reads from its trainer
+    findings  what becomes of each of the trainer's settings, and which are refused
     gateways  starts the job's gateways, or finds them and checks their caps
     probe     makes one call that shows the servers to be fit for training
     plays     finds the user's function and runs it, whatever it raises and however long it hangs

@@ -1,24 +1,39 @@
 """What the plug-in reads from verl's configuration."""
 
-from collections.abc import Sequence
+import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from rollfit.core.errors import ConfigError
 from rollfit.core.record import RolloutMode
 from rollfit.training import keys
 from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
-from rollfit.training.verl.refusals import check_config, uses_logprobs
+from rollfit.training.plugin.findings import Refusal, announce, changed, judge, read_options
+from rollfit.training.verl.refusals import refusals, uses_logprobs
+from rollfit.training.verl.settings import SETTINGS
 
 
-def checked_options(config: DictConfig) -> PluginOptions:
-    """The section `rollfit`. Raises ConfigError if it, or the rest, would train wrongly."""
-    options = PluginOptions.load(_plain(config, "rollfit"))
-    _refuse_keys(config, options)
-    check_config(config, options)
+def checked_options(config: DictConfig, also: Sequence[str] = ()) -> PluginOptions:
+    """The section `rollfit`, after printing what becomes of verl's settings.
+
+    Raises ConfigError if any would train wrongly. Those in `also` count as changed.
+    """
+    options, mistakes = read_options(_plain(config, "rollfit"))
+    defaults = OmegaConf.load(config_folder() / "_generated_ppo_trainer.yaml")
+    settings = [*changed(_plain(config, ""), _plain(defaults, "")), *also]
+    wrong = [*mistakes, *_logged_keys(config, options), *refusals(config, options)]
+    announce("verl", judge(SETTINGS, settings, wrong))
     trusts_code = config.actor_rollout_ref.model.trust_remote_code
     return rendering_as_vllm(options, {"trust_remote_code": trusts_code, **_engine(config)})
+
+
+def config_folder() -> Path:
+    """Where verl's own configuration is. Importing verl would take many seconds."""
+    spec = importlib.util.find_spec("verl")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent / "trainer" / "config"
 
 
 def job_of(config: DictConfig, model: str, upstreams: Sequence[str]) -> Job:
@@ -51,7 +66,7 @@ def group_size(config: DictConfig, mode: RolloutMode) -> int:
     return int(_section(config, mode).n)
 
 
-def _refuse_keys(config: DictConfig, options: PluginOptions) -> None:
+def _logged_keys(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
     """verl prints its whole configuration, and sends it to its loggers."""
     for variable in keys.VARIABLES:
         flag = variable.removeprefix("ROLLFIT_").lower()
@@ -62,10 +77,11 @@ def _refuse_keys(config: DictConfig, options: PluginOptions) -> None:
         }
         for place, key in places.items():
             if key is not None:
-                raise ConfigError(
-                    f"verl logs its configuration, so {place} would give the key away. Leave it "
+                yield (
+                    place,
+                    "verl logs its configuration, so this would give the key away. Leave it "
                     f"out, and export {variable} where Ray starts. Choose a new key, since verl "
-                    "may have printed this one."
+                    "may have printed this one.",
                 )
 
 

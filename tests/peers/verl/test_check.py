@@ -1,0 +1,104 @@
+"""`rollfit check verl`, and the table of verl's settings that it shares with a job's start."""
+
+import dataclasses
+import subprocess
+import sys
+
+import hydra
+import pytest
+from omegaconf import OmegaConf
+from verl.trainer.config import AlgoConfig
+from verl.workers.config import RolloutConfig
+
+from rollfit.training.plugin.findings import flattened, judge
+from rollfit.training.verl.config import config_folder
+from rollfit.training.verl.settings import SETTINGS
+from tests.peers.verl.launch import documented
+from tests.peers.verl.test_refusals import ROLLOUT, start
+
+OF_EACH_KIND = [
+    f"{ROLLOUT}.top_p=0.9",
+    f"{ROLLOUT}.dtype=float16",
+    f"{ROLLOUT}.multi_turn.tool_config_path=tools.yaml",
+    f"{ROLLOUT}.over_sample_rate=0.1",
+    f"{ROLLOUT}.gpu_memory_utilization=0.9",
+    "+algorithm.from_a_fork=canary",
+]
+
+
+def check(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "rollfit", "check", "verl", *arguments]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    lines = ended.stderr.splitlines()
+    imported = {line.split()[-1] for line in lines if line.startswith("import time:")}
+    assert "hydra" in imported
+    assert imported.isdisjoint({"torch", "verl", "ray"})
+    errors = "\n".join(line for line in lines if not line.startswith("import time:"))
+    return ended.returncode, ended.stdout, errors
+
+
+def kinds(printed):
+    """The heading that each setting stands under."""
+    found = {}
+    for line in printed.splitlines():
+        if not line.startswith(" "):
+            heading = line.rstrip(":")
+        elif not line.startswith("   "):
+            found[line.strip()] = heading
+    return found
+
+
+@pytest.mark.parametrize("engine", ["dp", "megatron", "veomni", "torchtitan"])
+def test_every_setting_of_verls_is_judged(engine):
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        composed = hydra.compose("ppo_trainer", [f"model_engine={engine}"])
+    settings = flattened(OmegaConf.to_container(composed))
+    # With a plus, a user can also set the fields that only verl's classes have.
+    settings |= flattened(dataclasses.asdict(RolloutConfig(name="vllm")), f"{ROLLOUT}.")
+    settings |= flattened(dataclasses.asdict(AlgoConfig()), "algorithm.")
+    set_by_users = [name for name in settings if not name.endswith("_target_")]
+    unjudged = [
+        each.setting for each in judge(SETTINGS, set_by_users, []) if each.kind == "unknown"
+    ]
+    # A section that a class leaves empty is judged by the settings that the files give it.
+    assert [name for name in unjudged if not any(s.startswith(f"{name}.") for s in settings)] == []
+
+
+def test_check_prints_what_the_start_of_the_job_prints(capsys):
+    status, printed, errors = check(*documented()[1], *OF_EACH_KIND)
+    assert (status, errors) == (0, "")
+    found = kinds(printed)
+    assert found[f"{ROLLOUT}.top_p"] == "Translated"
+    assert found[f"{ROLLOUT}.dtype"] == "Honoured"
+    assert found[f"{ROLLOUT}.multi_turn.tool_config_path"] == "Replaced by play"
+    assert found[f"{ROLLOUT}.over_sample_rate"] == "Unused"
+    assert found["algorithm.from_a_fork"] == "Unknown to rollfit"
+    assert found.keys().isdisjoint({f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.top_k"})
+    assert "canary" not in printed
+    start(" ".join(OF_EACH_KIND))
+    assert printed == f"{capsys.readouterr().out}Nothing is refused.\n"
+
+
+def test_check_names_every_refusal_at_once():
+    wrong = [f"{ROLLOUT}.ignore_eos=true", "algorithm.adv_estimator=remax", "data.image_key=images"]
+    status, printed, errors = check(*documented()[1], *wrong, "~rollfit.play", f"{ROLLOUT}.top_k=9")
+    assert status == 1
+    assert kinds(errors).keys() == {"rollfit", *(each.split("=")[0] for each in wrong)}
+    assert kinds(printed)[f"{ROLLOUT}.top_k"] == "Translated"
+
+
+def test_check_reads_a_configuration_file_of_the_users(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        f"hydra: {{searchpath: ['file://{config_folder()}']}}\n"
+        "defaults: [ppo_trainer, _self_]\n"
+        "actor_rollout_ref: {rollout: {ignore_eos: true}}\n"
+    )
+    status, _, errors = check(f"--config-path={tmp_path}", "-cn", "mine", *documented()[1])
+    assert (status, list(kinds(errors))) == (1, [f"{ROLLOUT}.ignore_eos"])
+
+
+def test_an_argument_that_verl_would_not_take_is_named():
+    status, _, errors = check(f"{ROLLOUT}.temprature=1")
+    assert status == 1
+    assert errors.startswith("rollfit check: verl cannot read these arguments")
+    assert "temprature" in errors
