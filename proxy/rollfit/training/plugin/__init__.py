@@ -7,6 +7,7 @@
     plays     finds the user's function and runs it, whatever it raises and however long it hangs
     player    opens, plays and finishes rollouts, and reads them as samples
     steps     the checks and the metrics of a whole step
+    joining   lays a rollout's rows end to end, for the trainer's own advantages
 
 Rollouts have random ids and are read by id, so no row can come from before a restart. This package
 serves verl/, trl/ and skyrl/. Users meet only the names of its options.
