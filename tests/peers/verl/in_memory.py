@@ -45,9 +45,7 @@ class Queue:
 
     def put(self, keys, partition_id, fields, tags=()):
         for index, key in enumerate(keys):
-            self.rows.setdefault(key, {}).update(
-                {name: fields[name][index] for name in fields.keys()}
-            )  # noqa: SIM118
+            self.rows.setdefault(key, {}).update({name: of[index] for name, of in fields.items()})
         self._tags.update(zip(keys, tags, strict=False))
         return self._meta(keys)
 

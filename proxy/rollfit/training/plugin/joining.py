@@ -62,7 +62,7 @@ class Join:
     ) -> torch.Tensor:
         """From each rollout's `Sample.reward` and `Sample.turn_rewards`.
 
-        A turn's reward goes on the last token with loss up to its end, and the rest on the very last.
+        A turn's reward goes on the latest token with loss, and the rest on the very last.
         """
         joined = torch.zeros(self.mask.shape)
         for line, places, rest, of_turns in zip(

@@ -17,7 +17,7 @@ _ROLLOUT = "actor_rollout_ref.rollout"
 _VLLM = f"{_ROLLOUT}.engine_kwargs.vllm"
 _SAMPLER = "trainer.v1.sampler.custom_sampler"
 
-# The estimators that need only rewards, masks and values. The first kind compares a group's rollouts.
+# The estimators that need only rewards, masks and values. The first kind compares rollouts.
 ESTIMATORS_BY_GROUP = (
     *("grpo", "grpo_vectorized", "grpo_passk", "gpg", "opo"),
     *("rloo", "rloo_vectorized", "reinforce_plus_plus_baseline"),
