@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollfit.gateway.fit import adapting
+from rollfit.fitting.folding import with_system_folded
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import assistant, system, tool, tool_loop, user, w
 
@@ -188,7 +188,7 @@ def test_an_opened_rollouts_model_replaces_the_agents(serve, fake, opened, forwa
 
 def test_folding_never_joins_two_of_the_users_own_messages():
     messages = [user("U"), assistant("A"), system("S"), user("V"), user("W")]
-    folded = adapting._with_system_folded({"messages": messages})["messages"]
+    folded = with_system_folded({"messages": messages})["messages"]
     assert folded == [user("U"), assistant("A"), user("S\n\nV"), user("W")]
 
 

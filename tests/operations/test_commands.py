@@ -98,7 +98,7 @@ def test_a_report_escapes_what_its_terminal_cannot_encode(monkeypatch):
 
 
 def test_an_interrupt_gets_status_130(command, monkeypatch):
-    monkeypatch.setattr("rollfit.cli.export.Reader", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("rollfit.cli.export.Stores", Mock(side_effect=KeyboardInterrupt))
     assert command("export") == (130, "")
 
 

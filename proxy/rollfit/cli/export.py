@@ -1,42 +1,84 @@
-"""`rollfit export`: a store as JSON lines, one for each call and one for each finished rollout."""
+"""`rollfit export`: a store's records, or the policy's replies as data for fine-tuning."""
 
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import click
-from msgspec.structs import asdict
 
 from rollfit.cli import flags
-from rollfit.cli.files import output, say_losses, step_flag, store_flag
+from rollfit.cli.files import output, step_flag, store_flag
 from rollfit.core import wire
 from rollfit.core.errors import ConfigError
-from rollfit.store.reader import Reader
+from rollfit.review.reading.stores import Stores
 
 
 @click.command(cls=flags.Command)
 @store_flag
+@click.option(
+    "--format",
+    type=click.Choice(["messages", "tokens"]),
+    help="the policy's replies, for fine-tuning (default: the records)",
+)
+@click.option("--run", metavar="NAME", help="only this run's, or with '' those that have none")
 @step_flag
-@click.option("--out", type=Path, metavar="FILE", help="(default: standard output)")
-def export(stores: list[Path], step: int | None, out: Path | None) -> None:
-    if out:
-        with output(out, stores) as file:
-            lines = _write(file, stores, step)
-    else:
-        lines = _print(stores, step)
-    if lines:
-        return
-    cause = "no call is recorded"
-    if step is not None:
-        cause = "no rollout finished in that step"
-    print(f"rollfit export: nothing to write: {cause}.", file=sys.stderr)
+@click.option("--min-reward", type=float, metavar="F", help="only rollouts with at least this")
+@click.option(
+    "--out", type=Path, metavar="FILE", help="X.parquet gets Parquet (default: standard output)"
+)
+def export(
+    stores: list[Path],
+    format: str | None,
+    run: str | None,
+    step: int | None,
+    min_reward: float | None,
+    out: Path | None,
+) -> None:
+    from rollfit.review.export.lines import Export  # here, so that --help does without numpy
+
+    if min_reward is not None and math.isnan(min_reward):
+        raise click.UsageError("--min-reward must be a number.")
+    write = _writer(out, format)
+    with Stores(stores) as opened:
+        exported = Export(opened, format, run, step, min_reward)
+        if out:
+            with output(out, stores) as file:
+                write(file, exported.lines())
+        else:
+            _print(exported.lines())
+        for remark in exported.remarks():
+            print(f"rollfit export: {remark}", file=sys.stderr)
 
 
-def _print(stores: list[Path], step: int | None) -> int:
+def _writer(
+    out: Path | None, format: str | None
+) -> Callable[[BinaryIO, Iterable[wire.Json]], None]:
+    if out is None or out.suffix.lower() != ".parquet":
+        return _write_json_lines
+    if format is None:
+        raise click.UsageError("Parquet needs --format messages or --format tokens.")
     try:
-        return _write(sys.stdout.buffer, stores, step)
+        from rollfit.review.export.parquet import write_parquet
+    except ImportError:
+        raise ConfigError(
+            "Parquet needs pyarrow 19 or later. Install rollfit[parquet], or give --out a .jsonl."
+        ) from None
+    return partial(write_parquet, format=format)
+
+
+def _write_json_lines(file: BinaryIO, lines: Iterable[wire.Json]) -> None:
+    for line in lines:
+        file.write(wire.dumps(line) + b"\n")
+    file.flush()
+
+
+def _print(lines: Iterable[wire.Json]) -> None:
+    try:
+        _write_json_lines(sys.stdout.buffer, lines)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -46,32 +88,3 @@ def _print(stores: list[Path], step: int | None) -> int:
             f"Cannot write standard output ({error.strerror}), so the export is incomplete. Give "
             "--out a writable file."
         ) from None
-
-
-def _write(file: BinaryIO, stores: list[Path], step: int | None) -> int:
-    """Returns the number of lines."""
-    lines = 0
-    for store in stores:
-        with Reader(store) as reader:
-            for line in _lines(reader, step):
-                file.write(wire.dumps(line) + b"\n")
-                lines += 1
-            say_losses("export", reader)
-    file.flush()
-    return lines
-
-
-def _lines(reader: Reader, step: int | None) -> Iterator[wire.Json]:
-    # Rollouts first, each after its own calls, so that on a live store none names a missing call.
-    written: set[str] = set()
-    for cursor, rollout in reader.rollouts(step, discarded=step is None):
-        for call in rollout.calls:
-            yield {"type": "call", **asdict(call)}
-        ids = [call.id for call in rollout.calls]
-        lost = reader.losses.turns.get(cursor, 0)
-        yield {"type": "rollout", **asdict(rollout), "calls": ids, "lost_calls": lost}
-        written.update(ids)
-    if step is None:
-        for _, call in reader.calls():
-            if call.id not in written:
-                yield {"type": "call", **asdict(call)}

@@ -10,5 +10,6 @@
     exchanges           finds the structure of a conversation
 
 `budget`, `counts` and `result` hold the values that pass between them. `tasks` finds the messages
-that a cut must keep, and `sources` says whose text fills a prompt.
+that a cut must keep, `sources` says whose text fills a prompt, and `folding` moves late system
+messages.
 """

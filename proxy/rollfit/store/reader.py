@@ -74,6 +74,10 @@ class Reader(SnapshotReader):
         listing = partial(page_of_calls, rollout_id=rollout_id)
         return self._each(listing, after, lambda seq: self._call(seq, ids))
 
+    def whole_call(self, cursor: int) -> Call | None:
+        """One that `calls` has listed, with its prompt ids and its request. None if it is lost."""
+        return self._read(lambda: self._call(cursor, ids=True))
+
     def rollouts(
         self,
         step: int | None = None,
@@ -257,6 +261,7 @@ class Reader(SnapshotReader):
 
     def _members(self, row: RolloutRow) -> tuple[list[int], int]:
         """The `seq` of each call of a rollout, and the number of training calls that came late."""
+        self._values.clear()  # a rollout's prompts build only on its own
         episode = (*_episode(row), row.last_call)
         query = f"SELECT seq FROM calls {OF_EPISODE} AND seq <= ? ORDER BY seq"
         members = ascending(self._db.execute(query, episode))

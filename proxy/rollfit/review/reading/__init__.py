@@ -5,6 +5,7 @@ summary       a finished rollout in a few numbers
 as_trained    asks the trainer's own code, in `training.samples`, what a batch made of a rollout
 steps         reads a step's rollouts into summaries, and adds those up to its figures
 transcript    one rollout, turn by turn
+requests      a stored request as the chat that the gateway fitted
 changes       what a prompt kept, lost and added
 detokenizing  finds a call's tokenizer, and turns ids into text
 """

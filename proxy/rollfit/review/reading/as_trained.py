@@ -1,6 +1,6 @@
 """Ask the trainer's own code what a batch made of a rollout.
 
-This is the only file of `review` that knows how `training.samples` reaches its verdicts.
+Outside `export`, no other file of `review` knows how `training.samples` reaches its verdicts.
 
 A batch holds a whole step at once. Here the same code runs on one rollout at a time, so that a step
 of any size fits in memory. That works because a rollout's verdicts depend on only two things
@@ -37,7 +37,7 @@ from rollfit.training.samples.verdicts import VERDICTS, rule_on
 __all__ = ["ID", "VERDICTS", "Ledger", "lowest_reward", "mode_of", "score_means"]
 
 _ANY_WIDTH = 2**31 - 1
-_DEFAULT_WIDTHS = {"max_prompt_tokens": _ANY_WIDTH, "max_response_tokens": _ANY_WIDTH}
+ANY_WIDTHS = {"max_prompt_tokens": _ANY_WIDTH, "max_response_tokens": _ANY_WIDTH}
 _KNOWN_OPTIONS = {field.name for field in dataclasses.fields(BatchOptions)}
 
 
@@ -46,7 +46,7 @@ class TrainerRules:
 
     def __init__(self, training: Training | None = None) -> None:
         self.training = training or Training()
-        stated: dict[str, Any] = _DEFAULT_WIDTHS | self.training.options
+        stated: dict[str, Any] = ANY_WIDTHS | self.training.options
         known = {name: stated[name] for name in stated.keys() & _KNOWN_OPTIONS}
         self.options = BatchOptions(**known)
 
@@ -106,7 +106,7 @@ def with_training_verdicts(
         reason=scored.reason,
         trained=ledger.trained,
         untrained=tuple((reason, tokens) for reason, tokens in ledger.untrained.items() if tokens),
-        models_used=_models_used(trajectory),
+        models_used=models_used_by(trajectory),
         other_model_calls=other_model_calls,
         above_lowest=scored.reward if scored.awaits_lowest else None,
     )
@@ -152,7 +152,7 @@ def find_other_model_calls(
     return {used: policy.others_in(trajectory) for used, trajectory in trajectories.items()}
 
 
-def _models_used(trajectory: Trajectory) -> ModelsUsed:
+def models_used_by(trajectory: Trajectory) -> ModelsUsed:
     threads = {position: trajectory.links[position].thread for position in trajectory.live()}
     calls = tuple(
         ModelCall(
@@ -167,7 +167,7 @@ def _models_used(trajectory: Trajectory) -> ModelsUsed:
 
 
 def _trajectory_with_only(used: ModelsUsed) -> Trajectory:
-    """The reverse of `_models_used`: a trajectory that has just the fields that `Policy` reads."""
+    """The reverse of `models_used_by`: a trajectory with just the fields that `Policy` reads."""
     records = {call: _record_with_only(call) for call in set(used.calls)}
     calls = [records[call] for call in used.calls]
     links = {

@@ -1,0 +1,111 @@
+"""One export: its lines, and what the user is told about them."""
+
+from collections.abc import Iterable, Iterator
+from textwrap import shorten
+
+from rollfit.core.errors import ConfigError
+from rollfit.core.wire import Json
+from rollfit.review.display import words
+from rollfit.review.export.messages import message_lines
+from rollfit.review.export.records import record_lines
+from rollfit.review.export.replies import Selection, Tally, mode_to_export, own_replies
+from rollfit.review.export.tokens import token_lines
+from rollfit.review.reading.detokenizing import Detokenizers
+from rollfit.review.reading.stores import Stores
+from rollfit.store.reader import ANY_RUN
+
+_MEANINGS = words.NO_LOSS | {
+    "abandoned": "the agent rejected it, and asked again",
+    "saw_placeholder": "its prompt may have the text of a placeholder",
+    "text_missing": "its gateway ran without --store-text; --format tokens has it",
+    "completion": "its prompt is bare text, with no messages; --format tokens has it",
+    "prefill": "it continues a message that the agent began; --format tokens has it",
+    "malformed": "no chat template would take its messages; --format tokens has it",
+}
+
+
+class Export:
+    """The arguments are the command's flags."""
+
+    def __init__(
+        self,
+        stores: Stores,
+        format: str | None,
+        run: str | None,
+        step: int | None,
+        min_reward: float | None,
+    ) -> None:
+        self._stores = stores
+        self._format = format
+        self._selection = Selection(step=step, min_reward=min_reward)
+        if run is not None:
+            _check_run(stores, run)
+            self._selection = Selection(run or None, step, min_reward)
+        self._tally = Tally()
+        self._is_validation = False
+        self._lines = 0
+
+    def lines(self) -> Iterator[Json]:
+        for line in self._replies() if self._format else self._records():
+            self._lines += 1
+            yield line
+
+    def remarks(self) -> Iterator[str]:
+        """Sentences for the user, once all the lines have been read."""
+        yield from self._stores.losses()
+        tally = self._tally
+        if tally.replies:
+            rollouts = tally.rollouts.total()
+            yield f"lines: {self._lines:,}; replies: {tally.replies:,}; rollouts: {rollouts:,}."
+            if len(tally.rollouts) > 1:
+                yield f"these are of several runs. --run takes one of: {_names(tally.rollouts)}."
+            if self._is_validation:
+                yield "these are validation rollouts, since there are no others."
+        for reason, replies in tally.left_out.most_common():
+            yield f"replies left out as {reason}: {replies:,} ({_MEANINGS[reason]})."
+        if tally.quoted:
+            yield f"assistant messages that are only quoted, and get no loss: {tally.quoted:,}."
+        if not self._lines:
+            yield f"nothing to write: {self._why_nothing()}."
+
+    def _records(self) -> Iterator[Json]:
+        for browser in self._stores.browsers:
+            yield from record_lines(browser, self._selection)
+
+    def _replies(self) -> Iterator[Json]:
+        mode = mode_to_export(self._stores, self._selection.run)
+        self._is_validation = mode == "val"
+        tally = self._tally
+        detokenizers = Detokenizers()
+        for own in own_replies(self._stores, self._selection, mode, tally):
+            if self._format == "tokens":
+                yield from token_lines(own, tally, detokenizers)
+            else:
+                yield from message_lines(own, tally)
+        if tally.left_out["text_missing"] and not tally.replies:
+            raise ConfigError(
+                "--format messages needs the requests' text, and none is stored. Use --format "
+                "tokens, or start the gateway with --store-text."
+            )
+
+    def _why_nothing(self) -> str:
+        selection = self._selection
+        if self._tally.rollouts:
+            return "no rollout has a reply to export"
+        if selection.min_reward is not None:
+            return "no rollout there has that reward"
+        if selection.step is not None:
+            return "no rollout finished in that step"
+        if self._format or selection.run is not ANY_RUN:
+            return "no rollout has finished"
+        return "no call is recorded"
+
+
+def _check_run(stores: Stores, run: str) -> None:
+    runs = {key.run or "" for key in stores.steps()}
+    if runs and run not in runs:
+        raise ConfigError(f"no rollout finished in that run. --run takes one of: {_names(runs)}.")
+
+
+def _names(runs: Iterable[str]) -> str:
+    return shorten(", ".join(map(repr, sorted(runs))), 1000)
