@@ -107,6 +107,7 @@ def resumed(first, gateway, tmp_path_factory, model, data, server_url):
         f"trainer.resume_from_path={first.folder}/checkpoints/{RUN}/global_step_1",
         f"+rollfit.gateways={gateway.urls[0]}",
         "algorithm.filter_groups.enable=true",
+        "algorithm.filter_groups.max_inflight_gen_batches=2",  # both replacements start at once
         "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean",
     ]
     return launch.main_ppo(tmp_path_factory.mktemp("resumed"), model, data, server_url, *more)

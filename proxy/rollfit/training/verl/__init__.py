@@ -3,12 +3,14 @@
 The plug-in fills two hooks of verl's configuration, since neither is enough. Only the agent loop
 manager is given the prompts, and only the sampler's numbers reach verl's logger.
 
+    switch      the one line that fills both
     refusals    set-ups that would train wrongly
     config      the options, the job and the sampling, from verl's configuration
     manager     in the trainer's process: the gateways, and a worker for each group
     worker      plays a group, and puts its rows into verl's queue
     rows        samples as verl's rows, laid out so that its GRPO gives rollfit's advantages
-    sampler     waits for a step, checks it and logs it
+    sampler     follows each group into a step, checks the step and logs it
+    weights     pauses the gateways around verl's updates, and tells them of its servers
     updates     gives every mini-batch its share of the rows with loss
     data_proto  no part of the plug-in, and the only module that older verls can import
 """
@@ -21,9 +23,10 @@ if TYPE_CHECKING:
 
 __all__ = ["concat", "to_data_proto"]
 
-# Each is imported on first use, since the two classes need verl 0.9 and TransferQueue.
+# Each is imported on first use, since the classes need verl 0.9 and TransferQueue.
 _MODULES = {
     "Manager": "manager",
+    "Plugin": "switch",
     "Sampler": "sampler",
     "concat": "data_proto",
     "to_data_proto": "data_proto",

@@ -1,6 +1,7 @@
-"""verl's agent loop manager: it keeps the gateways up to date, and hands groups to the workers."""
+"""verl's agent loop manager: it connects the gateways, and hands groups to the workers."""
 
 import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import httpx
@@ -12,15 +13,16 @@ from verl.experimental.agent_loop import AgentLoopManager
 from verl.utils.tensordict_utils import get_non_tensor_data
 
 from rollfit.core.record import RolloutMode
-from rollfit.training.plugin import PluginOptions, check_servers, connect, start_from
-from rollfit.training.samples import Samples, ScoredRollout
+from rollfit.training.plugin import PluginOptions, check_servers, connect
+from rollfit.training.samples import ScoredRollout
 from rollfit.training.verl.config import checked_options, group_size, job_of
 from rollfit.training.verl.refusals import check_windows
-from rollfit.training.verl.worker import Group, Worker
+from rollfit.training.verl.worker import Group, PlayedGroup, Worker
 
 # What verl adds to a row of the dataset.
 _VERLS_COLUMNS = {"uid", "global_steps", "validate", "raw_prompt", "dummy_tensor"}
 _VERLS_COLUMNS |= {"tools_kwargs", "interaction_kwargs", "__rollout_n__"}
+_CANCEL_SECONDS = 10  # for the plays that are running when the job ends
 
 
 class Manager(AgentLoopManager):  # type: ignore[misc]
@@ -44,34 +46,72 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         if get_non_tensor_data(prompts, "validate", default=False):
             mode = "val"
             weight_version = step
-        self._follow(weight_version)
         for index in range(len(prompts)):
             columns = _columns(prompts, index)
             size = int(columns.get("__rollout_n__", group_size(self.config, mode)))
             group = Group(columns["uid"], self._task(columns), size, step, mode, weight_version)
             worker = next(self._workers)
-            play = worker.validate if mode == "val" else worker.train
-            self._playing.append((group, play.remote(group)))
+            if mode == "val":
+                self._validating.append((group, worker.validate.remote(group)))
+            else:
+                self._training[group.uid] = worker.train.remote(group)
 
-    def wait_for_training(self) -> dict[str, Samples]:
-        """The samples of the groups that were started since the last wait, by their `uid`."""
-        return {group.uid: samples for group, samples in self._wait()}
+    @property
+    def groups_to_come(self) -> int:
+        """The training groups that are in play, or are waiting for a step."""
+        return len(self._training)
+
+    def wait_for_training(self, seconds: float) -> None:
+        """Wait that long for all groups to end, and raise a worker's failure.
+
+        verl would poll for that worker's group for ever.
+        """
+        running = [each for each in self._training.values() if each not in self._ended]
+        ended, _ = ray.wait(running, num_returns=len(running), timeout=seconds)
+        self._ended |= dict(zip(ended, ray.get(ended), strict=True))
+
+    def take(self, uids: Iterable[str]) -> list[PlayedGroup]:
+        """Hand over groups that verl's queue shows as ended."""
+        self.wait_for_training(0)
+        results = [self._training.pop(uid) for uid in uids]
+        return [self._ended.pop(each, None) or ray.get(each) for each in results]
+
+    def score_again(self, groups: Sequence[PlayedGroup], weight_version: int) -> list[PlayedGroup]:
+        """The same groups, with their staleness measured against `weight_version`."""
+        scoring = {
+            group.uid: next(self._workers).score.remote(group, played, weight_version)
+            for group, played, samples in groups
+            if samples.options.weight_version != weight_version
+        }
+        scored = dict(zip(scoring, ray.get(list(scoring.values())), strict=True))
+        return [scored.get(each.group.uid, each) for each in groups]
+
+    def put(self, groups: Iterable[PlayedGroup]) -> None:
+        ray.get([next(self._workers).put.remote(each) for each in groups])
+
+    def cancel_training(self) -> None:
+        """End the plays that no step will take, so that their rollouts and commands end too."""
+        running = list(self._training.values())
+        for each in running:
+            ray.cancel(each)
+        ray.wait(running, num_returns=len(running), timeout=_CANCEL_SECONDS)
 
     def wait_for_validation(self) -> list[list[ScoredRollout]]:
         """The scored rollouts of each validation group that was started since the last wait."""
-        groups, played = zip(*self._wait(), strict=True)
+        groups, results = zip(*self._validating, strict=True)
+        self._validating.clear()
+        played: list[list[ScoredRollout]] = ray.get(list(results))
         if all(scored.reward is None for rollouts in played for scored in rollouts):
             ray.get(next(self._workers).put_unscored.remote(groups[0]))
-        return list(played)
+        return played
 
-    def _wait(self) -> list[tuple[Group, Any]]:
-        """A worker's failure is raised here. verl would poll for its group for ever."""
-        groups, results = zip(*self._playing, strict=True)
-        self._playing.clear()
-        return list(zip(groups, ray.get(list(results)), strict=True))
+    def upstreams(self) -> list[str]:
+        # verl gives a manager no public way to its servers' addresses.
+        addresses = ray.get(self.llm_client._load_balancer.get_all_servers.remote())
+        return [f"http://{address}" for address in addresses]
 
     def _connect(self, options: PluginOptions) -> None:
-        upstreams = self._upstreams()
+        upstreams = self.upstreams()
         job = job_of(self.config, _served_model(upstreams[0]), upstreams)
         self.client = connect(options, job, on_ray=True)
         self.client.resume()  # an earlier trainer may have died during a pause
@@ -81,24 +121,9 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         ray.get([worker.connect.remote(self.client, options, job) for worker in workers])
         self.batch_options = options.batch_options(job)
         self._workers = itertools.cycle(workers)
-        self._playing: list[tuple[Group, ray.ObjectRef]] = []
-        self._weight_version: int | None = None
-
-    def _follow(self, weight_version: int) -> None:
-        """No call is in flight while verl updates its servers, so there is nothing to pause."""
-        if weight_version == self._weight_version:
-            return
-        self.client.set_upstreams(self._upstreams())
-        if self._weight_version is None:
-            start_from(self.client, weight_version + 1, weight_version)
-        else:
-            self.client.resume(weight_version)
-        self._weight_version = weight_version
-
-    def _upstreams(self) -> list[str]:
-        # verl gives a manager no public way to its servers' addresses.
-        addresses = ray.get(self.llm_client._load_balancer.get_all_servers.remote())
-        return [f"http://{address}" for address in addresses]
+        self._training: dict[str, ray.ObjectRef] = {}  # by uid, until a step takes or drops it
+        self._ended: dict[ray.ObjectRef, PlayedGroup] = {}  # those of them that have been fetched
+        self._validating: list[tuple[Group, ray.ObjectRef]] = []
 
     def _task(self, columns: dict[str, Any]) -> dict[str, Any]:
         task = {name: value for name, value in columns.items() if name not in _VERLS_COLUMNS}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 
 from rollfit.core.record import Call
-from rollfit.training.samples import Samples
+from rollfit.training.samples import Row, Samples
 
 
 def training_rows(group: Samples, weight_version: int) -> list[list[AgentLoopOutput]]:
@@ -23,7 +23,8 @@ def training_rows(group: Samples, weight_version: int) -> list[list[AgentLoopOut
             reward = sample.reward
             if len(voters) == 1:
                 reward = 0.0  # verl takes a lone rollout's reward for its advantage
-            row = _row(sample.row.prompt.tolist(), sample.row.response.tolist(), weight_version)
+            versions = _versions(sample.row) or [weight_version]
+            row = _row(sample.row.prompt.tolist(), sample.row.response.tolist(), versions)
             row.response_mask = sample.row.mask.tolist()
             row.response_logprobs = sample.row.logprobs.tolist()
             row.reward_score = reward
@@ -43,13 +44,19 @@ def validation_row(
     if served:
         prompt = served[-1].prompt_token_ids or prompt
         response = served[-1].choices[0].token_ids or response
-    row = _row(prompt, response, weight_version)
+    row = _row(prompt, response, [weight_version])
     row.reward_score = reward
     row.num_turns = len(own)
     return row
 
 
-def _row(prompt: list[int], response: list[int], weight_version: int) -> AgentLoopOutput:
+def _versions(row: Row) -> list[int]:
+    """Those known to have sampled it. A row with no turn has none."""
+    versions = (each for entry in row.entries for each in entry.turn.weight_versions)
+    return [version for version in versions if version is not None]
+
+
+def _row(prompt: list[int], response: list[int], weight_versions: list[int]) -> AgentLoopOutput:
     """A row with no loss. verl's metrics fail on a row that lacks these extra fields."""
     return AgentLoopOutput(
         prompt_ids=prompt,
@@ -58,7 +65,7 @@ def _row(prompt: list[int], response: list[int], weight_version: int) -> AgentLo
         metrics=AgentLoopMetrics(),
         extra_fields={
             "reward_extra_info": {},
-            "min_global_steps": weight_version,
-            "max_global_steps": weight_version,
+            "min_global_steps": min(weight_versions),
+            "max_global_steps": max(weight_versions),
         },
     )

@@ -27,7 +27,13 @@ class Group(NamedTuple):
     size: int
     step: int
     mode: RolloutMode
-    weight_version: int
+    weight_version: int  # the servers', when it began
+
+
+class PlayedGroup(NamedTuple):
+    group: Group
+    played: list[Played]
+    samples: Samples
 
 
 class Worker(AgentLoopWorker):  # type: ignore[misc]
@@ -36,10 +42,18 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         self._player = Player(client, options, job)
         tq.init()
 
-    async def train(self, group: Group) -> Samples:
-        samples = await self._player.samples(await self._play(group))
-        await self._put(group, training_rows(samples, group.weight_version))
-        return samples
+    async def train(self, group: Group) -> PlayedGroup:
+        scored = await self.score(group, await self._play(group), group.weight_version)
+        await self.put(scored)
+        return scored
+
+    async def score(self, group: Group, played: list[Played], weight_version: int) -> PlayedGroup:
+        """`weight_version` is the trainer's. A group that a later step takes comes here again."""
+        samples = await self._player.samples(played, weight_version=weight_version)
+        return PlayedGroup(group, played, samples)
+
+    async def put(self, scored: PlayedGroup) -> None:
+        await self._put(scored.group, training_rows(scored.samples, scored.group.weight_version))
 
     async def validate(self, group: Group) -> list[ScoredRollout]:
         trainer = self.config.trainer
