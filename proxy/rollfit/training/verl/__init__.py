@@ -5,6 +5,8 @@ manager is given the prompts, and only the sampler's numbers reach verl's logger
 
     switch      the one line that fills both
     refusals    set-ups that would train wrongly
+    settings    what becomes of each of verl's settings
+    check       `rollfit check verl`
     config      the options, the job and the sampling, from verl's configuration
     manager     in the trainer's process: the gateways, and a worker for each group
     worker      plays a group, and puts its rows into verl's queue
