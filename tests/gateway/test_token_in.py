@@ -583,7 +583,8 @@ def test_a_reply_is_clamped_by_the_ids_and_a_window_that_shrank_means_a_render(s
 @pytest.mark.parametrize(
     ("config", "probes", "cause"),
     [
-        ({"version": "0.26.1"}, 0, "from 0.27, and this is 0.26.1"),
+        ({"version": "0.23.0"}, 0, "from 0.24, and this is 0.23.0"),
+        ({"version": "0.26.1"}, 0, "only with --middleware rollfit.middleware.Middleware"),
         ({"ignores_ids": True}, 1, "ignores a chat's prompt ids"),
         ({"refuses_ids": True}, 2, "refuses a chat whose prompt is given as ids"),
     ],

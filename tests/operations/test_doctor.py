@@ -418,9 +418,9 @@ def test_bad_flags_get_one_line(command, flags, phrase):
     ("flags", "config", "level", "phrase"),
     [
         ([], {"version": "0.32.0"}, "ok", "Off, but the server's version allows it"),
-        ([], {"version": "0.24.0"}, "ok", "Off, and not allowed: vLLM takes"),
+        ([], {"version": "0.24.0"}, "ok", "Off, and not allowed: vLLM 0.24.0 takes"),
         (["--token-in"], {"version": "0.32.0"}, "ok", "Allowed and on"),
-        (["--token-in"], {"version": "0.24.0"}, "warn", "from 0.27, and this is 0.24.0"),
+        (["--token-in"], {"version": "0.24.0"}, "warn", "only with --middleware"),
         (["--token-in"], {"version": "0.32.0", "ignores_ids": True}, "warn", "ignores a chat's"),
     ],
 )

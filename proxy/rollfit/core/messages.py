@@ -18,6 +18,8 @@ from rollfit.core.wire import Json
 S = TypeVar("S")
 T = TypeVar("T")
 
+_MEDIA_WORDS = ("image", "audio", "video", "embeds")
+
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise TypeError("Later calls share this object. Change a copy.")
@@ -68,3 +70,11 @@ def derived_once(derive: Callable[[S], T]) -> Callable[[S], T]:
 def as_written(body: Json) -> Json:
     """For encoding: a list that has its JSON is not written again."""
     return {name: Raw(each.json) if type(each) is Written else each for name, each in body.items()}
+
+
+def looks_like_media(messages: list[Json]) -> bool:
+    """To vLLM even a text part is media, if it has a key such as `"image_url": null`."""
+    contents = (message.get("content") for message in messages)
+    parts = [part for content in contents if type(content) is list for part in content]
+    keys = {key for part in parts if type(part) is dict for key in part}
+    return any(word in key for key in keys for word in _MEDIA_WORDS)

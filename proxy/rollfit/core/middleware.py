@@ -24,7 +24,8 @@ from msgspec import Meta, Raw, Struct
 from rollfit.core.errors import HttpError
 from rollfit.core.wire import Json
 
-FLAG = "--middleware rollfit.middleware.Middleware"
+NAME = "rollfit.middleware.Middleware"
+FLAG = f"--middleware {NAME}"
 PATH = "/rollfit_middleware"
 FIELD = "rollfit"
 

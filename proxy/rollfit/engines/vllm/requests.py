@@ -6,6 +6,8 @@ from functools import lru_cache
 
 from msgspec import Raw
 
+from rollfit.core import middleware
+from rollfit.core.messages import looks_like_media
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.sampling import NEUTRAL
@@ -132,10 +134,11 @@ def has_tool_strict_levels(version: str | None) -> bool:
 # Token-in: a chat whose prompt is given as ids.
 #
 # vLLM has this for disaggregated serving, where the decoding server takes the prefilling server's
-# ids. It needs no flag, and the reply is parsed as any other chat's.
+# ids. The reply is parsed as any other chat's. With rollfit's middleware, none of this is needed.
 
+_MIDDLEWARE_SINCE = (0, 24)
 _TOKEN_IN_SINCE = (0, 27)
-_MEDIA_WORDS = ("image", "audio", "video", "embeds")
+_BEHIND_A_FLAG_SINCE = (0, 36)
 
 PROMPT_FIELDS = (
     "tools",
@@ -147,8 +150,17 @@ PROMPT_FIELDS = (
 
 
 def lacks_token_in(version: str | None) -> str | None:
-    if release_of(version) < _TOKEN_IN_SINCE:
-        return f"vLLM takes a chat's prompt as ids from 0.27, and this is {version}"
+    release = release_of(version)
+    if release < _MIDDLEWARE_SINCE:
+        return f"vLLM takes a chat's prompt as ids from 0.24, and this is {version}"
+    if release < _TOKEN_IN_SINCE:
+        return f"vLLM {version} takes a chat's prompt as ids only with {middleware.FLAG}"
+    return None
+
+
+def flags_for_prompt_ids(version: str | None) -> str | None:
+    if release_of(version) >= _BEHIND_A_FLAG_SINCE:
+        return f"--enable-prompt-token-ids or {middleware.FLAG}"
     return None
 
 
@@ -156,7 +168,7 @@ def takes_prompt_ids(body: Json) -> bool:
     # With either of these, vLLM silently ignores the ids and renders the messages.
     if is_true(body.get("echo")) or is_true(body.get("return_prompt_text")):
         return False
-    if _looks_like_media(body["messages"]):
+    if looks_like_media(body["messages"]):
         return False
     # It would not cut ids, and the client's own transfer params are not rollfit's to change.
     return body.get("truncate_prompt_tokens") is None and body.get("kv_transfer_params") is None
@@ -164,11 +176,3 @@ def takes_prompt_ids(body: Json) -> bool:
 
 def with_prompt_ids(body: Json, ids: Raw) -> Json:
     return body | {"kv_transfer_params": {"prompt_token_ids": ids}}
-
-
-def _looks_like_media(messages: list[Json]) -> bool:
-    """To vLLM even a text part is media, if it has a key such as `"image_url": null`."""
-    contents = (message.get("content") for message in messages)
-    parts = [part for content in contents if type(content) is list for part in content]
-    keys = {key for part in parts if type(part) is dict for key in part}
-    return any(word in key for key in keys for word in _MEDIA_WORDS)
