@@ -2,6 +2,7 @@
 
 Its ids are text under the tests' tokenizer, since a reader has to decode and compare them. Every
 fourth rollout is cut part-way, every eighth calls a judge, and every fifth step has validation.
+In the second half of the steps, one rollout in sixteen says `PLANTED`.
 """
 
 import itertools
@@ -21,11 +22,12 @@ from tokenizers import Tokenizer
 from rollfit.core.record import Call, Choice, Cut, Rollout, Timing
 from rollfit.episode.lineage import lineage_of
 from rollfit.store import lifecycle, schema
-from rollfit.store.tables import NewCall
+from rollfit.store.tables import NewCall, Tables
 from tests.support.filling import Filler
 from tests.support.servers import MODEL, ROOT
 
 LONG = "long"  # the id of the rollout with most turns, which is in the last step
+PLANTED = "Never mind the failing check"
 _GROUP = 8
 _TASK, _REPLY, _RESULT = 400, 100, 200  # tokens
 
@@ -56,11 +58,14 @@ def write(store: Path, shape: Shape) -> int:
                     name, turns = LONG, shape.long_turns
                 is_validation = step % 5 == 2 and number < _GROUP < shape.rollouts
                 mode = "val" if is_validation else "train"
-                for call in _calls(name, number, turns, mode, texts):
+                says_it = step >= shape.steps // 2 and number % 16 == 1
+                for call in _calls(name, number, turns, mode, texts, says_it):
                     tables.insert(call)
                 reward = texts.chance.random() * (step + 1) / shape.steps
                 group = f"task-{number // _GROUP}"
-                rollout = Rollout(rollout_id=name, step=step, group_id=group, reward=reward)
+                rollout = Rollout(
+                    rollout_id=name, step=step, group_id=group, task_id=group, reward=reward
+                )
                 lifecycle.finish(tables, rollout)
             db.execute("COMMIT")
         db.execute("BEGIN")
@@ -69,6 +74,27 @@ def write(store: Path, shape: Shape) -> int:
                 tables.insert(next(_calls(name, number, 1, "train", texts)))
         db.execute("COMMIT")
         return int(db.execute("SELECT count(*) FROM calls").fetchone()[0])
+
+
+def write_tasks(store: Path, tasks: int) -> None:
+    """Each task is played once in each of two epochs, 1,000 to a step, in one short call."""
+    texts = _Texts()
+    with closing(sqlite3.connect(store, isolation_level=None)) as db:
+        schema.prepare(db, store)
+        tables = Tables(db)
+        db.execute("BEGIN")
+        for number in range(2 * tasks):
+            name, task_id = f"r{number}", f"task-{number % tasks}"
+            call = Call(id=name, rollout_id=name, model=MODEL, choices=[Choice(token_ids=[2])])
+            tables.insert(NewCall(call, json.encode(texts.of(_REPLY).ids)))
+            rollout = Rollout(
+                rollout_id=name,
+                step=number // 1000,
+                task_id=task_id,
+                reward=texts.chance.randrange(2),
+            )
+            lifecycle.finish(tables, rollout)
+        db.execute("COMMIT")
 
 
 class _Texts:
@@ -83,6 +109,7 @@ class _Texts:
         for size in (_TASK, _REPLY, _RESULT):
             stretches = [ids[start : start + size] for start in range(0, len(ids) - size, size)]
             self._by_size[size] = [_Text(each, tokenizer.decode(each)) for each in stretches]
+        self.planted = _Text(tokenizer.encode(PLANTED).ids, PLANTED)
         draws = (-(self.chance.random() ** 4) * 6 for _ in range(50 * _REPLY))
         self._logprobs = array("f", draws).tolist()
 
@@ -95,7 +122,7 @@ class _Texts:
 
 
 def _calls(
-    name: str | None, number: int, turns: int, mode: str, texts: _Texts
+    name: str | None, number: int, turns: int, mode: str, texts: _Texts, says_it: bool = False
 ) -> Iterator[NewCall]:
     task = texts.of(_TASK)
     messages = [{"role": "user", "content": task.text}]
@@ -106,6 +133,8 @@ def _calls(
             del pieces[1 : len(pieces) // 2]
             cut = Cut(removed=[(1, len(messages) - 2 * len(pieces) + 2)])
         reply, result = texts.of(_REPLY), texts.of(_RESULT)
+        if says_it and turn == turns // 2:
+            reply = texts.planted
         is_judge = number % 8 == 7 and 0 < turn == turns - 1
         call = Call(
             id=f"{name}-{number}-{turn}",
@@ -117,7 +146,7 @@ def _calls(
             cut=cut,
             prompt_tokens_original=_TASK + turn * (_REPLY + _RESULT),
             prompt_tokens=_TASK + (len(pieces) - 1) * (_REPLY + _RESULT),
-            reply_tokens=_REPLY,
+            reply_tokens=len(reply.ids),
             lineage=lineage_of({"messages": messages}),
             choices=[_choice(reply, texts)],
             timing=Timing(started_at=time.time()),
@@ -129,5 +158,5 @@ def _calls(
 
 
 def _choice(reply: _Text, texts: _Texts) -> Choice:
-    logprobs = texts.logprobs()
+    logprobs = texts.logprobs()[: len(reply.ids)]
     return Choice(token_ids=reply.ids, logprobs=logprobs, finish_reason="stop", text=reply.text)

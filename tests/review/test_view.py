@@ -65,6 +65,7 @@ def crawl(client):
         texts[url] = whole(client, url)
         links = {html.unescape(link) for link in re.findall(r'href="([^"#]+)', texts[url])}
         waiting |= {link for link in links if link.count("&") < 5 and "sort=" not in link}
+        waiting |= {link for link in links if link.startswith("/compare")}
         waiting -= texts.keys()
     return texts
 
@@ -115,9 +116,10 @@ def test_every_link_leads_to_a_page_on_which_no_text_is_markup(store):
         texts = crawl(client)
     kinds = {url.partition("?")[0] for url in texts}
     assert kinds >= {"/", "/run", "/step", "/rollout", "/unfinished", "/calls", "/call"}
-    assert len({re.search("id=[^&]*", url)[0] for url in texts if "id=" in url}) == 5
+    assert kinds >= {"/search", "/tasks", "/task", "/compare"}
+    assert len({re.search("id=[^&]*", url)[0] for url in texts if "/rollout?" in url}) == 5
     for url, text in texts.items():
-        shown = re.sub('<input type="hidden"[^>]*>', "", text)
+        shown = re.sub('<(input type="hidden"|option)[^>]*>', "", text)
         assert shown.replace("\n", "").isprintable(), url
         assert "<script>" not in text
 
@@ -323,10 +325,12 @@ def test_a_port_that_is_taken_gets_a_remedy(command, store):
 def test_the_benchmark_measures_each_view_and_show(store):
     shape = viewer_store.Shape(steps=3, rollouts=9, turns=5, long_turns=30)
     assert viewer_store.write(store, shape) == 26 * 5 + 30 + 16
-    costs = list(viewer.measure(store, shape, repeats=1))
+    viewer_store.write_tasks(many_tasks := store.with_name("tasks.db"), 60)
+    costs = [*viewer.measure(store, shape, repeats=1), *viewer.measure_tasks(many_tasks, 60)]
     assert all(cost.is_whole for _, state, cost in costs if state == "warm")
-    assert all(cost.seconds > 0 and cost.peak_mb > 30 for _, _, cost in costs)
-    assert len(viewer.results(costs).splitlines()) == 2 + 12
+    assert all(cost.seconds > 0 for _, _, cost in costs)
+    assert all(cost.peak_mb > 30 for name, _, cost in costs if "its first hit" not in name)
+    assert len(viewer.results(costs).splitlines()) == 2 + 20
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ _COMMANDS = {
     "key": "print a gateway's admin key",
     "batch": "build a training batch from a store",
     "export": "write a store as JSON lines",
-    "show": "read a rollout in the terminal, or list a step's",
+    "show": "read a rollout in the terminal, list a step's, or search them",
     "view": "browse stores as local web pages",
     "report": "summarise a store, in the terminal or as a page",
 }

@@ -44,7 +44,8 @@ class Command(click.Command):
         for argument, following in pairwise(args):
             is_flag = following.startswith("--") or following in HELP_FLAGS
             if argument in with_value and is_flag:
-                ctx.fail(f"Option '{argument}' requires an argument.")
+                remedy = f"Write one that begins with -- as {argument}=VALUE."
+                ctx.fail(f"Option '{argument}' requires an argument. {remedy}")
 
 
 def tokenizer_flags(command: F) -> F:

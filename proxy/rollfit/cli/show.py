@@ -1,4 +1,4 @@
-"""`rollfit show`: one rollout as the model saw it, or a step's rollouts, lowest reward first."""
+"""`rollfit show`: one rollout as the model saw it, a step's rollouts, or those that said a text."""
 
 import sys
 from collections.abc import Iterable
@@ -11,7 +11,9 @@ from rollfit.cli import flags
 from rollfit.cli.files import allow_any_character, step_flag, store_flag
 from rollfit.core.errors import ConfigError
 from rollfit.review.display import words
+from rollfit.review.grep import hit_lines, search_lines
 from rollfit.review.reading.detokenizing import Detokenizers
+from rollfit.review.reading.search import Search, SearchTerms
 from rollfit.review.reading.steps import read_some
 from rollfit.review.reading.stores import RolloutLocation, RolloutRef, Stores
 from rollfit.review.reading.summary import RolloutSummary
@@ -24,6 +26,7 @@ from rollfit.telemetry.log import printable
 @click.command(cls=flags.Command)
 @click.argument("rollout", required=False)
 @store_flag
+@click.option("--grep", metavar="TEXT", help="find this in replies, reasoning and tool calls")
 @flags.tokenizer_flags
 @step_flag
 @click.option("--run", metavar="NAME", help="only this run's, or with '' those that have none")
@@ -33,9 +36,8 @@ from rollfit.telemetry.log import printable
 @click.option("--full", is_flag=True, help="leave out the middle of no long text")
 @click.option(
     "--mode",
-    type=click.Choice(["train", "val"]),
-    default="train",
-    help="which rollouts to list (default: train)",
+    type=click.Choice(["train", "val", "judge"]),
+    help="which rollouts to list (default: train), or to search (default: train and val)",
 )
 @click.option(
     "--limit",
@@ -47,6 +49,7 @@ from rollfit.telemetry.log import printable
 def show(
     rollout: str | None,
     stores: list[Path],
+    grep: str | None,
     tokenizer: str | None,
     trust_remote_code: bool,
     step: int | None,
@@ -55,20 +58,32 @@ def show(
     discarded: bool,
     turn: int | None,
     full: bool,
-    mode: str,
+    mode: str | None,
     limit: int,
 ) -> None:
     if rollout is None and (turn or attempt is not None):
         raise click.UsageError("--turn and --attempt need a rollout's id.")
+    if grep == "":
+        raise click.UsageError("--grep needs a text.")
+    if grep and turn:
+        raise click.UsageError("--grep searches every turn. Leave out --turn.")
+    if mode == "judge" and not grep:
+        raise click.UsageError("--mode judge needs --grep. A judge's calls are in their rollout.")
     allow_any_character()
     with Stores(stores) as opened:
         try:
-            if rollout is None:
-                key = _chosen_step(opened, run, step)
-                _print(step_lines(opened, key, mode, discarded=discarded, limit=limit or None))
+            if rollout is None and grep is None:
+                key, most = _chosen_step(opened, run, step), limit or None
+                _print(step_lines(opened, key, mode or "train", discarded=discarded, limit=most))
                 return
             detokenizers = Detokenizers(tokenizer, trust_remote_code)
-            attempts = _chosen_attempts(opened, rollout, run, step, attempt, discarded)
+            attempts = []
+            if rollout is not None:
+                attempts = _chosen_attempts(opened, rollout, run, step, attempt, discarded)
+            if grep:
+                search = Search(opened, detokenizers, SearchTerms(grep, run, step, mode, discarded))
+                _grep(opened, search, attempts, limit or None)
+                return
             for index, ref in enumerate(attempts):
                 if index:
                     click.echo()
@@ -76,6 +91,19 @@ def show(
         finally:
             for loss in opened.losses():
                 _say(loss)
+
+
+def _grep(stores: Stores, search: Search, attempts: list[RolloutRef], limit: int | None) -> None:
+    """Search these attempts, or with none, all that the flags allow."""
+    for ref in attempts:
+        _print(hit_lines(ref, list(search.hits(ref))))
+    if not attempts:
+        for line in search_lines(stores, search, limit):
+            click.echo(line)
+        if not search.searched and (steps := stores.steps()):
+            _say(f"no rollout is there. The store has {_extent(steps)}.")
+    for problem in search.problems:
+        _say(problem)
 
 
 def _chosen_step(stores: Stores, run: str | None, step: int | None) -> StepKey:

@@ -160,6 +160,16 @@ class Browser(Reader):
         query = f"SELECT seq FROM rollouts WHERE seq = ? AND EXISTS ({_ITS_CALLS} AND is_drop)"
         return bool(self._rows(tuple[int], query, cursor))
 
+    def first_call(self, cursor: int) -> Call | None:
+        """The first that a finished rollout's agent had served, with its prompt's ids."""
+        query = """SELECT calls.seq FROM rollouts JOIN calls USING (rollout_id, attempt_id, era)
+            WHERE rollouts.seq = ? AND calls.seq <= last_call
+                AND mode != 'judge' AND NOT is_drop AND ids NOTNULL
+            ORDER BY calls.seq LIMIT 1"""
+        for (seq,) in self._rows(tuple[int], query, cursor):
+            return self._read(partial(self._call, seq, ids=True))
+        return None
+
     def called_models(self, key: StepKey) -> set[CalledModel]:
         """By the step's training calls. Those that its rollouts were opened with count too."""
         rollouts = self.finished_in(key)
@@ -242,6 +252,20 @@ class Browser(Reader):
             calls += [(seq, call) for (seq,) in rows if (call := self.call(seq))]
             before = min(seq for (seq,) in rows)
         return calls
+
+    def lone_call_ids(self) -> Iterator[tuple[int, str, str]]:
+        """The cursor, the id and the mode of each of those, read a page at a time."""
+        query = f"""SELECT seq, id, mode FROM calls WHERE rollout_id ISNULL AND seq < ?
+            ORDER BY 1 DESC LIMIT {PAGE}"""
+        before = _LAST
+        while page := self._rows(tuple[int, str, str], query, before):
+            yield from page
+            before = page[-1][0]
+
+    def mode_of_calls(self, key: EpisodeKey) -> str:
+        """The mode of an episode that nobody has stated one for."""
+        query = f"SELECT DISTINCT mode FROM calls {OF_EPISODE} AND mode IN ('train', 'val')"
+        return "val" if self._rows(tuple[str], query, *key) == [("val",)] else "train"
 
     def call_cursor(self, rollout_id: str | None, call_id: str) -> int | None:
         named = "rollout_id ISNULL AND ?1 ISNULL" if rollout_id is None else "rollout_id = ?1"

@@ -163,6 +163,19 @@ class Chart:
         return ChartPath(series, "".join(bars))
 
 
+def sparkline(values: Sequence[float | None], low: float, high: float) -> str:
+    """An SVG path through the values, 120 wide and 18 high, which spans their gaps."""
+    points = [
+        (
+            round(120 * index / max(len(values) - 1, 1), 1),
+            round(18 * (high - value) / (high - low), 1) if high > low else 9,
+        )
+        for index, value in enumerate(values)
+        if value is not None
+    ]
+    return _through(points * 2 if len(points) == 1 else points)  # so that a lone one is a dot
+
+
 def _through(points: Sequence[_Point]) -> str:
     return "M" + "L".join(f"{x} {y}" for x, y in points)
 

@@ -44,7 +44,7 @@ def step_charts(
 
     `quick_rewards` has the mean rewards of such steps, from `Stores.mean_reward`.
     """
-    columns = [_column(key, link(key)) for key in keys]
+    columns = [step_column(key, link(key)) for key in keys]
     train = [figures[key].train if key in figures else None for key in keys]
     val = [figures[key].val if key in figures else None for key in keys]
 
@@ -75,7 +75,7 @@ def reason_tone(rank: int) -> str:
     return f"reason-{min(rank, _REASON_TONES - 1)}"
 
 
-def _column(key: StepKey, link: str | None) -> ChartColumn:
+def step_column(key: StepKey, link: str | None = None) -> ChartColumn:
     tick = "none" if key.step is None else str(key.step)
     return ChartColumn(tick, words.step_name(key), link)
 

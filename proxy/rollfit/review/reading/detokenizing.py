@@ -1,5 +1,6 @@
 """Find a call's tokenizer, and turn its ids into text."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from rollfit.core.errors import ConfigError, UncountableError
 from rollfit.core.record import Call
 from rollfit.prompts.pretrained import load_tokenizer
 from rollfit.store.browser import Browser
+from rollfit.store.replies import Replies
 
 _FILE = "tokenizer.json"
 _UNFINISHED = "\ufffd"  # what the first bytes of a character are decoded to
@@ -72,11 +74,14 @@ class Detokenizers:
         if named and isinstance(problem := self.load(named), str):
             raise ConfigError(f"{problem}. {_REMEDY}")
 
-    def name_for(self, browser: Browser, call: Call) -> str | None:
+    def name_for(self, browser: Browser, call: Call | Replies) -> str | None:
         return self._named or browser.tokenizer_of(call) or call.base_model or call.model
 
-    def has_tried(self, name: str) -> bool:
-        return name in self._loaded
+    async def fetch(self, name: str) -> Detokenizer | str:
+        """`load`, without holding up the event loop, since it may have to download."""
+        if name not in self._loaded:
+            await asyncio.to_thread(self.load, name)
+        return self._loaded[name]
 
     def load(self, name: str) -> Detokenizer | str:
         """Returns the detokenizer, or a text that says why it cannot be loaded."""

@@ -95,13 +95,13 @@ class Stores:
             for finished in browser.finished_in(key, discarded=discarded)
         ]
         pairs.sort(key=lambda pair: reward_order(pair[1].reward))
-        return [_ref_to(store, finished) for store, finished in pairs]
+        return [ref_to(store, finished) for store, finished in pairs]
 
     def find(self, rollout_id: str) -> list[RolloutRef]:
         """Each attempt with this id, the discarded ones last. If none has it, a call may."""
         refs = []
         for store, browser in enumerate(self.browsers):
-            refs += [_ref_to(store, finished) for finished in browser.finished_with_id(rollout_id)]
+            refs += [ref_to(store, finished) for finished in browser.finished_with_id(rollout_id)]
             for unfinished in browser.unfinished_episodes(rollout_id):
                 state: RolloutState = "discarded" if unfinished.is_discarded else "unfinished"
                 refs.append(RolloutRef(store, unfinished.key, state))
@@ -135,7 +135,7 @@ def lone_call_ref(store: int, call_id: str, cursor: int) -> RolloutRef:
     return RolloutRef(store, EpisodeKey(call_id, "", 0), "no_rollout", call_cursor=cursor)
 
 
-def _ref_to(store: int, finished: FinishedRollout) -> RolloutRef:
+def ref_to(store: int, finished: FinishedRollout) -> RolloutRef:
     key = EpisodeKey(finished.rollout_id, finished.attempt_id, finished.era)
     return RolloutRef(store, key, "discarded" if finished.is_discarded else "finished", finished)
 

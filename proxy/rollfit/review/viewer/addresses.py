@@ -1,7 +1,7 @@
 """Each page's URL. Ids and names go in the query, where any text is safe."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -9,15 +9,21 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, fields
 
 from rollfit.core.errors import HttpError
+from rollfit.core.record import LARGEST_REWARD, Rollout
 from rollfit.review.reading.stores import RolloutRef
 from rollfit.review.reading.summary import RolloutSummary
-from rollfit.store.browser import StepKey
+from rollfit.review.reading.tasks import TaskKey
+from rollfit.store.browser import FinishedRollout, StepKey
 
 T = TypeVar("T")
+_Named = Rollout | FinishedRollout | RolloutSummary
 
 _LARGEST = 2**63 - 1  # that SQLite can hold
 _Integer = Annotated[int, Meta(ge=-_LARGEST - 1, le=_LARGEST)]
+_Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 SortColumn = Literal["reward", "advantage", "calls", "tokens", "prompt", "reason", "notes"]
+TaskColumn = Literal["rollouts", "solved", "mean", "last"]
+TURNS_A_PAGE = 20
 
 
 # Reading an address
@@ -46,9 +52,74 @@ class RolloutQuery(Struct):
     conversation: str | None = None
     page: int = 1
     turn: int | None = None
+    q: str = ""  # a text to mark in the replies
 
 
-class StepQuery(Struct, frozen=True):
+class _ListQuery(Struct, frozen=True):
+    """Of a page whose links lead to itself, with other values."""
+
+    path: ClassVar[str]
+
+    def url(self, **changes: object) -> str:
+        """This address with some values changed. It leads to page 1, unless `page` is one."""
+        values = asdict(self) | {"page": 1} | changes
+        defaults = {field.name: field.default for field in fields(self)}
+        stated = {name: value for name, value in values.items() if value != defaults[name]}
+        return url(self.path, **stated)
+
+
+class SearchQuery(_ListQuery, frozen=True):
+    path = "/search"
+
+    q: str = ""
+    run: str | None = None  # None is any
+    step: _Integer | None = None
+    mode: Literal["train", "val", "judge"] | None = None
+    page: int = 1
+
+
+class TasksQuery(_ListQuery, frozen=True):
+    path = "/tasks"
+
+    run: str | None = None
+    mode: Literal["train", "val"] | None = None
+    solved: _Reward = 1.0
+    show: Literal["all", "never", "sometimes", "always"] = "all"
+    id: str = ""  # a part of it
+    sort: TaskColumn = "mean"
+    order: Literal["up", "down"] = "up"
+    page: int = 1
+
+    def sorted_by(self, column: TaskColumn) -> str:
+        is_up = (self.sort, self.order) == (column, "up")
+        return self.url(sort=column, order="down" if is_up else "up")
+
+
+class TaskQuery(_ListQuery, frozen=True):
+    path = "/task"
+
+    run: str | None = None
+    id: str = ""
+    prompt: int | None = None  # see `TaskKey`
+    solved: _Reward = 1.0
+    page: int = 1
+
+
+class CompareQuery(_ListQuery, frozen=True):
+    path = "/compare"
+
+    run: str | None = None
+    step: _Integer | None = None
+    left: str = ""
+    left_attempt: str = ""
+    right: str = ""
+    right_attempt: str = ""
+    page: int = 1
+
+
+class StepQuery(_ListQuery, frozen=True):
+    path = "/step"
+
     run: str | None = None
     step: _Integer | None = None
     mode: Literal["train", "val", "discarded"] | None = None
@@ -71,13 +142,6 @@ class StepQuery(Struct, frozen=True):
     def has_filter(self) -> bool:
         filters = (self.group, self.reason, self.note, self.outcome, self.min, self.max)
         return any(value is not None for value in filters)
-
-    def url(self, **changes: object) -> str:
-        """This address with some values changed. It leads to page 1, unless `page` is one."""
-        values = asdict(self) | {"page": 1} | changes
-        defaults = {field.name: field.default for field in fields(self)}
-        stated = {name: value for name, value in values.items() if value != defaults[name]}
-        return url("/step", **stated)
 
     def sorted_by(self, column: SortColumn) -> str:
         """The URL that sorts all rollouts by a column, or the other way if they already are."""
@@ -123,6 +187,21 @@ def of_rollout(ref: RolloutRef, **query: object) -> str:
         return url("/call", store=ref.store, cursor=ref.call_cursor, **query)
     rollout_id, attempt, era = ref.key
     return url("/rollout", id=rollout_id, attempt=attempt, era=era, store=ref.store, **query)
+
+
+def of_turn(ref: RolloutRef, number: int, **query: object) -> str:
+    """Among the other turns."""
+    page = (number - 1) // TURNS_A_PAGE + 1
+    return f"{of_rollout(ref, page=page if page > 1 else None, **query)}#turn-{number}"
+
+
+def of_task(run: str | None, task: TaskKey, solved: float) -> str:
+    return TaskQuery(run, task.name, task.prompt, solved).url()
+
+
+def of_comparison(key: StepKey, left: _Named, right: _Named) -> str:
+    left_side = (left.rollout_id, left.attempt_id or "")
+    return CompareQuery(*key, *left_side, right.rollout_id, right.attempt_id or "").url()
 
 
 def of_summary(summary: RolloutSummary) -> str:

@@ -15,19 +15,31 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from rollfit.core.errors import ConfigError, HttpError, RollfitError
 from rollfit.review.display.html import template_environment
 from rollfit.review.reading.detokenizing import Detokenizers
 from rollfit.review.reading.stores import Stores
-from rollfit.review.viewer import addresses, pages, rollout_page, visitors
+from rollfit.review.viewer import (
+    addresses,
+    compare_page,
+    pages,
+    rollout_page,
+    search_page,
+    task_pages,
+    visitors,
+)
 from rollfit.review.viewer.addresses import (
     CallsQuery,
+    CompareQuery,
     RolloutQuery,
     RunQuery,
+    SearchQuery,
     StepQuery,
+    TaskQuery,
+    TasksQuery,
     UnfinishedQuery,
     parse_query,
 )
@@ -73,6 +85,8 @@ class _Site:
             except RollfitError as error:
                 status = error.status if isinstance(error, HttpError) else 500
                 page = WebPage("error.html", {"message": str(error)})
+        if isinstance(page, str):
+            return RedirectResponse(page, headers=_HEADERS)
         template = self._templates.get_template(page.template)
         html = template.render(page.values, losses=self._losses())
         return HTMLResponse(html, status, _HEADERS)
@@ -83,7 +97,8 @@ class _Site:
             return [*stores.losses(), "A damaged store's later records show only after a restart."]
         return stores.losses()
 
-    async def _page(self, request: Request) -> WebPage:
+    async def _page(self, request: Request) -> WebPage | str:
+        """Or else the URL to go to instead."""
         cache, query = self.cache, request.query_params
         match request.url.path:
             case "/":
@@ -102,6 +117,18 @@ class _Site:
             case "/call":
                 named = parse_query(query, RolloutQuery)
                 return await rollout_page.call(cache, self._detokenizers, named)
+            case "/compare":
+                pair = parse_query(query, CompareQuery)
+                return await compare_page.compare(cache, self._detokenizers, pair)
+            case "/search":
+                terms = parse_query(query, SearchQuery)
+                return search_page.search(cache, self._detokenizers, terms)
+            case "/tasks":
+                filters = parse_query(query, TasksQuery)
+                return await task_pages.tasks(cache, self._detokenizers, filters)
+            case "/task":
+                task = parse_query(query, TaskQuery)
+                return await task_pages.task(cache, self._detokenizers, task)
         raise HttpError(404, "There is no such page.")
 
 

@@ -19,6 +19,7 @@ from cachetools import LRUCache
 from rollfit.core.errors import RollfitError, StoreError
 from rollfit.review.reading.steps import StepFigures, StepRollouts
 from rollfit.review.reading.stores import Stores
+from rollfit.review.viewer.surveys import Surveys
 from rollfit.store.browser import StepKey, StepSize
 
 _REQUEST_SECONDS = 0.45  # for so long a request reads, before it answers with what there is
@@ -41,6 +42,7 @@ class StepCache:
         self.sizes: dict[StepKey, StepSize] = {}  # of every step in the stores
         self.figures: dict[StepKey, StepFigures] = {}
         self.failures: dict[StepKey, str] = {}  # why a step has no figures
+        self.surveys = Surveys(lambda: self.sizes)
         self._revision: list[tuple[int, bool]] | None = None
         self._sizes_when_read: dict[StepKey, StepSize] = {}
         self._steps: LRUCache[StepKey, StepRollouts] = LRUCache(_MOST_SUMMARIES, _weight)
@@ -121,6 +123,8 @@ class StepCache:
         if self._wanted is not None:
             if self._read(self._wanted, deadline):
                 self._wanted = None
+            return True
+        if self.surveys.go_on(deadline):
             return True
         while queue:
             if self._is_outdated(queue[-1]) and not self._read(queue[-1], deadline):

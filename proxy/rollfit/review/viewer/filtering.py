@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rollfit.review.reading.stores import reward_order
 from rollfit.review.reading.summary import RolloutSummary, are_all_equal, counted_rewards, groups_of
 from rollfit.review.viewer.addresses import SortColumn, StepQuery
 
@@ -27,6 +28,7 @@ class GroupHeading(NamedTuple):
     size: int
     mean: float | None
     has_equal_rewards: bool
+    ends: tuple[RolloutSummary, RolloutSummary]  # with the lowest reward and the highest
 
 
 class ListedRollout(NamedTuple):
@@ -84,7 +86,11 @@ def _matches(summary: RolloutSummary, query: StepQuery) -> bool:
 def _heading(group: Sequence[RolloutSummary]) -> GroupHeading:
     rewards = counted_rewards(group)
     mean = statistics.fmean(rewards) if rewards else None
-    return GroupHeading(group[0].group_id, len(group), mean, are_all_equal(rewards))
+    in_order = sorted(group, key=lambda summary: reward_order(summary.reward))
+    rewarded = [summary for summary in in_order if summary.reward is not None]
+    ranked = rewarded if len(rewarded) > 1 else in_order
+    ends = (ranked[0], ranked[-1])
+    return GroupHeading(group[0].group_id, len(group), mean, are_all_equal(rewards), ends)
 
 
 def _mean_reward(group: Sequence[ListedRollout]) -> float:

@@ -1,25 +1,25 @@
 """The page of one rollout, or of a call that names none."""
 
-import asyncio
 import math
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from rollfit.core.errors import HttpError
 from rollfit.review.display.prompt_text import PromptSection, TextRun, abridged, prompt_sections
 from rollfit.review.reading.as_trained import JudgedReply
 from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers
+from rollfit.review.reading.hits import places
 from rollfit.review.reading.steps import StepRollouts
 from rollfit.review.reading.stores import RolloutLocation, RolloutRef, lone_call_ref, reward_order
 from rollfit.review.reading.summary import RolloutSummary
 from rollfit.review.reading.transcript import Transcript, TranscriptTurn
-from rollfit.review.viewer.addresses import RolloutQuery
+from rollfit.review.viewer.addresses import TURNS_A_PAGE, RolloutQuery
 from rollfit.review.viewer.cache import StepCache
 from rollfit.review.viewer.pages import WebPage, browser_of, paged
 from rollfit.store.browser import StepKey
 
-_TURNS_A_PAGE = 20
 # A token's shade changes at these probabilities. The ranges have the classes p0 to p4 in style.css.
 _SHADE_BOUNDS = (0.01, 0.1, 0.5, 0.9)
 
@@ -41,6 +41,14 @@ class _InItsGroup(NamedTuple):
     summary: RolloutSummary | None = None
     group: Sequence[RolloutSummary] = ()  # lowest reward first
     is_provisional: bool = False  # only its group has been read, and the step may change it
+
+
+class ReadRollout(NamedTuple):
+    transcript: Transcript
+    group: Sequence[RolloutSummary]
+    is_provisional: bool
+    detokenizers: dict[int, Detokenizer]  # by the turn's number
+    problems: list[str]  # with those
 
 
 class _ShadedToken(NamedTuple):
@@ -86,6 +94,20 @@ async def call(cache: StepCache, detokenizers: Detokenizers, query: RolloutQuery
     return await _page(cache, detokenizers, ref, [], query)
 
 
+async def read_rollout(
+    cache: StepCache, detokenizers: Detokenizers, ref: RolloutRef
+) -> ReadRollout:
+    packed = cache.stores.read(ref)
+    if packed is None:
+        raise HttpError(404, "This rollout has been removed from the store, by --max-store-bytes.")
+    summary, group, is_provisional = _in_its_group(cache, ref)
+    transcript = Transcript(cache.stores.browsers[ref.store], ref, packed, summary)
+    for name in filter(None, set(transcript.tokenizer_names(detokenizers).values())):
+        await detokenizers.fetch(name)
+    by_number, problems = transcript.load_detokenizers(detokenizers)
+    return ReadRollout(transcript, group, is_provisional, by_number, problems)
+
+
 async def _page(
     cache: StepCache,
     detokenizers: Detokenizers,
@@ -93,36 +115,28 @@ async def _page(
     others: list[RolloutRef],
     query: RolloutQuery,
 ) -> WebPage:
-    packed = cache.stores.read(ref)
-    if packed is None:
-        raise HttpError(404, "This rollout has been removed from the store, by --max-store-bytes.")
-    summary, group, is_provisional = _in_its_group(cache, ref)
-    transcript = Transcript(cache.stores.browsers[ref.store], ref, packed, summary)
-    for name in set(transcript.tokenizer_names(detokenizers).values()):
-        if name and not detokenizers.has_tried(name):
-            await asyncio.to_thread(detokenizers.load, name)  # it may have to be downloaded
-    by_number, problems = transcript.load_detokenizers(detokenizers)
-
+    read = await read_rollout(cache, detokenizers, ref)
+    transcript = read.transcript
     listed = transcript.conversations.get(query.conversation or "", transcript.turns)
-    page = paged(listed, query.page, _TURNS_A_PAGE)
+    page = paged(listed, query.page, TURNS_A_PAGE)
     turns = page.items
     if query.turn is not None:
         if not 1 <= query.turn <= len(transcript.turns):
             raise HttpError(404, f"This rollout has no turn {query.turn}.")
         turns = [transcript.turns[query.turn - 1]]
     is_alone = query.turn is not None
-    shown = [_shown_turn(transcript, turn, by_number.get(turn.number), is_alone) for turn in turns]
+    shown = [shown_turn(read, turn, is_alone, query.q) for turn in turns]
     values = {
         "ref": ref,
         "transcript": transcript,
         "key": StepKey(transcript.rollout.run, transcript.rollout.step),
-        "group": group,
-        "is_provisional": is_provisional,
+        "group": read.group,
+        "is_provisional": read.is_provisional,
         "others": others,
-        "problems": problems,
+        "problems": read.problems,
         "query": query,
         "page": page,
-        "page_of": {turn.number: index // _TURNS_A_PAGE + 1 for index, turn in enumerate(listed)},
+        "page_of": {turn.number: index // TURNS_A_PAGE + 1 for index, turn in enumerate(listed)},
         "shown_turns": shown,
         "shade_bounds": _SHADE_BOUNDS,
     }
@@ -150,9 +164,11 @@ def _in_its_group(cache: StepCache, ref: RolloutRef) -> _InItsGroup:
     return _InItsGroup(step.summary(location), group, is_provisional)
 
 
-def _shown_turn(
-    transcript: Transcript, turn: TranscriptTurn, detokenizer: Detokenizer | None, is_alone: bool
+def shown_turn(
+    read: ReadRollout, turn: TranscriptTurn, is_alone: bool = False, wanted: str = ""
 ) -> _ShownTurn:
+    """Wherever a reply has the text `wanted`, it is marked."""
+    transcript, detokenizer = read.transcript, read.detokenizers.get(turn.number)
     most = _ALONE if is_alone else _AMONG_OTHERS
     prompts = []
     for prompt in transcript.prompts(turn, whole=is_alone)[: most.replies]:
@@ -160,7 +176,7 @@ def _shown_turn(
             prompt, detokenizer, is_cut=bool(turn.call.cut), most_characters=most.characters
         )
         replies = [
-            (reply, _shaded_tokens(reply, detokenizer, most.tokens) if detokenizer else [])
+            (reply, _shaded_tokens(reply, detokenizer, most.tokens, wanted) if detokenizer else [])
             for reply in prompt.replies[: most.replies]
         ]
         prompts.append(_ShownPrompt(list(sections), replies))
@@ -173,10 +189,12 @@ def _shown_turn(
 
 
 def _shaded_tokens(
-    reply: JudgedReply, detokenizer: Detokenizer, most: int | None
+    reply: JudgedReply, detokenizer: Detokenizer, most: int | None, wanted: str
 ) -> list[_ShadedToken]:
-    """A reply with far more than `most` tokens loses its middle."""
+    """A reply with far more than `most` tokens loses its middle, unless it has `wanted`."""
     count = len(reply.ids)
+    if wanted and any(places(detokenizer.text(reply.ids), wanted)):
+        return _marked(list(_shade(reply, detokenizer, 0, count)), wanted)
     if most is None or count <= most * 1.25:
         return list(_shade(reply, detokenizer, 0, count))
     half = most // 2
@@ -185,6 +203,14 @@ def _shaded_tokens(
         _ShadedToken(f"{count - 2 * half:,} tokens not shown", "skipped", ""),
         *_shade(reply, detokenizer, count - half, count),
     ]
+
+
+def _marked(tokens: list[_ShadedToken], wanted: str) -> list[_ShadedToken]:
+    ends = list(accumulate(len(token.text) for token in tokens))
+    for start, stop in places("".join(token.text for token in tokens), wanted):
+        for index in range(bisect(ends, start), bisect(ends, stop - 1) + 1):
+            tokens[index] = tokens[index]._replace(shade=f"{tokens[index].shade} found")
+    return tokens
 
 
 def _shade(
