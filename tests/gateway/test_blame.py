@@ -163,13 +163,13 @@ def test_the_time_that_a_rollout_was_paused_outlives_a_restart(serve):
         time.sleep(0.2)
         client.resume(1)
         name = client.open()
-        assert client.paused_seconds(name) == 0
+        assert client.progress(name).paused_seconds == 0
         client.pause()
         time.sleep(0.2)
     with Client(serve.restart(agent).url, run="job") as client:
         client.resume(2)
-        seconds = client.paused_seconds(name)
-        assert seconds == client.paused_seconds(name) >= 0.2
+        seconds = client.progress(name).paused_seconds
+        assert seconds == client.progress(name).paused_seconds >= 0.2
 
 
 @pytest.mark.parametrize("is_hung", [True, False])
@@ -269,12 +269,12 @@ def test_a_restart_and_the_wait_for_its_tokenizer_count_as_time_paused(serve, mo
     agent = serve.restart(agent, ready=False)
     with Client(agent.url) as client, ThreadPoolExecutor() as pool:
         try:
-            assert client.paused_seconds(older) >= 0.3
+            assert client.progress(older).paused_seconds >= 0.3
             newer = client.open()
             call = pool.submit(ask, client.base_url(newer))
-            wait_for(lambda: client.paused_seconds(newer) >= 0.3)
+            wait_for(lambda: client.progress(newer).paused_seconds >= 0.3)
         finally:
             may_load.set()
         call.result().raise_for_status()
-        assert client.paused_seconds(newer) == client.paused_seconds(newer) >= 0.3
-        assert client.paused_seconds(client.open()) == 0
+        assert client.progress(newer).paused_seconds == client.progress(newer).paused_seconds >= 0.3
+        assert client.progress(client.open()).paused_seconds == 0

@@ -14,10 +14,8 @@ import pytest
 from rollfit.core.errors import ConfigError
 from rollfit.training import Client, GatewayError, UntrainableError
 from rollfit.training.plugin import (
-    Job,
     Played,
     Player,
-    PluginOptions,
     check_servers,
     check_step,
     connect,
@@ -25,75 +23,15 @@ from rollfit.training.plugin import (
     start_from,
     step_metrics,
 )
+from tests.plugin.playing import act, ask, earning, failed, options, raising
 from tests.support import servers
-from tests.support.servers import MODEL, fetch, wait_for
+from tests.support.servers import fetch, wait_for
 
 pytestmark = pytest.mark.slow
 
 
-def ask(base_url, text="Hello.", **fields):
-    with openai.OpenAI(base_url=base_url, api_key="none", max_retries=0) as sdk:
-        messages = [{"role": "user", "content": text}]
-        return sdk.chat.completions.create(model="any", messages=messages, **fields)
-
-
-def act(base_url, task):
-    return task(base_url)
-
-
-def earning(reward):
-    return lambda base_url: ask(base_url) and reward
-
-
-def raising(error, *, calls=True):
-    def task(base_url):
-        if calls:
-            ask(base_url)
-        raise error
-
-    return task
-
-
-def failed(base_url):
-    ask(base_url, extra_body={"fake": {"status": 500, "body": "broken"}})
-
-
 class Abort(BaseException):
     pass
-
-
-def options(play=act, **given):
-    return PluginOptions.load({"play": play, "failure_reward": -1, **given})
-
-
-@pytest.fixture(scope="module")
-def job(upstream):
-    caps = {"max_prompt_tokens": 128, "max_response_tokens": 8}
-    widths = {"prompt_width": 128, "response_width": 128}
-    return Job(run="a/job", model=MODEL, upstreams=(upstream,), **caps, **widths)
-
-
-@pytest.fixture(scope="module")
-def client(job, tmp_path_factory):
-    given = options(store_dir=tmp_path_factory.mktemp("stores"), serve={"truncate": "history"})
-    with connect(given, job) as client:
-        yield client
-
-
-@pytest.fixture
-def play(client, job):
-    """Plays one group, and gives what was played and its samples."""
-
-    async def group(tasks, given, step):
-        player = Player(pickle.loads(pickle.dumps(client)), given, job)
-        plays = [player.play(task, group_id="g", step=step, sampling={}) for task in tasks]
-        played = await asyncio.gather(*plays)
-        try:
-            return played, await player.samples(played)
-        finally:
-            await player.aclose()
-
-    return lambda tasks, step=0, **given: asyncio.run(group(tasks, options(**given), step))
 
 
 def test_the_gateway_has_the_trainers_caps_and_serves_only_opened_rollouts(client, job):
@@ -111,10 +49,10 @@ def test_no_agent_costs_the_step(play, job, caplog):
     tasks = [
         earning(1),
         raising(KeyError("sk-secret")),
-        raising(KeyError("again"), calls=False),
-        raising(SystemExit(3), calls=False),
-        raising(asyncio.CancelledError(), calls=False),
-        raising(ValueError(), calls=False),
+        raising(KeyError("again")),
+        raising(SystemExit(3)),
+        raising(asyncio.CancelledError()),
+        raising(ValueError()),
         earning(None),
         earning(float("nan")),
     ]
@@ -126,7 +64,7 @@ def test_no_agent_costs_the_step(play, job, caplog):
         played, step = play(tasks, play=agent)
         assert [each.reward for each in played] == [1] + [-1] * 7
         assert [sample.reward for sample in step] == [1] + [-1] * 7
-        assert [sample.row.loss_tokens for sample in step] == [4, 4, 0, 0, 0, 0, 4, 4]
+        assert [sample.row.loss_tokens for sample in step] == [4] * 8
         assert "sk-secret" not in repr([sample.rollout for sample in step])
         check_step(step, options(batch={"max_drop_rate": 0}).batch_options(job))
         assert step_metrics(step)["rollfit/agent_errors"] == 7
@@ -137,7 +75,8 @@ def test_nothing_that_a_play_raises_reaches_the_trainer(play):
     async def act_on_the_loop(base_url, task):
         return task(base_url)
 
-    def cancels_itself(_):
+    def cancels_itself(base_url):
+        ask(base_url)
         return asyncio.current_task().cancel()
 
     tasks = [raising(error) for error in (Abort(), GeneratorExit(), StopIteration())]
@@ -184,7 +123,7 @@ def test_a_sub_agent_that_fails_in_a_task_group_does_not_cost_the_step(play):
                 raise
         await asyncio.Event().wait()
 
-    played, _ = play(["gives up", "hangs"], play=agent, timeout=2)
+    played, _ = play(["gives up", "hangs"], play=agent, timeout=2, retries=0)
     assert [each.error for each in played] == ["ExceptionGroup", "TimeoutError"]
 
 
@@ -227,7 +166,7 @@ def test_a_group_may_be_all_overflows_and_a_step_may_not(play, job):
 def test_a_step_of_equal_rewards_goes_on_although_an_agent_crashed(play, job):
     leave_out = {"equal_rewards": "leave_out"}
     usual = options(batch=leave_out).batch_options(job)
-    crash = raising(KeyError(), calls=False)
+    crash = raising(KeyError())
     _, unlucky = play([earning(-1), earning(-1), crash], batch=leave_out)
     check_step(unlucky, usual)
     _, broken = play([crash] * 2, batch=leave_out)
@@ -235,16 +174,9 @@ def test_a_step_of_equal_rewards_goes_on_although_an_agent_crashed(play, job):
         check_step(broken, usual)
 
 
-def test_a_play_that_never_calls_is_named(play, job):
-    _, step = play([raising(NameError(), calls=False)] * 2, failure_reward=None)
-    assert step_metrics(step)["rollfit/agent_errors"] == 2
-    with pytest.raises(UntrainableError, match="play raised NameError"):
-        check_step(step, options().batch_options(job))
-
-
 def test_hung_plays_cost_only_their_own_time(play):
     release = threading.Event()
-    tasks = [lambda _: release.wait()] * 2 + [earning(1)] * 4
+    tasks = [lambda base_url: ask(base_url) and release.wait()] * 2 + [earning(1)] * 4
     try:
         played, step = play(tasks, timeout=3, concurrency=2)
     finally:
@@ -257,6 +189,7 @@ def test_a_play_that_swallows_its_cancellation_loses_its_reward_and_may_clean_up
     cleaned = []
 
     async def agent(base_url, seconds):
+        ask(base_url)
         try:
             await asyncio.Event().wait()
         except asyncio.CancelledError:
@@ -264,7 +197,7 @@ def test_a_play_that_swallows_its_cancellation_loses_its_reward_and_may_clean_up
             cleaned.append(seconds)
         return 1
 
-    _, step = play([0, 1.5], play=agent, timeout=0.1)
+    _, step = play([0, 1.5], play=agent, timeout=1)
     assert [scored.reward for scored in step.rollouts] == [-1, -1]
     assert cleaned == [0, 1.5]
 
@@ -315,7 +248,7 @@ def test_plays_that_die_or_time_out_in_an_outage_are_not_blamed(upstream, job, t
         release.wait()
 
     async def main(client):
-        player = Player(client, options(timeout=3), job)
+        player = Player(client, options(timeout=3, retries=0), job)
         plays = [player.play(task, group_id="g", step=0) for task in (dies, waits)]
         step = await player.samples(await asyncio.gather(*plays))
         await player.aclose()
@@ -326,14 +259,14 @@ def test_plays_that_die_or_time_out_in_an_outage_are_not_blamed(upstream, job, t
         release.set()
         restart.join()
     assert [(scored.reward, scored.reason) for scored in step.rollouts] == [(None, "outage")] * 2
-    with pytest.raises(UntrainableError, match="2 of 2 rollouts were dropped"):
+    with pytest.raises(UntrainableError, match="2 of this step's 2 tries ended in a fault"):
         check_step(step, step.options)
 
 
 def test_plays_that_a_server_ended_do_not_count_as_a_broken_agent(play):
-    _, step = play([failed, raising(KeyError())])
+    _, step = play([failed, raising(KeyError())], retries=0)
     check_step(step, step.options)
-    _, step = play([failed, raising(KeyError()), raising(KeyError())])
+    _, step = play([failed, raising(KeyError()), raising(KeyError())], retries=0)
     with pytest.raises(UntrainableError, match="No play of this step returned a reward"):
         check_step(step, step.options)
 
@@ -352,7 +285,7 @@ def test_an_option_that_is_not_stated_cannot_take_over_half_of_a_step(play):
 
 
 HUNG_TRAINER = """
-import asyncio, pickle, sys, threading
+import asyncio, httpx, pickle, sys, threading
 from rollfit.training.plugin import Player, PluginOptions
 
 async def stubborn():
@@ -363,10 +296,12 @@ async def stubborn():
             pass
 
 def play(base_url, hang):
+    messages = [{"role": "user", "content": "Hello."}]
+    httpx.post(f"{base_url}/chat/completions", json={"messages": messages}, trust_env=False)
     return hang()
 
 async def main(client, job):
-    options = PluginOptions.load({"play": play, "failure_reward": -1, "timeout": 0.2})
+    options = PluginOptions.load({"play": play, "failure_reward": -1, "timeout": 3})
     player = Player(client, options, job)
     forever = lambda: threading.Event().wait()
     hangs = [forever, stubborn, lambda: asyncio.to_thread(forever)]

@@ -13,9 +13,10 @@ from rollfit.review.reading.stores import Stores
 from rollfit.review.reading.transcript import Transcript
 from rollfit.store.browser import StepKey
 from rollfit.store.reader import Reader
+from rollfit.training.options import ANY_OPTIONS
 from rollfit.training.samples.metrics import validation_metrics
-from rollfit.training.samples.packing import pack
-from rollfit.training.samples.sample import Samples, score_training
+from rollfit.training.samples.packing import mode_of, pack
+from rollfit.training.samples.sample import Samples, score_training, score_validation
 from tests.review.stored import write
 from tests.training.chats import Chat, system, user
 from tests.training.records import call, choice, failure, healthy, placeholder, rollout, untrained
@@ -64,7 +65,8 @@ def test_a_step_over_two_stores_has_the_figures_and_verdicts_of_its_batch(tmp_pa
     with Reader(paths[0]) as one, Reader(paths[1]) as other:
         rollouts = [each for reader in (one, other) for _, each in reader.rollouts(3)]
     batch = Samples(score_training(map(pack, rollouts), OPTIONS, 3), OPTIONS)
-    metrics = batch.metrics | validation_metrics(map(pack, rollouts))
+    validation = [each for each in map(pack, rollouts) if mode_of(each) == "val"]
+    metrics = batch.metrics | validation_metrics(score_validation(validation, ANY_OPTIONS))
 
     with Stores(paths) as stores:
         step = read_step(stores, KEY)

@@ -311,7 +311,7 @@ def test_validation_counts_in_no_training_check_and_has_its_own_numbers():
     assert (metric(batch, "rollouts"), metric(batch, "tokens/sampled")) == (1, 2)
     expected = {"rollouts": 5, "unrewarded": 3, "dropped": 4, "truncated": 1, "scores/f1": 0.5}
     expected |= {"reward/mean": 0.5, "reward/min": 0, "reward/max": 1}
-    found = validation_metrics(map(pack, [healthy(9), *died, *graded]))
+    found = validation_metrics(score_validation(map(pack, [*died, *graded]), options()))
     assert found == {f"rollfit/val/{name}": value for name, value in expected.items()}
 
 

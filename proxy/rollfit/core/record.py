@@ -10,6 +10,7 @@ Outcome = Literal["passed", "clamped", "truncated", "dropped"]
 DropReason = Literal[
     "prompt_too_long",
     "bad_request",
+    "over_limit",
     "misconfigured",
     "upstream_error",
     "timeout",
@@ -79,7 +80,7 @@ RenderReason = Literal[
     "ids_ignored",  # they were sent, and upstream ran another prompt
 ]
 
-AGENT_FAULTS: frozenset[DropReason] = frozenset({"prompt_too_long", "bad_request"})
+AGENT_FAULTS: frozenset[DropReason] = frozenset({"prompt_too_long", "bad_request", "over_limit"})
 
 
 class Segment(Struct, frozen=True):
@@ -239,6 +240,14 @@ class Opening(Struct, frozen=True, kw_only=True):
     at: float = 0.0  # Unix time
     outages: int = 0  # that its store had seen
     pause_clock: float = 0.0  # the seconds for which the run had been paused in all
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """How an opened rollout has fared so far, for whoever plays it."""
+
+    paused_seconds: float = 0.0  # for which its run was paused, or its gateway was not ready
+    has_called: bool = False  # a call of the policy has arrived, even if it has not ended
+    has_trouble: bool = False  # a call was dropped, or it was finished across an outage
 
 
 class Rollout(Struct, frozen=True, kw_only=True):

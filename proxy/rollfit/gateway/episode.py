@@ -1,4 +1,4 @@
-"""All that the gateway remembers of one attempt: its opening, its refusals and its calls.
+"""All that the gateway remembers of one attempt: its opening, usage, refusals and calls.
 
 Nothing here does I/O. episodes.py keeps these objects, and builds one again from the store.
 """
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from rollfit.core.record import Call, Cut, Lineage, Link, Mode, Prefix, Task
 from rollfit.episode.matching import ExactRule, TolerantRule, closest_to
 from rollfit.gateway.request.answers import Answers
+from rollfit.gateway.request.limits import Usage
 from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.store.delta import Base, Texts
 from rollfit.store.lifecycle import Opened
@@ -92,6 +93,7 @@ class Episode:
         # By their latest use, oldest first. A task is marked True once a second call has had it.
         self.tasks: dict[Task, bool] = {}
         self.answers = Answers()
+        self.usage = Usage()
         self.refusals = RefusalHistory()
         self.running: dict[str, RunningCall] = {}  # by call id
         self.size = _EPISODE_BYTES  # an estimate of its memory
@@ -133,6 +135,7 @@ class Episode:
         `expected` is what `parent_by_reply` gave before the call was sent. `at_hand` has the texts
         of that parent and of the tips, by position. Any of them may be missing.
         """
+        self.usage.add(call)
         if self.size > _MOST_BYTES:
             return Placement()
         position = len(self.calls)
@@ -152,6 +155,7 @@ class Episode:
 
     def restore(self, call: Call) -> None:
         """Take a call from the store. Its ids stay there until a later call needs them."""
+        self.usage.add(call)
         position = len(self.calls)
         if call.mode != "judge":
             rule = self._tolerant.setdefault(call.mode, TolerantRule())

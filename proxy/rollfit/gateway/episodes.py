@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from rollfit.core.record import Call, Opening, Rollout
+from rollfit.core.record import Call, Opening, Progress, Rollout
 from rollfit.gateway.episode import MOST_CALLS, Episode, Placement
 from rollfit.gateway.record.recorder import Recorder
 from rollfit.gateway.request.admission import NotOpenError
@@ -91,6 +91,13 @@ class Episodes:
 
         job = partial(lifecycle.discard, run=run, from_step=from_step)
         return await self._in_store(job, begin_era)
+
+    async def progress(self, opened: Opened) -> Progress:
+        episode = self._alive.get((opened.opening.rollout_id, ""))
+        # In this order, since a call that is no longer running is in the store's queue.
+        is_calling = episode is not None and episode.usage.is_calling
+        recorded = await self._recorder.query(partial(lifecycle.progress, opened=opened))
+        return replace(recorded, has_called=recorded.has_called or is_calling)
 
     # For calls
 

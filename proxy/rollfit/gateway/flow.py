@@ -131,6 +131,9 @@ class Flow:
         self._gate = services.gates.of(call.arrival.run)
         if objection:
             raise DropError(own_drop("bad_request", objection))
+        arrival = call.arrival
+        calling = call.episode.usage.calling(arrival.id, arrival.identity.mode, arrival.opening)
+        until_recorded.enter_context(calling)
 
     async def _read(self) -> Asked:
         call, models, episodes = self._call, self._services.models, self._services.episodes

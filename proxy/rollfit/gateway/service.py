@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError, StoreError
 from rollfit.core.profiles import PROFILES, Profile
-from rollfit.core.record import Opening, Rollout
+from rollfit.core.record import Opening, Progress, Rollout
 from rollfit.core.step import Taken
 from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.fit.fitter import Fitter
@@ -195,8 +195,8 @@ class Gateway:
         pause_clock = self.gates.of(opening.run).pause_clock
         await self.episodes.open(replace(opening, pause_clock=pause_clock))
 
-    async def paused_seconds(self, rollout_id: str) -> float:
-        """For how long its run has been paused since it was opened. 0 if it is not open.
+    async def progress(self, rollout_id: str) -> Progress:
+        """A rollout that was never opened has none.
 
         A restart, and the wait for a tokenizer that follows it, hold an agent as a pause does.
         When they began is not known, so all of the rollout's time until their end is added.
@@ -205,8 +205,9 @@ class Gateway:
             if opened := await self.episodes.opened(rollout_id):
                 now = self.gates.of(opened.opening.run).pause_clock
                 paused = max(0.0, now - opened.opening.pause_clock)
-                return paused + max(0.0, self.models.ready_since - opened.opening.at)
-        return 0.0
+                paused += max(0.0, self.models.ready_since - opened.opening.at)
+                return replace(await self.episodes.progress(opened), paused_seconds=paused)
+        return Progress()
 
     async def finish(self, rollout: Rollout, *, was_opened: bool) -> Finished:
         hung = [each.health for each in self.upstream.replicas.all if each.health.is_hung]

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
-from rollfit.core.record import Call, Opening, Rollout, RolloutMode
+from rollfit.core.record import Call, Opening, Progress, Rollout, RolloutMode
 from rollfit.store import steps
 from rollfit.store.damage import DamageError
 from rollfit.store.rows import (
@@ -100,6 +100,16 @@ def _is_used(tables: Tables, rollout_id: str, era: int) -> bool:
         SELECT EXISTS (SELECT 1 FROM calls WHERE rollout_id = ?1 AND era = ?2)
             OR EXISTS (SELECT 1 FROM rollouts WHERE rollout_id = ?1 AND {_KEPT})"""
     return bool(tables.db.execute(query, (rollout_id, era)).fetchone()[0])
+
+
+def progress(tables: Tables, opened: Opened) -> Progress:
+    """As far as the records tell."""
+    rollout_id = opened.opening.rollout_id
+    query = f"SELECT max(mode != 'judge'), max(is_drop) FROM calls {OF_EPISODE}"
+    has_called, has_drop = tables.db.execute(query, (rollout_id, "", opened.era)).fetchone()
+    row = _finished_row(tables, rollout_id, "")
+    had_outage = row is not None and row.rollout.calls_before_outage is not None
+    return Progress(has_called=bool(has_called), has_trouble=bool(has_drop) or had_outage)
 
 
 def finish(

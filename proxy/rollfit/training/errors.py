@@ -37,6 +37,13 @@ class LogprobError(RollfitError):
         return str(self.args[0])
 
 
+def is_environment_fault(raised: BaseException | None) -> bool:
+    """Also if it was raised in a task group, which wraps it."""
+    if isinstance(raised, BaseExceptionGroup):
+        return raised.subgroup(EnvironmentFault) is not None
+    return isinstance(raised, EnvironmentFault)
+
+
 def alert(message: str) -> None:
     """Tell the trainer of something that is no error, but that may spoil its run.
 

@@ -28,8 +28,8 @@ def command_line(
     The keys are kept apart, since any user can read a command line. A key that is not among the
     flags is the exported one. With neither, the admin key is random.
     """
-    if taken := flags.keys() & {"host", "store"}:
-        raise ConfigError(f"Leave out {min(taken)}: each node has its own address and store.")
+    if "store" in flags:
+        raise ConfigError("Leave out store: each node has its own, in store_dir.")
     if "upstream" in flags:
         raise ConfigError("Leave out upstream: the gateways are given the trainer's servers.")
     arguments = [f"--upstream={url}" for url in upstreams]
@@ -58,8 +58,14 @@ def prepare(launch: Launch, *, in_node_folder: bool) -> Launch:
     family = socket.AF_INET
     if launch.is_ipv6:
         family = socket.AF_INET6
-    with socket.create_server((launch.host, launch.port), family=family) as probe:
-        port = probe.getsockname()[1]
+    try:
+        with socket.create_server((launch.listens_on, launch.port), family=family) as probe:
+            port = probe.getsockname()[1]
+    except OSError as error:
+        raise ConfigError(
+            f"A gateway cannot listen on {launch.listens_on}: {error.strerror}. Set host to an "
+            "address that each of the gateways' machines has, or to 0.0.0.0, and use a free port."
+        ) from None
     store = launch.store.expanduser().absolute()
     try:
         if in_node_folder:

@@ -166,3 +166,7 @@ def finite(value: float, name: str) -> float:
             if abs(number) <= LARGEST_REWARD:
                 return number
     raise ConfigError(f"{name} must be a finite number within float32's range, not {value!r}.")
+
+
+# For questions about a rollout that no option bears on, and in which no row is looked at.
+ANY_OPTIONS = BatchOptions(max_prompt_tokens=1, max_response_tokens=1)

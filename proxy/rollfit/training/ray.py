@@ -55,6 +55,7 @@ def start_gateways(
     *,
     run: str | None = None,
     nodes: Sequence[str] | None = None,
+    host: str | None = None,
     port: int = 0,
     admin_key: str | None = None,
     start_seconds: float = 300.0,
@@ -62,15 +63,16 @@ def start_gateways(
 ) -> Gateways:
     """Start `rollfit serve` on every live node, or on the node ids `nodes`, and wait for them.
 
-    Each listens on its node's address, on `port` or a free one, and keeps its store and log in
-    `store_dir` there. `flags` are those of `rollfit serve`, as in `max_prompt_tokens=4096`. The
-    admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one. `run` is the client's.
+    Each listens on `host` or its node's address, on `port` or a free one, and keeps its store and
+    log in `store_dir` there. `flags` are those of `rollfit serve`, as in `max_prompt_tokens=4096`.
+    The admin key defaults to $ROLLFIT_ADMIN_KEY, else to a random one. `run` is the client's.
 
     Off loopback, gateways with no `api_key` serve only opened rollouts, unless `allow_anyone`.
     """
     hosts = _hosts(nodes)
     is_decided = flags.get("api_key") or keys.API in keys.exported() or flags.get("allow_anyone")
-    if not (is_decided or all(map(is_loopback, hosts.values()))):
+    listened_on = [host] if host else hosts.values()
+    if not (is_decided or all(map(is_loopback, listened_on))):
         flags.setdefault("require_open", True)
     upstreams = roots(upstream, "upstream")
     arguments, env = command_line(upstreams, {**flags, "admin_key": admin_key or None})
@@ -79,9 +81,10 @@ def start_gateways(
     with contextlib.ExitStack() as undo:
         try:
             pending = []
-            for node_id, host in hosts.items():
+            for node_id, address in hosts.items():
                 store = folder / f"rollfit-{node_id[:12]}.db"
-                launch = Launch(host, port, store, arguments, env, start_seconds)
+                launch = Launch(address, port, store, arguments, env, start_seconds)
+                launch = launch.listening_on(host)
                 there = prepare_there.options(**_on(node_id))
                 pending.append(there.remote(launch, in_node_folder=store_dir is None))
             prepared = ray.get(pending, timeout=start_seconds)

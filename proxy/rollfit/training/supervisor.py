@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import httpx
 import tenacity
@@ -40,6 +41,7 @@ def end_with_the_parent():
 threading.Thread(target=end_with_the_parent, daemon=True).start()
 runpy.run_module("rollfit", run_name="__main__")
 """
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # each with its loopback address
 _PROBE_SECONDS = 5.0
 _POLL_SECONDS = 0.5
 # Seconds between processes that never answered. The last repeats.
@@ -57,6 +59,19 @@ class Launch:
     env: Mapping[str, str] = field(repr=False)  # the keys, by their variables
     start_seconds: float
     hang_seconds: float = 30.0
+    wildcard: str | None = None  # such as 0.0.0.0, if it listens there and not only on `host`
+
+    def listening_on(self, host: str | None) -> Self:
+        """The same launch on another address. With a wildcard, its URL stays."""
+        if host in _WILDCARDS:
+            # A socket on :: takes no IPv4, and one on 0.0.0.0 no IPv6.
+            is_reached = (":" in host) == (":" in self.host)
+            return replace(self, wildcard=host, host=self.host if is_reached else _WILDCARDS[host])
+        return replace(self, host=host or self.host)
+
+    @property
+    def listens_on(self) -> str:
+        return self.wildcard or self.host
 
     @property
     def is_ipv6(self) -> bool:
@@ -124,14 +139,24 @@ class Supervisor:
         """Run one process to its end, and say whether it ever answered."""
         launch = self._launch
         command = [sys.executable, "-c", _BOOTSTRAP, "serve", *launch.flags]
-        command += [f"--host={launch.host}", f"--port={launch.port}", f"--store={launch.store}"]
+        command += [
+            f"--host={launch.listens_on}",
+            f"--port={launch.port}",
+            f"--store={launch.store}",
+        ]
         # Ray may have put rollfit on this worker's path only, from a job's py_modules.
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **launch.env}
         key_flags = _take_keys(env)
         with (
             open(launch.log, "ab", opener=private.opener) as log,
             subprocess.Popen(
-                command, bufsize=0, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log
+                command,
+                bufsize=0,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                process_group=0,  # so that it outlasts a Ctrl-C, and rollouts can be finished
             ) as child,
         ):
             assert child.stdin is not None

@@ -21,13 +21,14 @@ from rollfit.core.step import Training, name_of
 from rollfit.episode.tree import ROOT, TokenTree
 from rollfit.review.reading.summary import ModelCall, ModelsUsed, RolloutSummary, is_one_model
 from rollfit.store.browser import CalledModel
-from rollfit.training.options import BatchOptions
+from rollfit.training.options import ANY_OPTIONS, BatchOptions
 from rollfit.training.samples.facts import RolloutFacts, facts_of
 from rollfit.training.samples.groups import advantages
 from rollfit.training.samples.ledger import Ledger, ledger_of
 from rollfit.training.samples.metrics import score_means, validation_metrics
 from rollfit.training.samples.packing import mode_of
 from rollfit.training.samples.policy import Policy
+from rollfit.training.samples.sample import score_validation
 from rollfit.training.samples.scoring import ScoredRollout, lowest_reward, score_rollout
 from rollfit.training.samples.trajectory import Trajectory, read_trajectory
 from rollfit.training.samples.turns import ID, LOGPROB, Turn
@@ -122,9 +123,10 @@ def _without_left_out_rows(scored: ScoredRollout, rules: TrainerRules) -> Scored
 
 
 def with_validation_verdicts(summary: RolloutSummary, packed: PackedRollout) -> RolloutSummary:
-    metrics = validation_metrics([packed])
+    metrics = validation_metrics(score_validation([packed], ANY_OPTIONS))
     return replace(
         summary,
+        reward=metrics.get("rollfit/val/reward/mean"),  # a failed try has none
         is_drop=bool(metrics["rollfit/val/dropped"]),
         is_truncated=bool(metrics["rollfit/val/truncated"]),
         sampled=sum(each.call.reply_tokens for each in packed.calls),

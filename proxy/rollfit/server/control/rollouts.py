@@ -132,9 +132,9 @@ async def finish(gateway: Admin, rollout_id: str, request: Request) -> Response:
     )
 
 
-@router.get("/rollouts/{rollout_id:any_text}/paused")
-async def paused(gateway: Admin, rollout_id: str) -> Response:
-    return json_reply({"seconds": await gateway.paused_seconds(rollout_id)})
+@router.get("/rollouts/{rollout_id:any_text}/progress")
+async def progress(gateway: Admin, rollout_id: str) -> Response:
+    return json_reply(await gateway.progress(rollout_id))
 
 
 @router.post("/step")

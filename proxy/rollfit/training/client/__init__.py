@@ -3,6 +3,7 @@
 sync          `Client`, which blocks
 asynchronous  `AsyncClient`, which runs the same methods on threads
 opened        a rollout inside `with client.rollout()`, and how it is finished
+commands      what `rollout.run` starts, and how that is ended
 weights       pausing and resuming all gateways around a weight update
 reading       calls and rollouts, a page at a time
 checks        whether what was read is what the trainer played

@@ -81,7 +81,7 @@ class AsyncClient:
     record_step = _awaited(Client.record_step)
     validation = _awaited(Client.validation)
     pause = _awaited(Client.pause)
-    paused_seconds = _awaited(Client.paused_seconds)
+    progress = _awaited(Client.progress)
     resume = _awaited(Client.resume)
     set_upstreams = _awaited(Client.set_upstreams)
     status = _awaited(Client.status)

@@ -13,13 +13,12 @@ from rollfit.core.wire import Json
 from rollfit.training.client import reading
 from rollfit.training.client.connection import Connection
 from rollfit.training.errors import GatewayError
-from rollfit.training.options import BatchOptions
+from rollfit.training.options import ANY_OPTIONS
 from rollfit.training.samples.facts import facts_of_batch
 from rollfit.training.samples.packing import mode_from, mode_of, pack
 from rollfit.training.samples.scoring import check_turn_rewards
 from rollfit.training.samples.trajectory import read_trajectory
 
-_ANY = BatchOptions(max_prompt_tokens=1, max_response_tokens=1)  # the widths do not matter here
 _DISCARD = "call client.discard(from_step=...) before a step is played again"
 
 
@@ -83,8 +82,8 @@ def _check_number(found: int, step: int | None, expected: Expected) -> None:
     if found < max(expected):
         raise GatewayError(
             f"The gateways hold {found} of the {max(expected)} rollouts expected, not counting "
-            "validation and those that were cancelled. Finish every rollout under this run and "
-            "step, and keep each gateway's store across restarts."
+            "validation, cancelled ones and environment faults. Finish every rollout under this "
+            "run and step, and keep each gateway's store across restarts."
         )
     if 0 < expected.exactly < found:
         raise GatewayError(
@@ -123,8 +122,8 @@ def turn_rewards_problem(
     trajectory = read_trajectory(packed)
     problems = []
     # The batch's options are not known yet, so any model that was called may be the policy.
-    choices = [replace(_ANY, other_models="keep")]
-    choices += [replace(_ANY, model=name) for name in _models(rollout)]
+    choices = [replace(ANY_OPTIONS, other_models="keep")]
+    choices += [replace(ANY_OPTIONS, model=name) for name in _models(rollout)]
     for options in choices:
         try:
             check_turn_rewards(*facts_of_batch([trajectory], options))

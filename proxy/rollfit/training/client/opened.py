@@ -1,13 +1,15 @@
 """A rollout while it is played, and how it is finished when its block is left."""
 
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from rollfit.core.errors import ConfigError, RollfitError
 from rollfit.core.record import RolloutEnding, RolloutMode
+from rollfit.training.client.commands import Commands
 from rollfit.training.client.connection import BadRequestError
-from rollfit.training.errors import TurnRewardsError, log
+from rollfit.training.errors import TurnRewardsError, is_environment_fault, log
 
 if TYPE_CHECKING:
     from rollfit.training.client.sync import Client
@@ -29,7 +31,7 @@ class OpenKeywords(TypedDict, total=False):
 
 @dataclass(slots=True)  # so that a misspelt `rollout.rewrad = 1` is an error
 class OpenedRollout:
-    """What `client.rollout()` gives its block. The last four fields are sent as the block ends."""
+    """What `client.rollout()` gives its block. Its reward and the like are sent as that ends."""
 
     id: str
     base_url: str
@@ -38,6 +40,15 @@ class OpenedRollout:
     scores: dict[str, float] = field(default_factory=dict)
     turn_rewards: list[float | None] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    _commands: Commands = field(default_factory=Commands, repr=False, compare=False)
+
+    def run(self, args: Any, **keywords: Any) -> subprocess.CompletedProcess[Any]:
+        """Run a command against `base_url`, as `subprocess.run` would.
+
+        It finds that URL in OpenAI's and Anthropic's variables, and none of rollfit's keys. All its
+        processes are ended when it exits, at its `timeout`, or when the rollout ends.
+        """
+        return self._commands.run(args, self.base_url, **keywords)
 
 
 def open_rollout(client: "Client", rollout_id: str | None, opening: OpenKeywords) -> OpenedRollout:
@@ -47,6 +58,7 @@ def open_rollout(client: "Client", rollout_id: str | None, opening: OpenKeywords
         base_url=client.base_url(rollout_id),
         judge_url=client.base_url(rollout_id, mode="judge"),
         metadata=dict(opening.get("metadata") or {}),
+        _commands=Commands(lambda: client.progress(rollout_id).paused_seconds),
     )
 
 
@@ -54,8 +66,13 @@ def leave(
     client: "Client", rollout: OpenedRollout, raised: BaseException | None, *, cancelled: bool
 ) -> None:
     """Finish the rollout. A failure to do so never takes the place of what its block raised."""
-    # An agent that had its reward already was done.
-    ending: RolloutEnding | None = "cancelled" if cancelled and rollout.reward is None else None
+    rollout._commands.end()
+    ending: RolloutEnding | None = None
+    if is_environment_fault(raised):
+        ending = "environment_fault"
+        rollout.reward = None
+    elif cancelled and rollout.reward is None:  # an agent that had its reward already was done
+        ending = "cancelled"
     try:
         _finish_with_what_is_sound(client, rollout, ending)
     except Exception as error:
@@ -94,7 +111,7 @@ def _finish_with_less(
         try:
             client.finish(rollout.id, rollout.reward, ending=ending, opened=True)
         except ConfigError:
-            client.finish(rollout.id, None, opened=True)
+            client.finish(rollout.id, None, ending=ending, opened=True)
             return "The rollout was finished with no reward."
     except RollfitError as error:
         return f"The rollout could not be finished: {error}"

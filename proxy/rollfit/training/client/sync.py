@@ -16,7 +16,7 @@ from urllib.parse import urlencode
 from msgspec import Struct
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.record import Call, Mode, Rollout, RolloutEnding, RolloutMode
+from rollfit.core.record import Call, Mode, Progress, Rollout, RolloutEnding, RolloutMode
 from rollfit.core.step import Taken
 from rollfit.training.batch import Batch, batch_of
 from rollfit.training.client import arguments, reading, weights
@@ -32,10 +32,11 @@ from rollfit.training.client.connection import AdminKey, Connection, on_all
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords, leave, open_rollout
 from rollfit.training.client.reading import stream
 from rollfit.training.errors import TurnRewardsError
-from rollfit.training.options import BatchOptions, check_one_of, finite
+from rollfit.training.options import ANY_OPTIONS, BatchOptions, check_one_of, finite
 from rollfit.training.samples import Row, Samples, samples
 from rollfit.training.samples.metrics import validation_metrics
 from rollfit.training.samples.packing import pack
+from rollfit.training.samples.sample import score_validation
 from rollfit.training.samples.step_record import training_of
 
 T = TypeVar("T")
@@ -43,10 +44,6 @@ T = TypeVar("T")
 
 class _FinishAnswer(Struct):
     calls: int
-
-
-class _PausedSeconds(Struct):
-    seconds: float
 
 
 class _DiscardAnswer(Struct):
@@ -284,7 +281,7 @@ class Client:
         if they are not GRPO's. A rollout that was opened for another step moves to this one.
         """
         step = arguments.whole(step)
-        rollouts = [scored.rollout for scored in samples.rollouts]
+        rollouts = [scored.rollout for scored in samples.tries]
         taken = Taken(
             training=training_of(samples, rows, advantages),
             moved=[each.rollout_id for each in rollouts if step not in (None, each.step)],
@@ -297,19 +294,16 @@ class Client:
         step = arguments.whole(step)
         read_one = partial(reading.validation, self._connection, run=self.run, step=step)
         rollouts = chain.from_iterable(on_all(self.urls, read_one))
-        return validation_metrics(map(pack, rollouts))
+        return validation_metrics(score_validation(map(pack, rollouts), ANY_OPTIONS))
 
     def pause(self, timeout: float = 60.0) -> bool:
         """Hold this run's new calls. True if those in flight ended within `timeout` seconds."""
         return self._updates.pause(finite(timeout, "timeout"))
 
-    def paused_seconds(self, rollout_id: str) -> float:
-        """For how long this run has been paused since the rollout was opened.
-
-        The time until its gateway was ready, after a start or a restart, is added.
-        """
-        url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{path_segment(rollout_id)}/paused"
-        return self._connection.request("GET", url, _PausedSeconds).seconds
+    def progress(self, rollout_id: str) -> Progress:
+        """How an opened rollout has fared so far, such as for how long pauses have held it."""
+        url = f"{self.gateway(rollout_id)}/rollfit/rollouts/{path_segment(rollout_id)}/progress"
+        return self._connection.request("GET", url, Progress)
 
     def resume(self, weight_version: str | int | None = None) -> None:
         """Let calls go on everywhere. Their records name `weight_version`.

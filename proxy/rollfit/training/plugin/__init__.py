@@ -3,9 +3,11 @@
     options   what the user sets, and the `Job` that a plug-in reads from its trainer
     findings  what becomes of each of the trainer's settings, and which are refused
     gateways  starts the job's gateways, or finds them and checks their caps
+    sandboxes how an agent in a sandbox reaches its gateway
     probe     makes one call that shows the servers to be fit for training
     plays     finds the user's function and runs it, whatever it raises and however long it hangs
-    player    opens, plays and finishes rollouts, and reads them as samples
+    tasks     names each task
+    player    opens, plays and finishes rollouts, replays failed tries, and reads samples
     steps     the checks and the metrics of a whole step
     joining   lays a rollout's rows end to end, for the trainer's own advantages
 

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from rollfit.training import keys
 from rollfit.training.client import Client
 from rollfit.training.client.arguments import roots
 from rollfit.training.launching import Flag, command_line, job_folder, prepare
+from rollfit.training.plugin import sandboxes
 from rollfit.training.plugin.options import Job, PluginOptions
 from rollfit.training.supervisor import Launch, Supervisor
 
@@ -20,7 +22,7 @@ _START_SECONDS = 300.0
 
 
 class LocalGateway(Client):
-    """The client of a gateway on loopback that it owns: closing it, or exiting, stops that.
+    """The client of a gateway on this machine that it owns: closing it, or exiting, stops that.
 
     Sent to another process, it arrives as a plain Client.
     """
@@ -31,12 +33,13 @@ class LocalGateway(Client):
         store_dir: Path | None,
         flags: Mapping[str, Flag],
         run: str | None,
+        host: str | None = None,
     ) -> None:
         rest = dict(flags)
         port = int(str(rest.pop("port", 0)))
         arguments, env = command_line(roots(upstreams, "upstream"), rest)
         store = (store_dir or job_folder(run)) / "rollfit.db"
-        launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS)
+        launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS).listening_on(host)
         launch = prepare(launch, in_node_folder=store_dir is None)
         super().__init__(launch.url, run=run, admin_key=env[keys.ADMIN])
         self.stores = {launch.url: launch.store}
@@ -55,21 +58,39 @@ class LocalGateway(Client):
 
 def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client:
     """A client for the job. Closing it, or exiting, stops any gateways that were started for it."""
+    with ExitStack() as undo:
+        if options.gateways is None:
+            client = undo.enter_context(_start(options, job, on_ray=on_ray))
+        else:
+            client = undo.enter_context(Client(options.gateways, run=options.run or job.run))
+        statuses = client.status()
+        if options.public_url is not None:
+            sandboxes.check_gateways(options.public_url, statuses)
+        if options.gateways is not None:
+            for url, status in statuses.items():
+                _check_caps(status, job, f"The gateway at {url}")
+            if job.upstreams:
+                client.set_upstreams(job.upstreams)
+        undo.pop_all()
+    return client
+
+
+def _start(options: PluginOptions, job: Job, *, on_ray: bool) -> Client:
     run = options.run or job.run
-    if options.gateways is not None:
-        return _find(Client(options.gateways, run=run), job)
     flags = _flags(options, job)
     _check_caps(flags, job, "The option serve")
+    if "host" in flags:
+        raise ConfigError("Leave host out of serve, and give it as rollfit's own option host.")
     folder = None
     if options.store_dir is not None:
         folder = Path(options.store_dir, quote(run, safe="")).expanduser().absolute()
     if on_ray:
         from rollfit.training.ray import start_gateways
 
-        gateways = start_gateways(job.upstreams, folder, run=run, **flags)
+        gateways = start_gateways(job.upstreams, folder, run=run, host=options.host, **flags)
         _announce(gateways.stores)
         return gateways
-    gateway = LocalGateway(job.upstreams, folder, flags, run)
+    gateway = LocalGateway(job.upstreams, folder, flags, run, options.host)
     _announce(gateway.stores)
     return gateway
 
@@ -100,19 +121,9 @@ def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:
         "require_open": True,
         "token_in": True,  # a server that does not allow it gets rendered prompts
     }
+    if options.host is not None or options.public_url is not None:
+        own |= sandboxes.flags_for(options.public_url, options.serve)
     return own | options.serve
-
-
-def _find(client: Client, job: Job) -> Client:
-    try:
-        for url, status in client.status().items():
-            _check_caps(status, job, f"The gateway at {url}")
-        if job.upstreams:
-            client.set_upstreams(job.upstreams)
-    except BaseException:
-        client.close()
-        raise
-    return client
 
 
 def _check_caps(settings: dict[str, Any], job: Job, whose: str) -> None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from rollfit.core.errors import ConfigError
 from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.plays import load_play
+from rollfit.training.plugin.sandboxes import public_root
 
 # The option `batch` cannot set these. They come from the trainer, or have an option of their own.
 _BATCH_FIXED = {"max_prompt_tokens", "max_response_tokens", "pad_token_id", "model"}
@@ -66,6 +67,11 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     batch: dict[str, Any] = {}
     timeout: Annotated[float, Meta(gt=0)] | None = None
     concurrency: Annotated[int, Meta(ge=1)] = 256
+    retries: Annotated[int, Meta(ge=0)] = 2
+    max_calls: Annotated[int, Meta(ge=1)] | None = 1000
+    max_sampled_tokens: Annotated[int, Meta(ge=1)] | None = None
+    host: Annotated[str, Meta(min_length=1)] | None = None
+    public_url: str | None = None
     tools: bool = True
 
     @classmethod
@@ -105,11 +111,14 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
     def _check(self) -> None:
-        if self.gateways is not None and self.serve:
-            raise ConfigError(
-                "serve has no effect on gateways that are running already. Give those its flags, "
-                "or leave out gateways."
-            )
+        for name in ("serve", "host"):
+            if self.gateways is not None and getattr(self, name):
+                raise ConfigError(
+                    f"{name} has no effect on gateways that are running already. Give those their "
+                    "flags, or leave out gateways."
+                )
+        if self.public_url is not None:
+            public_root(self.public_url, "http://127.0.0.1:1")
         if refused := self.batch.keys() - set(_BATCH_FREE):
             raise ConfigError(
                 f"batch cannot set {min(refused)!r}. The trainer's configuration gives the widths, "

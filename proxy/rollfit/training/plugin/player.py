@@ -1,32 +1,48 @@
 """Open, play and finish rollouts, and read them as samples."""
 
 import asyncio
+import copy
+import random
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import RolloutMode
 from rollfit.training.client import AsyncClient, Client
-from rollfit.training.client.connection import Connection
-from rollfit.training.client.opened import OpenedRollout
+from rollfit.training.client.connection import BadRequestError, Connection
+from rollfit.training.client.opened import OpenedRollout, OpenKeywords
 from rollfit.training.client.reading import stream_by_id
-from rollfit.training.errors import GatewayError, log
+from rollfit.training.errors import (
+    EnvironmentFault,
+    GatewayError,
+    TurnRewardsError,
+    is_environment_fault,
+    log,
+)
 from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.options import Job, PluginOptions
 from rollfit.training.plugin.plays import PlayOutcome, give_up, load_play, outcome_of, start_play
+from rollfit.training.plugin.sandboxes import public_root
 from rollfit.training.plugin.tasks import task_id
 from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.samples.sample import score_training, score_validation
 
-AGENT_ERROR = "agent_error"  # in a rollout's metadata
+# In a rollout's metadata, each names the class of what its play raised.
+AGENT_ERROR = "agent_error"
+ENVIRONMENT_ERROR = "environment_error"
 
 _LEAST_WAIT_SECONDS = 0.5  # between questions to a gateway that is still paused
 _HANG_UP_SECONDS = 1  # for a cancelled play to close its call before its rollout is finished
 _CLEAN_UP_SECONDS = 5  # for plays that are still running when the player closes
+_REPLAY_SECONDS = 1.0  # before the first replay, at most; it doubles with each further one
+_SERVER_SECONDS = 60  # for which a replay waits for a server that is down
+_JITTER = random.SystemRandom()  # which leaves the trainer's seeded numbers alone
 
 _Scorer = Callable[[Iterable[PackedRollout], BatchOptions], list[ScoredRollout]]
 
@@ -39,6 +55,8 @@ class Played(NamedTuple):
     reward: float | None
     error: str | None  # the class of what the agent raised. Its text may hold a key.
     traceback: str | None = None  # with that text, so it must reach no record
+    is_environment_fault: bool = False
+    failed_tries: tuple["Played", ...] = ()  # the earlier ones, which this play has replaced
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,7 +74,7 @@ class Player:
         self.batch_options = options.batch_options(job)
         self._reading = Connection(client.admin_key, timeout=60, retry_seconds=120)
         self._options = options
-        self._model = job.model
+        self.model = job.model
         self._play = load_play(options.play)
         self._slots = asyncio.Semaphore(options.concurrency)
         self._given_up: set[asyncio.Task[PlayOutcome]] = set()  # and still running
@@ -70,22 +88,31 @@ class Player:
         step: int | None,
         mode: RolloutMode = "train",
         sampling: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Played:
-        """Nothing that the agent raises gets out. A gateway that is lost raises GatewayError."""
-        opened = self.client.rollout(
+        """Play a task, and again after each fault that was not the policy's, up to `retries` times.
+
+        Nothing that the agent raises gets out. A gateway that is lost raises GatewayError.
+        """
+        opening = OpenKeywords(
             group_id=group_id,
             step=step,
             task_id=task_id(task),
             mode=mode,
-            model=self._model,
+            model=self.model,
             sampling=sampling,
+            max_calls=self._options.max_calls,
+            max_sampled_tokens=self._options.max_sampled_tokens,
+            metadata=metadata,
         )
-        async with self._slots, opened as rollout:
-            outcome = await self._outcome(rollout, task)
-            if isinstance(outcome, BaseException):
-                return self._failed(rollout, outcome)
-            rollout.reward = outcome
-        return Played(rollout.id, rollout.reward, None)
+        failed_tries: list[Played] = []
+        async with self._slots:
+            played = await self._try(task, opening)
+            while len(failed_tries) < self._options.retries and await self._has_failed(played):
+                await self._wait_to_replay(len(failed_tries))
+                failed_tries.append(played)
+                played = await self._try(task, opening)
+        return played._replace(failed_tries=tuple(failed_tries))
 
     async def samples(
         self, played: Sequence[Played], *, weight_version: int | None = None
@@ -96,9 +123,6 @@ class Player:
         """
         options = replace(self.batch_options, weight_version=weight_version)
         rollouts = await asyncio.to_thread(self._read, played, score_training, options)
-        for index, each in enumerate(played):
-            if each.traceback is not None:
-                rollouts[index] = FailedRollout(**vars(rollouts[index]), traceback=each.traceback)
         return Samples(rollouts, options)
 
     async def validated(self, played: Sequence[Played]) -> list[ScoredRollout]:
@@ -111,8 +135,38 @@ class Player:
         await self.client.aclose()
         self._reading.close()
 
+    async def _try(self, task: Any, opening: OpenKeywords) -> Played:
+        played = None
+        try:
+            with suppress(EnvironmentFault):
+                async with self.client.rollout(**opening) as rollout:
+                    played = await self._play_in(rollout, task)
+                    if played.is_environment_fault:
+                        raise EnvironmentFault  # which finishes the rollout as one
+        except (ConfigError, BadRequestError) as refusal:
+            if played is None or isinstance(refusal, TurnRewardsError):
+                raise
+            # The rollout has its reward, and lacks only what would have been shown beside it.
+            self._log_once(refusal, "A rollout's scores or metadata were left out.")
+        assert played is not None
+        return played
+
+    async def _play_in(self, rollout: OpenedRollout, task: Any) -> Played:
+        if public_url := self._options.public_url:
+            gateway = self.client.gateway(rollout.id)
+            rollout.base_url = rollout.base_url.replace(
+                gateway, public_root(public_url, gateway), 1
+            )
+        outcome = await self._outcome(rollout, task)
+        if isinstance(outcome, BaseException):
+            return await self._blame(rollout, outcome)
+        rollout.reward, rollout.scores = outcome
+        return Played(rollout.id, outcome.reward, None)
+
     async def _outcome(self, rollout: OpenedRollout, task: Any) -> PlayOutcome:
-        running = start_play(self._play, rollout.base_url, task)
+        # The play has a copy, since one that is given up could still set the reward.
+        own = copy.copy(rollout)
+        running = start_play(self._play, own, task)
         try:
             if await self._ends_in_time(running, rollout.id):
                 return outcome_of(running)
@@ -123,6 +177,9 @@ class Player:
                 self._given_up.add(running)
                 running.add_done_callback(self._given_up.discard)
                 await asyncio.wait([running], timeout=_HANG_UP_SECONDS)
+            rollout.scores = copy.copy(own.scores)
+            rollout.turn_rewards = copy.copy(own.turn_rewards)
+            rollout.metadata = copy.copy(own.metadata)
 
     async def _ends_in_time(self, running: asyncio.Task[PlayOutcome], rollout_id: str) -> bool:
         """Wait for the play, and say whether it ended within the option `timeout`.
@@ -136,31 +193,63 @@ class Player:
         while not running.done():
             assert timeout is not None
             elapsed = time.monotonic() - began
-            left = timeout + await self.client.paused_seconds(rollout_id) - elapsed
+            progress = await self.client.progress(rollout_id)
+            left = timeout + progress.paused_seconds - elapsed
             if left <= 0:
                 break
             await asyncio.wait([running], timeout=max(left, _LEAST_WAIT_SECONDS))
         return running.done()
 
-    def _failed(self, rollout: OpenedRollout, error: BaseException) -> Played:
-        name = rollout.metadata[AGENT_ERROR] = type(error).__name__
+    async def _blame(self, rollout: OpenedRollout, error: BaseException) -> Played:
+        """Until its first call, the policy has had no part in what a play does."""
+        name = type(error).__name__
+        text = "".join(traceback.format_exception(error))
+        if is_environment_fault(error) or not (await self.client.progress(rollout.id)).has_called:
+            rollout.metadata[ENVIRONMENT_ERROR] = name
+            self._log_once(
+                error,
+                f"The environment failed in rollout {rollout.id}, which leaves its group. Later "
+                f"failures with {name} show only in rollfit/environment_faults.",
+            )
+            return Played(rollout.id, None, name, text, is_environment_fault=True)
+        rollout.metadata[AGENT_ERROR] = name
+        self._log_once(
+            error,
+            f"play failed in rollout {rollout.id}. Unless a server or a gateway was at fault, its "
+            f"reward is failure_reward ({self._options.failure_reward}). Later failures with "
+            f"{name} show only in rollfit/agent_errors.",
+        )
+        return Played(rollout.id, self._options.failure_reward, name, text)
+
+    def _log_once(self, error: BaseException, message: str) -> None:
         if type(error) not in self._logged_errors:
             self._logged_errors.add(type(error))
-            log.warning(
-                "play failed in rollout %s. Unless a server or a gateway was at fault, its reward "
-                "is failure_reward (%s). Later failures with %s show only in rollfit/agent_errors.",
-                rollout.id,
-                self._options.failure_reward,
-                name,
-                exc_info=error,
-            )
-        text = "".join(traceback.format_exception(error))
-        return Played(rollout.id, self._options.failure_reward, name, text)
+            log.warning("%s", message, exc_info=error)
+
+    async def _has_failed(self, played: Played) -> bool:
+        """Whether a finished try is in no group, through no fault of the policy's."""
+        if played.is_environment_fault:
+            return True
+        if not (await self.client.progress(played.rollout_id)).has_trouble:
+            return False  # which spares reading most rollouts twice
+        # This takes a training rollout as well, and gives it the same blame as a batch does.
+        (scored,) = await self.validated([played])
+        return scored.is_failed_try
+
+    async def _wait_to_replay(self, earlier_replays: int) -> None:
+        """A replay at once would meet the same fault. So would one while the servers are down."""
+        longest = _REPLAY_SECONDS * 2 ** min(earlier_replays, 6)
+        await asyncio.sleep(_JITTER.uniform(longest / 2, longest))
+        for _ in range(_SERVER_SECONDS):
+            statuses = (await self.client.status()).values()
+            if all(any(server["up"] for server in each["upstreams"]) for each in statuses):
+                return
+            await asyncio.sleep(1)
 
     def _read(
         self, played: Sequence[Played], score: _Scorer, options: BatchOptions
     ) -> list[ScoredRollout]:
-        rollout_ids = [each.rollout_id for each in played]
+        rollout_ids = [one.rollout_id for each in played for one in (*each.failed_tries, each)]
         by_gateway: dict[str, list[str]] = {}
         for rollout_id in rollout_ids:
             by_gateway.setdefault(self.client.gateway(rollout_id), []).append(rollout_id)
@@ -176,4 +265,13 @@ class Player:
                 "finished training rollouts of their gateways. Keep each gateway's store across "
                 "restarts, give it room for a step, and give each job its own run."
             )
-        return [by_id[name] for name in rollout_ids]
+        return [_as_played(each, by_id) for each in played]
+
+
+def _as_played(played: Played, by_id: Mapping[str, ScoredRollout]) -> ScoredRollout:
+    """With what only this process knows: the traceback, and the tries that it replaced."""
+    failed_tries = [_as_played(each, by_id) for each in played.failed_tries]
+    scored = replace(by_id[played.rollout_id], failed_tries=failed_tries)
+    if played.traceback is None:
+        return scored
+    return FailedRollout(**vars(scored), traceback=played.traceback)

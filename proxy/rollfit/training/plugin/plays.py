@@ -1,4 +1,4 @@
-"""Find the user's `play(base_url, task)`, and run it so that it cannot stop the trainer.
+"""Find the user's `play(base_url, task, rollout)`, and run it so that it cannot stop the trainer.
 
 A play may be plain or async. It may raise anything, hang, or swallow its cancellation. Python can
 stop neither a thread nor such a task, so a play that is given up is left to itself, where nothing
@@ -13,18 +13,27 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import keys
+from rollfit.training.client import OpenedRollout
 from rollfit.training.options import finite
 
-Play = Callable[[str, Any], Any]
+Play = Callable[..., Any]
 T = TypeVar("T")
-PlayOutcome = float | BaseException  # a play's reward, or why it has none
+
+
+class Result(NamedTuple):
+    reward: float
+    scores: dict[str, float]
+
+
+PlayOutcome = Result | BaseException
 
 
 def load_play(play: object) -> Play:
@@ -32,11 +41,27 @@ def load_play(play: object) -> Play:
     keys.hide_from_tools()  # first, since a module may start its tools as it is imported
     found = _by_name(play) if isinstance(play, str) else play
     try:
-        inspect.signature(found).bind("base_url", "task")  # type: ignore[arg-type]
+        signature = inspect.signature(found)  # type: ignore[arg-type]
+        assert callable(found)
+        _with_arguments(signature.bind, signature, "base_url", "task", "rollout")()
     except TypeError as error:
-        raise ConfigError(f"play must be a function of (base_url, task): {error}.") from None
-    assert callable(found)
+        raise ConfigError(
+            f"play must be a function of (base_url, task) or (base_url, task, rollout): {error}."
+        ) from None
     return found
+
+
+def _with_arguments(
+    function: Play, signature: inspect.Signature, base_url: str, task: Any, rollout: object
+) -> Callable[[], Any]:
+    """A third parameter with a default is the user's own, unless its name is `rollout`."""
+    parameters = list(signature.parameters.values())[2:]
+    if any(each.name == "rollout" and each.kind != each.POSITIONAL_ONLY for each in parameters):
+        return functools.partial(function, base_url, task, rollout=rollout)
+    for third in parameters[:1]:
+        if third.default is third.empty and third.kind < third.VAR_POSITIONAL:
+            return functools.partial(function, base_url, task, rollout)
+    return functools.partial(function, base_url, task)
 
 
 def _by_name(name: str) -> object:
@@ -64,11 +89,11 @@ def _module_at(path: Path) -> object:
     return module
 
 
-def start_play(play: Play, base_url: str, task: Any) -> asyncio.Task[PlayOutcome]:
+def start_play(play: Play, rollout: OpenedRollout, task: Any) -> asyncio.Task[PlayOutcome]:
     """Start one play. The caller must wait for it or give it up: `asyncio.run` does neither."""
     loop = asyncio.get_running_loop()
     loop.set_default_executor(_DaemonThreads())  # also for what an async play runs in threads
-    running = loop.create_task(_outcome(play, base_url, task))
+    running = loop.create_task(_outcome(play, rollout, task))
     asyncio._unregister_task(running)  # documented, despite its name
     return running
 
@@ -88,18 +113,19 @@ def give_up(running: asyncio.Task[PlayOutcome]) -> None:
     threading.Thread(target=lambda _: ended.wait(), args=[running], daemon=True).start()
 
 
-async def _outcome(play: Play, base_url: str, task: Any) -> PlayOutcome:
+async def _outcome(play: Play, rollout: OpenedRollout, task: Any) -> PlayOutcome:
     try:
         own_task = copy.deepcopy(task)  # agents append to its prompt, and a group shares it
+        call = _with_arguments(play, inspect.signature(play), rollout.base_url, own_task, rollout)
         if inspect.iscoroutinefunction(play):
-            returned = play(base_url, own_task)
+            returned = call()
         else:
-            returned, error = await asyncio.to_thread(_call_plain, play, base_url, own_task)
+            returned, error = await asyncio.to_thread(_call_plain, call)
             if error is not None:
                 return error
         if inspect.isawaitable(returned):  # also from a lambda, or an object's async __call__
             returned = await returned
-        return finite(returned, "What play returns")
+        return _result(returned, rollout)
     except KeyboardInterrupt as error:
         if threading.current_thread() is threading.main_thread():
             raise  # Ctrl-C lands in whatever the main thread is running
@@ -108,10 +134,25 @@ async def _outcome(play: Play, base_url: str, task: Any) -> PlayOutcome:
         return error
 
 
-def _call_plain(play: Play, base_url: str, task: Any) -> tuple[Any, BaseException | None]:
+def _result(returned: Any, rollout: OpenedRollout) -> Result:
+    """A play returns its reward, or a mapping with it, or sets `rollout.reward`."""
+    named = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
+    reward = named.pop("reward", None)
+    if reward is None:
+        reward = rollout.reward
+    scores = {}
+    for name, value in (rollout.scores | named).items():
+        # Scores are only shown. So a text, or the NaN of a ratio of nothing, is just no score.
+        with suppress(ConfigError):
+            scores[str(name)] = finite(value, "A score")
+    what = "What play returns" + (' as "reward"' if isinstance(returned, Mapping) else "")
+    return Result(finite(reward, what), scores)
+
+
+def _call_plain(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     """The error is returned, since a future cannot carry every kind, such as StopIteration."""
     try:
-        return play(base_url, task), None
+        return call(), None
     except BaseException as error:
         return None, error
 

@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
-from msgspec.structs import replace
-
 from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.player import AGENT_ERROR, FailedRollout
 from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.samples.checks import UntrainableError, check_drop_rate, unasked_drops
 from rollfit.training.samples.metrics import validation_metrics
-from rollfit.training.samples.packing import pack
+from rollfit.training.samples.scoring import drop_counts
 
 
 def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
@@ -19,10 +17,11 @@ def joined(parts: Iterable[Samples], options: BatchOptions) -> Samples:
 
 
 def check_step(step: Samples, options: BatchOptions) -> None:
-    """Raise UntrainableError where a batch would, or if every play failed.
+    """Raise UntrainableError where a batch would, if too many tries failed, or if every play did.
 
     An agent that raised by itself is no drop. A `max_drop_rate` of 1 turns these checks off.
     """
+    _check_failed_tries(step.tries, options.max_drop_rate)
     rollouts = step.rollouts
     counted = [scored for scored in rollouts if not _crashed_by_itself(scored)]
     drops = unasked_drops(counted, options)
@@ -50,8 +49,7 @@ def step_metrics(step: Samples, metrics: dict[str, float] | None = None) -> dict
 
 def evaluation_metrics(rollouts: Iterable[ScoredRollout]) -> dict[str, float]:
     """What a plug-in logs for the rollouts that `Player.validated` gave it."""
-    with_calls = (replace(scored.rollout, calls=scored.calls) for scored in rollouts)
-    return validation_metrics(map(pack, with_calls))
+    return validation_metrics(rollouts)
 
 
 def row_shares(rollouts: Sequence[Hashable], loss_tokens: Sequence[int]) -> list[float]:
@@ -68,11 +66,29 @@ def row_shares(rollouts: Sequence[Hashable], loss_tokens: Sequence[int]) -> list
     return [tokens / max(totals[rollout], 1) for rollout, tokens in rows]
 
 
+def _check_failed_tries(tries: Sequence[ScoredRollout], max_drop_rate: float) -> None:
+    """Replays keep the groups full, so this counts every try."""
+    failed = [scored for scored in tries if scored.is_failed_try]
+    if len(failed) <= max_drop_rate * len(tries):
+        return
+    problem = (
+        f"{len(failed)} of this step's {len(tries)} tries ended in a fault of the environment, a "
+        f"server or a gateway, more than the {max_drop_rate:.0%} that max_drop_rate allows."
+    )
+    raised = [scored for scored in failed if isinstance(scored, FailedRollout)]
+    if raised:
+        first = raised[0]
+        problem += (
+            f" The first failure, in rollout {first.rollout.rollout_id}:\n\n{first.traceback}"
+        )
+    raise UntrainableError(problem, drop_counts(failed), len(tries))
+
+
 def _check_that_a_play_ended_well(step: Samples, drops: Counter[str]) -> None:
     """Raise if every play failed: all would get `failure_reward`, and so no gradient."""
     rollouts = step.rollouts
-    # A play that a server's fault ended says nothing about the agent.
-    telling = [scored for scored in rollouts if not scored.server_fault]
+    # A play that another's fault ended says nothing about the agent.
+    telling = [each for each in rollouts if not (each.server_fault or each.is_failed_try)]
     failed = [scored for scored in telling if isinstance(scored, FailedRollout)]
     if len(failed) < len(telling) or len(failed) <= len(rollouts) / 2:
         return

@@ -63,7 +63,7 @@ def check_unstated_options(rollouts: Sequence[ScoredRollout], options: BatchOpti
 
     "Most" is over half of the tokens or of the rollouts, or over `max_drop_rate` if that is higher.
     """
-    rollouts = played(rollouts)
+    rollouts = [scored for scored in played(rollouts) if not scored.is_failed_try]
     most = max(_HALF, options.max_drop_rate)
     ledger = ledger_of(rollouts)
     passed_over = [verdict.reason for verdict in VERDICTS if not verdict.at_stake]

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from rollfit.core.wire import Json
 from rollfit.training.options import LOWEST, BatchOptions, trainers_sampling
 from rollfit.training.samples.conversations import ConversationFacts, conversations_of
-from rollfit.training.samples.faults import ended_in_outage, refusal_of, server_fault_of
+from rollfit.training.samples.faults import (
+    ended_in_outage,
+    judges_fault_of,
+    refusal_of,
+    server_fault_of,
+)
 from rollfit.training.samples.policy import Policy, dialogue_in, grades_in
 from rollfit.training.samples.trajectory import Trajectory
 from rollfit.training.samples.turns import versions_of
@@ -22,7 +27,7 @@ class RolloutFacts:
     conversation_at: dict[int, ConversationFacts]  # by position, for the policy's calls
     reward: float | None  # its own, or the one that an option gives it
     given_reward: str | None  # the name of that option
-    refusal: str | None  # what ended it, if not its agent: a drop reason, an outage or the trainer
+    refusal: str | None  # what ended it, if not its agent: a drop reason, an outage or its `ending`
     server_fault: bool  # that ending was nothing that the policy could have caused
     saw_cut_task: bool
     sampling: Json | None  # the trainer's, if it is known
@@ -31,6 +36,10 @@ class RolloutFacts:
     @property
     def is_cancelled(self) -> bool:
         return self.trajectory.rollout.ending == "cancelled"
+
+    @property
+    def environment_fault(self) -> bool:
+        return self.trajectory.rollout.ending == "environment_fault"
 
 
 def facts_of_batch(trajectories: Sequence[Trajectory], options: BatchOptions) -> list[RolloutFacts]:
@@ -69,9 +78,10 @@ def facts_of(
     }
 
     main = [at for at in own if conversation_at[at].kind == "main"]
-    fault = server_fault_of(trajectory, own, main)
+    fault = server_fault_of(trajectory, own, main) or judges_fault_of(trajectory)
     in_outage = ended_in_outage(trajectory, own)
-    is_cancelled = trajectory.rollout.ending == "cancelled"
+    ending = trajectory.rollout.ending
+    is_cancelled = ending == "cancelled"
     server_fault = not is_cancelled and (in_outage or fault is not None)
     refusal: str | None
     if is_cancelled:
@@ -81,11 +91,11 @@ def facts_of(
     elif fault is not None:
         refusal = fault.drop_reason
     else:
-        refusal = _refusal(trajectory, own, conversation_at)
+        refusal = ending or _refusal(trajectory, own, conversation_at)
 
     reward = trajectory.rollout.reward
     given = None
-    if is_cancelled:
+    if ending is not None:
         reward = None
     elif reward is None and not server_fault:
         reward, given = _for_a_death(refusal, options)

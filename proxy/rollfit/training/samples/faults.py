@@ -47,6 +47,28 @@ def server_fault_of(trajectory: Trajectory, own: Sequence[int], main: Sequence[i
     return None
 
 
+def judges_fault_of(trajectory: Trajectory) -> Call | None:
+    """The call of a judge or a simulated user that a server failed, if no later one was served.
+
+    The rollout then died of it, or has a reward that no judge gave.
+    """
+    calls, intervals = trajectory.calls, trajectory.intervals
+    last_start = max(
+        (
+            interval.start
+            for call, interval in zip(calls, intervals, strict=True)
+            if not call.is_drop
+        ),
+        default=-math.inf,
+    )
+    retried = {call.retry_of for call in calls}
+    for position, call in enumerate(calls):
+        is_final = intervals[position].end > last_start and call.id not in retried
+        if call.mode == "judge" and is_final and _is_the_servers(trajectory, position):
+            return call
+    return None
+
+
 def _went_on(trajectory: Trajectory, own: Sequence[int], failed: int) -> bool:
     """Whether the agent carried on after the call at `failed`.
 

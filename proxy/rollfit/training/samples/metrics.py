@@ -4,14 +4,12 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from rollfit.core.packed import PackedRollout
 from rollfit.training.samples.breaks import CAUSES
 from rollfit.training.samples.faults import refusal_of
 from rollfit.training.samples.groups import has_equal_rewards
 from rollfit.training.samples.ledger import Ledger
-from rollfit.training.samples.packing import mode_of
 from rollfit.training.samples.rows import Row
-from rollfit.training.samples.scoring import ScoredRollout, drop_counts
+from rollfit.training.samples.scoring import ScoredRollout, drop_counts, tries_of
 from rollfit.training.samples.verdicts import DROP_REASONS, VERDICTS
 
 _COUNTS = (
@@ -19,6 +17,7 @@ _COUNTS = (
     "calls_late",
     "overflow_rewards",
     "failure_rewards",
+    "over_limit",
     "replies_cut",
     "turns_masked",
     "turns_too_wide",
@@ -64,9 +63,13 @@ def batch_metrics(
         **ledger.metrics(),
         **_of_weights(rollouts, rows),
         **spread("reward", rewards),
-        **score_means(scored.rollout.scores for scored in rollouts),
+        **score_means(_scores(rollouts)),
     }
     return {f"rollfit/{name}": value for name, value in metrics.items()}
+
+
+def _scores(rollouts: Iterable[ScoredRollout]) -> list[dict[str, float]]:
+    return [scored.rollout.scores for scored in rollouts if not scored.is_failed_try]
 
 
 def score_means(scores: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -92,6 +95,9 @@ def spread(name: str, values: Sequence[float]) -> dict[str, float]:
 def _of_rollouts(rollouts: Sequence[ScoredRollout]) -> dict[str, float]:
     drops = drop_counts(rollouts)
     faulted = [scored.sampled for scored in rollouts if scored.server_fault]
+    broken = [scored for scored in rollouts if scored.reason == "environment_fault"]
+    calls_at_fault = [len(scored.calls) for scored in broken if scored.calls]
+    tokens_at_fault = [scored.sampled for scored in broken if scored.calls]
     played = [scored for scored in rollouts if scored.reason != "cancelled"]
     unrewarded = [each for each in played if each.reward is None and each.rollout.reward is None]
     return {
@@ -103,6 +109,11 @@ def _of_rollouts(rollouts: Sequence[ScoredRollout]) -> dict[str, float]:
         "server_faults": len(faulted),
         # Aborts favour long rollouts, so leaving those out can teach a length of its own.
         "server_fault_tokens/mean": statistics.fmean(faulted or [0]),
+        "environment_faults": len(broken),
+        "environment_faults/before_first_call": len(broken) - len(calls_at_fault),
+        # A policy that has learnt to break its environment shows here.
+        "environment_fault_calls/mean": statistics.fmean(calls_at_fault or [0]),
+        "environment_fault_tokens/mean": statistics.fmean(tokens_at_fault or [0]),
         "rollout_tokens/mean": statistics.fmean(scored.sampled for scored in rollouts),
     }
 
@@ -136,30 +147,27 @@ def _is_thin(group: Sequence[ScoredRollout]) -> bool:
     return sum(scored.trainable for scored in group) < 2
 
 
-def validation_metrics(rollouts: Iterable[PackedRollout]) -> dict[str, float]:
-    """The numbers of the validation rollouts among these. They need no ids, and never raise."""
-    count = dropped = truncated = 0
-    rewards = []
-    scores = []
-    for packed in rollouts:
-        if mode_of(packed) != "val":
-            continue
-        rollout = packed.rollout
-        recorded = [each.call for each in packed.calls]
-        retried = {call.retry_of for call in recorded}
-        calls = [call for call in recorded if call.mode != "judge" and call.id not in retried]
-        count += 1
-        dropped += not calls or refusal_of(calls) is not None
-        truncated += any(call.outcome == "truncated" for call in calls)
-        scores.append(rollout.scores)
-        if rollout.reward is not None:
-            rewards.append(rollout.reward)
+def validation_metrics(rollouts: Iterable[ScoredRollout]) -> dict[str, float]:
+    """The numbers of validation rollouts, from the rewards that they were finished with."""
+    tries = tries_of(rollouts)
+    given = [scored.rollout.reward for scored in tries if not scored.is_failed_try]
+    rewards = [reward for reward in given if reward is not None]
     metrics: dict[str, float] = {
-        "rollouts": count,
-        "unrewarded": count - len(rewards),
-        "dropped": dropped,
-        "truncated": truncated,
-        **score_means(scores),
+        "rollouts": len(tries),
+        "unrewarded": len(tries) - len(rewards),
+        "dropped": sum(map(_was_not_served, tries)),
+        "truncated": sum(map(_was_truncated, tries)),
+        **score_means(_scores(tries)),
         **spread("reward", rewards),
     }
     return {f"rollfit/val/{name}": value for name, value in metrics.items()}
+
+
+def _was_not_served(scored: ScoredRollout) -> bool:
+    """Validation needs no ids, so a verdict on its turns makes no drop."""
+    is_refused = refusal_of(scored.calls) not in (None, "over_limit")
+    return scored.is_failed_try or not scored.calls or is_refused
+
+
+def _was_truncated(scored: ScoredRollout) -> bool:
+    return any(call.outcome == "truncated" for call in scored.calls)

@@ -25,7 +25,12 @@ from rollfit.training.samples.ledger import Ledger, ledger_of
 from rollfit.training.samples.metrics import batch_metrics
 from rollfit.training.samples.packing import mode_of, once_each, pack
 from rollfit.training.samples.rows import Row
-from rollfit.training.samples.scoring import ScoredRollout, score_rollout, with_lowest_rewards
+from rollfit.training.samples.scoring import (
+    ScoredRollout,
+    score_rollout,
+    tries_of,
+    with_lowest_rewards,
+)
 from rollfit.training.samples.trajectory import read_trajectory
 
 
@@ -63,7 +68,11 @@ class Sample:
 
 
 class Samples:
-    """A step's samples, group by group. `rollouts` also has the rollouts that gave none."""
+    """A step's samples, group by group.
+
+    `rollouts` also has the rollouts that gave none. `tries` has those and the failed tries that
+    they replaced, and is what the ledger and the metrics count.
+    """
 
     def __init__(self, rollouts: list[ScoredRollout], options: BatchOptions) -> None:
         rollouts = with_lowest_rewards(rollouts)
@@ -71,6 +80,7 @@ class Samples:
         if options.equal_rewards == "leave_out":
             rollouts = _without_equal_groups(rollouts)
         self.rollouts = rollouts
+        self.tries = tries_of(rollouts)
         self._groups = groups_of(rollouts)
         self._by_rollout: dict[ScoredRollout, list[Sample]] = {}
         for uid, group in self._groups.items():
@@ -98,7 +108,7 @@ class Samples:
 
     @cached_property
     def ledger(self) -> Ledger:
-        return ledger_of(self.rollouts)
+        return ledger_of(self.tries)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -111,7 +121,7 @@ class Samples:
         """The metrics when the trainer gets `rows`. `layout` counts the rows added or left out."""
         ledger = self.ledger.leaving_out(tokens_left_out)
         ledger.warn()
-        return batch_metrics(self.rollouts, list(self._groups.values()), ledger, rows, layout)
+        return batch_metrics(self.tries, list(self._groups.values()), ledger, rows, layout)
 
 
 def samples(

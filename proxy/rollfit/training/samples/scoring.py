@@ -35,6 +35,13 @@ class ScoredRollout:
     unselected: Sequence[int] = ()  # the positions of calls that a predicate refused
     weight_version: int | None = None  # against which its staleness was measured
     left_out_as: str | None = None  # the reason, if it has lost all its rows
+    failed_tries: Sequence["ScoredRollout"] = ()  # which a plug-in has replaced with this one
+
+    @property
+    def is_failed_try(self) -> bool:
+        """Whether a fault that was not the policy's took it out of its group."""
+        is_faulted = self.server_fault or self.rollout.ending == "environment_fault"
+        return is_faulted and self.reward is None
 
     @property
     def trainable(self) -> bool:
@@ -60,6 +67,11 @@ class ScoredRollout:
             reason=self.reason or reason,
             left_out_as=self.left_out_as or reason,
         )
+
+
+def tries_of(rollouts: Iterable[ScoredRollout]) -> list[ScoredRollout]:
+    """The rollouts, each after the failed tries that it replaced."""
+    return [each for scored in rollouts for each in (*scored.failed_tries, scored)]
 
 
 def is_drop(reason: str | None) -> bool:
@@ -169,7 +181,8 @@ def score_rollout(facts: RolloutFacts) -> ScoredRollout:
     counts["turn_rewards_unplaced"] = sum(map(bool, stated)) - len(placed)
 
     reason = facts.refusal
-    if reason is None and not any(row.trainable for row in rows):
+    counts["over_limit"] = int(reason == "over_limit")
+    if reason in (None, "over_limit") and not any(row.trainable for row in rows):
         reason = "too_wide" if untrained["too_wide"] else why_no_loss(tally.reasons, facts)
     got_failure_reward = facts.given_reward == "failure_reward"
     return replace(

@@ -24,7 +24,7 @@ def training_of(
         advantages = {name: float(value) for name, value in advantages.items()}
     return Training(
         options=_as_json(samples),
-        taken=set(map(_name, samples.rollouts)),
+        taken=set(map(_name, samples.tries)),
         unselected=unselected,
         left_out=_left_out(samples, rows),
         advantages=advantages,

@@ -136,6 +136,13 @@ VERDICTS = (
         at_stake=False,
     ),
     Verdict(
+        "environment_fault",
+        meaning="a fault of the environment ended the rollout",
+        remedy="mend the environment, or whatever play does before its first call",
+        applies=lambda _, facts: facts.environment_fault,
+        at_stake=False,
+    ),
+    Verdict(
         "no_reward",
         meaning="the rollout has no reward",
         remedy="finish each rollout with a reward, or set failure_reward to a number",
@@ -328,6 +335,7 @@ ENDING_REMEDIES = {
     "prompt_too_long": "raise --max-prompt-tokens and the window, or shorten the system prompt "
     "and tool schemas",
     "bad_request": "fix the agent's request; each call's record holds the server's message",
+    "over_limit": "end the agent sooner, or raise max_calls or max_sampled_tokens",
     "misconfigured": "start the server with the flag that the gateway's log names",
     "upstream_error": _CHECK_UPSTREAM,
     "bad_output": _CHECK_UPSTREAM,
@@ -343,7 +351,10 @@ ENDING_REMEDIES = {
     "no_calls": "give each agent its rollout's base URL, and finish it under the same ids",
 }
 # The reasons of a rollout that count toward the drop rate. What the user chose does not.
-DROP_REASONS = (*ENDING_REMEDIES, *(verdict.reason for verdict in VERDICTS if verdict.is_drop))
+DROP_REASONS = (
+    *(reason for reason in ENDING_REMEDIES if reason != "over_limit"),
+    *(verdict.reason for verdict in VERDICTS if verdict.is_drop),
+)
 
 
 def remedy_for(reason: str) -> str:
