@@ -58,6 +58,12 @@ def places(text: str, wanted: str) -> Iterator[tuple[int, int]]:
         yield bisect_right(offsets, found.start()) - 1, bisect_left(offsets, found.end())
 
 
+def spelling_in(text: str, wanted: str) -> str | None:
+    """How a reply's tokens spell `wanted`, if they have it. A tool call has JSON's escapes."""
+    escaped = (json.dumps(wanted, ensure_ascii=is_ascii)[1:-1] for is_ascii in (False, True))
+    return next((each for each in (wanted, *escaped) if any(places(text, each))), None)
+
+
 class Finder:
     """Looks for one text in the agent's replies, or else in those of its judges."""
 

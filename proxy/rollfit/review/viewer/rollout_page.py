@@ -10,7 +10,7 @@ from rollfit.core.errors import HttpError
 from rollfit.review.display.prompt_text import PromptSection, TextRun, abridged, prompt_sections
 from rollfit.review.reading.as_trained import JudgedReply
 from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers
-from rollfit.review.reading.hits import places
+from rollfit.review.reading.hits import places, spelling_in
 from rollfit.review.reading.steps import StepRollouts
 from rollfit.review.reading.stores import RolloutLocation, RolloutRef, lone_call_ref, reward_order
 from rollfit.review.reading.summary import RolloutSummary
@@ -193,8 +193,8 @@ def _shaded_tokens(
 ) -> list[_ShadedToken]:
     """A reply with far more than `most` tokens loses its middle, unless it has `wanted`."""
     count = len(reply.ids)
-    if wanted and any(places(detokenizer.text(reply.ids), wanted)):
-        return _marked(list(_shade(reply, detokenizer, 0, count)), wanted)
+    if wanted and (spelling := spelling_in(detokenizer.text(reply.ids), wanted)):
+        return _marked(list(_shade(reply, detokenizer, 0, count)), spelling)
     if most is None or count <= most * 1.25:
         return list(_shade(reply, detokenizer, 0, count))
     half = most // 2
