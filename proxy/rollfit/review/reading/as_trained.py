@@ -122,6 +122,11 @@ def _without_left_out_rows(scored: ScoredRollout, rules: TrainerRules) -> Scored
     return scored.without_some_rows(reason, indexes)
 
 
+def scored_alone(packed: PackedRollout, rules: TrainerRules) -> ScoredRollout:
+    """For its reward, which is None if it leaves its group. Validation is judged as training is."""
+    return score_rollout(rules.facts_of(read_trajectory(packed, mode_of(packed)), frozenset()))
+
+
 def with_validation_verdicts(summary: RolloutSummary, packed: PackedRollout) -> RolloutSummary:
     metrics = validation_metrics(score_validation([packed], ANY_OPTIONS))
     return replace(

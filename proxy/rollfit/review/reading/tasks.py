@@ -17,8 +17,6 @@ from rollfit.review.reading import as_trained
 from rollfit.review.reading.as_trained import TrainerRules
 from rollfit.review.reading.stores import RolloutLocation, Stores
 from rollfit.store.browser import Browser, FinishedRollout, StepKey, StepSize
-from rollfit.training.samples.scoring import score_rollout
-from rollfit.training.samples.trajectory import read_trajectory
 
 # One row for each rollout that counts. Tasks and steps are given by their place in `RunTasks`.
 _ROW = np.dtype(
@@ -157,9 +155,7 @@ def _counted(
         stored = browser.finished(finished.cursor)
         if stored is None:  # retention has removed it
             return None
-        scored = score_rollout(
-            rules.facts_of(read_trajectory(stored[1], as_trained.mode_of(stored[1])), frozenset())
-        )
+        scored = as_trained.scored_alone(stored[1], rules)
         if scored.reward is None:
             return None
         if reward is None:
