@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.support.servers import real_vllm
+from tests.support import by_heart
+from tests.support.servers import VLLM_RELEASES, real_vllm
 from tests.support.tiny_model import tiny_model
 
 if importlib.util.find_spec("hypothesis"):  # the peers' environments do without it
@@ -26,6 +27,18 @@ def tiny():
         yield model
 
 
+@pytest.fixture(scope="session")
+def reciters():
+    with by_heart.reciters() as by_release:
+        yield by_release
+
+
+@pytest.fixture(params=VLLM_RELEASES)
+def reciter(request, reciters):
+    """A model that knows one reply by heart, on each release of vLLM, with the middleware."""
+    return reciters[request.param]
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _forget_hidden_keys():
     """A plug-in keeps an exported key for the life of its process, which here has many jobs."""
@@ -36,5 +49,5 @@ def _forget_hidden_keys():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"vllm_url", "tiny"} & set(item.fixturenames):
+        if {"vllm_url", "tiny", "reciters"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

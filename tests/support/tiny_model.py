@@ -25,7 +25,7 @@ WINDOW = 512
 BLOCK = 32  # tokens: vLLM caches only whole blocks
 DEFAULTS = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
 # A model this small gains nothing from threads.
-_ENV = {"OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
+ENV = {"OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
 
 
 class TinyModel:
@@ -65,7 +65,7 @@ def tiny_model():
     """On the server that $TEST_TINY_VLLM_URL names, else on a new one."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tiny-model-")))
-        model = TinyModel(stack.enter_context(_start_worker()), folder)
+        model = TinyModel(stack.enter_context(start_worker()), folder)
         model.url = os.environ.get("TEST_TINY_VLLM_URL")
         if not model.url:
             model.url = stack.enter_context(_server(model.weights(seed=0))).url
@@ -75,14 +75,14 @@ def tiny_model():
 def _server(weights):
     flags = ["--served-model-name", NAME, "--block-size", BLOCK]
     flags += ["--logprobs-mode", "processed_logprobs"]
-    return servers.start_vllm(WINDOW, *flags, model=weights, env=_ENV)
+    return servers.start_vllm(WINDOW, *flags, model=weights, env=ENV)
 
 
-def _start_worker():
+def start_worker():
     """It ends when its input is closed."""
     return subprocess.Popen(
         [servers.environment("vllm-cpu") / "bin/python", "-m", "tests.support.tiny_model"],
-        env=os.environ | servers.NO_TELEMETRY | _ENV | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        env=os.environ | servers.NO_TELEMETRY | ENV | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
         cwd=servers.ROOT,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

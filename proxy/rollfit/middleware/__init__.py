@@ -1,0 +1,53 @@
+"""What runs inside vLLM, with `vllm serve --middleware rollfit.middleware.Middleware`.
+
+It lets a chat give its prompt as ids, and go on with a reply that was aborted. vLLM's own parsers
+read the whole reply, so there is no code here for any model. core/middleware.py has the fields.
+
+chat       reads those fields, and replaces the prompt
+going_on   makes one reply of the earlier tokens and the new ones
+
+Both use private parts of vLLM, so the server does not start unless a trial of them passes. All of
+this needs only vLLM's own requirements.
+"""
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rollfit import __version__
+from rollfit.core.middleware import FLAG, PATH, Announcement
+
+_ANNOUNCEMENT = msgspec.json.encode(Announcement(__version__))
+
+
+class Middleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._start(scope, receive, send)
+        elif scope["type"] == "http" and (scope["method"], scope["path"]) == ("GET", PATH):
+            await Response(_ANNOUNCEMENT, media_type="application/json")(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _start(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            from rollfit.middleware.chat import Chat  # which imports vLLM
+
+            await Chat(scope["app"].state.openai_serving_chat).install()
+        except Exception as error:
+            # uvicorn would take an exception for an app that needs no start, and serve on.
+            await receive()
+            await send({"type": "lifespan.startup.failed", "message": _does_not_fit(error)})
+        else:
+            await self._app(scope, receive, send)
+
+
+def _does_not_fit(error: Exception) -> str:
+    return (
+        f"rollfit {__version__}'s middleware does not work in this server "
+        f"({type(error).__name__}: {error}). It needs vLLM 0.24 to 0.36, serving a chat model "
+        f"with its tokenizer. Use one of those, upgrade rollfit, or leave out {FLAG}."
+    )

@@ -1,0 +1,128 @@
+"""Make vLLM's chat route take the field `rollfit`.
+
+The route first renders a request into the engine's input, and then has the engine generate from
+that. Both steps are wrapped, and a request without the field passes through them unchanged.
+"""
+
+import math
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+import msgspec
+from vllm.exceptions import VLLMValidationError
+from vllm.inputs import tokens_input
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from rollfit.core.messages import looks_like_media
+from rollfit.core.middleware import FIELD, Fields
+from rollfit.core.wire import Json
+from rollfit.middleware.going_on import GoingOn
+
+# Each of these looks at the reply's own tokens, and would start afresh at the cut.
+_RESTARTING = (
+    "bad_words",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_detection",
+    "structured_outputs",
+)
+
+
+class Chat:
+    """Stands in for the route's engine, and wraps its rendering."""
+
+    def __init__(self, serving: Any) -> None:
+        self._serving = serving  # vLLM's OpenAIServingChat
+        self._engine = serving.engine_client
+        self._render = serving.render_chat_request
+        self._vocabulary_size = serving.model_config.get_vocab_size()
+        self._going_on = GoingOn(self._engine, serving.renderer, serving.model_config)
+
+    async def install(self) -> None:
+        await self._going_on.try_out()
+        self._serving.render_chat_request = self.render
+        self._serving.engine_client = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def render(self, request: Any, *arguments: Any, **options: Any) -> Any:
+        """Gives the conversation and a list of one input, or else vLLM's refusal."""
+        if FIELD not in request.model_extra:
+            return await self._render(request, *arguments, **options)
+        fields = self._read(request)
+        messages = request.messages
+        if fields.prompt_ids:
+            # Rendering also sets a request up for the parsers, so it still runs. But the messages
+            # would be tokenised for nothing, and could be too long where the ids are not.
+            request.messages = [{"role": "user", "content": "Hi."}]
+        try:
+            rendered = await self._render(request, *arguments, **options)
+        finally:
+            request.messages = messages
+        if not isinstance(rendered, tuple):
+            return rendered
+        conversation, (prompt,) = rendered
+        if fields.prompt_ids:
+            conversation = []
+            prompt = tokens_input(fields.prompt_ids, cache_salt=request.cache_salt)
+        if fields.reply_ids:
+            prompt = prompt | {FIELD: fields}  # `generate` takes them out again
+        return conversation, [prompt]
+
+    def generate(
+        self, prompt: Json, params: SamplingParams, request_id: str, **options: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """This is no generator itself, so a refusal comes before a stream has begun."""
+        results: AsyncGenerator[RequestOutput, None]
+        if fields := prompt.pop(FIELD, None):
+            _check_sampling(params, fields)
+            results = self._going_on.generate(prompt, params, request_id, fields, options)
+        else:
+            results = self._engine.generate(prompt, params, request_id, **options)
+        return results
+
+    def _read(self, request: Any) -> Fields:
+        try:
+            fields = msgspec.convert(request.model_extra.pop(FIELD), Fields)
+        except msgspec.ValidationError as error:
+            raise _refusal(f"It is malformed: {error}.") from None
+        # The engine's own check is looser, and an id that the model lacks would end its process.
+        largest = max([*(fields.prompt_ids or ()), *fields.reply_ids], default=0)
+        if largest >= self._vocabulary_size:
+            raise _refusal(f"It has an id that is not below {self._vocabulary_size}.")
+        logprobs = fields.reply_logprobs
+        if len(logprobs) != len(fields.reply_ids) or not all(map(math.isfinite, logprobs)):
+            raise _refusal("Give one finite logprob for each of its `reply_ids`.")
+        for message in request.messages:
+            if isinstance(message.get("content"), Iterator):  # pydantic reads parts lazily
+                message["content"] = list(message["content"])
+        if looks_like_media(request.messages):
+            raise _refusal("Ids cannot stand for media.")
+        if fields.reply_ids and request.use_beam_search:
+            raise _cannot_go_on("use_beam_search")
+        return fields
+
+
+def _check_sampling(params: SamplingParams, fields: Fields) -> None:
+    """These are the engine's own parameters, so they include a grammar that a parser has added."""
+    for name in _RESTARTING:
+        if getattr(params, name):
+            raise _cannot_go_on(name)
+    for name in ("prompt_logprobs", "thinking_token_budget"):  # for which 0 is a value
+        if getattr(params, name) is not None:
+            raise _cannot_go_on(name)
+    if params.n > 1:
+        raise _cannot_go_on("n")
+    if len(fields.reply_ids) > params.max_tokens:
+        raise _refusal(f"Its `reply_ids` are more than the {params.max_tokens} that are allowed.")
+
+
+def _cannot_go_on(cause: str) -> Exception:
+    return _refusal(f"A reply with `{cause}` cannot go on from a cut. Send the call again whole.")
+
+
+def _refusal(message: str) -> Exception:
+    error: Exception = VLLMValidationError(f"`{FIELD}` is refused. {message}", parameter=FIELD)
+    return error
