@@ -2,12 +2,12 @@
 
 import re
 
-import hydra
 import pytest
 from verl.trainer.ppo.v1 import get_trainer_cls
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import verl as public
+from rollfit.training.verl.check import composed
 from rollfit.training.verl.config import checked_options, job_of
 from tests.peers.verl.launch import documented
 
@@ -55,16 +55,12 @@ MENDED = {
     f"{ROLLOUT}.ignore_eos=true": f"{ROLLOUT}.ignore_eos=false",
     "distillation.enabled=true": "distillation.enabled=false",
     "skip.rollout_tq.enable=true": "skip.rollout_tq.enable=false",
-    f"~{ROLLOUT}.agent.agent_loop_manager_class": (
-        f"+{ROLLOUT}.agent.agent_loop_manager_class=rollfit.training.verl.Manager"
-    ),
     "~rollfit.failure_reward": "+rollfit.failure_reward=null",
 }
 
 
 def config(overrides=""):
-    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", documented()[1] + overrides.split())
+    return composed(documented()[1] + overrides.split())
 
 
 def start(overrides):
@@ -85,7 +81,7 @@ def test_a_wrong_set_up_is_refused_with_a_remedy_that_works(wrong, remedy):
     ("wrong", "remedy"),
     [
         ("trainer.use_v1=false", "trainer.use_v1=true"),
-        ("trainer.v1.sampler.custom_sampler.name=null", "custom_sampler.name=Sampler"),
+        ("~hydra.callbacks.rollfit", "hydra.callbacks.rollfit"),
     ],
 )
 def test_where_verl_makes_no_sampler_the_manager_refuses(wrong, remedy):

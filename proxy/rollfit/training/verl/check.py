@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from rollfit.core.errors import ConfigError
 from rollfit.training.verl.config import checked_options, config_folder
+from rollfit.training.verl.switch import PLUGIN, switch_on
 
 # Their defaults are the usual names of these columns, so a recipe shows only by naming one that
 # its data has media. A job that starts looks at the data itself.
@@ -21,7 +22,7 @@ def check(arguments: Sequence[str]) -> None:
     """Say what the start of a job with these arguments would, and raise where it would."""
     given = _parser().parse_intermixed_args(arguments)
     try:
-        config = _composed(given)
+        config = composed(arguments)
         overrides = OverridesParser.create().parse_overrides(given.overrides)
     except (HydraException, OmegaConfBaseException, OSError) as error:
         raise ConfigError(f"verl cannot read these arguments: {error}") from None
@@ -38,9 +39,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _composed(given: argparse.Namespace) -> DictConfig:
+def composed(arguments: Sequence[str]) -> DictConfig:
+    """The configuration that main_ppo gets."""
+    given = _parser().parse_intermixed_args(arguments)
     folder = config_folder().parent / given.config_path  # relative to main_ppo.py, as in Hydra
     with hydra.initialize_config_dir(str(folder), version_base=None):
-        config = hydra.compose(given.config_name, given.overrides)
+        config = hydra.compose(given.config_name, given.overrides, return_hydra_config=True)
+    with open_dict(config):
+        callbacks = config.pop("hydra").callbacks
+    if any(callback.get("_target_") == PLUGIN for callback in callbacks.values()):
+        switch_on(config)
     OmegaConf.resolve(config)
     return config

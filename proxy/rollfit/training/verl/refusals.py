@@ -11,11 +11,11 @@ from omegaconf import DictConfig, OmegaConf
 from rollfit.core.errors import ConfigError
 from rollfit.training.plugin import Job, PluginOptions
 from rollfit.training.plugin.findings import Refusal
+from rollfit.training.verl.switch import HOOKS, LINE
 
 _MODEL = "actor_rollout_ref.model"
 _ROLLOUT = "actor_rollout_ref.rollout"
 _VLLM = f"{_ROLLOUT}.engine_kwargs.vllm"
-_SAMPLER = "trainer.v1.sampler.custom_sampler"
 
 # The estimators that need only rewards, masks and values. The first kind compares rollouts.
 ESTIMATORS_BY_GROUP = (
@@ -63,19 +63,9 @@ def _of_the_trainer(config: DictConfig) -> Iterator[Refusal]:
             "trainer.use_v1=true.",
         )
         return
-    if not config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class"):
-        yield (
-            f"{_ROLLOUT}.agent.agent_loop_manager_class",
-            "verl would play its own agent loop. Set "
-            f"+{_ROLLOUT}.agent.agent_loop_manager_class=rollfit.training.verl.Manager.",
-        )
-    sampler = trainer.v1.sampler.custom_sampler
-    if not (sampler.path and sampler.name):
-        yield (
-            _SAMPLER,
-            f"No step would be checked or logged. Set {_SAMPLER}.path=pkg://rollfit.training.verl "
-            f"and {_SAMPLER}.name=Sampler.",
-        )
+    for key in HOOKS:
+        if not OmegaConf.select(config, key):
+            yield key, f"The plug-in would not be in charge of the rollouts. Add {LINE}."
     if trainer.v1.trainer_mode != "sync":
         yield (
             "trainer.v1.trainer_mode",
