@@ -73,6 +73,8 @@ class Engine(ABC):
     own_fields: ClassVar[tuple[str, ...]]
     # Every field that changes how a token is drawn. These are recorded, and a pin replaces them.
     sampling_fields: ClassVar[tuple[str, ...]]
+    # The field that leaves a stop string in the text of the reply that it ended.
+    keep_stop_field: ClassVar[str]
     # Every field of a chat, beside its messages, that can change the text of its prompt.
     prompt_fields: ClassVar[tuple[str, ...]]
     version: str | None

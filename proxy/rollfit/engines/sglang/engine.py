@@ -43,6 +43,7 @@ class Sglang(Engine):
     )
     own_fields = requests.OWN_FIELDS
     sampling_fields = requests.SAMPLING_FIELDS
+    keep_stop_field = "no_stop_trim"
     prompt_fields = requests.PROMPT_FIELDS
 
     @property

@@ -36,6 +36,7 @@ class Vllm(Engine):
     )
     own_fields = requests.OWN_FIELDS
     sampling_fields = requests.SAMPLING_FIELDS
+    keep_stop_field = "include_stop_str_in_output"
     prompt_fields = requests.PROMPT_FIELDS
 
     @staticmethod
