@@ -98,6 +98,24 @@ def test_a_cut_reply_is_kept_or_masked_and_is_never_a_drop():
         build(rollouts[1], cut_replies="mask")
 
 
+def test_a_rollout_that_ended_on_a_limit_can_lose_its_loss_or_its_reward():
+    cut = choice([4], finish_reason="length")
+    rollouts = [
+        rollout(1, call([1], cut), call([1, 4, 5], [6])),  # it went on after the cut
+        rollout(2, call([1], [2]), call([1, 2, 3], cut), turn_rewards=[0.5, None]),
+        rollout(3, call([1], [2]), placeholder()),
+        rollout(None, call([1], cut)),
+    ]
+    masked = build(*rollouts, cut_rollouts="mask", failure_reward=-1)
+    assert [sum(mask) for *_, mask in rows(masked)] == [2, 0, 0, 0]
+    assert rewards(masked) == [1, 2.5, 3, -1]
+    assert metric(masked, "tokens/untrained/rollout_cut") == 4
+    unpaid = build(*rollouts, cut_rollout_reward=0, failure_reward=-1)
+    assert [sum(mask) for *_, mask in rows(unpaid)] == [2, 2, 1, 1]
+    assert rewards(unpaid) == [1, 0, 0, -1]
+    assert not unpaid["token_level_scores"][1].any()
+
+
 def test_the_length_penalty_ramps_up_to_each_replys_own_limit():
     def penalties(*calls, **changes):
         rollouts = [rollout(0, each) for each in calls]

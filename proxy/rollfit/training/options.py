@@ -21,6 +21,7 @@ ConversationKind = Literal["main", "side", "abandoned"]
 
 _CHOICES = {
     "cut_replies": get_args(CutReplies),
+    "cut_rollouts": get_args(KeepOrMask),
     "server_faults": get_args(KeepOrLeaveOut),
     "equal_rewards": get_args(KeepOrLeaveOut),
     "cut_tasks": (*get_args(CutTasks), None),
@@ -72,6 +73,9 @@ class BatchOptions:
     # limit. None is a fifth of that limit.
     penalty_tokens: int | None = None
     penalty_factor: float = 1.0
+    # For a rollout that ended on a cut reply, or on a prompt that did not fit.
+    cut_rollouts: KeepOrMask = "keep"
+    cut_rollout_reward: float | None = None  # None leaves it the reward that it has
     normalize_std: bool = True
     # False trains on replies that came without logprobs, and gives no logprobs at all.
     logprobs: bool = True
@@ -129,6 +133,8 @@ class BatchOptions:
             raise ConfigError("penalty_factor is subtracted from the reward: make it positive.")
         if self.overflow_reward is not None:
             finite(self.overflow_reward, "overflow_reward")
+        if self.cut_rollout_reward is not None:
+            finite(self.cut_rollout_reward, "cut_rollout_reward")
         if self.failure_reward is not None and self.failure_reward != LOWEST:
             finite(self.failure_reward, "failure_reward")
 

@@ -14,7 +14,7 @@ from rollfit.training.samples.faults import (
 )
 from rollfit.training.samples.policy import Policy, dialogue_in, grades_in
 from rollfit.training.samples.trajectory import Trajectory
-from rollfit.training.samples.turns import versions_of
+from rollfit.training.samples.turns import is_cut, versions_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,7 @@ class RolloutFacts:
     refusal: str | None  # what ended it, if not its agent: a drop reason, an outage or its `ending`
     server_fault: bool  # that ending was nothing that the policy could have caused
     saw_cut_task: bool
+    is_cut: bool  # its main conversation ended on a cut reply, or a prompt did not fit
     sampling: Json | None  # the trainer's, if it is known
     weight_version: int | None  # the trainer's, else its run's newest in the batch
 
@@ -113,9 +114,15 @@ def facts_of(
         refusal=refusal,
         server_fault=server_fault,
         saw_cut_task=any(call.task_cut for call in served),
+        is_cut=refusal == "prompt_too_long" or _ends_on_a_cut_reply(trajectory, main),
         sampling=trainers_sampling(options),
         weight_version=newest_version if options.weight_version is None else options.weight_version,
     )
+
+
+def _ends_on_a_cut_reply(trajectory: Trajectory, main: Sequence[int]) -> bool:
+    served = [trajectory.calls[at] for at in main if not trajectory.calls[at].is_drop]
+    return bool(served) and any(map(is_cut, served[-1].choices))
 
 
 def _for_a_death(refusal: str | None, options: BatchOptions) -> tuple[float | None, str | None]:

@@ -184,11 +184,17 @@ def score_rollout(facts: RolloutFacts) -> ScoredRollout:
     counts["over_limit"] = int(reason == "over_limit")
     if reason in (None, "over_limit") and not any(row.trainable for row in rows):
         reason = "too_wide" if untrained["too_wide"] else why_no_loss(tally.reasons, facts)
+    reward = _whole_reward(facts, tally.own)
+    cut_reward = facts.options.cut_rollout_reward
+    if facts.is_cut and cut_reward is not None:
+        # A crash must not earn more for following a cut.
+        reward = min(reward, cut_reward) if facts.given_reward else float(cut_reward)
+        placed = []
     got_failure_reward = facts.given_reward == "failure_reward"
     return replace(
         scored,
         reason=reason,
-        reward=_whole_reward(facts, tally.own),
+        reward=reward,
         rows=rows or [minimal_row(facts.options.pad_token_id)],
         turn_rewards=placed,
         awaits_lowest=got_failure_reward and facts.options.failure_reward == LOWEST,

@@ -227,6 +227,14 @@ VERDICTS = (
         is_drop=False,
     ),
     Verdict(
+        "rollout_cut",
+        meaning="its rollout ended on a token limit",
+        remedy='raise the limits of prompts and replies, or set cut_rollouts="keep"',
+        applies=lambda _, facts: facts.is_cut and facts.options.cut_rollouts == "mask",
+        in_row=True,
+        is_drop=False,
+    ),
+    Verdict(
         "logprobs_missing",  # made-up logprobs would become made-up importance weights
         meaning="it lacks a logprob for some token",
         remedy="let logprobs through from the server, or build the batch without logprobs "
