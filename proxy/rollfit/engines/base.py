@@ -242,6 +242,11 @@ class Engine(ABC):
     def lacks_token_in(self) -> str | None:
         """Why this server cannot itself take a prompt as ids, as a clause. None if it may."""
 
+    @property
+    def flags_for_prompt_ids(self) -> str | None:
+        """With which it must be started not to ignore them."""
+        return None
+
     @abstractmethod
     def takes_prompt_ids(self, body: Json) -> bool:
         """Whether the server would run ids in place of this chat's messages, and do all it asks."""

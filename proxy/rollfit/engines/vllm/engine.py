@@ -139,6 +139,10 @@ class Vllm(Engine):
     def lacks_token_in(self) -> str | None:
         return requests.lacks_token_in(self.version)
 
+    @property
+    def flags_for_prompt_ids(self) -> str | None:
+        return requests.flags_for_prompt_ids(self.version)
+
     def takes_prompt_ids(self, body: Json) -> bool:
         return requests.takes_prompt_ids(body)
 
