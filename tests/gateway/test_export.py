@@ -212,11 +212,12 @@ def test_what_no_chat_can_hold_is_in_tokens_alone(agent, export):
     agent.post("/rollouts/r/v1/completions", json=body).raise_for_status()
     prefill = {"continue_final_message": True, "add_generation_prompt": False}
     ask(agent, [user("Count."), assistant("One,")], " two", **prefill)
-    broken = {"tool_calls": [{"name": "read", "arguments": '{"path": '}]}
-    ask(agent, [user("Read.")], "", tools=TOOLS, fake=broken)
+    for arguments in ('{"path": ', "[1, 2]"):
+        broken = {"tool_calls": [{"name": "read", "arguments": arguments}]}
+        ask(agent, [user(f"Read {arguments}")], "", tools=TOOLS, fake=broken)
     agent.finish("r", reward=1)
 
-    assert len(marked_tokens(export(agent, "tokens"))) == 3
+    assert len(marked_tokens(export(agent, "tokens"))) == 4
     assert export(agent, "messages") == []
-    for reason in ("completion", "prefill", "malformed"):
-        assert f"as {reason}: 1" in export.said
+    for reason in ("completion: 1", "prefill: 1", "malformed: 2"):
+        assert f"as {reason}" in export.said

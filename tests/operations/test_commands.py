@@ -69,7 +69,7 @@ def test_a_wrong_command_line_gets_status_2_and_one_line(command, line, name, ph
 def test_the_flags_of_batch_are_its_options(command, monkeypatch, tmp_path, flags, fields):
     Writer(tmp_path / "rollfit.db").close()
     build = Mock(side_effect=ConfigError("Enough."))
-    monkeypatch.setattr("rollfit.cli.batch.build_batch", build)
+    monkeypatch.setattr("rollfit.cli.batch.samples", build)
     assert command(*BATCH.split(), *flags.split())[0] == "rollfit batch: Enough."
     options = BatchOptions(max_prompt_tokens=8, max_response_tokens=4, **fields)
     build.assert_called_once_with(ANY, options, step=None)

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from rollfit.core.record import Call, Choice
+from rollfit.core.record import Call, Choice, Opening
 from rollfit.review.report.calls import (
     LAST_TURN,
     NeededCaps,
@@ -15,7 +15,7 @@ from rollfit.review.report.calls import (
     call_statistics,
 )
 from rollfit.review.report.output import Report
-from rollfit.store import schema
+from rollfit.store import lifecycle, schema
 from rollfit.store.tables import NewCall, Tables
 from tests.review import stored
 from tests.support.servers import ROOT
@@ -107,7 +107,7 @@ def test_the_worst_rollouts_come_first_with_their_largest_part():
     calls += [call(20, "bad", prompt_chars={"system": 9})]
     worst = call_statistics(calls).worst_rollouts
     assert [each.rollout_id for each in worst] == ["bad", "task", "cut", "long"]
-    assert worst[0] == WorstRollout("bad", None, 3, 1, 0, 0, 5000, "tool:cat")
+    assert worst[0] == WorstRollout("bad", None, None, 3, 1, 0, 0, 5000, "tool:cat")
 
 
 def test_tokens_are_shared_out_by_characters_and_labelled_an_estimate():
@@ -215,3 +215,53 @@ def test_an_sqlite_that_is_too_old_is_named(command, tmp_path, monkeypatch):
     store = write(tmp_path / "store.db", [call(5)])
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 29, 0))
     assert "needs SQLite 3.30" in command("report", "--store", store)[0]
+
+
+def lines_of(command, store, *flags):
+    status, text = command("report", "--store", store, *flags)
+    assert status == 0, status
+    return [" ".join(line.split()) for line in text.split("\n")]
+
+
+def test_dead_rollouts_are_the_worst_and_their_reasons_explain_the_drop_rate(command, tmp_path):
+    rollouts = [records.healthy(rollout_id=f"well-{n}", step=1) for n in range(4)]
+    rollouts += [records.rollout(None, rollout_id=f"dead-{n}", step=1) for n in range(3)]
+    rollouts += [records.healthy(None, rollout_id="late", step=1)]
+    rollouts += [records.rollout(None, rollout_id="held-out", step=1, mode="val")]
+    store = stored.write(tmp_path / "store.db", *rollouts)
+    lines = lines_of(command, store, "--html", tmp_path / "out.html")
+    assert lines[0] == "5 train calls in 8 rollouts."
+    assert "37.5%" in lines[lines.index("Steps") + 2]
+    assert lines[lines.index("Failed rollouts by reason") + 2 :][:2] == [
+        "no_calls 3 yes",
+        "died 1 no",
+    ]
+    worst = [line.split()[:2] for line in lines[lines.index("Worst rollouts") + 2 : -2]]
+    assert worst == [*([f"dead-{n}", "no_calls"] for n in range(3)), ["late", "died"]]
+    page = (tmp_path / "out.html").read_text()
+    assert "no_calls" in page.partition('id="failures"')[2].partition("</section>")[0]
+    assert "well-0" not in page
+
+    # No agent of validation has made a call, and there is a report all the same.
+    assert "held-out no_calls 0 0 0 0 -" in lines_of(command, store, "--mode", "val")
+
+
+def test_a_report_of_one_run_has_only_its_calls_and_steps(command, tmp_path):
+    store = stored.write(
+        tmp_path / "store.db",
+        records.healthy(0.25, step=1, run="a"),
+        records.rollout(-1.0, records.placeholder(), rollout_id="of-b", step=1, run="b"),
+        records.healthy(0.5, step=1),
+    )
+    with stored.writing(store) as tables:
+        for name, run in [("going", "a"), ("other", "b")]:
+            opening = Opening(rollout_id=name, run=run, step=1)
+            lifecycle.open_rollout(tables, opening, has_running_call=False)
+            stored.add_calls(tables, [records.call([1], [2])], name)
+    lines = lines_of(command, store, "--run", "a")
+    assert lines[0] == "2 train calls in 2 rollouts."
+    assert "a 1 1 1 0.25 0.25 0.25 0.25 0.25" in lines
+    assert not [line for line in lines if "of-b" in line or "prompt_too_long" in line]
+    assert "Still in play: 1 rollout of step 1 of run a." in lines[-2]
+    assert lines_of(command, store, "--run", "")[0] == "1 train call in 1 rollout."
+    assert "one of: '', 'a', 'b'." in command("report", "--store", store, "--run", "c")[0]

@@ -237,7 +237,7 @@ def test_a_rollout_shows_the_reward_that_it_is_listed_by(show, store):
     assert "as trained   0.75\n" in show("r")
 
 
-def test_no_other_message_is_shown_as_the_cut_one_once_system_messages_were_folded(show, store):
+def test_the_cut_message_is_found_after_system_messages_were_folded(show, store):
     roles = ["user", "system", "assistant", "user"]
     request = {
         "messages": [{"role": role, "content": f"text {at}"} for at, role in enumerate(roles)]
@@ -246,7 +246,7 @@ def test_no_other_message_is_shown_as_the_cut_one_once_system_messages_were_fold
     folded = said("a", " b", request=request, cut=Cut(shortened=[2]), notes=["system_folded"])
     write(store, rollout(1.0, plain, rollout_id="plain"), rollout(1.0, folded, rollout_id="folded"))
     assert marked(show("plain"), "?") == "user: text 3"
-    assert marked(show("folded"), "?") == ""
+    assert marked(show("folded"), "?") == "user: text 3"
 
 
 def test_a_reply_without_ids_is_not_called_empty(show, store):
@@ -255,3 +255,35 @@ def test_a_reply_without_ids_is_not_called_empty(show, store):
     text = show("r")
     assert "reply: no ids, stop" in text
     assert marked(text, ">") == "Some words"
+
+
+def test_run_and_step_leave_out_the_unfinished_rollouts_of_others(show, store, command, tmp_path):
+    write(store, rollout(1.0, said("Done", " here"), rollout_id="r", run="x", step=3))
+    with writing(other := tmp_path / "other.db") as tables:
+        opening = Opening(rollout_id="r", run="y", step=3)
+        lifecycle.open_rollout(tables, opening, has_running_call=False)
+        add_calls(tables, [said("Going", " on")], "r")
+    with writing(third := tmp_path / "third.db") as tables:
+        add_calls(tables, [said("Never", " opened")], "r")
+    stores = ["--store", other, "--store", third]
+    assert marked(show("r", *stores), ">") == " here\n on\n opened"
+    assert marked(show("r", *stores, "--run", "x", "--step", 3), ">") == " here"
+    assert marked(show("r", *stores, "--run", "y"), ">") == " on"
+    assert marked(show("r", *stores, "--step", 3), ">") == " here\n on"
+    assert marked(show("r", *stores, "--run", ""), ">") == " opened"
+
+
+def test_the_start_of_an_id_is_enough(show, store, command):
+    names = ["abc", "abc123", "abd456", "a%"]
+    write(store, *(rollout(1.0, said("Hi", f" {name}"), rollout_id=name) for name in names))
+    for typed, found in {"abc": "abc", "abc1": "abc123", " abd ": "abd456", "a%": "a%"}.items():
+        assert marked(show(typed), ">") == f" {found}"
+    assert "such as 'abc', 'abc123', 'abd456'." in command("show", "ab", "--store", store)[0]
+    assert "there is no rollout" in command("show", "a_", "--store", store)[0]
+
+
+def test_the_spaces_and_joiners_of_any_script_are_plain_text(show, store):
+    text = "Voilà\u00a0! 12\u202f000 日本\u3000語 می\u200cروم 👩\u200d💻 \U0001fa77"
+    write(store, rollout(1.0, said(text, text), rollout_id="r", group_id=text))
+    assert marked(show("r"), "+") == marked(show("r"), ">") == text
+    assert text in show()

@@ -13,13 +13,13 @@ from tokenizers import Tokenizer, decoders, models
 from rollfit.core.packed import pack_ids
 from rollfit.review.display import words
 from rollfit.review.reading.changes import changes
-from rollfit.review.reading.detokenizing import Detokenizers
+from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers
 from tests.review.stored import ids
 from tests.support.servers import MODEL
 
 
-def changed(earlier, now):
-    found = changes(pack_ids(earlier), pack_ids(now))
+def changed(earlier, now, *starts, **options):
+    found = changes(pack_ids(earlier), pack_ids(now), starts, **options)
     return [(kind, np.frombuffer(packed, "<i4").tolist()) for kind, packed in found]
 
 
@@ -41,12 +41,19 @@ _STRETCHES = st.lists(
 )
 
 
-@given(_STRETCHES, _STRETCHES)
-def test_the_changes_add_up_to_both_prompts(one, other):
+@given(_STRETCHES, _STRETCHES, st.sets(st.sampled_from([1, 256])), st.booleans())
+def test_the_changes_add_up_to_both_prompts(one, other, starts, has_reply):
     earlier, now = ([id for id, times in each for _ in range(times)] for each in (one, other))
-    found = changed(earlier, now)
+    found = changed(earlier, now, *starts, has_reply=has_reply)
     assert [id for kind, part in found if kind != "added" for id in part] == earlier
     assert [id for kind, part in found if kind != "removed" for id in part] == now
+
+
+def test_the_tokens_that_begin_a_message_are_known_by_their_names():
+    starts = "<|im_start|> <|start_header_id|> <start_of_turn> <|start|> <|user|> <｜User｜> [INST]"
+    others = "<|im_end|> <|end_header_id|> <think> <tool_call> <|vision_start|> </s> [/INST]"
+    names = dict(enumerate(f"{starts} {others}".split()))
+    assert Detokenizer(str, 99, names).message_starts == set(range(len(starts.split())))
 
 
 def test_pieces_keep_characters_whole_and_unknown_ids_show_their_number():

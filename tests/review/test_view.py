@@ -22,6 +22,7 @@ from rollfit.review.viewer import app, cache, pages
 from rollfit.review.viewer.addresses import RunQuery, StepQuery
 from rollfit.store import lifecycle
 from rollfit.store.browser import StepKey
+from rollfit.store.served import ServedStore
 from tests.review.stored import HOSTILE, add_calls, garble, said, write, writing
 from tests.support.servers import ROOT
 from tests.training.records import healthy, placeholder, rollout
@@ -342,3 +343,107 @@ def test_the_wheel_has_every_file_of_the_pages(tmp_path):
     assert source / "rollfit/review/viewer/static/viewer.js" in files
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert files <= {source / name for name in wheel.namelist()}
+
+
+def test_a_link_finds_its_turn_after_the_stores_changed_order(store, tmp_path):
+    other = tmp_path / "other.db"
+    for path, name in [(store, "first"), (other, "second")]:
+        write(path, rollout(1.0, said("Hi", f" {name}"), rollout_id=name))
+        with writing(path) as tables:
+            add_calls(tables, [said("Alone", f" {name}", id=f"lone-{name}")])
+    with viewing(store, other) as client:
+        before = crawl(client)
+    links = [url for url in before if "turn=1" in url]
+    assert len(links) == 4
+    with viewing(other, store) as client:
+        for url in links:
+            name = re.search("first|second", url)[0]
+            assert f"> {name}<" in whole(client, url)
+
+
+def test_the_tabs_stay_with_the_run_of_the_page(store):
+    write(store, healthy(rollout_id="r", run="a", step=1), healthy(run="b", step=1))
+    with viewing(store) as client:
+        for url in "/run?name=a", "/step?run=a&step=1", "/rollout?id=r", "/tasks?run=a":
+            tabs = re.findall('href="([^"]*)"', whole(client, url).partition("<nav>")[2])[:3]
+            assert tabs == ["/run?name=a", "/tasks?run=a", "/search?run=a"], url
+        assert 'data-run="/run?name=b"' in whole(client, "/")
+
+
+def _move_over(new, store):
+    new.replace(store)
+
+
+def _delete_and_begin_anew(new, store):
+    for file in store.parent.glob(f"{store.name}*"):
+        file.unlink()
+    shutil.copyfile(new, store)
+
+
+@pytest.mark.parametrize("replace", [_move_over, _delete_and_begin_anew, shutil.copyfile])
+def test_it_follows_a_store_that_is_replaced(store, tmp_path, replace):
+    """The new step has the size and the cursors of the old one."""
+    write(store, healthy(rollout_id="old", step=1))
+    new = write(tmp_path / "new.db", healthy(rollout_id="new", step=1))
+    with viewing(store) as client:
+        assert listed(client, "step=1") == ["old"]
+        replace(new, store)
+        assert listed(client, "step=1") == ["new"]
+        assert ('id="replaced"' in whole(client, "/")) == (replace is not shutil.copyfile)
+
+
+def test_it_says_so_while_the_store_is_gone_and_follows_it_once_it_is_back(store, tmp_path):
+    with viewing(write(store, healthy(rollout_id="r", step=1))) as client:
+        store.rename(tmp_path / "away.db")
+        for _ in range(2):
+            assert "there is no store" in client.get("/").text
+        (tmp_path / "away.db").rename(store)
+        assert listed(client, "step=1") == ["r"]
+
+
+def test_it_follows_a_damaged_store_again_once_it_is_repaired(store):
+    write(store, rollout(1.0, said("a", " b", id="hit"), step=1), healthy(rollout_id="r", step=2))
+    garble(store, "hit")
+    with viewing(store) as client:
+        assert "is damaged" in whole(client, "/step?step=1")
+        served = ServedStore(store, alert=lambda _: None)
+        served.repair()
+        served.close()
+        write(store, healthy(rollout_id="later", step=2))
+        assert sorted(listed(client, "step=2")) == ["later", "r"]
+        assert "was replaced or repaired" in whole(client, "/")
+
+
+def test_a_step_in_play_is_marked_until_its_last_rollout_finishes(store, command):
+    write(store, healthy(step=1), healthy(step=2))
+    with writing(store) as tables:
+        lifecycle.open_rollout(tables, Opening(rollout_id="slow", step=2), has_running_call=False)
+    mark = "Still in play: 1 rollout of step 2."
+    with viewing(store) as client:
+        assert mark in whole(client, "/")
+        assert whole(client, "/").count(">in play<") == 1
+        assert mark in whole(client, "/step?step=2")
+        assert "in play" not in whole(client, "/step?step=1")
+        assert mark in command("show", "--store", store)[1]
+        write(store, healthy(rollout_id="slow", step=2, group_id=None))
+        assert "in play" not in whole(client, "/") + whole(client, "/step?step=2")
+
+
+def test_the_start_of_an_id_finds_its_rollout_or_lists_the_candidates(store):
+    write(store, *(healthy(rollout_id=name) for name in ("abc123", "abd456", f"ab{HOSTILE}")))
+    with writing(store) as tables:
+        add_calls(tables, [said("a", " b")], "running")
+        add_calls(tables, [said("a", " b", id="lone-call")])
+    with viewing(store) as client:
+        for typed, found in {"+abc": "abc123", "run": "running", "lone": "lone-call"}.items():
+            assert f"<bdi>{found}</bdi>" in whole(client, f"/rollout?id={typed}")
+        page = whole(client, "/rollout?id=ab")
+        assert client.get("/rollout?id=abc&era=0").status_code == 404  # a link names a whole id
+    assert page.count('href="/rollout?id=ab') == 3
+    assert "<script>" not in page
+
+
+def test_an_agent_that_died_can_be_filtered_for(store):
+    write(store, healthy(None, rollout_id="dead", step=1), healthy(step=1))
+    with viewing(store) as client:
+        assert listed(client, "step=1&reason=died") == ["dead"]

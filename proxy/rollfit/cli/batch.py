@@ -15,12 +15,14 @@ import numpy as np
 from rollfit.cli import flags
 from rollfit.cli.files import output, say_losses, step_flag, store_flag
 from rollfit.store.reader import Reader
-from rollfit.training import BatchOptions, build_batch
+from rollfit.training import BatchOptions, Client, samples
+from rollfit.training.batch import batch_of
 from rollfit.training.client import arguments
 from rollfit.training.client.checks import check_sound, counted, expectation
 from rollfit.training.options import LOWEST
 from rollfit.training.samples.packing import once_each
 
+_RETRY_SECONDS = 10.0  # for a gateway that does not answer
 # Every field of BatchOptions is a flag. One that is on by default is turned off by --no-NAME.
 _HELP = {
     "max_prompt_tokens": "a row's prompt width",
@@ -82,6 +84,13 @@ def _option_flags() -> Iterator[click.Parameter]:
 @click.option("--run", metavar="NAME", help="this run's rollouts (default: those with no run)")
 @click.option("--expected", type=int, default=0, metavar="N", help="the rollouts that were played")
 @click.option("--at-least", type=int, default=0, metavar="N", help="those that the step needs")
+@click.option(
+    "--url",
+    "urls",
+    multiple=True,
+    metavar="URL",
+    help="each store's gateway, which then keeps these options for show, view and report",
+)
 @click.option("--out", type=Path, required=True, metavar="FILE.npz")
 def batch(
     stores: list[Path],
@@ -89,6 +98,7 @@ def batch(
     run: str | None,
     expected: int,
     at_least: int,
+    urls: list[str],
     out: Path,
     **fields: Any,
 ) -> None:
@@ -108,8 +118,12 @@ def batch(
         _name_other_runs({name for reader in readers for name in reader.runs(step)}, run)
         check_sound([reader.soundness(run, step) for reader in readers], step, wanted)
         rollouts = (part.packed for reader in readers for part in reader.packed(step, run=run))
-        built = build_batch(counted(once_each(rollouts, step), step, wanted), options, step=step)
+        found = samples(counted(once_each(rollouts, step), step, wanted), options, step=step)
+        built = batch_of(found)
         np.savez_compressed(file, **built.arrays)  # type: ignore[arg-type]
+        if urls:
+            with Client(urls, run=run, retry_seconds=_RETRY_SECONDS) as client:
+                client.record_step(step, found)
     _warn(built.metrics)
     print(json.dumps({**built.metrics, **left_out}, indent=2))
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import click
 
 from rollfit.cli import flags
-from rollfit.cli.files import output, step_flag, store_flag
+from rollfit.cli.files import output, run_flag, step_flag, store_flag
 from rollfit.core import wire
 from rollfit.core.errors import ConfigError
 from rollfit.review.reading.stores import Stores
@@ -24,7 +24,7 @@ from rollfit.review.reading.stores import Stores
     type=click.Choice(["messages", "tokens"]),
     help="the policy's replies, for fine-tuning (default: the records)",
 )
-@click.option("--run", metavar="NAME", help="only this run's, or with '' those that have none")
+@run_flag
 @step_flag
 @click.option("--min-reward", type=float, metavar="F", help="only rollouts with at least this")
 @click.option(

@@ -42,6 +42,9 @@ store_flag = click.option(
     metavar="FILE",
     help="repeat it for several gateways (default: $ROLLFIT_STORE, else rollfit.db)",
 )
+run_flag = click.option(
+    "--run", metavar="NAME", help="only this run's, or with '' those that have none"
+)
 step_flag = click.option("--step", type=_step, metavar="N", help="only this step's rollouts")
 
 

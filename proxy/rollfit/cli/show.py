@@ -8,7 +8,7 @@ from textwrap import shorten
 import click
 
 from rollfit.cli import flags
-from rollfit.cli.files import allow_any_character, step_flag, store_flag
+from rollfit.cli.files import allow_any_character, run_flag, step_flag, store_flag
 from rollfit.core.errors import ConfigError
 from rollfit.review.display import words
 from rollfit.review.grep import hit_lines, search_lines
@@ -22,6 +22,8 @@ from rollfit.review.show import heading_lines, step_lines, turn_lines
 from rollfit.store.browser import StepKey
 from rollfit.telemetry.log import printable
 
+_MOST_IDS = 5  # that an error lists
+
 
 @click.command(cls=flags.Command)
 @click.argument("rollout", required=False)
@@ -29,7 +31,7 @@ from rollfit.telemetry.log import printable
 @click.option("--grep", metavar="TEXT", help="find this in replies, reasoning and tool calls")
 @flags.tokenizer_flags
 @step_flag
-@click.option("--run", metavar="NAME", help="only this run's, or with '' those that have none")
+@run_flag
 @click.option("--attempt", metavar="ID", help="only this attempt (default: each)")
 @click.option("--discarded", is_flag=True, help="those that a discard took")
 @click.option("--turn", type=click.IntRange(1), metavar="N", help="one turn, with its whole prompt")
@@ -154,20 +156,24 @@ def _chosen_attempts(
     discarded: bool,
 ) -> list[RolloutRef]:
     """The attempts that the flags allow. Discarded ones must be asked for, unless all are."""
-    named = stores.find(printable(rollout_id) if _has_surrogates(rollout_id) else rollout_id)
+    typed = printable(rollout_id) if _has_surrogates(rollout_id) else rollout_id
+    ids = stores.ids_for(typed, _MOST_IDS)
+    if len(ids) > 1:
+        listed = ", ".join(map(repr, ids))
+        raise ConfigError(
+            f"several ids begin with {rollout_id!r}, such as {listed}. Give more of it."
+        )
+    named = stores.find(ids[0]) if ids else []
     if not named:
         raise ConfigError(
             f"there is no rollout {rollout_id!r} in this store. Give --store each gateway's file; "
             "`rollfit show` with no id lists a step's rollouts."
         )
-    allowed = []
-    for ref in named:
-        if ref.finished and not _is_allowed(
-            StepKey(ref.finished.run, ref.finished.step), run, step
-        ):
-            continue
-        if attempt in (None, ref.key.attempt_id):
-            allowed.append(ref)
+    allowed = [
+        ref
+        for ref in named
+        if _is_allowed(stores.step_of(ref), run, step) and attempt in (None, ref.key.attempt_id)
+    ]
     taken = [ref for ref in allowed if ref.state == "discarded"]
     kept = [ref for ref in allowed if ref.state != "discarded"]
     if kept and not discarded:

@@ -22,5 +22,6 @@ from rollfit.review.viewer.app import serve
     help="on 127.0.0.1; 0 takes a free one (default: 8077)",
 )
 def view(stores: list[Path], tokenizer: str | None, trust_remote_code: bool, port: int) -> None:
-    with Stores(stores) as opened:
+    # Addresses name a store by its place, which so does not depend on the order of the flags.
+    with Stores(sorted(stores)) as opened:
         serve(opened, Detokenizers(tokenizer, trust_remote_code), port)

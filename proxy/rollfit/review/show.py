@@ -49,6 +49,8 @@ def step_lines(
     noun = f"discarded {mode} rollout" if discarded else f"{mode} rollout"
     title = f"{words.counted(len(matching), noun)} in {words.step_name(key)}"
     yield printable(f"{title}, lowest reward first.")
+    if not discarded and (count := stores.in_play(key)):
+        yield style(words.in_play(key, count), fg="yellow")
     if summaries:
         titles, *rows = Table([_row(summary, discarded) for summary in summaries]).grid()
         yield style(titles, bold=True)
@@ -171,11 +173,11 @@ def turn_lines(
         label = "task cut" if call.task_cut else "cut"
         since = "" if turn.is_newly_cut else ", as before"
         yield style(f"  {label}: {words.cut(call.cut, call.api)}{since}", fg="yellow")
-    for position, text in transcript.cut_messages(turn):
+    for position, text in transcript.unseen_messages(turn, whole=whole):
         yield style(f"  message {position}, as it was asked:", dim=True)
         yield from _text_lines("asked", abridged(text, most))
-    for prompt in transcript.prompts(turn, whole=whole):
-        sections = prompt_sections(prompt, detokenizer, is_cut=bool(call.cut), most_characters=most)
+    for prompt in transcript.prompts(turn, detokenizer, whole=whole):
+        sections = prompt_sections(prompt, turn, detokenizer, most_characters=most)
         for section in sections:
             yield from _section_lines(section)
         for reply in prompt.replies:
@@ -197,7 +199,8 @@ def _turn_title(turn: TranscriptTurn) -> str:
 
 
 def _section_lines(section: PromptSection) -> Iterator[str]:
-    caption = f"  {section.kind} {words.counted(section.tokens, 'token')}"
+    verb = "cut" if section.is_cut else section.kind
+    caption = f"  {verb} {words.counted(section.tokens, 'token')}"
     if section.kind == "removed":
         caption += f" at token {section.at:,}"
     yield style(caption, dim=True)

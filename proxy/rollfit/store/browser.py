@@ -121,6 +121,25 @@ class Browser(Reader):
         revisions = self._read(lambda: steps.revisions(self._db))
         return {StepKey(*row[:2]): StepSize(*row[2:], revisions.get(row[:2], 0)) for row in rows}
 
+    def in_play(self, key: StepKey) -> int:
+        return self._read(lambda: steps.in_play(self._db, *key))
+
+    def attempts_in(self, run: str | None) -> list[tuple[str, str]]:
+        """The ids of the rollouts that were opened or finished in a run, each with its attempt."""
+        query = """SELECT rollout_id, attempt_id FROM rollouts
+            WHERE run IS ?1 AND discarded_at ISNULL
+            UNION SELECT rollout_id, '' FROM openings WHERE run IS ?1"""
+        return self._rows(tuple[str, str], query, run)
+
+    def ids_that_begin_with(self, start: str, most: int) -> list[str]:
+        """Of rollouts, and of calls that name none."""
+        among = "BETWEEN ?1 AND ?1 || char(0x10FFFF)"
+        query = f"""SELECT rollout_id FROM rollouts WHERE rollout_id {among}
+            UNION SELECT rollout_id FROM openings WHERE rollout_id {among}
+            UNION SELECT rollout_id FROM calls WHERE rollout_id NOTNULL AND rollout_id {among}
+            UNION SELECT id FROM calls WHERE rollout_id ISNULL AND id {among} ORDER BY 1 LIMIT ?2"""
+        return [name for (name,) in self._rows(tuple[str], query, start, most)]
+
     def training(self, key: StepKey) -> Training | None:
         return self._read(lambda: steps.training_of(self._db, *key))
 

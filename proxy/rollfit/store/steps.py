@@ -14,6 +14,8 @@ from rollfit.store.schema import OPENING_STEP
 from rollfit.store.tables import Tables
 
 _KEPT_IN_RUN = "run IS ?1 AND discarded_at ISNULL"
+_IS_UNFINISHED = """NOT EXISTS (
+    SELECT 1 FROM rollouts WHERE rollout_id = openings.rollout_id AND discarded_at ISNULL)"""
 
 
 def note_rewind(tables: Tables, run: str | None) -> None:
@@ -37,12 +39,17 @@ def soundness(db: sqlite3.Connection, run: str | None, step: int | None) -> Soun
 
     of_step = "?2 ISNULL" if step is None else f"({OPENING_STEP}) = ?2"
     query = f"""SELECT {OPENING_STEP} FROM openings
-        WHERE {of_step} AND run IS ?1 AND mode = 'train' AND NOT EXISTS (
-            SELECT 1 FROM rollouts
-            WHERE rollout_id = openings.rollout_id AND discarded_at ISNULL)"""
+        WHERE {of_step} AND run IS ?1 AND mode = 'train' AND {_IS_UNFINISHED}"""
     wanted = spans.keys() if step is None else {step}
     unfinished = sum(its_step in wanted for (its_step,) in db.execute(query, (run, step)))
     return Soundness(unfinished, is_mixed)
+
+
+def in_play(db: sqlite3.Connection, run: str | None, step: int | None) -> int:
+    """How many rollouts were opened for a step, and have not finished."""
+    query = f"""SELECT count(*) FROM openings WHERE ({OPENING_STEP}) IS ?2 AND run IS ?1
+        AND {_IS_UNFINISHED}"""
+    return int(db.execute(query, (run, step)).fetchone()[0])
 
 
 def record(tables: Tables, run: str | None, step: int | None, taken: Taken) -> None:

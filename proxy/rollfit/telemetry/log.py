@@ -1,6 +1,7 @@
 """Warnings for a person. The first of a kind is logged at once, and its repeats are summarised."""
 
 import logging
+import unicodedata
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ _NOTES: dict[Note, str] = {
     "reply_ids_missing": "A reply had no token ids, so its record cannot be trained on. "
     + _FOR_IDS,
 }
+_JOINERS = "\u200c\u200d"
 _TASK_CUT = (
     "The task itself was cut, so its rollout is graded on a task that the model never saw whole, "
     "and by default carries no loss. --truncate history drops such calls instead."
@@ -38,7 +40,10 @@ def printable(text: str) -> str:
 
 
 def _escaped(character: str) -> str:
-    if character.isprintable():
+    # Python also calls unprintable the wide and no-break spaces, the characters that are newer
+    # than itself, and the joiners of Persian and of emoji. None of those can steer anything.
+    is_plain = character.isprintable() or unicodedata.category(character) in ("Zs", "Cn")
+    if is_plain or character in _JOINERS:
         return character
     return character.encode("unicode_escape").decode()
 

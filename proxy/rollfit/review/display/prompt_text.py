@@ -8,11 +8,12 @@ import numpy as np
 
 from rollfit.fitting.texts import GAP, OMITTED
 from rollfit.review.reading.as_trained import ID
-from rollfit.review.reading.changes import ChangeKind
+from rollfit.review.reading.changes import ChangeKind, PromptChange
 from rollfit.review.reading.detokenizing import Detokenizer
-from rollfit.review.reading.transcript import PromptAndReplies
+from rollfit.review.reading.transcript import PromptAndReplies, TranscriptTurn
 
 _MARKERS = re.compile(f"({re.escape(GAP.strip())}|{re.escape(OMITTED)})")
+_MARKER_BYTES = 3 * ID.itemsize  # so much of a marker's ends may count as kept text
 _MOST_KEPT_SHOWN = 32  # tokens. So few are shown although they were kept, to join two changes.
 
 
@@ -34,30 +35,54 @@ class PromptSection(NamedTuple):
     at: int  # the position of its first token in the prompt
     tokens: int
     runs: list[TextRun]  # none without a tokenizer, or for a long section that was kept
+    is_cut: bool = False  # rollfit removed it, and not the agent or the template
 
 
 def prompt_sections(
     prompt: PromptAndReplies,
+    turn: TranscriptTurn,
     detokenizer: Detokenizer | None,
     *,
-    is_cut: bool,
     most_characters: int | None,
 ) -> Iterator[PromptSection]:
     at = prompt.kept
     if prompt.kept:
         yield PromptSection("kept", 0, prompt.kept, [])
-    for kind, packed_ids in prompt.changes:
+    for index, (kind, packed_ids) in enumerate(prompt.changes):
         ids = np.frombuffer(packed_ids, ID)
         runs: list[TextRun] = []
         if detokenizer and (kind != "kept" or len(ids) <= _MOST_KEPT_SHOWN):
             text = detokenizer.text(ids.tolist())
-            if is_cut and kind == "added":
+            if turn.call.cut and kind == "added":
                 runs = _abridged_around_markers(text, most_characters)
             else:
                 runs = abridged(text, most_characters)
-        yield PromptSection(kind, at, len(ids), runs)
+        is_cut = kind == "removed" and _is_cut(prompt.changes, index, turn, detokenizer)
+        yield PromptSection(kind, at, len(ids), runs, is_cut)
         if kind != "removed":
             at += len(ids)
+
+
+def _is_cut(
+    changes: list[PromptChange], index: int, turn: TranscriptTurn, detokenizer: Detokenizer | None
+) -> bool:
+    """Whether rollfit removed these ids. It removes whole messages, or else leaves a marker."""
+    if turn.lost_messages and sum(change.kind == "removed" for change in changes) == 1:
+        return True
+    if detokenizer is None or not turn.is_newly_cut:
+        return False
+    first_id = np.frombuffer(changes[index].ids, ID)[0]
+    if turn.lost_messages and first_id in detokenizer.message_starts:
+        return True
+    following = changes[index + 1 : index + 3]
+    if not following or following[0].kind != "added":
+        return False
+    before = changes[index - 1].ids if index else b""
+    added, *after = (change.ids for change in following)
+    if not detokenizer.message_starts.isdisjoint(np.frombuffer(added, ID).tolist()):
+        return False  # any marker there is in another message
+    in_its_place = before[-_MARKER_BYTES:] + added + b"".join(after)[:_MARKER_BYTES]
+    return bool(_MARKERS.search(detokenizer.text(np.frombuffer(in_its_place, ID).tolist())))
 
 
 def abridged(text: str, most_characters: int | None) -> list[TextRun]:

@@ -6,10 +6,9 @@ from operator import attrgetter
 from rollfit.review.display import words
 from rollfit.review.display.chart import Chart, ChartColumn, ChartSeries
 from rollfit.review.display.table import TableCell, reward_cell, share_cell
+from rollfit.review.reading.as_trained import VERDICTS
 from rollfit.review.reading.steps import Figures, StepFigures
 from rollfit.store.browser import StepKey
-
-_REASON_TONES = 6  # style.css has so many
 
 _Column = Callable[[Figures], TableCell | int]
 _COLUMNS: dict[str, _Column] = {
@@ -70,9 +69,23 @@ def step_charts(
     }
 
 
-def reason_tone(rank: int) -> str:
-    """The colour of a reason, by its alphabetical rank among those of one ledger or chart."""
-    return f"reason-{min(rank, _REASON_TONES - 1)}"
+def reason_tone(reason: str) -> str:
+    """The class that gives a reason its colour, which is the same on every page."""
+    return f"reason-{reason}"
+
+
+def reason_styles() -> str:
+    """Those classes. The hues leave out green, which is for what was trained.
+
+    Neighbours in the table often occur together, so each is a golden section from the last.
+    """
+    rules = []
+    for place, verdict in enumerate(VERDICTS):
+        hue = 200 + 270 * ((0.4 + place * 0.382) % 1)
+        lightness = (0.56, 0.74, 0.65)[place % 3]
+        colour = f"oklch({lightness} 0.15 {hue % 360:.0f})"
+        rules.append(f".{reason_tone(verdict.reason)} {{ --tone: {colour}; }}\n")
+    return "".join(rules)
 
 
 def step_column(key: StepKey, link: str | None = None) -> ChartColumn:
@@ -88,9 +101,9 @@ def _values(steps: Sequence[Figures | None], figure: str) -> list[float | None]:
 def _ledger_bars(steps: Sequence[Figures | None]) -> list[ChartSeries]:
     series = [ChartSeries("trained", "trained", _values(steps, "ledger.trained"), "bars")]
     reasons = {reason for figures in steps if figures for reason in figures.ledger.untrained}
-    for rank, reason in enumerate(sorted(reasons)):
+    for reason in sorted(reasons):
         tokens = [figures.ledger.untrained[reason] if figures else None for figures in steps]
-        series.append(ChartSeries(reason, reason_tone(rank), tokens, "bars"))
+        series.append(ChartSeries(reason, reason_tone(reason), tokens, "bars"))
     return series
 
 

@@ -81,6 +81,11 @@ def late_calls(calls: int) -> str:
     )
 
 
+def in_play(key: StepKey, rollouts: int) -> str:
+    count = counted(rollouts, "rollout")
+    return printable(f"Still in play: {count} of {step_name(key)}. Its figures may change.")
+
+
 def finished_twice(rollouts: int) -> str:
     return (
         f"Rollouts that two stores finished: {rollouts:,}. They count twice here, and a batch "

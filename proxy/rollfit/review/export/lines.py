@@ -1,7 +1,6 @@
 """One export: its lines, and what the user is told about them."""
 
-from collections.abc import Iterable, Iterator
-from textwrap import shorten
+from collections.abc import Iterator
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.wire import Json
@@ -11,7 +10,7 @@ from rollfit.review.export.records import record_lines
 from rollfit.review.export.replies import Selection, Tally, mode_to_export, own_replies
 from rollfit.review.export.tokens import token_lines
 from rollfit.review.reading.detokenizing import Detokenizers
-from rollfit.review.reading.stores import Stores
+from rollfit.review.reading.stores import Stores, run_choices
 from rollfit.store.reader import ANY_RUN
 
 _MEANINGS = words.NO_LOSS | {
@@ -37,10 +36,7 @@ class Export:
     ) -> None:
         self._stores = stores
         self._format = format
-        self._selection = Selection(step=step, min_reward=min_reward)
-        if run is not None:
-            _check_run(stores, run)
-            self._selection = Selection(run or None, step, min_reward)
+        self._selection = Selection(stores.run_named(run), step, min_reward)
         self._tally = Tally()
         self._is_validation = False
         self._lines = 0
@@ -58,7 +54,7 @@ class Export:
             rollouts = tally.rollouts.total()
             yield f"lines: {self._lines:,}; replies: {tally.replies:,}; rollouts: {rollouts:,}."
             if len(tally.rollouts) > 1:
-                yield f"these are of several runs. --run takes one of: {_names(tally.rollouts)}."
+                yield f"these are of several runs. {run_choices(tally.rollouts)}"
             if self._is_validation:
                 yield "these are validation rollouts, since there are no others."
         for reason, replies in tally.left_out.most_common():
@@ -99,13 +95,3 @@ class Export:
         if self._format or selection.run is not ANY_RUN:
             return "no rollout has finished"
         return "no call is recorded"
-
-
-def _check_run(stores: Stores, run: str) -> None:
-    runs = {key.run or "" for key in stores.steps()}
-    if runs and run not in runs:
-        raise ConfigError(f"no rollout finished in that run. --run takes one of: {_names(runs)}.")
-
-
-def _names(runs: Iterable[str]) -> str:
-    return shorten(", ".join(map(repr, sorted(runs))), 1000)

@@ -78,6 +78,8 @@ def _chat_of(own: OwnReplies, turn: Turn) -> _Chat | str:
         reply = message_for_template(_as_message(turn.choice), _FOR_REPLY, as_parts=False)
     except (UncountableError, LookupError, TypeError):
         return "malformed"
+    if not all(isinstance(function["arguments"], dict) for function in _functions(reply)):
+        return "malformed"
     history = without_developer_role(asked)
     for message in [*history, reply]:
         message.pop("reasoning", None)  # templates read the same text in `reasoning_content`

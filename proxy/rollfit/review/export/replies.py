@@ -39,6 +39,7 @@ _FOR_FINE_TUNING = ANY_WIDTHS | {
     "restarted_replicas": "keep",
     "max_staleness": None,
     "failure_reward": 0.0,  # a rollout needs a reward only under --min-reward
+    "cut_rollouts": "keep",
     "cut_replies": "mask",
     "media": "mask",  # no line holds an image
 }

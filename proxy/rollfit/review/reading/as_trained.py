@@ -9,7 +9,7 @@ which model is the step's policy, which `find_other_model_calls` works out.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +32,10 @@ from rollfit.training.samples.sample import score_validation
 from rollfit.training.samples.scoring import ScoredRollout, lowest_reward, score_rollout
 from rollfit.training.samples.trajectory import Trajectory, read_trajectory
 from rollfit.training.samples.turns import ID, LOGPROB, Turn
-from rollfit.training.samples.verdicts import VERDICTS, rule_on
+from rollfit.training.samples.verdicts import VERDICTS, remedy_for, rule_on
 
 # The rest of `review` uses these as they are.
-__all__ = ["ID", "VERDICTS", "Ledger", "lowest_reward", "mode_of", "score_means"]
+__all__ = ["ID", "VERDICTS", "Ledger", "lowest_reward", "mode_of", "remedy_for", "score_means"]
 
 _ANY_WIDTH = 2**31 - 1
 ANY_WIDTHS = {"max_prompt_tokens": _ANY_WIDTH, "max_response_tokens": _ANY_WIDTH}
@@ -100,6 +100,7 @@ def with_training_verdicts(
     return replace(
         summary,
         reward=summary.reward if scored.reward is None else scored.reward,
+        is_failed_try=scored.is_failed_try,
         is_drop=scored.dropped,
         is_truncated=any(call.outcome == "truncated" for call in scored.calls),
         sampled=ledger.sampled,
@@ -128,11 +129,15 @@ def scored_alone(packed: PackedRollout, rules: TrainerRules) -> ScoredRollout:
 
 
 def with_validation_verdicts(summary: RolloutSummary, packed: PackedRollout) -> RolloutSummary:
-    metrics = validation_metrics(score_validation([packed], ANY_OPTIONS))
+    (scored,) = score_validation([packed], ANY_OPTIONS)
+    metrics = validation_metrics([scored])
+    is_drop = bool(metrics["rollfit/val/dropped"])
     return replace(
         summary,
         reward=metrics.get("rollfit/val/reward/mean"),  # a failed try has none
-        is_drop=bool(metrics["rollfit/val/dropped"]),
+        is_failed_try=scored.is_failed_try,
+        is_drop=is_drop,
+        reason=scored.reason if is_drop else None,
         is_truncated=bool(metrics["rollfit/val/truncated"]),
         sampled=sum(each.call.reply_tokens for each in packed.calls),
     )
@@ -206,7 +211,7 @@ class JudgedReply(NamedTuple):
 class ComparedPrompt(NamedTuple):
     """A prompt beside the earlier prompt and reply that it builds on, as packed ids."""
 
-    shared_start: int  # the number of ids with which both begin
+    shared_start: int  # ids with which both begin, up to the first message that differs
     earlier_rest: bytes
     rest: bytes
 
@@ -247,6 +252,15 @@ class JudgedCalls:
         link = self._trajectory.links.get(position)
         return link.repeats if link else None
 
+    def has_reply(self, position: int) -> bool:
+        """Whether the call's request holds the reply of the one that it builds on."""
+        link = self._trajectory.links.get(position)
+        return link is not None and link.has_reply
+
+    def has_prompt(self, position: int) -> bool:
+        """Whether the ids of its prompt are known."""
+        return any(turn.prompt for turn in self._turns.get(position, ()))
+
     def has_ids(self, position: int) -> bool:
         return any(turn.tokens or turn.prompt for turn in self._turns.get(position, ()))
 
@@ -261,9 +275,12 @@ class JudgedCalls:
         return "placeholder" if call.placeholder else "fragment"
 
     def prompts(
-        self, position: int, *, whole: bool
+        self, position: int, starts: Collection[int], *, whole: bool
     ) -> Iterator[tuple[ComparedPrompt, list[JudgedReply]]]:
-        """Each prompt of a call with its replies. With `whole`, it is compared with nothing."""
+        """Each prompt of a call with its replies. With `whole`, it is compared with nothing.
+
+        `starts` are the ids with which a message begins.
+        """
         packed = self._packed.calls[position]
         by_prompt: dict[int | None, list[JudgedReply]] = {}
         if packed.call.placeholder:
@@ -274,7 +291,7 @@ class JudgedCalls:
                 by_prompt.setdefault(turn.prompt, []).append(self._reply(turn, arrays))
         earlier_ends = [] if whole else self._earlier_ends(position)
         for prompt, replies in by_prompt.items():
-            yield self._compare(prompt, earlier_ends), replies
+            yield self._compare(prompt, earlier_ends, starts), replies
 
     def _name_conversations(self) -> dict[int, str]:
         names: dict[int, str] = {}
@@ -323,10 +340,24 @@ class JudgedCalls:
             parent = self.parent(parent)
         return []
 
-    def _compare(self, prompt: int | None, earlier_ends: list[int]) -> ComparedPrompt:
+    def _compare(
+        self, prompt: int | None, earlier_ends: list[int], starts: Collection[int]
+    ) -> ComparedPrompt:
         """The shared start is never read, or a rollout would take the square of its length."""
         if not prompt:
             return ComparedPrompt(0, b"", b"")
         tree = self._trajectory.tree
         shared, earlier = max((tree.shared(end, prompt), end) for end in [ROOT, *earlier_ends])
+        if starts and shared < tree.length(earlier):
+            shared = self._message_start(earlier, shared, starts)
         return ComparedPrompt(shared, tree.read(earlier, shared), tree.read(prompt, shared))
+
+    def _message_start(self, node: int, stop: int, starts: Collection[int]) -> int:
+        """Where the last message before `stop` begins. It looks ever further back."""
+        start = stop
+        while start:
+            start = max(0, stop - 4 * (stop - start) - 256)
+            ids = np.frombuffer(self._trajectory.tree.read(node, start), ID)[: stop - start]
+            if found := np.flatnonzero(np.isin(ids, list(starts))).tolist():
+                return start + int(found[-1])
+        return 0

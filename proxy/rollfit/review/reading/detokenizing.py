@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,11 @@ from rollfit.store.replies import Replies
 _FILE = "tokenizer.json"
 _UNFINISHED = "\ufffd"  # what the first bytes of a character are decoded to
 _MOST_IDS_IN_A_PIECE = 8
+# Of the tokens that a model adds to its vocabulary, those with such a name begin a message: for
+# example <|im_start|>, <|start_header_id|>, <start_of_turn>, <|user|> and [INST].
+_BEGINS_MESSAGE = re.compile(
+    r"^(<.(im_)?(start|turn|system|user|assistant|observation)|<start_of_turn|\[INST)", re.I
+)
 _REMEDY = "Give --tokenizer the model's hub id or folder."
 
 
@@ -30,7 +36,15 @@ class TokenText(NamedTuple):
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[Sequence[int]], str], vocabulary_size: int) -> None:
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        vocabulary_size: int,
+        added_tokens: Mapping[int, object],
+    ) -> None:
+        self.message_starts = {
+            token for token, name in added_tokens.items() if _BEGINS_MESSAGE.match(str(name))
+        }
         self._decode = decode
         self._size = vocabulary_size
 
@@ -110,14 +124,15 @@ def _load(name: str, trust_remote_code: bool) -> Detokenizer:
             fast = Tokenizer.from_file(str(file))
             decode = partial(fast.decode, skip_special_tokens=False)
             size = max([fast.get_vocab_size(False) - 1, *fast.get_added_tokens_decoder()]) + 1
-            return Detokenizer(decode, size)
+            return Detokenizer(decode, size, fast.get_added_tokens_decoder())
     except UncountableError:
         raise
     except Exception as error:  # tokenizers raises no narrower kind
         cause = " ".join(str(error).split())[:200]
         raise UncountableError(f"the tokenizer {name} cannot be loaded: {cause}") from error
     slow: Any = load_tokenizer(name, rebuilt=True, trust_remote_code=trust_remote_code)
-    return Detokenizer(partial(slow.decode, clean_up_tokenization_spaces=False), len(slow))
+    decode = partial(slow.decode, clean_up_tokenization_spaces=False)
+    return Detokenizer(decode, len(slow), slow.added_tokens_decoder)
 
 
 def _tokenizer_file(name: str) -> Path | None:

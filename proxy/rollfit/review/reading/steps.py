@@ -193,6 +193,7 @@ class StepRollouts:
             outcomes=self._intern(outcomes),
             notes=self._intern(notes),
             drop_reasons=self._intern(drop_reasons),
+            has_died=rollout.reward is None and rollout.ending is None,
         )
 
     def _set_lowest_rewards(self) -> None:
@@ -255,7 +256,9 @@ def _figures(summaries: Sequence[RolloutSummary]) -> Figures | None:
         return None
     rewards = counted_rewards(summaries)
     rewards_by_group = [counted_rewards(group) for group in groups_of(summaries)]
-    scores = as_trained.score_means(dict(summary.scores) for summary in summaries)
+    scores = as_trained.score_means(
+        dict(each.scores) for each in summaries if not each.is_failed_try
+    )
     untrained: Counter[str] = Counter()
     for summary in summaries:
         untrained.update(dict(summary.untrained))

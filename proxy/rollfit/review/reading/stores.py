@@ -1,13 +1,16 @@
 """Several gateways' stores as one, since a step may be spread over them all."""
 
 import statistics
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from textwrap import shorten
 from typing import Literal, NamedTuple, Self
 
+from rollfit.core.errors import ConfigError, StoreError
 from rollfit.core.packed import PackedRollout
 from rollfit.store.browser import Browser, FinishedRollout, StepKey, StepSize
+from rollfit.store.reader import ANY_RUN, Run
 from rollfit.store.tables import EpisodeKey
 
 RolloutState = Literal["finished", "unfinished", "discarded", "no_rollout"]
@@ -33,18 +36,60 @@ class RolloutRef(NamedTuple):
     call_cursor: int | None = None  # only for a call with no rollout
 
 
+class _FileState(NamedTuple):
+    inode: int | None = None  # None if there is no such file
+    written_at: int | None = None
+    revision: tuple[int, bool] | None = None  # None if it cannot be read
+
+    def may_replace(self, earlier: "_FileState") -> bool:
+        """A file that has changed, though SQLite knows of no write, may have been copied over."""
+        is_overwritten = self.written_at != earlier.written_at and self.revision == earlier.revision
+        return self.inode != earlier.inode or is_overwritten or self.revision is None
+
+
 class Stores:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = list(paths)
-        with ExitStack() as stack:
-            self.browsers = [stack.enter_context(Browser(path)) for path in paths]
-            self._resources = stack.pop_all()
+        self.replaced: set[Path] = set()  # by another file, since they were first opened
+        self._open()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
+
+    def _open(self) -> None:
+        with ExitStack() as stack:
+            self.browsers = [stack.enter_context(Browser(path)) for path in self.paths]
+            self._resources = stack.pop_all()
+        self._states = self._look()
+
+    def reopen_if_replaced(self) -> bool:
+        """True if a path leads to another store, or a repaired one. Cursors then mean nothing.
+
+        Raises StoreError for as long as a store cannot be opened.
+        """
+        earlier, self._states = self._states, self._look()
+        if not any(map(_FileState.may_replace, self._states, earlier)):
+            return False
+        for path, state, before in zip(self.paths, self._states, earlier, strict=True):
+            if state.inode not in (None, before.inode):
+                self.replaced.add(path)
+        self._resources.close()
+        self._open()
+        return True
+
+    def _look(self) -> list[_FileState]:
+        states = []
+        for path, browser in zip(self.paths, self.browsers, strict=True):
+            state = _FileState()
+            with suppress(OSError, StoreError):
+                status = path.stat()
+                state = _FileState(status.st_ino, status.st_mtime_ns)
+                state = state._replace(revision=browser.revision())
+            states.append(state)
+        return states
 
     def revision(self) -> list[tuple[int, bool]]:
         """A value that changes whenever any of the stores does."""
@@ -57,6 +102,19 @@ class Stores:
             for key, size in browser.steps().items():
                 sizes[key] = _added(size, sizes.get(key))
         return {key: sizes[key] for key in sorted(sizes, key=_step_order)}
+
+    def run_named(self, name: str | None) -> Run:
+        """The run that --run chooses: with None any, and with '' the rollouts that have none."""
+        if name is None:
+            return ANY_RUN
+        runs = {key.run or "" for key in self.steps()}
+        if runs and name not in runs:
+            raise ConfigError(f"no rollout finished in that run. {run_choices(runs)}")
+        return name or None
+
+    def in_play(self, key: StepKey) -> int:
+        """How many rollouts were opened for a step, and have not finished."""
+        return sum(browser.in_play(key) for browser in self.browsers)
 
     def mean_reward(self, key: StepKey) -> float | None:
         """The mean of the rewards that a step's training rollouts were finished with.
@@ -112,6 +170,20 @@ class Stores:
                 refs.append(lone_call_ref(store, rollout_id, cursor))
         return refs
 
+    def ids_for(self, typed: str, most: int) -> list[str]:
+        """The id that a person has typed or pasted, or else the ids that begin with it."""
+        start = typed.strip()
+        for whole in (typed, start):
+            if not whole or self.find(whole):
+                return [whole]
+        found = {name for each in self.browsers for name in each.ids_that_begin_with(start, most)}
+        return sorted(found)[:most]
+
+    def step_of(self, ref: RolloutRef) -> StepKey:
+        """That in which it finished, or for which it was opened. Without either, it has none."""
+        stated = ref.finished or self.browsers[ref.store].opening(ref.key)
+        return StepKey(stated.run, stated.step) if stated else StepKey(None, None)
+
     def read(self, ref: RolloutRef) -> PackedRollout | None:
         """None if retention has removed it since it was found."""
         browser = self.browsers[ref.store]
@@ -124,6 +196,10 @@ class Stores:
     def losses(self) -> list[str]:
         """Sentences that say what could not be read so far, because a store is damaged."""
         return [line for browser in self.browsers for line in browser.losses.lines()]
+
+
+def run_choices(runs: Iterable[str]) -> str:
+    return f"--run takes one of: {shorten(', '.join(map(repr, sorted(runs))), 1000)}."
 
 
 def reward_order(reward: float | None) -> tuple[bool, float]:

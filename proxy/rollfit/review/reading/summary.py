@@ -8,6 +8,8 @@ from msgspec import Struct
 from rollfit.review.reading.stores import RolloutLocation
 from rollfit.store.browser import CalledModel
 
+DIED = "died"
+
 
 class ModelCall(NamedTuple):
     """What is needed of a call to tell whether it went to the policy."""
@@ -44,6 +46,8 @@ class RolloutSummary(Struct, kw_only=True, gc=False):
     outcomes: frozenset[str]  # of its calls, as are the next two
     notes: frozenset[str]
     drop_reasons: frozenset[str]
+    has_died: bool = False  # its agent ended with no reward
+    is_failed_try: bool = False  # by no fault of the policy's, so its scores count in no mean
     is_drop: bool = False
     is_truncated: bool = False
     sampled: int = 0  # tokens
@@ -66,7 +70,16 @@ class RolloutSummary(Struct, kw_only=True, gc=False):
         reasons = {reason for reason, _ in self.untrained} | self.drop_reasons
         if self.reason:
             reasons.add(self.reason)
+        if self.failure:
+            reasons.add(self.failure)
         return reasons
+
+    @property
+    def failure(self) -> str | None:
+        """The reason for which it counts as dropped, or else whether its agent died."""
+        if self.is_drop:
+            return self.reason
+        return DIED if self.has_died else None
 
 
 def groups_of(summaries: Iterable[RolloutSummary]) -> list[list[RolloutSummary]]:

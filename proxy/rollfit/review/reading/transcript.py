@@ -11,6 +11,7 @@ from rollfit.core.record import Call, Cut
 from rollfit.review.reading.as_trained import ID, JudgedCalls, JudgedReply, TrainerRules, mode_of
 from rollfit.review.reading.changes import PromptChange, changes
 from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers, no_tokenizer
+from rollfit.review.reading.requests import request_of
 from rollfit.review.reading.stores import RolloutRef
 from rollfit.review.reading.summary import RolloutSummary
 from rollfit.store.browser import Browser, StepKey
@@ -28,6 +29,7 @@ class TranscriptTurn(NamedTuple):
     follows: int | None  # the number of the turn that it builds on
     repeats: int | None  # the number of the first turn with the same history
     is_newly_cut: bool  # it has a cut that the turn which it follows did not have
+    lost_messages: bool  # that cut removed further messages, and its agent seems to have kept all
     turn_reward: float | None
 
 
@@ -71,29 +73,52 @@ class Transcript:
     def models(self) -> list[str]:
         return list(dict.fromkeys(turn.call.model for turn in self.turns if turn.call.model))
 
-    def prompts(self, turn: TranscriptTurn, *, whole: bool = False) -> list[PromptAndReplies]:
-        """Each prompt is compared with the turn that it builds on, unless it is wanted `whole`."""
+    def prompts(
+        self, turn: TranscriptTurn, detokenizer: Detokenizer | None = None, *, whole: bool = False
+    ) -> list[PromptAndReplies]:
+        """Each prompt is compared with the turn that it builds on, unless it is wanted `whole`.
+
+        Only a `detokenizer` knows where messages begin. With none, they are compared id by id.
+        """
+        starts = detokenizer.message_starts if detokenizer else ()
+        has_reply = self._judged.has_reply(turn.number - 1)
         found = []
-        for prompt, replies in self._judged.prompts(turn.number - 1, whole=whole):
-            changed = changes(prompt.earlier_rest, prompt.rest)
-            found.append(PromptAndReplies(prompt.shared_start, changed, replies))
+        for prompt, replies in self._judged.prompts(turn.number - 1, starts, whole=whole):
+            kept = prompt.shared_start
+            changed = changes(prompt.earlier_rest, prompt.rest, starts, has_reply=has_reply)
+            if changed and changed[0].kind == "kept":
+                kept += len(changed.pop(0).ids) // ID.itemsize
+            found.append(PromptAndReplies(kept, changed, replies))
         return found
 
-    def cut_messages(self, turn: TranscriptTurn) -> list[tuple[int, str]]:
-        """The position and the original text of each message that this turn was the first to cut.
+    def unseen_messages(
+        self, turn: TranscriptTurn, *, whole: bool = False
+    ) -> list[tuple[int, str]]:
+        """The position and the text of each message that the turn's ids do not show as asked.
 
-        Only a gateway with --store-text keeps that text.
+        Those are the ones that it was the first to cut. Of a call with no ids, such as a refused
+        one, they are the new ones, or with `whole`, all. Only --store-text keeps that text.
         """
         call = turn.call
-        # In a translated or a folded request, a cut's positions are not those of the stored one.
-        is_as_asked = call.api == "chat" and "system_folded" not in call.notes
-        if not (turn.is_newly_cut and is_as_asked):
+        earlier = self.turns[turn.follows - 1].call if turn.follows else None
+        has_prompt = self._judged.has_prompt(turn.number - 1)
+        if has_prompt and not turn.is_newly_cut:
             return []
-        request = self._browser.request(call) or {}
-        messages = request.get("messages") or []
-        earlier_cut = self.turns[turn.follows - 1].call.cut if turn.follows else None
-        positions = sorted(_cut_positions(call.cut) - _cut_positions(earlier_cut))
-        return [(at, _message_text(messages[at])) for at in positions if at < len(messages)]
+        messages = self._messages(call)
+        if has_prompt:
+            cut = _cut_positions(call.cut) - _cut_positions(earlier.cut if earlier else None)
+            positions = sorted(at for at in cut if at < len(messages))
+        else:
+            known = [] if whole or earlier is None else self._messages(earlier)
+            positions = [at for at, each in enumerate(messages) if [each] != known[at : at + 1]]
+        return [(at, _message_text(messages[at])) for at in positions]
+
+    def _messages(self, call: Call) -> list[object]:
+        """Of a completion, its prompts."""
+        request = request_of(self._browser, call) or {}
+        asked = request.get("messages") or request.get("input") or request.get("prompt") or []
+        is_list = isinstance(asked, list) and not any(isinstance(each, int) for each in asked)
+        return asked if is_list else [asked]
 
     def tokenizer_names(self, detokenizers: Detokenizers) -> dict[int, str | None]:
         """The tokenizer of each turn that has ids, by the turn's number."""
@@ -154,7 +179,7 @@ class Transcript:
         call = self._packed.calls[position].call
         parent = self._judged.parent(position)
         repeated = self._judged.repeated(position)
-        earlier_cut = None if parent is None else self._packed.calls[parent].call.cut
+        earlier = None if parent is None else self._packed.calls[parent].call
         return TranscriptTurn(
             number=position + 1,
             call=call,
@@ -162,19 +187,41 @@ class Transcript:
             no_loss=self._judged.no_loss(position),
             follows=None if parent is None else parent + 1,
             repeats=None if repeated is None else repeated + 1,
-            is_newly_cut=call.cut is not None and call.cut != earlier_cut,
+            is_newly_cut=call.cut is not None and call.cut != (earlier and earlier.cut),
+            lost_messages=earlier is not None and _lost_messages(call, earlier),
             turn_reward=self._judged.turn_rewards.get(position),
         )
+
+
+def _lost_messages(call: Call, earlier: Call) -> bool:
+    if call.lineage and earlier.lineage and call.lineage.messages < earlier.lineage.messages + 2:
+        return False  # a reply and its answer were due, so the agent has dropped some of its own
+    return bool(_removed_positions(call.cut) - _removed_positions(earlier.cut))
+
+
+def _removed_positions(cut: Cut | None) -> set[int]:
+    return {at for start, stop in (cut.removed if cut else ()) for at in range(start, stop)}
 
 
 def _cut_positions(cut: Cut | None) -> set[int]:
     if cut is None:
         return set()
-    removed = (position for start, stop in cut.removed for position in range(start, stop))
-    return {*removed, *cut.replaced, *cut.shortened}
+    return {*_removed_positions(cut), *cut.replaced, *cut.shortened}
 
 
 def _message_text(message: object) -> str:
-    if isinstance(message, dict) and isinstance(message.get("content"), str):
-        return f"{message.get('role')}: {message['content']}"
-    return json.dumps(message, ensure_ascii=False)
+    """A message's role and text, and then each of its other fields on a line."""
+    if not isinstance(message, dict) or "role" not in message:
+        return _as_text(message)
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
+    lines = [f"{message['role']}: " + "\n".join(map(_as_text, texts))]
+    for name, value in message.items():
+        if value and name not in ("role", "content"):
+            lines.append(f"{name}: {_as_text(value)}")
+    return "\n".join(lines)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

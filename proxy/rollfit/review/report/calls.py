@@ -46,9 +46,18 @@ class TurnLengths(NamedTuple):
     forwarded: int | None  # the median after any cuts
 
 
+class FailedRollout(NamedTuple):
+    """One that a batch counts as dropped, or whose agent died. It may have no call."""
+
+    rollout_id: str
+    attempt_id: str | None
+    reason: str
+
+
 class WorstRollout(NamedTuple):
     rollout_id: str
     attempt_id: str | None
+    failure: str | None  # the reason of a `FailedRollout`
     calls: int
     dropped: int  # by the agent's own doing
     tasks_cut: int
@@ -81,6 +90,7 @@ class CallStatistics:
     budget: RecordedBudget  # the one that most calls had
     budgets: int
     drops: dict[str, int]
+    failures: dict[str, int]  # rollouts, by their reason
     replies: dict[str, int]  # by the limit that cut them, or "" for none
     turns: list[TurnLengths]
     worst_rollouts: list[WorstRollout]
@@ -93,7 +103,9 @@ class CallStatistics:
         return sum(self.outcomes.values())
 
 
-def call_statistics(calls: Iterable[Call], mode: Mode = "train") -> CallStatistics:
+def call_statistics(
+    calls: Iterable[Call], mode: Mode = "train", failed: Iterable[FailedRollout] = ()
+) -> CallStatistics:
     if sqlite3.sqlite_version_info < (3, 30):
         raise StoreError(
             f"The report needs SQLite 3.30, and this Python has {sqlite3.sqlite_version}. Use a "
@@ -102,6 +114,8 @@ def call_statistics(calls: Iterable[Call], mode: Mode = "train") -> CallStatisti
     try:
         with closing(sqlite3.connect("")) as database:
             _fill(database, calls, mode)
+            database.execute("CREATE TABLE failed (rollout, attempt, failure)")
+            database.executemany("INSERT INTO failed VALUES (?, ?, ?)", failed)
             return _CallQueries(database).statistics(mode)
     except sqlite3.OperationalError as error:
         raise StoreError(
@@ -220,10 +234,11 @@ class _CallQueries:
         first, last = self._database.execute("SELECT min(at), max(at) FROM calls").fetchone()
         budgets = "SELECT window, prompt_cap, response_cap FROM calls WHERE window GROUP BY 1, 2, 3"
         usual = self._database.execute(f"{budgets} ORDER BY count(*) DESC LIMIT 1").fetchone()
+        rollouts = "SELECT rollout FROM calls UNION SELECT rollout FROM failed"
         return CallStatistics(
             mode=mode,
             outcomes=self._counts_by("outcome"),
-            rollouts=self._number("SELECT count(DISTINCT rollout) FROM calls"),
+            rollouts=self._number(f"SELECT count(rollout) FROM ({rollouts})"),
             without_rollout=self._count("calls WHERE rollout IS NULL"),
             superseded=self._count("seen") - self._count("calls"),
             other_mode=self._largest_tallies("left out").get("mode", 0),
@@ -232,6 +247,7 @@ class _CallQueries:
             budget=RecordedBudget(*usual or ()),
             budgets=self._count(f"({budgets})"),
             drops=self._counts_by("reason"),
+            failures=self._counts_by("failure", "failed"),
             replies=self._largest_tallies("cut by"),
             turns=self._turns(),
             worst_rollouts=self._worst_rollouts(),
@@ -263,15 +279,23 @@ class _CallQueries:
         )
 
     def _worst_rollouts(self) -> list[WorstRollout]:
+        """Healthy ones are listed, by their longest prompt, only if there are no others."""
         # Beside a single max(), SQLite takes `source` from the row that has the maximum.
-        query = f"""
-            SELECT rollout, attempt, count(*),
+        self._database.execute(f"""
+            CREATE TABLE attempts AS SELECT rollout, attempt, NULL AS failure, count(*) AS calls,
                 count(*) FILTER (WHERE reason IN {tuple(AGENT_FAULTS)}) AS dropped,
                 sum(task_cut) AS tasks_cut, sum(outcome = 'truncated') AS truncated,
-                max(asked) AS longest, source
+                max(asked) AS longest, source, count(reason) AS any_drops
             FROM calls WHERE rollout IS NOT NULL GROUP BY rollout, attempt
-            ORDER BY dropped DESC, tasks_cut DESC, truncated DESC, longest DESC, rollout
-            LIMIT {_TOP}
+            UNION ALL SELECT rollout, attempt, failure, 0, 0, 0, 0, NULL, NULL, 0 FROM failed
+        """)
+        troubled = "attempts WHERE failure NOTNULL OR any_drops OR tasks_cut OR truncated"
+        among = troubled if self._count(troubled) else "attempts"
+        query = f"""
+            SELECT rollout, attempt, max(failure), sum(calls), sum(dropped), sum(tasks_cut),
+                sum(truncated), max(longest), max(source)
+            FROM attempts WHERE rollout IN (SELECT rollout FROM {among}) GROUP BY rollout, attempt
+            ORDER BY max(failure) ISNULL, 5 DESC, 6 DESC, 7 DESC, 8 DESC, rollout LIMIT {_TOP}
         """
         return [WorstRollout(*row) for row in self._database.execute(query)]
 
@@ -293,8 +317,8 @@ class _CallQueries:
     def _count(self, rows: str) -> int:
         return self._number(f"SELECT count(*) FROM {rows}")
 
-    def _counts_by(self, column: str) -> dict[str, int]:
-        query = f"""SELECT {column}, count(*) FROM calls WHERE {column} IS NOT NULL
+    def _counts_by(self, column: str, table: str = "calls") -> dict[str, int]:
+        query = f"""SELECT {column}, count(*) FROM {table} WHERE {column} IS NOT NULL
             GROUP BY 1 ORDER BY 2 DESC, 1"""
         return dict(self._database.execute(query))
 

@@ -11,7 +11,9 @@ from rollfit.review.display import words
 from rollfit.review.display.chart import Chart, ChartColumn, ChartSeries
 from rollfit.review.display.step_summary import step_cells, step_charts
 from rollfit.review.display.table import Table, TableRow, reward_cell, share_cell
+from rollfit.review.reading.as_trained import remedy_for
 from rollfit.review.reading.steps import Figures, StepFigures
+from rollfit.review.reading.summary import DIED
 from rollfit.review.report.calls import LAST_TURN, MIN_REPLY, CallStatistics
 from rollfit.store.browser import StepKey
 
@@ -22,6 +24,7 @@ _StepsByRun = Mapping[str | None, Sequence[tuple[int | None, Figures]]]
 _MOST_STEPS = 20  # of a run, in a table
 _MOST_TURNS = 12
 _NONE_FINISHED = "No rollout has finished."
+_DIED = "An agent died if its rollout was finished with no reward: see its own log."
 _OTHER_MODES = {"train": "val or judge", "val": "train or judge", "judge": "train or val"}
 _CUT_BY = {
     "": "not cut",
@@ -64,6 +67,7 @@ def tables(statistics: CallStatistics, steps: Mapping[StepKey, StepFigures]) -> 
         by_run = _by_run(steps, statistics.mode)
         found["rewards"] = _rewards(by_run)
         found["steps"] = _steps(by_run, statistics.mode)
+        found["failures"] = _failures(statistics)
     if statistics.mode == "train":
         found["ledger"] = _ledger(list(steps.values()))
     return found | {
@@ -133,6 +137,19 @@ def _steps(by_run: _StepsByRun, mode: Mode) -> Table:
     if any(len(steps) > _MOST_STEPS for steps in by_run.values()):
         notes.append(f"{_MOST_STEPS} evenly spaced steps of a run. `rollfit view` has them all.")
     return Table(rows, title="Steps", empty=_NONE_FINISHED, notes=notes)
+
+
+def _failures(statistics: CallStatistics) -> Table:
+    rows: list[TableRow] = [
+        {"Reason": reason, "Rollouts": count, "In the drop rate": "no" if reason == DIED else "yes"}
+        for reason, count in statistics.failures.items()
+    ]
+    notes = [
+        _DIED if reason == DIED else f"For {reason}: {remedy_for(reason)}."
+        for reason in statistics.failures
+    ]
+    empty = "No rollout was dropped, and no agent died."
+    return Table(rows, title="Failed rollouts by reason", empty=empty, notes=notes)
 
 
 def _ledger(steps: Sequence[StepFigures]) -> Table:
@@ -261,7 +278,7 @@ def _drops(statistics: CallStatistics) -> Table:
         }
         for reason, calls in statistics.drops.items()
     ]
-    return Table(rows, title="Drops by reason", empty="No call was dropped.")
+    return Table(rows, title="Dropped calls by reason", empty="No call was dropped.")
 
 
 def _replies(statistics: CallStatistics) -> Table:
@@ -275,6 +292,7 @@ def _worst_rollouts(statistics: CallStatistics) -> Table:
         {
             "Rollout": rollout.rollout_id,
             "Attempt": rollout.attempt_id or "",
+            "Failed as": rollout.failure or "",
             "Calls": rollout.calls,
             "Own drops": rollout.dropped,
             "Tasks cut": rollout.tasks_cut,
@@ -284,7 +302,7 @@ def _worst_rollouts(statistics: CallStatistics) -> Table:
         }
         for rollout in statistics.worst_rollouts
     ]
-    note = "By the drops that are the agent's doing, then cut tasks, truncations and length."
+    note = "Failed ones first. Then by the agent's own drops, cut tasks, truncations and length."
     return Table(rows, title="Worst rollouts", empty="No call names a rollout.", notes=[note])
 
 

@@ -184,7 +184,7 @@ def of_group(key: StepKey, member: RolloutSummary) -> str:
 def of_rollout(ref: RolloutRef, **query: object) -> str:
     """The address stays the same from the first call on, through the finish and a discard."""
     if ref.call_cursor:
-        return url("/call", store=ref.store, cursor=ref.call_cursor, **query)
+        return url("/call", id=ref.key.rollout_id, cursor=ref.call_cursor, **query)
     rollout_id, attempt, era = ref.key
     return url("/rollout", id=rollout_id, attempt=attempt, era=era, store=ref.store, **query)
 

@@ -19,7 +19,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Route
 
 from rollfit.core.errors import ConfigError, HttpError, RollfitError
-from rollfit.review.display.html import template_environment
+from rollfit.review.display.html import style_sheet, template_environment
 from rollfit.review.reading.detokenizing import Detokenizers
 from rollfit.review.reading.stores import Stores
 from rollfit.review.viewer import (
@@ -62,7 +62,6 @@ _HEADERS = {
 }
 _HERE = Path(__file__).parent
 _STATIC_FILES = {
-    _HERE.parent / "display/style.css": "text/css",
     _HERE / "static/viewer.js": "text/javascript",
     _HERE / "static/icon.svg": "image/svg+xml",
 }
@@ -88,14 +87,17 @@ class _Site:
         if isinstance(page, str):
             return RedirectResponse(page, headers=_HEADERS)
         template = self._templates.get_template(page.template)
-        html = template.render(page.values, losses=self._losses())
+        html = template.render(
+            page.values, losses=self._losses(), replaced=sorted(self.cache.stores.replaced)
+        )
         return HTMLResponse(html, status, _HEADERS)
 
     def _losses(self) -> list[str]:
         stores = self.cache.stores
+        losses = stores.losses()
         if any(browser.is_salvaged for browser in stores.browsers):
-            return [*stores.losses(), "A damaged store's later records show only after a restart."]
-        return stores.losses()
+            losses.append("A damaged store's later records may show only once it is repaired.")
+        return losses
 
     async def _page(self, request: Request) -> WebPage | str:
         """Or else the URL to go to instead."""
@@ -149,9 +151,7 @@ def _json(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=2)
 
 
-def _static(file: Path, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    content = file.read_bytes()
-
+def _static(content: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
     async def respond(_request: Request) -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
 
@@ -167,7 +167,9 @@ def create_app(stores: Stores, detokenizers: Detokenizers) -> Starlette:
         yield
         reading.cancel()
 
-    routes = [Route(f"/{file.name}", _static(file, kind)) for file, kind in _STATIC_FILES.items()]
+    routes = [Route("/style.css", _static(style_sheet(), "text/css"))]
+    for file, kind in _STATIC_FILES.items():
+        routes.append(Route(f"/{file.name}", _static(file.read_text("utf-8"), kind)))
     return Starlette(
         routes=[*routes, Route("/{page:path}", site.respond)],
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=_HOSTS, www_redirect=False)],

@@ -39,6 +39,10 @@ class _StepReading(NamedTuple):
 class StepCache:
     def __init__(self, stores: Stores) -> None:
         self.stores = stores
+        self._requests = 0
+        self._forget_all()
+
+    def _forget_all(self) -> None:
         self.sizes: dict[StepKey, StepSize] = {}  # of every step in the stores
         self.figures: dict[StepKey, StepFigures] = {}
         self.failures: dict[StepKey, str] = {}  # why a step has no figures
@@ -49,10 +53,15 @@ class StepCache:
         self._quick_rewards: dict[StepKey, float | None] = {}
         self._readings: dict[StepKey, _StepReading] = {}
         self._wanted: StepKey | None = None  # a page waits for this one, so it is read first
-        self._requests = 0
 
     def refresh(self) -> None:
         """Find out which steps the stores have now."""
+        is_same = False
+        try:
+            is_same = not self.stores.reopen_if_replaced()
+        finally:
+            if not is_same:
+                self._forget_all()
         revision = self.stores.revision()
         if revision == self._revision:
             return

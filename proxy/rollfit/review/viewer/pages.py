@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _STEPS_A_PAGE = 50
 _ROWS_A_PAGE = 200
+_MOST_BANNERS = 2  # for steps in play, the newest first
 
 
 class WebPage(NamedTuple):
@@ -69,24 +70,30 @@ def run(cache: StepCache, query: RunQuery) -> WebPage:
     quick_rewards = cache.quick_rewards(unread, seconds=0.25)
     page = paged(keys[::-1], query.page, _STEPS_A_PAGE)
     charts = step_charts(keys, cache.figures, quick_rewards=quick_rewards, link=addresses.of_step)
+    in_play = {key: count for key in page.items if (count := cache.stores.in_play(key))}
     values = {
         "run": query.name,
+        "in_play": dict(list(in_play.items())[:_MOST_BANNERS]),
         "runs": list(dict.fromkeys(key.run for key in cache.sizes)),
         "unread": len(unread),
         "failures": {key: cache.failures[key] for key in keys if key in cache.failures},
         "charts": charts,
         "page": page,
-        "table": Table([_step_row(cache, key) for key in page.items]),
+        "table": Table([_step_row(cache, key, key in in_play) for key in page.items]),
     }
     return WebPage("run.html", values)
 
 
-def _step_row(cache: StepCache, key: StepKey) -> TableRow:
+def _step_row(cache: StepCache, key: StepKey, is_in_play: bool) -> TableRow:
     size = cache.sizes[key]
     figures = cache.figures.get(key)
     train = figures.train if figures else None
     row = {
-        "Step": TableCell(words.step_title(key), link=addresses.of_step(key)),
+        "Step": TableCell(
+            words.step_title(key),
+            aside="in play" if is_in_play else "",
+            link=addresses.of_step(key),
+        ),
         **step_cells(train, "train"),
         "Validation": "",
         "Its reward": "",
@@ -123,6 +130,7 @@ def step(cache: StepCache, query: StepQuery) -> WebPage:
         "query": query,
         "mode": mode,
         "size": cache.sizes[key],
+        "in_play": cache.stores.in_play(key),
         "before": before,
         "after": after,
         "step_figures": figures,

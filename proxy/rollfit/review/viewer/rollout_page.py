@@ -17,9 +17,10 @@ from rollfit.review.reading.summary import RolloutSummary
 from rollfit.review.reading.transcript import Transcript, TranscriptTurn
 from rollfit.review.viewer.addresses import TURNS_A_PAGE, RolloutQuery
 from rollfit.review.viewer.cache import StepCache
-from rollfit.review.viewer.pages import WebPage, browser_of, paged
+from rollfit.review.viewer.pages import WebPage, paged
 from rollfit.store.browser import StepKey
 
+_MOST_IDS = 100  # that begin with what was typed
 # A token's shade changes at these probabilities. The ranges have the classes p0 to p4 in style.css.
 _SHADE_BOUNDS = (0.01, 0.1, 0.5, 0.9)
 
@@ -30,10 +31,10 @@ class _TurnLimits(NamedTuple):
     characters: int | None = None  # of one text
     tokens: int | None = None  # of one reply
     replies: int | None = None
-    cut_messages: int | None = None
+    unseen_messages: int | None = None
 
 
-_AMONG_OTHERS = _TurnLimits(characters=1400, tokens=800, replies=4, cut_messages=20)
+_AMONG_OTHERS = _TurnLimits(characters=1400, tokens=800, replies=4, unseen_messages=20)
 _ALONE = _TurnLimits()
 
 
@@ -64,34 +65,40 @@ class _ShownPrompt(NamedTuple):
 
 class _ShownTurn(NamedTuple):
     turn: TranscriptTurn
-    cut_messages: list[tuple[int, list[TextRun]]]
+    unseen_messages: list[tuple[int, list[TextRun]]]
     prompts: list[_ShownPrompt]
-    has_more: bool  # replies or cut messages than are shown
+    has_more: bool  # replies or unseen messages than are shown
 
 
 async def rollout(cache: StepCache, detokenizers: Detokenizers, query: RolloutQuery) -> WebPage:
-    with_id = cache.stores.find(query.id)
-    ref = next((each for each in with_id if _is_named(each, query)), None)
-    if ref is None:
+    is_typed = query.era is None  # the viewer's own links have an era and a store
+    ids = cache.stores.ids_for(query.id, _MOST_IDS) if is_typed else [query.id]
+    if len(ids) > 1:
+        return WebPage("ids.html", {"start": query.id, "ids": ids, "most": _MOST_IDS})
+    with_id = cache.stores.find(ids[0]) if ids else []
+    if is_typed:
+        named = [ref for ref in with_id if query.attempt in ("", ref.key.attempt_id)]
+    else:
+        # A link from a viewer with other stores may have the wrong one.
+        named = [ref for ref in with_id if ref.key == (query.id, query.attempt, query.era)]
+        named.sort(key=lambda ref: ref.store != query.store)
+    if not named:
         attempt = f" with the attempt {query.attempt!r}" if query.attempt else ""
         raise HttpError(404, f"There is no rollout {query.id!r}{attempt} in this store.")
-    others = [each for each in with_id if each is not ref]
-    return await _page(cache, detokenizers, ref, others, query)
-
-
-def _is_named(ref: RolloutRef, query: RolloutQuery) -> bool:
-    """The viewer's own links have an era and a store. An address that was typed needs neither."""
-    if query.era is None:
-        return query.attempt in ("", ref.key.attempt_id)
-    return ref.store == query.store and ref.key == (query.id, query.attempt, query.era)
+    others = [each for each in with_id if each is not named[0]]
+    return await _page(cache, detokenizers, named[0], others, query)
 
 
 async def call(cache: StepCache, detokenizers: Detokenizers, query: RolloutQuery) -> WebPage:
-    record = browser_of(cache.stores, query.store).call(query.cursor)
-    if record is None or record.rollout_id is not None:
-        raise HttpError(404, "There is no such call in this store.")
-    ref = lone_call_ref(query.store, record.id, query.cursor)
-    return await _page(cache, detokenizers, ref, [], query)
+    """Its cursor is enough in each store, since its id says which is meant."""
+    for store, browser in enumerate(cache.stores.browsers):
+        record = browser.call(query.cursor)
+        if record is None or record.rollout_id is not None:
+            continue
+        if record.id == query.id or (not query.id and store == query.store):
+            ref = lone_call_ref(store, record.id, query.cursor)
+            return await _page(cache, detokenizers, ref, [], query)
+    raise HttpError(404, "There is no such call in this store.")
 
 
 async def read_rollout(
@@ -171,21 +178,21 @@ def shown_turn(
     transcript, detokenizer = read.transcript, read.detokenizers.get(turn.number)
     most = _ALONE if is_alone else _AMONG_OTHERS
     prompts = []
-    for prompt in transcript.prompts(turn, whole=is_alone)[: most.replies]:
-        sections = prompt_sections(
-            prompt, detokenizer, is_cut=bool(turn.call.cut), most_characters=most.characters
-        )
+    for prompt in transcript.prompts(turn, detokenizer, whole=is_alone)[: most.replies]:
+        sections = prompt_sections(prompt, turn, detokenizer, most_characters=most.characters)
         replies = [
             (reply, _shaded_tokens(reply, detokenizer, most.tokens, wanted) if detokenizer else [])
             for reply in prompt.replies[: most.replies]
         ]
         prompts.append(_ShownPrompt(list(sections), replies))
 
-    messages = transcript.cut_messages(turn)
-    cut = [(at, abridged(text, most.characters)) for at, text in messages[: most.cut_messages]]
+    messages = transcript.unseen_messages(turn, whole=is_alone)
+    unseen = [
+        (at, abridged(text, most.characters)) for at, text in messages[: most.unseen_messages]
+    ]
     shown_replies = sum(len(prompt.replies) for prompt in prompts)
-    has_more = shown_replies < len(turn.call.choices) or len(cut) < len(messages)
-    return _ShownTurn(turn, cut, prompts, has_more)
+    has_more = shown_replies < len(turn.call.choices) or len(unseen) < len(messages)
+    return _ShownTurn(turn, unseen, prompts, has_more)
 
 
 def _shaded_tokens(

@@ -3,9 +3,16 @@
 
 let latest = document.querySelector("main").innerHTML;
 
+// An update would take away what the reader has selected or is typing.
 function isInUse() {
   const isTyping = document.activeElement.matches("main input, main select");
-  return document.hidden || isTyping || !document.getSelection().isCollapsed;
+  return isTyping || !document.getSelection().isCollapsed;
+}
+
+// "/" is whichever run wrote last, so the page takes the address of the run that it shows.
+function keepAddress() {
+  const address = document.querySelector("main").dataset.run;
+  if (address && location.pathname === "/") history.replaceState(null, "", address);
 }
 
 async function refresh() {
@@ -20,13 +27,15 @@ async function refresh() {
     if (folds[index]) folds[index].open = fold.open;
   });
   main.replaceWith(fresh);
+  document.querySelector("header nav").replaceWith(page.querySelector("header nav"));
+  keepAddress();
 }
 
 async function keepFresh() {
   for (;;) {
     const seconds = Number(document.querySelector("main").dataset.refresh);
     await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
-    if (isInUse()) continue;
+    if (document.hidden || isInUse()) continue;
     const isAnswered = await refresh().then(() => true, () => false);
     document.getElementById("offline").hidden = isAnswered;
   }
@@ -43,4 +52,16 @@ document.addEventListener("formdata", (event) => {
   }
 });
 
+for (const name of ["selectionchange", "focusin", "focusout"]) {
+  document.addEventListener(name, () => {
+    document.getElementById("paused").hidden = !isInUse();
+  });
+}
+
+// After Back, a browser would show the filters that were chosen last, over the earlier list.
+window.addEventListener("pageshow", () => {
+  setTimeout(() => document.querySelectorAll("main form").forEach((form) => form.reset()));
+});
+
+keepAddress();
 keepFresh();
