@@ -1,15 +1,13 @@
 """Run a harness once, as one rollout, and collect what each side saw."""
 
-import contextlib
 import dataclasses
 import itertools
-import os
 import shutil
-import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from rollfit.training import BatchOptions, Client
+from rollfit.training import BatchOptions, Client, RollfitError
 from tests.peers.harnesses import qwen
 from tests.support.servers import NO_TELEMETRY, fetch, wait_for
 
@@ -60,7 +58,7 @@ class Bench:
             opening = {"step": step, "group_id": "log", "model": model, "sampling": PIN}
             with client.rollout(f"r{step}", **opening) as rollout:
                 command, env = harness.launch(rollout.base_url, agents_model or model, home)
-                output = self._execute(command, env, home)
+                output = self._execute(rollout, command, env, home)
                 rollout.reward = 1.0
             served = fetch(f"{self.upstream}/served")
             batches = [client.batch(step, options) for options in (OPTIONS, MAIN_ONLY)]
@@ -75,23 +73,31 @@ class Bench:
         fetch(f"{self.upstream}/fake/script", script)
         wait_for(lambda: model in str(fetch(f"{self.gateway}/rollfit/status")))
 
-    def _execute(self, command, env, home):
+    def interrupt(self, harness, script, is_time):
+        """End a rollout while its harness runs, once `is_time(its folder)`. Gives that folder."""
+        step = next(self.steps)
+        model, home = f"policy-{step:02}", self.folder / f"home-{step:02}"
+        self._serve(model, harness.template, WIDE, script, {})
+        (home / "work").mkdir(parents=True)
+        with Client(self.gateway) as client, ThreadPoolExecutor(1) as pool:
+            with client.rollout(step=step, model=model) as rollout:
+                command, env = harness.launch(rollout.base_url, model, home)
+                running = pool.submit(self._execute, rollout, command, env, home)
+                wait_for(lambda: running.done() or is_time(home), 300)
+            assert isinstance(running.exception(), RollfitError), running.result()
+        return home
+
+    def _execute(self, rollout, command, env, home):
         (home / "tmp").mkdir()
         places = {"HOME": home, "TMPDIR": home / "tmp", "PATH": self.folder / "bin"}
-        with open(home / "output.txt", "w") as output:
-            process = subprocess.Popen(
-                command,
-                env={**places, **NO_TELEMETRY, **env},
-                cwd=home / "work",
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(300)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        text = (home / "output.txt").read_text()
-        assert process.wait() == 0, text[-4000:]
-        return text
+        ended = rollout.run(
+            command,
+            env={**places, **NO_TELEMETRY, **env},
+            cwd=home / "work",
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=300,
+        )
+        assert ended.returncode == 0, ended.stdout[-4000:]
+        return ended.stdout

@@ -132,8 +132,6 @@ class ClaudeCode(Harness):
 
     def launch(self, base_url, model, home):
         env = {
-            "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
-            "ANTHROPIC_API_KEY": "unused",
             "ANTHROPIC_MODEL": model,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "DISABLE_AUTOUPDATER": "1",

@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import os
 
 import pytest
 
 from tests.peers.harnesses.bench import WIDE, file_names, last_line
 from tests.peers.harnesses.harnesses import ANSWER, HARNESSES, SECOND_TASK, TASK, Codex, call
+from tests.support.processes import working_in
+from tests.support.servers import wait_for
 
 ROOM = 4250  # of the window, beyond the first prompt; a turn takes 700 to 1,000
 FEW, MANY = file_names(3), file_names(12)
@@ -216,3 +219,26 @@ def test_a_harness_compacts_its_own_history(bench, compacting, name):
     assert last_line(files[-1]) in run.served[-1]["text"]
     assert last_line(files[2]) not in run.served[-1]["text"]
     check_one_aside(run, main_rows=2, is_side=is_side)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "claude-code",
+        *(
+            pytest.param(each, marks=pytest.mark.variant)
+            for each in ("codex", "mini-swe-agent", "openhands")
+        ),
+    ],
+)
+def test_a_tool_that_hangs_ends_with_its_rollout(bench, name):
+    """These harnesses start each tool in a process group of its own."""
+
+    def is_reading(home):
+        if not (home / "work/pipe").exists():
+            os.mkfifo(home / "work/pipe")  # which nobody writes to
+        return ["cat", "pipe"] in working_in(home)
+
+    harness = HARNESSES[name]
+    home = bench.interrupt(harness, harness.script(["pipe"]), is_reading)
+    assert wait_for(lambda: not working_in(home))
