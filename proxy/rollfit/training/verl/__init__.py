@@ -10,10 +10,12 @@ manager is given the prompts, and only the sampler's numbers reach verl's logger
     config      the options, the job and the sampling, from verl's configuration
     manager     in the trainer's process: the gateways, and a worker for each group
     worker      plays a group, and puts its rows into verl's queue
-    rows        samples as verl's rows, laid out so that its GRPO gives rollfit's advantages
+    rows        samples as verl's rows
     sampler     follows each group into a step, checks the step and logs it
     weights     pauses the gateways around verl's updates, and tells them of its servers
-    updates     gives every mini-batch its share of the rows with loss
+    advantages  runs verl's estimators on whole rollouts
+    updates     gives every mini-batch its share of the rollouts with loss
+    losses      lets verl's losses take a micro-batch that has no loss
     data_proto  no part of the plug-in, and the only module that older verls can import
 """
 

@@ -1,37 +1,20 @@
-"""Samples as verl's rows.
-
-verl's GRPO reads a rollout's reward off its last row, so each rollout has one vote. It reads the
-advantage of all the rollout's rows off that row too, at its first token with loss.
-"""
+"""Samples as verl's rows. Each has its rollout's reward, and what is needed to join it."""
 
 from collections.abc import Sequence
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 
 from rollfit.core.record import Call
-from rollfit.training.samples import Row, Samples
+from rollfit.training.samples import Row, Sample, Samples
 
 
 def training_rows(group: Samples, weight_version: int) -> list[list[AgentLoopOutput]]:
     """The rows of each rollout that is in the group."""
-    voters = [scored for scored in group.rollouts if group.of(scored)]
-    rollouts = []
-    for scored in voters:
-        rows = []
-        # A masked last row would zero the advantage of all the others.
-        for sample in sorted(group.of(scored), key=lambda each: each.row.trainable):
-            reward = sample.reward
-            if len(voters) == 1:
-                reward = 0.0  # verl takes a lone rollout's reward for its advantage
-            versions = _versions(sample.row) or [weight_version]
-            row = _row(sample.row.prompt.tolist(), sample.row.response.tolist(), versions)
-            row.response_mask = sample.row.mask.tolist()
-            row.response_logprobs = sample.row.logprobs.tolist()
-            row.reward_score = reward
-            row.num_turns = len(scored.calls)
-            rows.append(row)
-        rollouts.append(rows)
-    return rollouts
+    return [
+        [_training_row(sample, len(scored.calls), weight_version) for sample in samples]
+        for scored in group.rollouts
+        if (samples := group.of(scored))
+    ]
 
 
 def validation_row(
@@ -47,6 +30,21 @@ def validation_row(
     row = _row(prompt, response, [weight_version])
     row.reward_score = reward
     row.num_turns = len(own)
+    return row
+
+
+def _training_row(sample: Sample, calls: int, weight_version: int) -> AgentLoopOutput:
+    versions = _versions(sample.row) or [weight_version]
+    row = _row(sample.row.prompt.tolist(), sample.row.response.tolist(), versions)
+    row.response_mask = sample.row.mask.tolist()
+    row.response_logprobs = sample.row.logprobs.tolist()
+    row.reward_score = sample.reward
+    row.num_turns = calls
+    row.extra_fields |= {
+        "rollout_id": sample.rollout.rollout_id,
+        "turns": [(entry.place, entry.loss_tokens) for entry in sample.row.entries],
+        "turn_rewards": list(sample.turn_rewards),
+    }
     return row
 
 

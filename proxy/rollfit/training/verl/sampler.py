@@ -6,7 +6,6 @@ asynchronous modes a group may be taken or dropped many steps after it began.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,9 +16,10 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 from rollfit.training.plugin import check_step, evaluation_metrics, joined, step_metrics
 from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.verl import weights
+from rollfit.training.verl.advantages import add_advantages
 from rollfit.training.verl.config import checked_options
 from rollfit.training.verl.manager import Manager
-from rollfit.training.verl.updates import update_actor
+from rollfit.training.verl.updates import arrange_updates
 from rollfit.training.verl.worker import PlayedGroup
 
 _MOST = 0.8  # of all groups. Failures end first, so fewer would be no fair sample.
@@ -40,8 +40,7 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         config = trainer.config
         checked_options(config)  # here, since verl makes its sampler before it loads a model
         weights.wrap(trainer, "fit", self._fit)
-        # No hook of verl's lies between the advantages and the update.
-        trainer._update_actor = partial(update_actor, trainer, trainer._update_actor)
+        trainer._compute_advantage = self._compute_advantage
         # verl gives these to its own sampler only.
         filter_groups = config.algorithm.filter_groups
         if filter_groups.enable:
@@ -56,6 +55,7 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         )
         self._groups: dict[str, PlayedGroup] = {}  # that this step has taken or dropped, by uid
         self._dropped_as: dict[str, str] = {}  # the ledger's reason, by uid
+        self._advantages: dict[str, float] = {}  # of this step, by rollout id
         self._validation: list[list[ScoredRollout]] = []
 
     def sample(
@@ -63,14 +63,7 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
     ) -> tuple[KVBatchMeta, dict[str, Any]]:
         if partition_id == "val":
             self._wait_for_validation(global_steps)
-        batch, metrics = super().sample(global_steps, partition_id, batch_size)
-        if partition_id == "val" or not self._is_last_of_step:
-            return batch, metrics
-        step = self._take_step()
-        # A group that verl left out has no samples, and so no advantage.
-        advantages = {sample.rollout.rollout_id: sample.advantage for sample in step}
-        self._manager.client.record_step(global_steps, step, advantages=advantages)
-        return batch, metrics | step_metrics(step)
+        return super().sample(global_steps, partition_id, batch_size)  # type: ignore[no-any-return]
 
     # verl's own steps in sampling, which these extend
 
@@ -116,11 +109,24 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
     def _fit(self, verls_own: Callable[[Manager], None], manager: Manager) -> None:
         self._manager = manager
         weights.follow(self._trainer, manager)
+        arrange_updates(self._trainer)
         self._play_restored_groups_again()
         try:
             verls_own(manager)
         finally:
             manager.cancel_training()
+
+    def _compute_advantage(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+        """In place of the trainer's. The step is recorded here, with verl's own advantages."""
+        batch, advantages = add_advantages(self._trainer, batch, metrics)
+        self._advantages |= advantages
+        if self._is_last_of_step:
+            step = self._take_step()
+            client = self._manager.client
+            client.record_step(self._trainer.global_steps, step, advantages=self._advantages)
+            self._advantages = {}
+            metrics.update(step_metrics(step))
+        return batch
 
     def _play_restored_groups_again(self) -> None:
         """A checkpoint of an asynchronous mode holds the groups that no step has taken yet.

@@ -1,14 +1,17 @@
-"""Which rows each of a step's updates gets.
+"""Which rows each of a step's updates gets, the actor's and the critic's.
 
-verl cuts a step's rows into ranks, and each rank's into mini-batches, without a look at their
-masks. It divides a mini-batch's loss by its tokens with loss, on all ranks together. So where there
-are few they weigh too much, and where there are none the loss is NaN.
+verl cuts a step's rows into mini-batches of a fixed size, without a look at their masks. So more
+rows would mean more updates, and a mini-batch with no loss would have a loss of NaN.
 
-A masked row is in the batch for its reward. Once the advantages are known, it can be left out.
+Here a mini-batch has that number of whole rollouts, whatever their rows. A masked row was in the
+batch for its reward, so it is left out, unless it fills a mini-batch up to the size of the others.
 """
 
 import math
+import random
+import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -18,52 +21,126 @@ import transfer_queue as tq
 from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions
+from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from rollfit.training.plugin.steps import row_shares
+from rollfit.training.verl.advantages import rows_by_rollout
+from rollfit.training.verl.losses import allow_masked_micro_batches
+from rollfit.training.verl.weights import wrap
+
+_Update = Callable[..., Any]
 
 
-def update_actor(
-    trainer: Any, verls_own: Callable[..., Any], batch: KVBatchMeta, metrics: dict[str, Any]
-) -> KVBatchMeta:
-    """In place of the trainer's `_update_actor`. By now verl has padded the batch."""
-    config = trainer.config.actor_rollout_ref
-    masks = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["response_mask"])
-    loss_tokens = [int(mask.sum()) for mask in masks["response_mask"].unbind()]
-    if not any(loss_tokens):
-        return batch
-    if _takes_a_mean_of_each_row(config.actor):
-        _weigh_rollouts_alike(batch, loss_tokens)
-    order = in_mini_batches(
-        [tag["seq_len"] for tag in batch.tags],
-        [tokens > 0 for tokens in loss_tokens],
-        size=config.actor.ppo_mini_batch_size * config.rollout.n,
-        ranks=max(trainer.actor_rollout_wg._dispatch_info["actor"]) + 1,
-    )
-    verls_own(batch.select_keys([batch.keys[index] for index in order]), metrics)
-    return batch
+def arrange_updates(trainer: Any) -> None:
+    """Wrap the trainer's updates, once it has its workers. No hook of verl's comes before one."""
+    config = trainer.config
+    actors = trainer.actor_rollout_wg
+    allow_masked_micro_batches(actors, config)
+    actor = config.actor_rollout_ref.actor
+    wrap(trainer, "_update_actor", partial(_update_actor, actor))
+    wrap(actors, "update_actor", partial(_send, actors, "actor", actor))
+    if trainer.use_critic:
+        critics = trainer.critic_wg
+        wrap(trainer, "_update_critic", _update_critic)
+        wrap(critics, "train_mini_batch", partial(_send, critics, "train", config.critic))
 
 
-def in_mini_batches(
-    lengths: Sequence[int], has_loss: Sequence[bool], size: int, ranks: int
-) -> list[int]:
-    """The rows to train on, in verl's order: the first rank's mini-batches, then the next rank's.
+def _in_mini_batches(rollouts: Sequence[Sequence[int]], size: int) -> list[list[int]]:
+    """Share the rollouts evenly among as few mini-batches as hold them, and give each one's rows.
 
-    The rows with loss are shared evenly among as few mini-batches as hold them, and the shortest
-    masked rows fill those up.
+    Five rollouts at a size of 4 are mini-batches of three and two.
     """
-    trained = [index for index, loss in enumerate(has_loss) if loss]
-    masked = [index for index, loss in enumerate(has_loss) if not loss]
-    filler = iter(sorted(masked, key=lengths.__getitem__))
+    shares = np.array_split(range(len(rollouts)), math.ceil(len(rollouts) / size))
+    return [[row for index in share for row in rollouts[index]] for share in shares]
+
+
+def _in_verls_order(
+    mini_batches: Sequence[list[int]], filler: Sequence[int], lengths: Sequence[int], ranks: int
+) -> list[int]:
+    """The first rank's part of each mini-batch, then the next rank's. All the filler is used."""
+    with_loss = list(chain.from_iterable(mini_batches))
+    size = (len(with_loss) + len(filler)) // len(mini_batches)
     work = calculate_workload(torch.tensor(lengths))
     # verl's balancing gives the heaviest rows a rank each, so this gives every rank some loss.
-    work[trained] += work.max()
+    work[with_loss] += work.max()
+    unused = iter(filler)
     by_rank: list[list[int]] = [[] for _ in range(ranks)]
-    for own in np.array_split(trained, math.ceil(len(trained) / size)):
-        rows = [*own.tolist(), *islice(filler, size - len(own))]
+    for own in mini_batches:
+        rows = [*own, *islice(unused, size - len(own))]
         shares = get_seqlen_balanced_partitions(work[rows].tolist(), ranks, equal_size=True)
         for of_rank, share in zip(by_rank, shares, strict=True):
             of_rank += [rows[place] for place in share]
     return list(chain.from_iterable(by_rank))
+
+
+def _update_actor(
+    actor: DictConfig, verls_own: _Update, batch: KVBatchMeta, metrics: dict[str, Any]
+) -> KVBatchMeta:
+    loss_tokens = _loss_tokens(batch)
+    if any(loss_tokens):
+        if _takes_a_mean_of_each_row(actor):
+            _weigh_rollouts_alike(batch, loss_tokens)
+        verls_own(batch, metrics)
+    return batch
+
+
+def _update_critic(verls_own: _Update, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
+    if any(_loss_tokens(batch)):
+        verls_own(batch, metrics)
+    return batch
+
+
+def _send(workers: Any, mesh: str, role: DictConfig, train: _Update, batch: KVBatchMeta) -> Any:
+    """Send the workers the rows of their updates.
+
+    The batch's `global_batch_size` stays a number of rollouts, so a mean over sequences is one over
+    rollouts.
+    """
+    size = batch.extra_info["mini_batch_size"]
+    loss_tokens = _loss_tokens(batch)
+    with_loss = ([row for row in rows if loss_tokens[row]] for rows in rows_by_rollout(batch))
+    rollouts = list(filter(None, with_loss))
+    if role.shuffle:
+        random.Random(role.data_loader_seed).shuffle(rollouts)
+    mini_batches = _in_mini_batches(rollouts, size)
+
+    ranks = max(workers._dispatch_info[mesh]) + 1
+    rows_at_once = ranks * (1 if role.use_dynamic_bsz else role.ppo_micro_batch_size_per_gpu)
+    rows_each = rows_at_once * math.ceil(max(size, *map(len, mini_batches)) / rows_at_once)
+    missing = sum(rows_each - len(rows) for rows in mini_batches)
+    filler = _masked_rows(batch, loss_tokens, missing)
+    order = _in_verls_order(mini_batches, filler, [tag["seq_len"] for tag in batch.tags], ranks)
+
+    arranged = batch.select_keys([batch.keys[row] for row in order])
+    arranged.extra_info |= {"mini_batch_size": rows_each, "dataloader_kwargs": {"shuffle": False}}
+    return train(arranged)
+
+
+def _loss_tokens(batch: KVBatchMeta) -> list[int]:
+    """Of each row, as verl counts them for its means: before rejection sampling."""
+    masks = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["loss_mask"])
+    return [int(mask.sum()) for mask in masks["loss_mask"].unbind()]
+
+
+def _masked_rows(batch: KVBatchMeta, loss_tokens: Sequence[int], count: int) -> list[int]:
+    """The shortest masked rows. If it has too few, the batch gains copies of its shortest row.
+
+    Those are marked as padding, which verl keeps out of its metrics and clears after the step.
+    """
+    by_length = sorted(range(len(batch)), key=lambda row: batch.tags[row]["seq_len"])
+    masked = [row for row in by_length if not loss_tokens[row]][:count]
+    keys = [f"pad{uuid.uuid4().hex}_0_0" for _ in range(count - len(masked))]
+    if keys:
+        shortest = by_length[0]
+        copy = dict(tq.kv_batch_get([batch.keys[shortest]], batch.partition_id)[0])
+        copy["response_mask"] = copy["loss_mask"] = torch.zeros_like(copy["loss_mask"])
+        tags = [batch.tags[shortest] | {"is_padding": True} for _ in keys]
+        copies = list_of_dict_to_tensordict([copy] * len(keys))
+        tq.kv_batch_put(keys, batch.partition_id, copies, tags)
+        masked += range(len(batch), len(batch) + len(keys))
+        batch.keys += keys
+        batch.tags += tags
+    return masked
 
 
 def _takes_a_mean_of_each_row(actor: DictConfig) -> bool:

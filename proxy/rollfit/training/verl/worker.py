@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import transfer_queue as tq
@@ -90,18 +91,22 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         return await asyncio.gather(*plays)
 
     async def _put(self, group: Group, rollouts: Sequence[list[AgentLoopOutput]]) -> None:
-        columns = {name: group.task[name] for name in _COLUMNS if name in group.task}
+        names = [*_COLUMNS, self.config.distillation.teacher_key]
+        columns = {name: group.task[name] for name in names if name in group.task}
+        is_validation = group.mode == "val"
+        # With distillation, verl has its teacher score a rollout's last row, and no other.
+        earlier = (row for rows in rollouts for row in rows[:-1])
+        teach = partial(
+            self._compute_teacher_logprobs, validate=is_validation, sample_kwargs=columns
+        )
+        await asyncio.gather(*(teach(row, row.prompt_ids, row.response_ids) for row in earlier))
         # verl's own way into its queue. It is an actor's method, and no class can inherit one.
         put_rows = AgentLoopWorkerTQ.__ray_actor_class__._agent_loop_postprocess
-        for session_id, rows in enumerate(rollouts):
-            await put_rows(
-                self,
-                rows,
-                validate=group.mode == "val",
-                uid=group.uid,
-                session_id=session_id,
-                global_steps=group.step,
-                **columns,
-            )
+        of_group = {"uid": group.uid, "global_steps": group.step, **columns}
+        puts = [
+            put_rows(self, rows, is_validation, session_id=session_id, **of_group)
+            for session_id, rows in enumerate(rollouts)
+        ]
+        await asyncio.gather(*puts)
         status = "finished" if rollouts else "failure"
         await tq.async_kv_put(key=group.uid, partition_id=group.mode, tag={"status": status})
