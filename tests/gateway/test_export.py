@@ -221,3 +221,11 @@ def test_what_no_chat_can_hold_is_in_tokens_alone(agent, export):
     assert export(agent, "messages") == []
     for reason in ("completion: 1", "prefill: 1", "malformed: 2"):
         assert f"as {reason}" in export.said
+
+
+def test_half_a_character_in_a_tool_call_does_not_make_the_file_unreadable(agent, export):
+    halved = {"tool_calls": [{"name": "read", "arguments": '{"path": "\\ud83d.txt"}'}]}
+    ask(agent, [user("Read.")], "", tools=TOOLS, fake=halved)
+    agent.finish("r", reward=1)
+    (call,) = export(agent, "messages")[0]["messages"][-1]["tool_calls"]
+    assert call["function"]["arguments"] == {"path": "?.txt"}

@@ -72,7 +72,7 @@ def _writer(
 
 def _write_json_lines(file: BinaryIO, lines: Iterable[wire.Json]) -> None:
     for line in lines:
-        file.write(wire.dumps(line) + b"\n")
+        file.write(wire.dumps(line, valid_unicode=True) + b"\n")
     file.flush()
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from msgspec.structs import asdict
 
+from rollfit.core.errors import StoreError
 from rollfit.core.wire import Json
 from rollfit.review.export.replies import Selection
 from rollfit.store.reader import Reader
@@ -16,11 +17,20 @@ def record_lines(reader: Reader, selection: Selection) -> Iterator[Json]:
     if selection != Selection():
         yield from _of_rollouts(reader, selection, discarded=False)
         return
+    try:
+        yield from _everything(reader)
+    except sqlite3.OperationalError as error:
+        raise StoreError(
+            f"The export's temporary file failed ({error}). Point TMPDIR at a folder with room."
+        ) from None
+
+
+def _everything(reader: Reader) -> Iterator[Json]:
     # A database with no name is a temporary file, so memory does not grow with these ids.
     with closing(sqlite3.connect("")) as written:
         written.execute("CREATE TABLE calls (id TEXT PRIMARY KEY) WITHOUT ROWID")
         # Rollouts come first, so that on a live store none names a call that is missing.
-        for line in _of_rollouts(reader, selection, discarded=True):
+        for line in _of_rollouts(reader, Selection(), discarded=True):
             if line["type"] == "call":
                 written.execute("INSERT OR IGNORE INTO calls VALUES (?)", (line["id"],))
             yield line
