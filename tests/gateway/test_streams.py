@@ -276,7 +276,8 @@ def test_pause_holds_new_calls_and_reports_the_drain(serve, fake):
     assert held.result().status_code == 200
     before, after = agent.calls()
     assert (before["weight_version"], after["weight_version"]) == (None, 7)
-    assert after["timing"]["paused"] > 0 == before["timing"]["paused"]
+    assert after["timing"]["paused"] > 0
+    assert before["timing"]["paused"] < before["timing"]["upstream"]  # only between the two pauses
 
 
 def test_a_plain_reply_that_did_not_finish_is_no_sample(serve):

@@ -6,7 +6,8 @@ refuses an overflow as vLLM 0.20 does, or clamps as 0.32 does with `--version 0.
 0.27 it takes a chat's prompt as ids.
 
 A request's own `"fake": {...}` field scripts its reply. So does each entry of a list posted to
-/fake/script, which the next calls use up in order. The keys:
+/fake/script, which the next calls use up in order. `reply` of /fake/config scripts the rest.
+The keys:
 
     text, tool_calls, reasoning    the reply; tool_calls is [{"name": ..., "arguments": "..."}]
     tokens                         the length of the default reply (4), which the limit may cut
@@ -16,14 +17,21 @@ A request's own `"fake": {...}` field scripts its reply. So does each entry of a
     status, body, headers          answer with this instead
     events                         stream these `data:` payloads instead
     delay, chunk_delay             seconds before the reply, and before each chunk
+    token_delay                    seconds for each token of a chat; an abort keeps those so far
+    wait_at                        a list: after so many tokens, such a chat waits for a pause
     gather                         answer only once this many calls are running
     break_after                    close the connection after this many chunks (0: before any reply)
 
 GET /fake/state gives `requests` (the latest: path, headers, body), `calls`, `running`, `peak`
-and `cancelled`. rollfit's own probes are no calls, and count only in `probes`. POST /fake/config
+and `cancelled`, and the `tokens` that it has sampled for chats with `token_delay` or `wait_at`.
+rollfit's own probes are no calls, and count only in `probes`. POST /fake/config
 changes max_model_len, stated_len, models, tokenize, version, api_key, chat_template, ignores_ids,
 refuses_ids, probe (its script), dead (500 for every call), down (close every connection) or stale
 (close one that is used again). POST /pause aborts running calls and refuses new ones until /resume.
+
+POST /pause?mode=keep suspends the chats that have `token_delay` or `wait_at`. The number `weights`
+of /fake/config is taken off every logprob. With `middleware` there, it has the
+routes and fields of rollfit.middleware.
 
 A probe's logprobs follow a temperature near 0, unless /fake/config has `raw_logprobs`. With
 `rendered_sampling` there, /v1/completions/render gives those fields.
@@ -44,14 +52,17 @@ import asyncio
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import resource
 import time
 import uuid
 import weakref
 
+import msgspec
 from aiohttp import web
 
+from rollfit.core import middleware
 from tests.support.servers import MODEL
 
 _STARTED_AT = time.time()
@@ -60,6 +71,15 @@ _STARTED_AT = time.time()
 def error(status, message):
     body = {"error": {"message": message, "type": "Error", "param": None, "code": status}}
     return web.json_response(body, status=status)
+
+
+def stretches_of(weights):
+    """Each token's weights, as vLLM's `weight_versions`."""
+    found = []
+    for label, tokens in itertools.groupby(weights):
+        start = found[-1]["end"] if found else 0
+        found.append({"version": str(label), "start": start, "end": start + len(list(tokens))})
+    return found
 
 
 class Fake:
@@ -79,8 +99,10 @@ class Fake:
     def reset(self):
         self.config = dict(self.defaults)
         self.script, self.requests = collections.deque(), collections.deque(maxlen=50)
-        self.calls = self.peak = self.cancelled = self.probes = 0
+        self.calls = self.peak = self.cancelled = self.probes = self.tokens = 0
         self.paused, self.gathered = asyncio.Event(), asyncio.Event()
+        self.is_suspended = False
+        self.pauses = 0
         self.paths = collections.Counter()
         self.configure({})
 
@@ -124,7 +146,15 @@ class Fake:
         )
         return [self.encode(text)]
 
+    def own_fields(self, body):
+        """Those of the middleware."""
+        return body.get(middleware.FIELD, {}) if self.config.get("middleware") else {}
+
     def given_ids(self, body):
+        if self.own_fields(body).get("reply_ids") and body.get("presence_penalty"):
+            raise ValueError("A reply with a presence penalty cannot go on.")
+        if ids := self.own_fields(body).get("prompt_ids"):
+            return ids
         ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
         if ids is None or self.version < (0, 27) or self.config.get("ignores_ids"):
             return None
@@ -162,8 +192,12 @@ class Fake:
         pieces = ["" if calls or i == 2 else self.decode(i) for i in ids]
         if calls and text:
             pieces[0] = text
-        logprobs = script.get("logprobs") or [-((i % 7) + 1) / 8 for i in ids]
+        logprobs = script.get("logprobs") or list(map(self.logprob, ids))
         return ids, pieces, logprobs, calls, script.get("finish_reason", finish)
+
+    def logprob(self, token):
+        """Its whole part shows which weights sampled it."""
+        return -((token % 7) + 1) / 8 - self.config.get("weights", 0)
 
     def choice(self, body, script, index, ids, pieces, logprobs, calls, finish, field="message"):
         choice = {"index": index, "finish_reason": finish, "logprobs": None}
@@ -206,7 +240,9 @@ class Fake:
             script = {"logprobs": [0.0] * 4} if is_cold else {}
             return await self.answer(request, body, self.config.get("probe") or script)
         self.requests.append({"path": request.raw_path, "headers": headers, "body": body})
-        script = self.script.popleft() if self.script else body.get("fake", {})
+        script = (
+            self.script.popleft() if self.script else body.get("fake", self.config.get("reply", {}))
+        )
         self.calls += 1
         self.running += 1
         self.peak = max(self.peak, self.running)
@@ -289,18 +325,85 @@ class Fake:
         chat = "messages" in body
         head = {"id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}", "created": 1}
         head |= {"model": body.get("model", MODEL), "object": "text_completion"}
+        if chat and body.get("stream"):
+            head |= {"object": "chat.completion.chunk"}
+        is_paced = script.keys() & {"token_delay", "wait_at"} or self.own_fields(body).get(
+            "reply_ids"
+        )
+        if chat and is_paced and len(samples) == 1:
+            return await self.paced(request, body, script, head, *samples[0])
         if body.get("stream"):
-            head |= {"object": "chat.completion.chunk"} if chat else {}
             return await self.stream(
                 request, script, self.chunks(body, script, head, samples, usage)
             )
         choices = [self.choice(body, script, i, *sample) for i, (_, sample) in enumerate(samples)]
+        return self.plain(body, script, head, choices, samples, usage)
+
+    def plain(self, body, script, head, choices, samples, usage):
+        chat = "messages" in body
         reply = head | {"choices": choices, "usage": usage, "fake_extra": True}
         reply |= {"object": "chat.completion"} if chat else {}
         if self.gives_ids(body, script):
             for holder, (prompt, _) in zip([reply] if chat else choices, samples, strict=False):
                 holder["prompt_token_ids"] = prompt
         return web.json_response(reply, dumps=functools.partial(json.dumps, separators=",:"))
+
+    async def paced(self, request, body, script, head, prompt, sample):
+        """A chat that is sampled token by token, so that a pause finds it half done."""
+        ids, pieces, logprobs, calls, finish = sample
+        earlier = self.own_fields(body).get("reply_logprobs", [])
+        logprobs = earlier + logprobs[len(earlier) :]
+        usage = {"prompt_tokens": len(prompt)}
+        samples = [(prompt, (ids, pieces, logprobs, calls, finish))]
+        events = self.chunks(body, script, head, samples, usage)  # each is made when it is taken
+        stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+
+        async def write(event):
+            if body.get("stream"):
+                await stream.prepare(request)
+                data = event if isinstance(event, str) else json.dumps(event)
+                with contextlib.suppress(ConnectionError):
+                    await stream.write(f"data: {data}\n\n".encode())
+
+        await write(next(events))
+        weights = []
+        count = len(ids)
+        for step in range(len(ids)):
+            if step >= len(earlier):
+                waits = step in script.get("wait_at", ()) and (weights or not earlier)
+                if await self.is_aborted_in(script.get("token_delay"), waits):
+                    count, calls, finish = step, None, "abort"
+                    break
+                weights.append(self.config.get("weights", 0))
+                logprobs[step] = self.logprob(ids[step])
+                self.tokens += 1
+            if step < len(ids) - 1:
+                await write(next(events))
+        usage |= {"completion_tokens": count, "total_tokens": len(prompt) + count}
+        more = {}
+        if self.version >= (0, 35) and body.get("return_weight_versions") and not earlier:
+            more["weight_versions"] = stretches_of(weights)
+        if not body.get("stream"):
+            parts = (values[:count] for values in (ids, pieces, logprobs))
+            choice = self.choice(body, script, 0, *parts, calls, finish) | more
+            return self.plain(body, script, head, [choice], samples, usage)
+        last = next(events)
+        if finish == "abort":
+            last["choices"] = [self.choice(body, script, 0, [], [], [], None, finish, "delta")]
+        last["choices"][0] |= more
+        await write(last)
+        for event in events:
+            if event == "[DONE]" or not event["choices"]:
+                await write(event)
+        return stream
+
+    async def is_aborted_in(self, seconds, waits):
+        """The time of one token, and of any suspension."""
+        pauses = self.pauses
+        await self.wait_while(lambda: waits and self.pauses == pauses)
+        await self.sleep(seconds)
+        await self.wait_while(lambda: self.is_suspended)
+        return self.paused.is_set()
 
     def chunks(self, body, script, head, samples, usage):
         with_ids = self.gives_ids(body, script)
@@ -359,7 +462,7 @@ class Fake:
     async def other(self, request):
         path = request.path
         if path == "/fake/state":
-            names = ("calls", "running", "peak", "cancelled", "probes", "paths")
+            names = ("calls", "running", "peak", "cancelled", "probes", "paths", "tokens")
             state = {name: getattr(self, name) for name in names}
             return web.json_response(state | {"requests": list(self.requests)})
         if path == "/v1/models" and self.cards():
@@ -368,6 +471,8 @@ class Fake:
             return web.json_response({"version": self.config["version"]})
         if path == "/v1/completions/render" and "rendered_sampling" in self.config:
             return web.json_response([{"sampling_params": self.config["rendered_sampling"]}])
+        if path == middleware.PATH and self.config.get("middleware"):
+            return web.json_response(msgspec.to_builtins(middleware.Announcement("0")))
         if path == "/metrics":
             started_at = self.config.get("started_at", _STARTED_AT)
             return web.Response(text=f"process_start_time_seconds {started_at:.11e}\n")
@@ -378,7 +483,10 @@ class Fake:
         elif path == "/fake/reset":
             self.reset()
         elif path in ("/pause", "/resume"):
-            (self.paused.set if path == "/pause" else self.paused.clear)()
+            self.pauses += path == "/pause"
+            self.is_suspended = request.query.get("mode") == "keep"
+            (self.paused.set if path == "/pause" and not self.is_suspended else self.paused.clear)()
+            self.configure({})
         elif path.endswith("/events"):
             return web.json_response({"path": path, "event": await request.json()}, status=201)
         elif path != "/health":
@@ -410,6 +518,7 @@ def main():
     parser.add_argument("--max-model-len", type=int, default=256)
     parser.add_argument("--version", default="0.20.2")
     parser.add_argument("--api-key")
+    parser.add_argument("--middleware", action="store_true")
     parser.add_argument("--chat-template", type=lambda path: open(path).read())  # noqa: SIM115
     options = vars(parser.parse_args()) | {"tokenize": True}
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

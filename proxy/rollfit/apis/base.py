@@ -30,6 +30,9 @@ class ReplyWriter(Protocol):
 
 
 class StreamWriter(ReplyWriter, Protocol):
+    def ping(self) -> bytes:
+        """A sign of life that adds nothing to the reply. It may come before the first chunk."""
+
     def error(self, error: HttpError) -> bytes:
         """The stream broke after it had begun. Nothing follows."""
 

@@ -6,7 +6,7 @@ from rollfit.apis.base import Translation
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form
-from rollfit.core.wire import SSE_DONE, Json, dumps, sse_event
+from rollfit.core.wire import SSE_DONE, SSE_KEEP_ALIVE, Json, dumps, sse_event
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -37,6 +37,9 @@ class _StreamRelay:
 
     def end(self, reply: Reply) -> bytes:
         return sse_event(SSE_DONE)
+
+    def ping(self) -> bytes:
+        return SSE_KEEP_ALIVE
 
     def error(self, error: HttpError) -> bytes:
         return sse_event(openai_error(error)) + sse_event(SSE_DONE)

@@ -66,6 +66,8 @@ class Generation(Struct, frozen=True, gc=False):
     finish_reason: str | None = None  # OpenAI's, or `abort` or `error`
     stop: str | int | None = None  # the request's stop string or stop token that ended it
     prompt_ids: bytes | None = None  # where each choice has its own, as in completions
+    # How many of its tokens each version of the weights sampled, where the server tells.
+    stretches: Sequence[int] = ()
 
     @property
     def has_output(self) -> bool:
@@ -167,6 +169,11 @@ class Gatherer:
     def is_finished(self) -> bool:
         return self._unfinished <= 0
 
+    @property
+    def tokens(self) -> int:
+        """Counted by their logprobs, since some servers give a stream's ids only at its end."""
+        return sum([len(choice.logprobs) for choice in self._choices.values()])
+
     def add(self, chunk: Chunk) -> None:
         self._id = self._id or chunk.id
         self._model = self._model or chunk.model
@@ -246,6 +253,7 @@ class _ChoiceSoFar:
     finish_reason: str | None = None
     stop: str | int | None = None
     prompt_ids: bytes | None = None
+    stretches: Sequence[int] = ()
 
     def add(self, added: Generation) -> None:
         if added.token_ids is not None:
@@ -263,6 +271,7 @@ class _ChoiceSoFar:
         if added.stop is not None:
             self.stop = added.stop
         self.prompt_ids = self.prompt_ids or added.prompt_ids
+        self.stretches = added.stretches or self.stretches
 
     def _add_logprobs(self, added: Generation) -> None:
         """A whole logprob keeps its chunk's bytes alive, which a long stream cannot afford."""
@@ -289,9 +298,10 @@ class _ChoiceSoFar:
             index=self.index,
             passages=[Passage(kind, "".join(pieces)) for kind, pieces in self.passages],
             tool_calls=[ToolCall(call.id, call.name, call.arguments) for call in self.tool_calls],
-            token_ids=self.token_ids,
-            logprobs=self.logprobs,
+            token_ids=None if self.token_ids is None else self.token_ids.copy(),
+            logprobs=self.logprobs.copy(),
             finish_reason=self.finish_reason,
             stop=self.stop,
             prompt_ids=self.prompt_ids,
+            stretches=self.stretches,
         )

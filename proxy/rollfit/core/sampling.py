@@ -1,5 +1,6 @@
 """How tokens are drawn: what a trainer may pin, and what a record keeps of it."""
 
+import hashlib
 import math
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
@@ -52,6 +53,12 @@ def pinned(body: Json, pin: Json, sampling_fields: Collection[str]) -> Json:
     """The body with the pin in place of all that the agent said about sampling."""
     rest = {name: value for name, value in body.items() if name not in sampling_fields}
     return rest | NEUTRAL | pin
+
+
+def derived_seed(*parts: object) -> int:
+    """A seed whose draws have nothing to do with those of any other parts."""
+    digest = hashlib.blake2b(dumps(parts), digest_size=4).digest()
+    return int.from_bytes(digest) >> 1  # every server takes 31 bits
 
 
 def as_recorded(body: Json, sampling_fields: Collection[str]) -> Json:

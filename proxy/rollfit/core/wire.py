@@ -84,6 +84,7 @@ def is_true(value: object) -> bool:
 # Server-sent events. They stay bytes: text splitters also split on U+2028, which JSON may hold.
 
 SSE_DONE = b"[DONE]"
+SSE_KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
 
 
 def sse_event(data: bytes, name: str | None = None) -> bytes:

@@ -55,6 +55,13 @@ class WireMessage(Struct, gc=False):
     tool_calls: list[WireToolCall] | None = None
 
 
+class WireStretch(Struct, gc=False):
+    """The tokens that one version of the weights sampled."""
+
+    start: int = 0
+    end: int = 0
+
+
 class WireChoice(Struct, gc=False):
     """An engine adds its own fields in a subclass."""
 
@@ -66,6 +73,7 @@ class WireChoice(Struct, gc=False):
     finish_reason: str | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: Raw = NULL
+    weight_versions: list[WireStretch] | None = None
 
 
 class WireUsage(Struct, gc=False):
@@ -113,6 +121,9 @@ def generation(
         choice.finish_reason,
         stop,
         id_array(choice.prompt_token_ids),
+        [each.end - each.start for each in choice.weight_versions]
+        if choice.weight_versions
+        else (),
     )
 
 

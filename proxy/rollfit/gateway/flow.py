@@ -4,12 +4,13 @@ import asyncio
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
 from rollfit.core.drop import Drop, DropError, failure, own_drop
 from rollfit.core.errors import HttpError, StoreError
-from rollfit.core.record import Call, DropReason
+from rollfit.core.record import Call, DropReason, Note
 from rollfit.core.reply import Reply, gather
 from rollfit.fitting.fit import Unfit
 from rollfit.gateway.episodes import Episodes
@@ -116,7 +117,8 @@ class Flow:
             until_recorded.enter_context(retries.running(asked, call.episode))
             call.retry_of = await retries.superseded_by(asked, call.episode, services.recorder)
             await self._recall(asked)
-            await self._serve(asked)
+            with self._outbox.kept_alive(asked, self._gate):
+                await self._serve(asked)
         except DropError as error:
             await self._drop(error.drop)
 
@@ -176,6 +178,7 @@ class Flow:
     async def _serve(self, asked: Asked) -> None:
         """Prepare and send, until there is a sample or resends.py allows no other send."""
         call, services, gate = self._call, self._services, self._gate
+        found: list[Note] = []  # of the replicas that have sampled the reply
         while True:
             await self._wait_out_pause()
             if objection := services.tenancy.objection(call.arrival.run):
@@ -183,21 +186,24 @@ class Flow:
             services.recorder.refuse_if_unwritable()
             with gate.passage(call.arrival):
                 pauses = gate.pauses
-                asked_now, prepared = await self._prepare(asked)
+                earlier = resends.to_go_on_from(call.sends, pauses)
+                asked_now, prepared = await self._prepare(asked, earlier)
                 model = prepared.model
-                destination = await services.samplers.study(
-                    self._choose_replica, asked, model, gate
-                )
+                choose = partial(self._choose_replica, earlier)
+                destination = await services.samplers.study(choose, asked, model, gate)
                 findings = destination.findings
                 if gate.pauses != pauses:  # a pause began meanwhile, and the model may change
                     continue
                 call.default_sampling = findings.default_sampling(asked, model)
-                send = await self._send(asked_now, prepared, destination)
+                send = await self._send(asked_now, prepared, destination, earlier)
+                found = found if send.went_on else []
+                if send.drop is None or send.drop.reason == "aborted":
+                    found += findings.served(asked, send)
                 if send.drop is None:
-                    call.notes += findings.served(asked, send)
+                    call.notes += found
                     await self._deliver_sample(asked, send)
                     return
-            if not resends.may_resend(call.sends):
+            if not resends.may_resend(call.sends, gate.pauses):
                 raise DropError(send.drop)
             if send.setback == "connection_lost":
                 await services.upstream.recheck(send.replica, call.arrival.headers)
@@ -211,9 +217,13 @@ class Flow:
         finally:
             self._call.paused_seconds += time.perf_counter() - since
 
-    async def _prepare(self, asked: Asked) -> tuple[Asked, Sendable]:
+    async def _prepare(self, asked: Asked, earlier: Send | None) -> tuple[Asked, Sendable]:
         """The request for the model that it goes to now, and its fit. Raises DropError."""
         call, models = self._call, self._services.models
+        if earlier:  # its reply goes on, after the same prompt
+            return call.asked or asked, earlier.prepared
+        if self._outbox.has_relayed:
+            raise DropError(flaws.could_not_go_on("no replica has the middleware any longer"))
         if opened_model := asked.arrival.opened_model:
             # It may be an adapter that was loaded only now, during the pause.
             await models.get(opened_model, asked.arrival.headers)
@@ -260,15 +270,19 @@ class Flow:
         self._call.model = model
         return model
 
-    def _choose_replica(self) -> Replica:
+    def _choose_replica(self, earlier: Send | None) -> Replica:
         prepared, replicas = self._call.prepared, self._services.upstream.replicas
-        replica = prepared.source.replica if prepared and prepared.source else None
+        replica = prepared.source.replica if prepared and prepared.source and not earlier else None
         self._replica = replica or resends.next_replica(self._call, replicas, self._gate.pauses)
         return self._replica
 
-    async def _send(self, asked: Asked, prepared: Sendable, destination: Destination) -> Send:
+    async def _send(
+        self, asked: Asked, prepared: Sendable, destination: Destination, earlier: Send | None
+    ) -> Send:
         call, upstream, replica = self._call, self._services.upstream, destination.replica
-        sending = Sending(call, asked, prepared, replica, upstream, self._gate, self._outbox)
+        sending = Sending(
+            call, asked, prepared, replica, upstream, self._gate, self._outbox, earlier
+        )
         try:
             await sending.run(self._services.settings.timeout, destination.unreachable)
         finally:
@@ -288,7 +302,7 @@ class Flow:
 
     async def _drop(self, drop: Drop) -> None:
         asked, prepared, send = self._call.asked, self._call.prepared, self._call.send
-        if drop.is_refusal and asked and prepared and not self._outbox.has_begun:
+        if drop.is_refusal and asked and prepared and not self._outbox.has_relayed:
             await self._refuse(asked, prepared, drop)
         elif drop.reason == "bad_output" and send and send.was_relayed and send.reply.is_finished:
             # The agent has its whole text, so it may go on; only the record is no sample.

@@ -15,7 +15,7 @@ from rollfit.apis.base import Api
 from rollfit.core import sampling
 from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
-from rollfit.core.record import CountedBy, Lineage, Mode, Note, Opening, RenderReason, Task
+from rollfit.core.record import CountedBy, Lineage, Mode, Note, Opening, RenderReason, Segment, Task
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
@@ -187,23 +187,33 @@ def is_sendable(prepared: Prepared) -> TypeGuard[Sendable]:
     return isinstance(prepared.fit, Fitted)
 
 
-Setback = Literal["unreachable", "connection_lost", "sent_late", "model_missing", "empty_reply"]
+Setback = Literal[
+    "unreachable", "connection_lost", "sent_late", "model_missing", "empty_reply", "cannot_go_on"
+]
 
 
 class Send(Struct, frozen=True, kw_only=True):
-    """What came of sending the call once."""
+    """What came of sending the call once.
+
+    If it `went_on` from the send before it, what is said here of the reply is true of all of it.
+    """
 
     prepared: Sendable
     replica: Replica
-    had_restarted: bool  # the replica, since the trainer last resumed
+    went_on: bool  # it was sent with the reply so far
+    had_restarted: bool  # a replica that sampled the reply, since the trainer last resumed
     had_alternative: bool  # there was another replica, not yet found unreachable
-    weights: Weights  # in force when it began
+    weights: Weights  # in force when the reply began
     weights_at_end: Weights | None  # None if the trainer may have been loading others just then
     pauses: int  # that the gateway had seen when it began
     met_pause: bool  # another began before it ended
     seconds: float
+    paused_seconds: float  # more, for which a pause may have had it suspended
     reply: Reply  # as much as came
-    was_relayed: bool  # the agent has had some of it
+    segments: list[list[Segment]]  # of each choice; empty if it met no update
+    new_tokens: int  # that this send sampled
+    relayed: Reply | None  # the part of the reply that the agent has had
+    can_go_on: bool  # it failed, and a later send may take the reply up
     drop: Drop | None
     setback: Setback | None  # what a drop's reason alone does not tell
     adaptation: Note | None  # the change to the request that the server's refusal calls for
@@ -212,6 +222,10 @@ class Send(Struct, frozen=True, kw_only=True):
     @property
     def spans_update(self) -> bool:
         return self.weights_at_end != self.weights
+
+    @property
+    def was_relayed(self) -> bool:
+        return self.relayed is not None
 
 
 @dataclass(slots=True)

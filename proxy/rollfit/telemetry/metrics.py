@@ -62,6 +62,7 @@ _COUNTERS = {
     "first_turn_drops": "Rollouts that were refused before they had a real turn.",
     "count_mismatches": "Calls whose count differed from the server's.",
     "cut_tokens": "Tokens cut out of prompts.",
+    "wasted_tokens": "Tokens of replies that were given up, to send their calls again whole.",
     "prompts_extended": "Prompts that extended the sampled ids.",
 }
 _HISTOGRAMS: dict[str, tuple[str, list[float]]] = {
@@ -228,6 +229,8 @@ def _observe_outcome(series: Series, call: Call) -> None:
         counters["notes", note].inc()
     if call.placeholder:
         counters["placeholders"].inc()
+    if call.wasted_tokens:
+        counters["wasted_tokens"].inc(call.wasted_tokens)
     if call.task_cut:
         counters["task_cuts"].inc()
     if "first_call_dropped" in call.notes:

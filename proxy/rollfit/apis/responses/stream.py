@@ -19,7 +19,7 @@ from rollfit.apis.responses.tools import Toolbox
 from rollfit.apis.translation.reply import BlockStream
 from rollfit.core.errors import HttpError
 from rollfit.core.reply import Logprob, Passage, ToolCall
-from rollfit.core.wire import Json, dumps, sse_event
+from rollfit.core.wire import SSE_KEEP_ALIVE, Json, dumps, sse_event
 
 _EVENTS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
 # For each call that streams: the field that grows, and its events.
@@ -30,7 +30,7 @@ _GROWING = {
 
 
 class ResponseStream(BlockStream):
-    keep_alive = b": keep-alive\n\n"
+    keep_alive = SSE_KEEP_ALIVE
 
     def __init__(self, document: Json) -> None:
         super().__init__()

@@ -111,6 +111,12 @@ class BlockStream(ABC):
         events.append(self.finish())
         return b"".join(events)
 
+    def ping(self) -> bytes:
+        """An event where there can be one, since some clients time the gaps between events."""
+        if self._open_kind is None:
+            return self.keep_alive
+        return self.grow(self._closed, Passage(self._open_kind, ""))
+
     def sampled(self, logprobs: Sequence[Logprob]) -> None:  # noqa: B027
         """Take each chunk's logprobs. Copy what is needed: a Logprob keeps its chunk in memory."""
 

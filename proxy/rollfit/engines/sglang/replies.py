@@ -19,7 +19,12 @@ class _WireChoice(openai.WireChoice, gc=False):
     matched_stop: Any = None
 
 
+class _Metadata(msgspec.Struct, gc=False):
+    weight_versions: list[openai.WireStretch] | None = None  # of a plain reply's first choice
+
+
 class _WireChunk(openai.WireChunk, gc=False):
+    metadata: _Metadata | None = None
     choices: list[_WireChoice] | None = None
     object: Any = None
 
@@ -31,6 +36,8 @@ def decode(data: bytes) -> Chunk | None:
     wire, data = openai.decode_leniently(_parse, data)
     if wire.error or wire.object == "error":
         return None
+    if wire.metadata and wire.choices:
+        wire.choices[0].weight_versions = wire.metadata.weight_versions
     generations = [
         openai.generation(choice, choice.token_ids, choice.matched_stop)
         for choice in wire.choices or ()

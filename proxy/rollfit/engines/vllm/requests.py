@@ -70,6 +70,8 @@ def _asking_for_ids(request: ModelRequest, version: str | None) -> Json:
     fields = requests.asking_for_logprobs(request) | {"return_token_ids": True}
     if lacks_token_ids(version):
         fields["return_tokens_as_token_ids"] = True
+    if version is not None and release_of(version) >= (0, 35):
+        fields["return_weight_versions"] = True  # for a reply that the server suspends
     return fields
 
 

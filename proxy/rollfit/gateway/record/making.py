@@ -33,6 +33,7 @@ def make_record(call: CallState, ending: Ending) -> Call:
         notes=notes_of(call, ending),
         response_id=reply.id if reply else None,
         reply_tokens=reply.reply_tokens if reply and not ending.is_placeholder else 0,
+        wasted_tokens=_wasted_tokens(call),
         choices=_choices(call, ending),
         timing=_timing(call, ending),
         **_as_asked(call),
@@ -46,6 +47,11 @@ def forwarded_tokens(call: CallState) -> tuple[int, ...]:
     if send is None or call.asked is None:
         return ()
     return endings.forwarded_tokens(call.asked.request, send.prepared, send.reply)
+
+
+def _wasted_tokens(call: CallState) -> int:
+    sampled = sum([send.new_tokens for send in call.sends])
+    return sampled - call.send.reply.reply_tokens if call.send else sampled
 
 
 def _as_asked(call: CallState) -> Json:
@@ -121,13 +127,14 @@ def _outcome(call: CallState, ending: Ending) -> Outcome:
 def _timing(call: CallState, ending: Ending) -> Timing:
     total = time.perf_counter() - call.arrival.started
     upstream = sum([send.seconds for send in call.sends], 0.0)
+    paused = sum([send.paused_seconds for send in call.sends], call.paused_seconds)
     return Timing(
         started_at=call.arrival.started_at,
         started=call.arrival.started,
         total=total,
         upstream=upstream,
-        paused=call.paused_seconds,
-        overhead=max(0.0, total - upstream - call.paused_seconds),
+        paused=paused,
+        overhead=max(0.0, total - upstream - paused),
         first_token=ending.first_token,
     )
 
@@ -136,13 +143,15 @@ def _choices(call: CallState, ending: Ending) -> list[Choice]:
     if ending.reply is None or call.asked is None:
         return []
     choices = []
-    for generation in ending.reply.generations:
-        cut_by, tokens_past_stop = None, 0
+    for place, generation in enumerate(ending.reply.generations):
+        cut_by, tokens_past_stop, segments = None, 0, []
         tool_calls = generation.tool_calls[: 1 if call.asked.takes_one_call else None]
         if call.send and not ending.is_placeholder:
             prepared = call.send.prepared
             cut_by = endings.cut_by(call.asked.request, prepared, ending.reply, generation)
             tokens_past_stop = unseen.count(generation, call.asked, prepared.model)
+            if call.send.spans_update and call.send.segments:
+                segments = call.send.segments[place]
         own_prompt = None
         if generation.prompt_ids and call.asked.request.prompts > 1:
             own_prompt = msgspec.json.decode(generation.prompt_ids)
@@ -151,6 +160,7 @@ def _choices(call: CallState, ending: Ending) -> list[Choice]:
                 index=generation.index,
                 token_ids=generation.token_ids,
                 logprobs=_logprobs(generation),
+                segments=segments,
                 finish_reason=generation.finish_reason,
                 cut_by=cut_by,
                 tokens_past_stop=tokens_past_stop,
@@ -206,6 +216,8 @@ def _of_fit(prepared: Prepared) -> Iterator[Note]:
 def _of_sample(send: Send) -> Iterator[Note]:
     """What a trainer has to know before it puts loss on these tokens."""
     model, fit = send.prepared.model, send.prepared.fit
+    if send.went_on:
+        yield "continued"
     if media.in_prompt(send.prepared):
         yield "saw_media"
     if model.engine.forces_tokens(fit.body, send.reply):

@@ -1,11 +1,10 @@
 """Hold a call to what the trainer has decided about its rollout."""
 
-import hashlib
-
 from msgspec.structs import replace
 
 from rollfit.core.errors import HttpError
-from rollfit.core.wire import Json, dumps
+from rollfit.core.sampling import derived_seed
+from rollfit.core.wire import Json
 from rollfit.gateway.stages import Arrival, Identity
 from rollfit.store.lifecycle import Opened
 
@@ -40,9 +39,7 @@ def as_decided(arrival: Arrival, opened: Opened | None, default_pin: Json | None
 
 def _with_own_seed(pin: Json, identity: Identity) -> Json:
     """With one seed, all the rollouts of a group would be the same."""
-    name = dumps([pin["seed"], identity.rollout_id, identity.attempt_id])
-    digest = hashlib.blake2b(name, digest_size=4).digest()
-    return pin | {"seed": int.from_bytes(digest) >> 1}  # every server takes 31 bits
+    return pin | {"seed": derived_seed(pin["seed"], identity.rollout_id, identity.attempt_id)}
 
 
 def objection(arrival: Arrival, opened: Opened | None) -> HttpError | None:

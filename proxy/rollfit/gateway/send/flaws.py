@@ -21,6 +21,11 @@ def aborted_in_a_tool_call() -> Drop:
     return failure("aborted", message)
 
 
+def could_not_go_on(cause: str) -> Drop:
+    message = f"A weight update aborted the reply, and upstream could not go on with it: {cause}"
+    return failure("aborted", f"{message.rstrip('.')}. Send it again.")
+
+
 def hung() -> Drop:
     return failure("upstream_error", "Upstream generated nothing, for any call. Restart it.")
 

@@ -1,11 +1,13 @@
 """The one table of what rollfit itself sends again. An SDK's own retries are in retries.py.
 
-A resend is safe only while the agent has had none of the reply: then no sample is lost or doubled.
-The flow asks this table after each failed send, and then starts over from the pause. So a resend
-waits out a pause, is fitted anew, and is recorded with the weight version that it ran under.
+The flow asks this table after each failed send, and then starts over from the pause. A reply that
+a pause has aborted goes on from its tokens where it can: see continuing.py. Any other resend is
+whole, and is fitted anew. That is safe only while the agent has had none of the reply: then no
+sample is lost or doubled.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from rollfit.core.record import Note
@@ -38,6 +40,10 @@ def _lost_its_connection(send: Send) -> bool:
 
 def _sampled_nothing(send: Send) -> bool:
     return send.setback == "empty_reply"
+
+
+def _could_not_go_on(send: Send) -> bool:
+    return send.setback == "cannot_go_on"
 
 
 def _overflowed(send: Send) -> bool:
@@ -74,6 +80,8 @@ RULES = (
     Rule(_calls_for_an_adaptation, times=None, note=None),
     # The ids may be what is wrong. It goes again as messages, and the record says so.
     Rule(_refused_its_ids, times=1, note=None),
+    # It goes again whole. Each time needs a pause of its own, as in the next rule.
+    Rule(_could_not_go_on, times=None, note="rerun"),
     # Each time needs a pause of its own.
     Rule(_was_stopped_by_a_pause, times=None, note="rerun"),
 )
@@ -83,17 +91,40 @@ def _rule(send: Send) -> Rule | None:
     return next((rule for rule in RULES if rule.applies(send)), None)
 
 
-def may_resend(sends: Sequence[Send]) -> bool:
-    """After the last of these has failed."""
+def may_resend(sends: Sequence[Send], pauses: int) -> bool:
+    """After the last of these has failed. `pauses` is the number that the gate has seen."""
     rule = _rule(sends[-1])
-    if rule is None or sends[-1].was_relayed:
+    if rule is None or (sends[-1].was_relayed and not to_go_on_from(sends, pauses)):
         return False
     return rule.times is None or sum(_rule(send) is rule for send in sends) <= rule.times
 
 
+def to_go_on_from(sends: Sequence[Send], pauses: int) -> Send | None:
+    """The send whose reply the next one takes up. None if the next is a whole one."""
+    if sends and sends[-1].can_go_on and _replicas_that_go_on(sends, pauses):
+        return sends[-1]
+    return None
+
+
+def _replicas_that_go_on(sends: Sequence[Send], pauses: int) -> list[Replica]:
+    avoided = passed_over(sends, pauses)
+    replicas = sends[-1].prepared.model.replicas
+    return [replica for replica in replicas if replica.has_middleware and replica not in avoided]
+
+
+def seconds_on_reply(sends: Sequence[Send]) -> float:
+    """How long the servers have worked on the last send's reply."""
+    seconds = 0.0
+    for send in reversed(sends):
+        seconds += send.seconds
+        if not send.went_on:
+            break
+    return seconds
+
+
 def notes(sends: Sequence[Send]) -> list[Note]:
-    """Why there was more than one send."""
-    rules = map(_rule, sends[:-1])
+    """Why there was more than one whole send."""
+    rules = [_rule(send) for send, following in pairwise(sends) if not following.went_on]
     return [rule.note for rule in rules if rule and rule.note]
 
 
@@ -126,6 +157,8 @@ def needs_fresh_connection(sends: Sequence[Send]) -> bool:
 
 def next_replica(call: CallState, replicas: Replicas, pauses: int) -> Replica:
     candidates = call.model.replicas if call.model else replicas.all
+    if to_go_on_from(call.sends, pauses):
+        candidates = _replicas_that_go_on(call.sends, pauses)
     replica = _replica_to_keep(call.sends)
     if replica is not None and replica in candidates:  # the list may be a new one
         return replica

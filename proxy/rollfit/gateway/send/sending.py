@@ -4,14 +4,16 @@ import asyncio
 import time
 
 from rollfit.core.drop import Drop, DropError, failure
-from rollfit.core.record import Note
+from rollfit.core.record import Note, Segment
 from rollfit.core.reply import Chunk, Gatherer, Reply
-from rollfit.core.wire import SSE_DONE, SseParser, compact_ids
+from rollfit.core.wire import SSE_DONE, Json, SseParser, compact_ids
 from rollfit.gateway.fit import adapting
 from rollfit.gateway.record import endings
 from rollfit.gateway.reply.outbox import Outbox, outcome_headers
 from rollfit.gateway.runs.gate import Gate
-from rollfit.gateway.send import flaws, resends, trials
+from rollfit.gateway.send import continuing, flaws, resends, trials
+from rollfit.gateway.send.continuing import CannotGoOnError, Replay
+from rollfit.gateway.send.segments import Timeline
 from rollfit.gateway.stages import Asked, CallState, Send, Sendable, Setback
 from rollfit.models.model import UNLISTED
 from rollfit.upstream.answers import (
@@ -32,7 +34,10 @@ _FLOOD_BYTES = 64 << 10  # in one piece; to wait after that would slow the serve
 
 
 class Sending:
-    """One send while it runs. However that ends, by a cancellation too, `result` describes it."""
+    """One send while it runs. However that ends, by a cancellation too, `result` describes it.
+
+    `earlier` is the send whose reply it goes on with.
+    """
 
     def __init__(
         self,
@@ -43,6 +48,7 @@ class Sending:
         upstream: Upstream,
         gate: Gate,
         outbox: Outbox,
+        earlier: Send | None,
     ) -> None:
         self._upstream = upstream
         self._gate = gate
@@ -50,22 +56,16 @@ class Sending:
         self._arrival = call.arrival
         self._asked = asked
         self._prepared = prepared
+        self._earlier = earlier
+        self._replica = replica
         self._engine = prepared.model.engine
         self._weights = gate.weights.for_rollout(call.arrival.opening)
-        body = prepared.fit.body
-        if self._weights.cache_salt:
-            body = self._engine.salted(body, self._weights.cache_salt)
-        if prepared.model.card.called_as:
-            body = body | {"model": prepared.model.card.called_as}
-        if ids := prepared.prompt_ids:
-            body = prepared.model.with_prompt_ids(body, ids, replica)
-        self._request = asked.request.with_body(body)
+        self._request = asked.request.with_body(self._body())
         self._reshape = self._engine.reshaper(self._request)
         self._decode_chunk = self._engine.decode_numbers
         if asked.request.asks_for_logprobs and not self._arrival.api.relays_bytes:
             self._decode_chunk = self._engine.decode
 
-        self._replica = replica
         self._had_restarted = self._replica.has_restarted
         self._tried = [*resends.passed_over(call.sends, gate.pauses), self._replica]
         self._had_alternative = has_others(prepared.model.replicas, self._tried)
@@ -73,13 +73,32 @@ class Sending:
         self._pauses = gate.pauses
 
         self._gatherer = Gatherer(self._request.choices)
+        self._timeline = Timeline(gate, earlier.segments[0] if earlier else ())
+        self._before_end: Reply | None = None  # a stream, less the chunk that finished it
         self._seconds = 0.0
+        self._paused_seconds = 0.0
+        self._seconds_before = resends.seconds_on_reply(call.sends) if earlier else 0.0
         self._was_answered = False
         self._was_read = False
         self._is_relaying = False  # so it is the agent who keeps it waiting
         self._drop: Drop | None = None
         self._setback: Setback | None = None
+        if earlier:
+            self._reshape = Replay(earlier.reply, earlier.relayed)
+        if earlier and earlier.relayed:
+            self._gatherer.add(continuing.as_one_chunk(earlier.relayed))
         outbox.start_reply(asked)
+
+    def _body(self) -> Json:
+        model, earlier = self._prepared.model, self._earlier
+        body = self._prepared.fit.body
+        if self._weights.cache_salt:
+            body = self._engine.salted(body, self._weights.cache_salt)
+        if model.card.called_as:
+            body = body | {"model": model.card.called_as}
+        if ids := earlier.reply.prompt_ids if earlier else self._prepared.prompt_ids:
+            body = model.with_prompt_ids(body, ids, self._replica)
+        return continuing.with_reply_so_far(body, earlier.reply) if earlier else body
 
     async def run(self, timeout: float | None, unreachable: UnreachableError | None) -> None:
         """`unreachable` is a failure to connect that the call has already waited for."""
@@ -91,14 +110,18 @@ class Sending:
         exchange = self._upstream.open(self._replica, *post, fresh=self._fresh)
         del post  # a thousand calls in flight would each keep theirs
         health = self._replica.health
-        since = time.perf_counter()
+        gate = self._gate
+        since, stopped = gate.call_clock, gate.stopped_seconds
+        seconds_left = timeout and timeout - self._seconds_before
         try:
             with trials.watching(
-                self._upstream, self._gate, self._replica, self._asked, self._prepared.model
+                self._upstream, gate, self._replica, self._asked, self._prepared.model
             ):
-                async with asyncio.timeout(timeout), exchange as response:
+                async with gate.timeout(seconds_left), exchange as response:
                     await self._read(response)
             self._was_read = True
+        except CannotGoOnError as error:
+            self._drop, self._setback = flaws.could_not_go_on(str(error)), "cannot_go_on"
         except DropError as error:
             self._drop = error.drop
             status = error.drop.error.status
@@ -108,10 +131,10 @@ class Sending:
             message = f"Upstream took over {timeout:g} s. Raise --timeout, or unset it."
             self._drop = flaws.hung() if health.is_hung else failure("timeout", message)
             if not self._is_relaying:
-                health.timed_out(time.perf_counter() - since)
+                health.timed_out(gate.call_clock - since)
         except asyncio.CancelledError:
             if not self._is_relaying:
-                health.was_given_up(time.perf_counter() - since)
+                health.was_given_up(gate.call_clock - since)
             raise
         except UpstreamError as error:
             self._drop = failure("upstream_error", str(error))
@@ -126,7 +149,8 @@ class Sending:
             elif self._was_answered:
                 health.failed("was broken off")
         finally:
-            self._seconds = time.perf_counter() - since
+            self._seconds = gate.call_clock - since
+            self._paused_seconds = gate.stopped_seconds - stopped
         if self._drop and self._engine.may_lack_model(self._drop):
             await self._look_for_the_model()
 
@@ -141,21 +165,36 @@ class Sending:
                 trials.start_due(self._upstream, self._gate, self._asked, self._prepared.model)
             elif drop.reason == "bad_output":
                 self._replica.health.failed("had an unusable reply")
+        earlier = self._earlier
+        relayed = None
+        if self._outbox.has_relayed:
+            relayed = self._before_end or reply
+        if earlier and reply.reply_ids < earlier.reply.reply_ids:
+            reply = earlier.reply  # it failed before it had got so far
+        new_tokens = reply.reply_tokens - (earlier.reply.reply_tokens if earlier else 0)
+        had_restarted = self._had_restarted or self._replica.has_restarted
+        if earlier:
+            had_restarted = earlier.had_restarted or (had_restarted and new_tokens > 0)
         weights_at_end = None
         if not self._gate.left_calls_running:
             weights_at_end = self._gate.weights.for_rollout(self._arrival.opening)
         return Send(
             prepared=self._prepared,
             replica=self._replica,
-            had_restarted=self._had_restarted or self._replica.has_restarted,
+            went_on=earlier is not None,
+            had_restarted=had_restarted,
             had_alternative=self._had_alternative,
-            weights=self._weights,
+            weights=earlier.weights if earlier else self._weights,
             weights_at_end=weights_at_end,
             pauses=self._pauses,
             met_pause=self._met_a_pause,
             seconds=self._seconds,
+            paused_seconds=self._paused_seconds,
             reply=reply,
-            was_relayed=self._outbox.has_begun,
+            segments=self._segments(reply, drop),
+            new_tokens=new_tokens,
+            relayed=relayed,
+            can_go_on=drop is not None and self._can_go_on(reply),
             drop=drop,
             setback=setback,
             adaptation=self._adaptation(drop),
@@ -165,6 +204,18 @@ class Sending:
     @property
     def _met_a_pause(self) -> bool:
         return self._gate.pauses != self._pauses
+
+    def _segments(self, reply: Reply, drop: Drop | None) -> list[list[Segment]]:
+        if not (self._earlier or self._met_a_pause or self._timeline.has_met_update):
+            return []
+        is_aborted = drop is not None and drop.reason == "aborted"
+        return [self._timeline.segments(each, is_aborted=is_aborted) for each in reply.generations]
+
+    def _can_go_on(self, reply: Reply) -> bool:
+        if self._setback == "cannot_go_on" or not (self._earlier or self._met_a_pause):
+            return False
+        request = self._request.with_body(self._prepared.fit.body)
+        return continuing.can_go_on(request, self._engine, reply)
 
     async def _look_for_the_model(self) -> None:
         """The lists are up to two seconds old, and adapters come and go."""
@@ -213,20 +264,28 @@ class Sending:
         if answer.status != 200:
             raise self._refused(answer.status, answer.data, answer.retry_after)
         for data in self._reshape([answer.data]):
-            self._outbox.hold(self._decode(data))
+            chunk = self._decode(data)
+            self._gatherer.add(chunk)
+            self._outbox.hold(chunk)
 
     async def _read_stream(self, response: Response) -> None:
         gatherer, outbox = self._gatherer, self._outbox
         headers = outcome_headers(self._arrival, self._prepared)
         parser = SseParser()
         is_done = False
+        has_one_choice = self._request.choices == 1
+        waiting_since = time.perf_counter()
         async for piece in response.pieces():
+            waited = time.perf_counter() - waiting_since
             try:
                 for data in self._reshape(parser.feed(piece)):
                     is_done = is_done or data.strip() == SSE_DONE
                     if is_done:
                         continue
                     chunk = self._decode(data)
+                    if has_one_choice and chunk.generations and chunk.generations[0].finish_reason:
+                        self._before_end = gatherer.reply()
+                    gatherer.add(chunk)
                     if gatherer.is_aborted:
                         return
                     outbox.hold(chunk)
@@ -238,7 +297,10 @@ class Sending:
                     self._is_relaying = True
                     await outbox.relay(headers)
                     self._is_relaying = False
-            if outbox.has_begun and not gatherer.is_finished and len(piece) < _FLOOD_BYTES:
+            if has_one_choice:
+                self._timeline.heard(gatherer.tokens, waited)
+            waiting_since = time.perf_counter()
+            if outbox.has_relayed and not gatherer.is_finished and len(piece) < _FLOOD_BYTES:
                 await response.linger(_RELAY_SECONDS)
         if gatherer.is_finished:
             return
@@ -255,9 +317,11 @@ class Sending:
             raise DropError(failure("bad_output", message)) from None
         if chunk is None:
             raise self._refused(200, data, None)
-        self._gatherer.add(chunk)
         return chunk
 
-    def _refused(self, status: int, data: bytes, retry_after: str | None) -> DropError:
+    def _refused(self, status: int, data: bytes, retry_after: str | None) -> Exception:
         data = without_keys(data, self._arrival.headers)
-        return DropError(self._engine.classify(self._request, status, data, retry_after))
+        drop = self._engine.classify(self._request, status, data, retry_after)
+        if self._earlier and drop.is_refusal:  # it took the call before, so no agent is to blame
+            return CannotGoOnError(drop.cause)
+        return DropError(drop)
