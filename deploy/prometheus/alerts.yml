@@ -186,6 +186,18 @@ groups:
           summary: Token-in renders {{ $value | humanizePercentage }} of the prompts for {{ $labels.model_name }} that it should extend
           description: The dashboard's Token-in panel has the reasons, and GET /rollfit/status any obstacle.
 
+      - alert: RollfitTokensWasted
+        expr: |
+          sum by (model_name) (increase(rollfit_wasted_tokens_total[30m]))
+            / sum by (model_name) (increase(rollfit_wasted_tokens_total[30m]) + increase(rollfit_reply_tokens_sum[30m])) > 0.05
+          and sum by (model_name) (increase(rollfit_notes_total{note="rerun"}[30m])) >= 10
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Aborts waste {{ $value | humanizePercentage }} of the tokens of {{ $labels.model_name }}, which favours short replies"
+          description: Start vLLM with --middleware rollfit.middleware.Middleware, so that aborted replies go on.
+
       - alert: RollfitRewardsMissing
         expr: |
           sum by (mode) (increase(rollfit_finished_rollouts_total{reward="none"}[30m]))

@@ -34,6 +34,27 @@ tests:
               summary: 2% of the calls to sick lose part of their task
               description: Filter long tasks out of the data, or raise the prompt cap or the window.
 
+  - name: many wasted tokens fire; a low share, or a handful of calls, does not
+    interval: 1m
+    input_series:
+      - { series: 'rollfit_wasted_tokens_total{model_name="sick"}', values: 0+250x40 }
+      - { series: 'rollfit_reply_tokens_sum{model_name="sick"}', values: 0+750x40 }
+      - { series: 'rollfit_notes_total{model_name="sick",note="rerun"}', values: 0+5x40 }
+      - { series: 'rollfit_wasted_tokens_total{model_name="busy"}', values: 0+40x40 }
+      - { series: 'rollfit_reply_tokens_sum{model_name="busy"}', values: 0+960x40 }
+      - { series: 'rollfit_notes_total{model_name="busy",note="rerun"}', values: 0+5x40 }
+      - { series: 'rollfit_wasted_tokens_total{model_name="quiet"}', values: 0+250x40 }
+      - { series: 'rollfit_reply_tokens_sum{model_name="quiet"}', values: 0+750x40 }
+      - { series: 'rollfit_notes_total{model_name="quiet",note="rerun"}', values: 0+0.1x40 }
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: RollfitTokensWasted
+        exp_alerts:
+          - exp_labels: { model_name: sick, severity: warning }
+            exp_annotations:
+              summary: Aborts waste 25% of the tokens of sick, which favours short replies
+              description: Start vLLM with --middleware rollfit.middleware.Middleware, so that aborted replies go on.
+
   - name: the breaker fires at once, and ends when it closes
     interval: 1m
     input_series:

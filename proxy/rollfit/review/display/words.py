@@ -132,8 +132,12 @@ def call_facts(call: Call) -> list[str]:
         facts.append(f"max_tokens {call.max_tokens:,}")
     if call.status != 200:
         facts.append(f"status {call.status}")
-    if call.weight_version is not None:
+    if call.weight_version_at_end is not None:
+        facts.append(f"weight_version {call.weight_version} to {call.weight_version_at_end}")
+    elif call.weight_version is not None:
         facts.append(f"weight_version {call.weight_version}")
+    if call.wasted_tokens:
+        facts.append(f"wasted_tokens {call.wasted_tokens:,}")
     if call.rendered_because:
         facts.append(f"rendered_because {call.rendered_because}")
     elif call.prompt_source:
