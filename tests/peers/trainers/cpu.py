@@ -46,11 +46,16 @@ def _check_for_an_engine(client, device):
     assert client.get_server_info()["weight_transfer_config"]["backend"] == "nccl"
 
 
+def _is_vllm_available(min_version=None):
+    """TRL asks for a version only to use what came after the server's 0.32."""
+    return min_version is None
+
+
 def without_nccl():
     stack = ExitStack()
     stack.enter_context(patch.dict("os.environ", TRL_EXPERIMENTAL_SILENCE="1"))
     for module in (vllm_client, vllm_generation):  # which import vLLM for its NCCL code alone
-        stack.enter_context(patch.object(module, "is_vllm_available", lambda: True))
+        stack.enter_context(patch.object(module, "is_vllm_available", _is_vllm_available))
     methods = {"init_communicator": _check_for_an_engine, "update_named_params": _send_by_file}
     stack.enter_context(patch.multiple(vllm_client.VLLMClient, **methods))
     return stack

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_client import VLLMClient
 
@@ -329,6 +330,37 @@ def test_a_colocated_server_and_trls_own_tools_are_refused_together(trainer_for)
     trainer.args.vllm_mode, trainer.tools = "colocate", [print]  # neither can be built here
     with pytest.raises(ConfigError, match=r'(?s)vllm_mode="server".*Move them into play'):
         trainer.train()
+
+
+def test_tensor_parallelism_is_refused(trainer_for):
+    trainer = trainer_for("refused")
+    assert trainer._tp_size == 1
+    trainer._tp_size = 2  # which needs GPUs
+    with pytest.raises(ConfigError, match="Leave tp_size out"):
+        trainer.train()
+
+
+@pytest.mark.variant
+def test_an_adapter_that_is_sent_by_itself_is_the_one_that_plays(trainer_for, model):
+    flags = "--enable-lora", "--max-loras", 2
+    with server.start(model, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as vllm:
+        gateways = set()
+        trainer = trainer_for(
+            "lora",
+            EveryRowTrainer,
+            options={"play": spied(gateways), "gateways": None},
+            parts={"peft_config": LoraConfig(r=8, lora_alpha=64)},
+            vllm_server_base_url=vllm.url,
+        )
+        with trainer.rollout_func:
+            trainer.train()
+            steps = by_step(*gateways, "lora")
+    logs = trainer.state.log_history
+    for step in (1, 2):
+        calls = [call for rollout in steps[step] for call in every_call(rollout)]
+        assert {call.model for call in calls} == {f"trl-policy-v{step}"}
+    assert logged(logs, "rollfit/tokens/trained") == logged(logs, "rollfit/tokens/sampled")
+    assert max(logged(logs, "sampling/sampling_logp_difference/max")) < 2e-3
 
 
 def test_raw_logprobs_are_refused_at_another_temperature(trainer_for, monkeypatch):

@@ -24,6 +24,8 @@ def check_trainer(trainer: GRPOTrainer, options: PluginOptions) -> None:
         "group.": trainer.reward_funcs != [recorded_reward],
         "TRL's tools and environment_factory would run a second agent on play's rows. Move them "
         "into play.": trainer.tools or trainer.environment_factories,
+        "Under tensor parallelism all ranks need the same rows, and each would get its own plays. "
+        "Leave tp_size out of parallelism_config.": trainer._tp_size > 1,
         "play needs the dataset's columns. Set remove_unused_columns=False.": (
             args.remove_unused_columns
         ),

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import itertools
-import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
@@ -78,11 +77,7 @@ class Driver(TrainerCallback):
         """Log one dataset's numbers. TRL would average the counts over its batches."""
         rollouts, self._evaluated = self._evaluated, []
         figures = evaluation_metrics(rollouts)
-        metrics = given["metrics"]
-        prefix = _prefix_of(metrics)
-        rewards = [scored.reward for scored in rollouts if scored.reward is not None]
-        if rewards and f"{prefix}_reward" not in metrics:  # TRL calls every dataset's eval_reward
-            figures["reward"] = statistics.fmean(rewards)
+        prefix = _prefix_of(given["metrics"])
         # GRPOTrainer's own log would repeat its table of completions.
         Trainer.log(self.trainer, {f"{prefix}_{name}": value for name, value in figures.items()})
 
@@ -106,6 +101,8 @@ class Driver(TrainerCallback):
 
     def _follow_the_trainer(self) -> None:
         """TRL has just sent its weights, if they changed, and no rollout is being played."""
+        # A LoRA adapter that is sent by itself gets a new name each time.
+        self._player.model = self.trainer.vllm_generation.vllm_client.model
         state = self.trainer.state
         taken = state.global_step
         # Each `train()` has a new state. An `evaluate()` by itself must discard nothing.
