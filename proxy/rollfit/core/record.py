@@ -61,7 +61,7 @@ Note = Literal[
 # Whether a later turn's prompt begins with its parent's ids, and if not, who changed them.
 Prefix = Literal["kept", "cut", "changed"]
 PromptSource = Literal["extended", "rendered"]
-# Why a prompt was rendered from its messages under --token-in.
+# Why a prompt was rendered from its messages under token-in.
 RenderReason = Literal[
     "first_turn",  # it holds no reply
     "no_rollout",
@@ -200,7 +200,7 @@ class Call(Struct, frozen=True, kw_only=True):
     prompt_cap: int | None = None
     response_cap: int | None = None
     counted_by: CountedBy | None = None
-    prompt_source: PromptSource | None = None  # of a chat that was sent under --token-in
+    prompt_source: PromptSource | None = None  # of a chat that was sent under token-in
     rendered_because: RenderReason | None = None
     prompt_tokens_original: int | None = None
     prompt_tokens: int | None = None  # as forwarded; None if nothing was

@@ -4,7 +4,7 @@ The folders are its stages, in order:
 
     request/    admit the call and read what it asks
     fit/        count the prompt and make it fit
-    token_in/   or, under --token-in, extend the ids of the turn before
+    token_in/   or extend the ids of the turn before
     send/       send it to a replica, and again if that is safe
     record/     make its one record and commit it
     reply/      answer the agent, with a placeholder if the call was refused

@@ -42,7 +42,7 @@ class RecordedCall:
     call_id: str
     task: Task | None
     cut: Cut | None
-    extendable: Extendable | None = None  # under --token-in, until a restart
+    extendable: Extendable | None = None  # for token-in, until a restart
 
 
 @dataclass(slots=True)
