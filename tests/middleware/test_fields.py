@@ -46,7 +46,7 @@ def test_the_salt_still_parts_the_cache(reciter, so_far):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_is_wrong_gets_a_400_and_the_engine_lives(reciter, stream):
-    vocabulary = json.loads((reciter.weights(seed=0) / "config.json").read_text())["vocab_size"]
+    vocabulary = json.loads((by_heart.trained() / "seed-0/config.json").read_text())["vocab_size"]
     image = [{"role": "user", "content": [IMAGE]}]
     wrong = [
         ("Expected `object`", {"rollfit": [1]}),

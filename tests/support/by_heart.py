@@ -57,7 +57,8 @@ def reciters():
     folder = trained()
     with contextlib.ExitStack() as stack:
         urls = json.loads(os.environ.get("TEST_RECITER_URLS", "{}"))
-        started = {each: server(each) for each in servers.VLLM_RELEASES if each not in urls}
+        releases = [each for each in servers.VLLM_RELEASES if each not in urls]
+        started = {each: server(*servers.MIDDLEWARE, release=each) for each in releases}
         with ThreadPoolExecutor() as pool:
             list(pool.map(stack.enter_context, started.values()))
         urls |= {release: each.url for release, each in started.items()}
@@ -68,11 +69,12 @@ def reciters():
         yield by_release
 
 
-def server(release, *flags):
+def server(*flags, env=(), **options):
     flags += ("--served-model-name", tiny_model.NAME, "--block-size", tiny_model.BLOCK)
-    flags += ("--reasoning-parser", "qwen3", "--enable-prompt-tokens-details", *servers.MIDDLEWARE)
+    flags += ("--reasoning-parser", "qwen3", "--enable-prompt-tokens-details")
     weights = trained() / "seed-0"
-    return servers.start_vllm(WINDOW, *flags, release=release, model=weights, env=tiny_model.ENV)
+    env = tiny_model.ENV | dict(env)
+    return servers.start_vllm(WINDOW, *flags, model=weights, env=env, **options)
 
 
 def trained():

@@ -40,6 +40,8 @@ class Chat:
         self._going_on = GoingOn(self._engine, serving.renderer, serving.model_config)
 
     async def install(self) -> None:
+        """Raises if any of vLLM's parts has changed."""
+        _check_sampling(SamplingParams(), Fields())
         await self._going_on.try_out()
         self._serving.render_chat_request = self.render
         self._serving.engine_client = self
