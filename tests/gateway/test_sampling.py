@@ -77,6 +77,20 @@ def test_a_pin_replaces_the_agents_sampling_on_every_api(serve, fake, by):
     assert [(c["sampling"], c["sampling_pinned"]) for c in agent.calls()] == [(PINNED, True)] * 8
 
 
+def test_a_pins_stop_strings_join_the_agents_and_stay_in_the_text(serve, fake):
+    agent = serve()
+    agent.open("r", sampling={"stop": ["</a>", "</b>"]})
+    for path, body in APIS.items():
+        agent.post(f"/rollouts/r{path}", json=body).raise_for_status()
+        assert fake.bodies[-1]["stop"] == ["</a>", "</b>"]
+        assert fake.bodies[-1]["include_stop_str_in_output"] is True
+    for own, expected in [("END", ["END", "</a>", "</b>"]), (["</b>"], ["</b>", "</a>"])]:
+        agent.chat(rollout="r", stop=own).raise_for_status()
+        assert fake.bodies[-1]["stop"] == expected
+    agent.post("/rollouts/r/judge" + CHAT, json=APIS[CHAT]).raise_for_status()
+    assert "stop" not in fake.bodies[-1]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_response_repeats_the_sampling_that_was_used(serve, stream):
     agent = serve(sampling='{"temperature": 0.8}')

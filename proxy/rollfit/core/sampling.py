@@ -23,6 +23,7 @@ NEUTRAL: Json = {
 }
 _LARGEST_WHOLE = 2**63 - 1
 _LONGEST_TEXT = 256
+_StopString = Annotated[str, Meta(min_length=1, max_length=_LONGEST_TEXT)]
 
 
 class _Pin(Struct, forbid_unknown_fields=True):
@@ -36,6 +37,7 @@ class _Pin(Struct, forbid_unknown_fields=True):
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | UnsetType = UNSET
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | UnsetType = UNSET
     seed: Annotated[int, Meta(ge=-_LARGEST_WHOLE, le=_LARGEST_WHOLE)] | UnsetType = UNSET
+    stop: Annotated[list[_StopString], Meta(max_length=64)] | UnsetType = UNSET
 
 
 def checked_pin(fields: object) -> Json:
@@ -49,10 +51,20 @@ def checked_pin(fields: object) -> Json:
     return pin
 
 
-def pinned(body: Json, pin: Json, sampling_fields: Collection[str]) -> Json:
-    """The body with the pin in place of all that the agent said about sampling."""
+def pinned(body: Json, pin: Json, sampling_fields: Collection[str], keep_stop_field: str) -> Json:
+    """The body with the pin in place of all that the agent said about sampling.
+
+    The agent's own stop strings stay. It does not know the pin's, so it gets those in the text.
+    """
     rest = {name: value for name, value in body.items() if name not in sampling_fields}
-    return rest | NEUTRAL | pin
+    forwarded = rest | NEUTRAL | pin
+    if "stop" in pin:
+        own = body.get("stop") or []
+        own = own if isinstance(own, list) else [own]
+        forwarded["stop"] = own + [stop for stop in pin["stop"] if stop not in own]
+    if pin.get("stop"):
+        forwarded[keep_stop_field] = True
+    return forwarded
 
 
 def derived_seed(*parts: object) -> int:
@@ -89,7 +101,7 @@ def shaping(sampling: Json) -> Json:
     return {
         name: value
         for name, value in sampling.items()
-        if name != "seed"
+        if name not in ("seed", "stop")
         and value != NEUTRAL.get(name, 0)
         and (name, value) != ("top_k", 0)
         and value not in ("{}", "[]")

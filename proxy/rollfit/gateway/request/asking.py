@@ -61,7 +61,7 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
         body = engine.in_own_words(body)
     takes_one_call = False
     if arrival.pin is not None:
-        body = sampling.pinned(body, arrival.pin, engine.sampling_fields)
+        body = sampling.pinned(body, arrival.pin, engine.sampling_fields, engine.keep_stop_field)
         if lenient := grammars.without_optional(body, engine):
             takes_one_call = asks_for_one_call(body)
             body, notes = lenient, (*notes, "grammar_left_out")
