@@ -25,6 +25,10 @@ class Ledger(NamedTuple):
             **{f"tokens/untrained/{reason}": self.untrained[reason] for reason in reasons},
         }
 
+    def plus(self, other: "Ledger") -> "Ledger":
+        untrained = self.untrained + other.untrained
+        return Ledger(self.sampled + other.sampled, self.trained + other.trained, untrained)
+
     def leaving_out(self, tokens: int) -> "Ledger":
         """After a layout has left out rows with this many tokens of loss."""
         untrained = self.untrained + Counter(row_left_out=tokens)
