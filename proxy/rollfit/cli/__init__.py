@@ -22,6 +22,7 @@ from rollfit.cli.flags import HELP_FLAGS
 from rollfit.core.errors import RollfitError
 
 _COMMANDS = {
+    "eval": "play an agent on a file of tasks, with no trainer",
     "serve": "run the gateway",
     "doctor": "check a live set-up before a run",
     "check": "say what a plug-in does with a trainer's arguments",

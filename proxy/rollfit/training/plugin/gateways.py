@@ -19,6 +19,7 @@ from rollfit.training.supervisor import Launch, Supervisor
 
 _CAPS = ("max_prompt_tokens", "max_response_tokens")
 _START_SECONDS = 300.0
+_STORE = "rollfit.db"
 
 
 class LocalGateway(Client):
@@ -30,7 +31,7 @@ class LocalGateway(Client):
     def __init__(
         self,
         upstreams: Sequence[str],
-        store_dir: Path | None,
+        store: Path | None,
         flags: Mapping[str, Flag],
         run: str | None,
         host: str | None = None,
@@ -38,9 +39,9 @@ class LocalGateway(Client):
         rest = dict(flags)
         port = int(str(rest.pop("port", 0)))
         arguments, env = command_line(roots(upstreams, "upstream"), rest)
-        store = (store_dir or job_folder(run)) / "rollfit.db"
-        launch = Launch("127.0.0.1", port, store, arguments, env, _START_SECONDS).listening_on(host)
-        launch = prepare(launch, in_node_folder=store_dir is None)
+        path = store or job_folder(run) / _STORE
+        launch = Launch("127.0.0.1", port, path, arguments, env, _START_SECONDS).listening_on(host)
+        launch = prepare(launch, in_node_folder=store is None)
         super().__init__(launch.url, run=run, admin_key=env[keys.ADMIN])
         self.stores = {launch.url: launch.store}
         self._supervisor = Supervisor(launch)
@@ -56,11 +57,16 @@ class LocalGateway(Client):
         self._supervisor.stop()
 
 
-def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client:
-    """A client for the job. Closing it, or exiting, stops any gateways that were started for it."""
+def connect(
+    options: PluginOptions, job: Job, *, on_ray: bool = False, store: Path | None = None
+) -> Client:
+    """A client for the job. Closing it, or exiting, stops any gateways that were started for it.
+
+    `store` is the file for a gateway that is started without Ray and with no `store_dir`.
+    """
     with ExitStack() as undo:
         if options.gateways is None:
-            client = undo.enter_context(_start(options, job, on_ray=on_ray))
+            client = undo.enter_context(_start(options, job, store, on_ray=on_ray))
         else:
             client = undo.enter_context(Client(options.gateways, run=options.run or job.run))
         statuses = client.status()
@@ -75,7 +81,7 @@ def connect(options: PluginOptions, job: Job, *, on_ray: bool = False) -> Client
     return client
 
 
-def _start(options: PluginOptions, job: Job, *, on_ray: bool) -> Client:
+def _start(options: PluginOptions, job: Job, store: Path | None, *, on_ray: bool) -> Client:
     run = options.run or job.run
     flags = _flags(options, job)
     _check_caps(flags, job, "The option serve")
@@ -84,13 +90,14 @@ def _start(options: PluginOptions, job: Job, *, on_ray: bool) -> Client:
     folder = None
     if options.store_dir is not None:
         folder = Path(options.store_dir, quote(run, safe="")).expanduser().absolute()
+        store = folder / _STORE
     if on_ray:
         from rollfit.training.ray import start_gateways
 
         gateways = start_gateways(job.upstreams, folder, run=run, host=options.host, **flags)
         _announce(gateways.stores)
         return gateways
-    gateway = LocalGateway(job.upstreams, folder, flags, run, options.host)
+    gateway = LocalGateway(job.upstreams, store, flags, run, options.host)
     _announce(gateway.stores)
     return gateway
 
