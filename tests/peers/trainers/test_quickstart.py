@@ -25,12 +25,13 @@ class Reader:
     def __init__(self, folder):
         self.folder = folder
         self.ports = {port: servers.free_port() for port in (8000, 8100, 8077)}
-        self.env = {"PYTHONPATH": str(servers.ROOT / "proxy")}
+        self.env = {"PYTHONPATH": str(servers.ROOT / "proxy"), "TMPDIR": str(folder)}
         commands = self._with_ports("".join(blocks(PAGE, "sh")))
         self.not_run = commands.replace("\\\n", "").splitlines()
         for block in blocks(PAGE):
             name = re.match(r"# (\w+\.py)\n", block)[1]
             (folder / name).write_text(self._with_ports(block))
+        (folder / "tasks.jsonl").write_text(*blocks(PAGE, "json"))
 
     def _with_ports(self, text):
         return re.sub(r"\b\d{4}\b", lambda it: str(self.ports.get(int(it[0]), it[0])), text)
@@ -70,6 +71,7 @@ def followed(tmp_path_factory):
     reader = Reader(tmp_path_factory.mktemp("quickstart"))
     seen = SimpleNamespace(reader=reader)
     with reader.vllm(), reader.serve("rollfit serve", 8100, "/ready") as gateway:
+        seen.evaluation = reader.run("rollfit eval")
         seen.doctor = reader.run("rollfit doctor")
         seen.progress = reader.run("python train.py")
         options = BatchOptions(max_prompt_tokens=64, max_response_tokens=40)
@@ -94,6 +96,16 @@ def linked_steps(url):
 def test_every_command_but_the_install_was_run(followed):
     assert [line.split()[0] for line in followed.reader.not_run] == ["pip"]
     assert " 0 failed" in followed.doctor
+
+
+def test_the_evaluation_has_the_pages_lines_and_its_caps_fit_the_pages(followed):
+    def labels(text):
+        return re.findall(r"^(\S.*?)  ", text, re.M)
+
+    assert labels(followed.evaluation) == labels(blocks(PAGE, "text")[0])
+    assert re.search(r"^would carry loss .* 100%$", followed.evaluation, re.M)
+    assert re.search(r"^Rows per rollout +1$", followed.evaluation, re.M)
+    assert int(re.search(r"--max-prompt-tokens (\d+)", followed.evaluation)[1]) <= 64
 
 
 def test_each_step_trains_all_that_the_latest_weights_sampled(followed):
