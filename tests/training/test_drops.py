@@ -8,6 +8,7 @@ from rollfit.core.errors import ConfigError, ConflictError
 from rollfit.core.record import DropReason, Timing
 from rollfit.training import UntrainableError
 from rollfit.training.samples.verdicts import ENDING_REMEDIES
+from tests.training.chats import Chat, system, user
 from tests.training.records import (
     INVENTED,
     advantages,
@@ -114,6 +115,23 @@ def test_a_rollout_that_ended_on_a_limit_can_lose_its_loss_or_its_reward():
     assert [sum(mask) for *_, mask in rows(unpaid)] == [2, 2, 1, 1]
     assert rewards(unpaid) == [1, 0, 0, -1]
     assert not unpaid["token_level_scores"][1].any()
+
+
+def test_a_penalty_limit_is_on_the_main_conversations_whole_response():
+    def penalty(*calls, reward=0):
+        options = {"penalty_limit": 6, "penalty_tokens": 4, "max_response_tokens": 8}
+        (found,) = set(rewards(build(rollout(reward, *calls), failure_reward=0, **options)))
+        return -found
+
+    assert penalty(call([1], [2, 3])) == 0
+    assert penalty(call([1], [2]), call([1, 2, 3, 4], [5])) == 0.5  # with the observation
+    assert penalty(call([1], [2, 3]), call([1], [4, 5, 6], mode="judge")) == 0
+    assert penalty(call([1], [2] * 8), call([1, *[2] * 8], [3]), reward=None) == 1.5  # at most R
+    chat = Chat()
+    history = [user("Fix it."), chat.ask([user("Fix it.")], "One"), user("Go on.")]
+    chat.ask([system("You write titles."), user("Fix it.")], "A long title")
+    chat.ask(history, "Two", forwarded=history[2:])
+    assert penalty(*chat.calls) == 0.5  # after a cut, only the reply and its end token
 
 
 def test_the_length_penalty_ramps_up_to_each_replys_own_limit():

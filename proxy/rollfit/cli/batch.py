@@ -34,6 +34,7 @@ _HELP = {
     "cut_replies": "replies that ran into a limit",
     "penalty_tokens": "the penalty's ramp (default: a fifth of the limit)",
     "penalty_factor": "the penalty at the limit",
+    "penalty_limit": "penalize the whole response against this length, as verl does",
     "normalize_std": "do not divide advantages by the group's standard deviation",
     "logprobs": "train on replies without logprobs, and write no rollout_log_probs",
     "ranks": "give each of these a token to train on",

@@ -73,6 +73,8 @@ class BatchOptions:
     # limit. None is a fifth of that limit.
     penalty_tokens: int | None = None
     penalty_factor: float = 1.0
+    # With this, the penalty is on the main conversation's whole response, whatever `cut_replies`.
+    penalty_limit: int | None = None
     # For a rollout that ended on a cut reply, or on a prompt that did not fit.
     cut_rollouts: KeepOrMask = "keep"
     cut_rollout_reward: float | None = None  # None leaves it the reward that it has
@@ -112,6 +114,8 @@ class BatchOptions:
         _check_whole(self.ranks, "ranks")
         if self.penalty_tokens is not None:
             _check_whole(self.penalty_tokens, "penalty_tokens")
+        if self.penalty_limit is not None:
+            _check_whole(self.penalty_limit, "penalty_limit")
         if self.micro_batch_size is not None:
             _check_whole(self.micro_batch_size, "micro_batch_size")
         if self.vocab_size is not None:

@@ -154,7 +154,7 @@ def score_validation(
 
     A crash or an overflow gets the reward that it gets in training. No length penalty applies.
     """
-    options = replace(options, cut_replies="keep")
+    options = replace(options, cut_replies="keep", penalty_limit=None)
     trajectories = [read_trajectory(packed, mode="val") for packed in rollouts]
     return [score_rollout(facts) for facts in facts_of_batch(trajectories, options)]
 

@@ -8,6 +8,7 @@ from rollfit.core.errors import ConfigError
 from rollfit.core.record import Call, Rollout
 from rollfit.training.options import LOWEST, finite
 from rollfit.training.samples.facts import RolloutFacts
+from rollfit.training.samples.responses import overlong_penalty
 from rollfit.training.samples.rows import Row, RowEntry, merge_turns, minimal_row
 from rollfit.training.samples.turns import Turn, has_unknown_sampling, is_cut, length_penalty
 from rollfit.training.samples.verdicts import BY_REASON, DROP_REASONS, rule_on
@@ -285,7 +286,9 @@ def _whole_reward(facts: RolloutFacts, own: Sequence[Turn]) -> float:
     reward = finite(facts.reward, name)
     for turn_reward in filter(None, rollout.turn_rewards):
         reward += finite(turn_reward, f"A turn reward of rollout {rollout.rollout_id!r}")
-    if facts.options.cut_replies == "penalize":
+    if facts.options.penalty_limit is not None:
+        reward -= overlong_penalty(facts, facts.options.penalty_limit)
+    elif facts.options.cut_replies == "penalize":
         selected = [turn for turn in own if facts.conversation_at[turn.position].is_selected]
         reward -= max((length_penalty(turn, facts.options) for turn in selected), default=0.0)
     return finite(reward, name)
