@@ -1,5 +1,6 @@
 """What a play is given, what it may return, and the limits on it."""
 
+import asyncio
 import datetime
 import functools
 import os
@@ -15,7 +16,7 @@ import pytest
 from rollfit.core.errors import ConfigError
 from rollfit.training import Client
 from rollfit.training.errors import TurnRewardsError
-from rollfit.training.plugin import check_step, step_metrics
+from rollfit.training.plugin import Player, check_step, step_metrics
 from rollfit.training.plugin.tasks import task_id
 from tests.plugin.playing import ask, earning, failed, options
 from tests.support import servers
@@ -38,6 +39,32 @@ def test_a_play_gets_its_rollout_and_may_return_scores(play):
     assert sample.rollout.scores == {"style": 0.5, "passed": 12, "is_done": 1}
     assert sample.rollout.metadata == {"answer": "four"}
     assert (step.ledger.trained, step.ledger.untrained["judge"]) == (4, 4)
+
+
+@slow
+@pytest.mark.parametrize("mode", ["train", "val"])
+def test_a_trainer_may_grade_the_plays_that_return_no_reward(client, job, mode):
+    async def grader(rollout, task, response):
+        if task == "unreadable":
+            raise ValueError("the grader cannot read this reply")
+        return {"reward": len(response.ids), "style": 0, "turns": response.turns}
+
+    def agent(base_url, task):
+        ask(base_url, max_tokens=3)
+        return {"reward": 9 if task == "rewarded" else None, "style": 1}
+
+    async def group():
+        player = Player(client, options(agent), job, grader)
+        tasks = ("plain", "rewarded", "unreadable")
+        played = [await player.play(task, group_id="g", step=0, mode=mode) for task in tasks]
+        rollouts = await player.validated(played)
+        await player.aclose()
+        return played, rollouts
+
+    played, rollouts = asyncio.run(group())
+    assert [scored.reward for scored in rollouts] == [3, 9, -1]
+    assert [each.error for each in played] == [None, None, "ValueError"]
+    assert rollouts[0].rollout.scores == {"style": 1, "turns": 1}
 
 
 @slow

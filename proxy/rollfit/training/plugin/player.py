@@ -5,15 +5,16 @@ import copy
 import random
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from rollfit.core.errors import ConfigError
 from rollfit.core.packed import PackedRollout
-from rollfit.core.record import RolloutMode
+from rollfit.core.record import Rollout, RolloutMode
 from rollfit.training.client import AsyncClient, Client
 from rollfit.training.client.connection import BadRequestError, Connection
 from rollfit.training.client.opened import OpenedRollout, OpenKeywords
@@ -27,10 +28,18 @@ from rollfit.training.errors import (
 )
 from rollfit.training.options import BatchOptions
 from rollfit.training.plugin.options import Job, PluginOptions
-from rollfit.training.plugin.plays import PlayOutcome, give_up, load_play, outcome_of, start_play
+from rollfit.training.plugin.plays import (
+    Grading,
+    PlayOutcome,
+    give_up,
+    load_play,
+    outcome_of,
+    start_play,
+)
 from rollfit.training.plugin.sandboxes import public_root
 from rollfit.training.plugin.tasks import task_id
 from rollfit.training.samples import Samples, ScoredRollout
+from rollfit.training.samples.responses import Response, response_of
 from rollfit.training.samples.sample import score_training, score_validation
 
 # In a rollout's metadata, each names the class of what its play raised.
@@ -45,6 +54,8 @@ _SERVER_SECONDS = 60  # for which a replay waits for a server that is down
 _JITTER = random.SystemRandom()  # which leaves the trainer's seeded numbers alone
 
 _Scorer = Callable[[Iterable[PackedRollout], BatchOptions], list[ScoredRollout]]
+# A trainer's own reward code. It is given a task, and returns a mapping as a play would.
+Grader = Callable[[OpenedRollout, Any, Response], Awaitable[Mapping[str, Any]]]
 
 
 class Played(NamedTuple):
@@ -69,13 +80,17 @@ class FailedRollout(ScoredRollout):
 class Player:
     """Plays rollouts. Each process that plays has one, which stays on one event loop."""
 
-    def __init__(self, client: Client, options: PluginOptions, job: Job) -> None:
+    def __init__(
+        self, client: Client, options: PluginOptions, job: Job, grader: Grader | None = None
+    ) -> None:
+        """`grader` scores the plays that return no reward. Without one, those have failed."""
         self.client = AsyncClient(client.urls, run=client.run, admin_key=client.admin_key)
         self.batch_options = options.batch_options(job)
         self._reading = Connection(client.admin_key, timeout=60, retry_seconds=120)
         self._options = options
         self.model = job.model
         self._play = load_play(options.play)
+        self._grader = grader
         self._slots = asyncio.Semaphore(options.concurrency)
         self._given_up: set[asyncio.Task[PlayOutcome]] = set()  # and still running
         self._logged_errors: set[type[BaseException]] = set()
@@ -140,7 +155,7 @@ class Player:
         try:
             with suppress(EnvironmentFault):
                 async with self.client.rollout(**opening) as rollout:
-                    played = await self._play_in(rollout, task)
+                    played = await self._play_in(rollout, task, opening["mode"])
                     if played.is_environment_fault:
                         raise EnvironmentFault  # which finishes the rollout as one
         except (ConfigError, BadRequestError) as refusal:
@@ -151,22 +166,25 @@ class Player:
         assert played is not None
         return played
 
-    async def _play_in(self, rollout: OpenedRollout, task: Any) -> Played:
+    async def _play_in(self, rollout: OpenedRollout, task: Any, mode: RolloutMode | None) -> Played:
         if public_url := self._options.public_url:
             gateway = self.client.gateway(rollout.id)
             rollout.base_url = rollout.base_url.replace(
                 gateway, public_root(public_url, gateway), 1
             )
-        outcome = await self._outcome(rollout, task)
+        grade = self._grader and partial(self._grade, self._grader, task, mode or "train")
+        outcome = await self._outcome(rollout, task, grade)
         if isinstance(outcome, BaseException):
             return await self._blame(rollout, outcome)
         rollout.reward, rollout.scores = outcome
         return Played(rollout.id, outcome.reward, None)
 
-    async def _outcome(self, rollout: OpenedRollout, task: Any) -> PlayOutcome:
+    async def _outcome(
+        self, rollout: OpenedRollout, task: Any, grade: Grading | None
+    ) -> PlayOutcome:
         # The play has a copy, since one that is given up could still set the reward.
         own = copy.copy(rollout)
-        running = start_play(self._play, own, task)
+        running = start_play(self._play, own, task, grade)
         try:
             if await self._ends_in_time(running, rollout.id):
                 return outcome_of(running)
@@ -180,6 +198,18 @@ class Player:
             rollout.scores = copy.copy(own.scores)
             rollout.turn_rewards = copy.copy(own.turn_rewards)
             rollout.metadata = copy.copy(own.metadata)
+
+    async def _grade(
+        self, grader: Grader, task: Any, mode: RolloutMode, rollout: OpenedRollout
+    ) -> Mapping[str, Any]:
+        """This is the last part of its play: it counts in `timeout`, and fails as a play does."""
+        try:
+            calls = await self.client.calls(rollout.id)
+        except GatewayError as error:
+            raise EnvironmentFault("The rollout's calls could not be read.") from error
+        so_far = Rollout(rollout_id=rollout.id, calls=calls, mode=mode, model=self.model)
+        response = await asyncio.to_thread(response_of, so_far, self.batch_options)
+        return await grader(rollout, task, response)
 
     async def _ends_in_time(self, running: asyncio.Task[PlayOutcome], rollout_id: str) -> bool:
         """Wait for the play, and say whether it ended within the option `timeout`.

@@ -13,7 +13,7 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +25,8 @@ from rollfit.training.client import OpenedRollout
 from rollfit.training.options import finite
 
 Play = Callable[..., Any]
+# Gives what a play would return, for a play that has returned no reward.
+Grading = Callable[[OpenedRollout], Awaitable[Mapping[str, Any]]]
 T = TypeVar("T")
 
 
@@ -89,11 +91,13 @@ def _module_at(path: Path) -> object:
     return module
 
 
-def start_play(play: Play, rollout: OpenedRollout, task: Any) -> asyncio.Task[PlayOutcome]:
+def start_play(
+    play: Play, rollout: OpenedRollout, task: Any, grade: Grading | None
+) -> asyncio.Task[PlayOutcome]:
     """Start one play. The caller must wait for it or give it up: `asyncio.run` does neither."""
     loop = asyncio.get_running_loop()
     loop.set_default_executor(_DaemonThreads())  # also for what an async play runs in threads
-    running = loop.create_task(_outcome(play, rollout, task))
+    running = loop.create_task(_outcome(play, rollout, task, grade))
     asyncio._unregister_task(running)  # documented, despite its name
     return running
 
@@ -113,7 +117,9 @@ def give_up(running: asyncio.Task[PlayOutcome]) -> None:
     threading.Thread(target=lambda _: ended.wait(), args=[running], daemon=True).start()
 
 
-async def _outcome(play: Play, rollout: OpenedRollout, task: Any) -> PlayOutcome:
+async def _outcome(
+    play: Play, rollout: OpenedRollout, task: Any, grade: Grading | None
+) -> PlayOutcome:
     try:
         own_task = copy.deepcopy(task)  # agents append to its prompt, and a group shares it
         call = _with_arguments(play, inspect.signature(play), rollout.base_url, own_task, rollout)
@@ -125,7 +131,7 @@ async def _outcome(play: Play, rollout: OpenedRollout, task: Any) -> PlayOutcome
                 return error
         if inspect.isawaitable(returned):  # also from a lambda, or an object's async __call__
             returned = await returned
-        return _result(returned, rollout)
+        return await _result(returned, rollout, grade)
     except KeyboardInterrupt as error:
         if threading.current_thread() is threading.main_thread():
             raise  # Ctrl-C lands in whatever the main thread is running
@@ -134,12 +140,16 @@ async def _outcome(play: Play, rollout: OpenedRollout, task: Any) -> PlayOutcome
         return error
 
 
-def _result(returned: Any, rollout: OpenedRollout) -> Result:
+async def _result(returned: Any, rollout: OpenedRollout, grade: Grading | None) -> Result:
     """A play returns its reward, or a mapping with it, or sets `rollout.reward`."""
     named = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
     reward = named.pop("reward", None)
     if reward is None:
         reward = rollout.reward
+    if reward is None and grade is not None:
+        graded = dict(await grade(rollout))
+        reward = finite(graded.pop("reward"), "The trainer's reward")
+        named = graded | rollout.scores | named
     scores = {}
     for name, value in (rollout.scores | named).items():
         # Scores are only shown. So a text, or the NaN of a ratio of nothing, is just no score.
