@@ -1,16 +1,14 @@
 """Jinja for the report and the viewer, set up so that no value can become markup."""
 
-from pathlib import Path
-
 import jinja2
 
 from rollfit import __version__
 from rollfit.review.display import words
-from rollfit.review.display.step_summary import reason_styles, reason_tone
+from rollfit.review.display.step_summary import reason_tone
 
 
 def template_environment(package: str, folder: str = "") -> jinja2.Environment:
-    """It finds the templates in that folder of a package, and parts.html here."""
+    """It finds the templates in that folder of a package, and parts.html and style.css here."""
     own = jinja2.PackageLoader(package, folder)
     shared = jinja2.PackageLoader("rollfit.review.display", "")
     environment = jinja2.Environment(
@@ -25,10 +23,6 @@ def template_environment(package: str, folder: str = "") -> jinja2.Environment:
     environment.globals |= {"words": words, "reason_tone": reason_tone, "version": __version__}
     environment.filters["commas"] = "{:,}".format
     return environment
-
-
-def style_sheet() -> str:
-    return Path(__file__).with_name("style.css").read_text("utf-8") + reason_styles()
 
 
 def _without_controls(value: object) -> object:

@@ -6,7 +6,6 @@ from operator import attrgetter
 from rollfit.review.display import words
 from rollfit.review.display.chart import Chart, ChartColumn, ChartSeries
 from rollfit.review.display.table import TableCell, reward_cell, share_cell
-from rollfit.review.reading.as_trained import VERDICTS
 from rollfit.review.reading.steps import Figures, StepFigures
 from rollfit.store.browser import StepKey
 
@@ -70,22 +69,8 @@ def step_charts(
 
 
 def reason_tone(reason: str) -> str:
-    """The class that gives a reason its colour, which is the same on every page."""
-    return f"reason-{reason}"
-
-
-def reason_styles() -> str:
-    """Those classes. The hues leave out green, which is for what was trained.
-
-    Neighbours in the table often occur together, so each is a golden section from the last.
-    """
-    rules = []
-    for place, verdict in enumerate(VERDICTS):
-        hue = 200 + 270 * ((0.4 + place * 0.382) % 1)
-        lightness = (0.56, 0.74, 0.65)[place % 3]
-        colour = f"oklch({lightness} 0.15 {hue % 360:.0f})"
-        rules.append(f".{reason_tone(verdict.reason)} {{ --tone: {colour}; }}\n")
-    return "".join(rules)
+    """The classes of style.css that give a reason the same colour on every page."""
+    return f"reason reason-{reason}"
 
 
 def step_column(key: StepKey, link: str | None = None) -> ChartColumn:

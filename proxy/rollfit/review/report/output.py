@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import Call, Mode
 from rollfit.review.display import words
-from rollfit.review.display.html import style_sheet, template_environment
+from rollfit.review.display.html import template_environment
 from rollfit.review.reading.steps import StepFigures, read_step
 from rollfit.review.reading.stores import Stores
 from rollfit.review.report import sections
@@ -42,7 +42,6 @@ class Report:
         """It has no script, and nothing to fetch."""
         template = template_environment("rollfit.review.report").get_template("page.html")
         return template.render(
-            style=style_sheet(),
             statistics=self.statistics,
             problems=self.problems,
             scope=sections.scope(self.statistics),

@@ -19,7 +19,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Route
 
 from rollfit.core.errors import ConfigError, HttpError, RollfitError
-from rollfit.review.display.html import style_sheet, template_environment
+from rollfit.review.display.html import template_environment
 from rollfit.review.reading.detokenizing import Detokenizers
 from rollfit.review.reading.stores import Stores
 from rollfit.review.viewer import (
@@ -62,6 +62,7 @@ _HEADERS = {
 }
 _HERE = Path(__file__).parent
 _STATIC_FILES = {
+    _HERE.parent / "display/style.css": "text/css",
     _HERE / "static/viewer.js": "text/javascript",
     _HERE / "static/icon.svg": "image/svg+xml",
 }
@@ -151,7 +152,9 @@ def _json(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=2)
 
 
-def _static(content: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
+def _static(file: Path, media_type: str) -> Callable[[Request], Awaitable[Response]]:
+    content = file.read_bytes()
+
     async def respond(_request: Request) -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
 
@@ -167,9 +170,7 @@ def create_app(stores: Stores, detokenizers: Detokenizers) -> Starlette:
         yield
         reading.cancel()
 
-    routes = [Route("/style.css", _static(style_sheet(), "text/css"))]
-    for file, kind in _STATIC_FILES.items():
-        routes.append(Route(f"/{file.name}", _static(file.read_text("utf-8"), kind)))
+    routes = [Route(f"/{file.name}", _static(file, kind)) for file, kind in _STATIC_FILES.items()]
     return Starlette(
         routes=[*routes, Route("/{page:path}", site.respond)],
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=_HOSTS, www_redirect=False)],
