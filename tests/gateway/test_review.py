@@ -1,12 +1,13 @@
 """What `show`, the viewer and `batch` make of prompts that a gateway has really cut or refused."""
 
 import re
+import shutil
 
 import pytest
 
 from tests.operations.conftest import command  # noqa: F401
 from tests.review.test_show import marked
-from tests.review.test_view import viewing, whole
+from tests.review.test_view import listed, viewing, whole
 from tests.support.servers import MODEL
 from tests.support.words import assistant, system, tool, user, w
 
@@ -157,3 +158,17 @@ def test_a_batch_tells_its_gateway_the_options_that_it_was_built_with(
     monkeypatch.setattr("rollfit.cli.batch._RETRY_SECONDS", 0)
     assert agent.url in command(*batch, "--out", tmp_path / "c.npz", "--url", agent.url)[0]
     assert not (tmp_path / "c.npz").exists()
+
+
+@pytest.mark.parametrize("replace", [shutil.move, shutil.copyfile])
+def test_the_viewer_follows_a_store_that_is_replaced_after_its_gateway_stopped(serve, replace):
+    old, new = serve(), serve()
+    store = old.gateway.settings.store
+    with viewing(store) as client:
+        for agent, name in [(old, "old"), (new, "new")]:
+            agent.chat(rollout=name)
+            agent.finish(name, reward=1, step=1)
+            assert listed(client, "step=1") == ["old"]
+            agent.stop_gateway()
+        replace(new.gateway.settings.store, store)
+        assert listed(client, "step=1") == ["new"]

@@ -5,11 +5,12 @@ import html
 import re
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import types
 import zipfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
 import pytest
@@ -447,3 +448,11 @@ def test_an_agent_that_died_can_be_filtered_for(store):
     write(store, healthy(None, rollout_id="dead", step=1), healthy(step=1))
     with viewing(store) as client:
         assert listed(client, "step=1&reason=died") == ["dead"]
+
+
+def test_a_gateways_checkpoint_is_not_taken_for_another_store(store):
+    with Stores([write(store, healthy())]) as stores, closing(sqlite3.connect(store)) as gateway:
+        write(store, healthy())
+        assert not stores.reopen_if_replaced()
+        gateway.execute("PRAGMA wal_checkpoint")
+        assert not stores.reopen_if_replaced()

@@ -77,6 +77,15 @@ class ServedStore:
         if self._refusal and self._refusal != known:
             self._alert(self._refusal)
 
+    def empty_log(self) -> None:
+        """SQLite does this as it closes, but not while a reader such as the viewer is open.
+
+        The store's file alone would then lack records, and a file put in its place would get them.
+        """
+        if not self._refusal:
+            with suppress(sqlite3.Error):
+                self.tables.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def failure(self, error: BaseException) -> StoreError:
         return StoreError(_unwritable(causes.explain(error, self.path)))
 

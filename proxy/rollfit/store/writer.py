@@ -69,6 +69,7 @@ class Writer:
         """Commit what is queued, then close."""
         self._jobs.put(None)
         self._thread.join()
+        self._store.empty_log()
         self._store.close()
 
     def _queue(

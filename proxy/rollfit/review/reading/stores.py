@@ -39,11 +39,13 @@ class RolloutRef(NamedTuple):
 class _FileState(NamedTuple):
     inode: int | None = None  # None if there is no such file
     written_at: int | None = None
+    has_log: bool = False  # so the file also changes when the log is moved into it
     revision: tuple[int, bool] | None = None  # None if it cannot be read
 
     def may_replace(self, earlier: "_FileState") -> bool:
         """A file that has changed, though SQLite knows of no write, may have been copied over."""
-        is_overwritten = self.written_at != earlier.written_at and self.revision == earlier.revision
+        has_changed = self.written_at != earlier.written_at and not self.has_log
+        is_overwritten = has_changed and self.revision == earlier.revision
         return self.inode != earlier.inode or is_overwritten or self.revision is None
 
 
@@ -86,7 +88,9 @@ class Stores:
             state = _FileState()
             with suppress(OSError, StoreError):
                 status = path.stat()
-                state = _FileState(status.st_ino, status.st_mtime_ns)
+                log = Path(f"{path.resolve()}-wal")
+                has_log = log.exists() and log.stat().st_size > 0
+                state = _FileState(status.st_ino, status.st_mtime_ns, has_log)
                 state = state._replace(revision=browser.revision())
             states.append(state)
         return states
