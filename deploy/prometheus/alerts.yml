@@ -169,7 +169,7 @@ groups:
           severity: info
         annotations:
           summary: "{{ $value | humanizePercentage }} of the later turns of {{ $labels.model_name }} do not extend an earlier turn's ids"
-          description: Each starts a new row, which costs compute. Try --token-in, and read the causes in the batch's prefix_breaks.
+          description: Each starts a new row, which costs compute. See whether token-in applies, and read the causes in the batch's prefix_breaks.
 
       # The reasons that are left out are those of prompts with nothing to extend.
       - alert: RollfitTokenInFallsBack

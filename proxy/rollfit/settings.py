@@ -79,9 +79,11 @@ class Settings(BaseSettings):
         'pin the sampling of training calls, such as {"temperature": 1.0}'
     )
     require_open: bool = Field(False, description="serve only rollouts that the trainer opened")
-    token_in: bool = Field(False, description="extend the sampled ids, where the server allows")
+    token_in: bool | None = Field(
+        None, description="extend the sampled ids of every rollout, or none (default: opened ones)"
+    )
     keep_reasoning: bool = Field(
-        False, description="with --token-in, extend even where the template drops old reasoning"
+        False, description="token-in extends even where the template drops old reasoning"
     )
     lean_replies: bool = Field(
         False, description="give agents only the ids and logprobs that they asked for"

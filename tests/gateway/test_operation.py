@@ -74,4 +74,4 @@ def test_doctor_waits_for_a_tokenizer_that_is_loading_and_says_so(serve, fake, m
     said = doctor("120")
     timer.join()
     assert "ok    counts" in said
-    assert "ok    token-in       Allowed and on" in said
+    assert "ok    token-in       On for all rollouts" in said

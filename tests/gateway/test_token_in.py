@@ -9,7 +9,11 @@ from itertools import pairwise
 import anthropic
 import pytest
 
+from rollfit.cli.flags import given
+from rollfit.cli.serve import serve as serve_command
+from rollfit.settings import Settings
 from rollfit.training import BatchOptions, Client
+from rollfit.training.launching import command_line
 from tests.support.clients import CHAT
 from tests.support.servers import MODEL, fetch, wait_for
 from tests.support.words import assistant, system, tool, user, w
@@ -132,7 +136,27 @@ def agent(start):
 @pytest.fixture
 def said_of_token_in(caplog):
     caplog.set_level(logging.WARNING, "rollfit")
-    return lambda: [line for line in caplog.messages if "--token-in" in line]
+    return lambda: [line for line in caplog.messages if "Token-in" in line]
+
+
+@pytest.mark.parametrize(
+    ("token_in", "extended"), [(None, {"opened"}), (True, {"opened", "named"}), (False, set())]
+)
+def test_by_default_only_opened_rollouts_are_extended(start, token_in, extended):
+    agent = start(token_in=token_in)
+    agent.open("opened").raise_for_status()
+    for rollout in ("opened", "named"):
+        Talk(agent, rollout=rollout).ask().answer().ask()
+        first, second = agent.calls(rollout_id=rollout)
+        assert extends(second, first) == (rollout in extended)
+        assert second["prompt_source"] == ("extended" if rollout in extended else None)
+
+
+@pytest.mark.parametrize("token_in", [None, True, False])
+def test_a_plug_ins_option_reaches_its_gateway(token_in):
+    arguments, _ = command_line(["http://127.0.0.1:1"], {"token_in": token_in})
+    with serve_command.make_context("serve", arguments) as context:
+        assert Settings.load(**given(context.params)).token_in is token_in
 
 
 def test_a_rollout_is_one_row_where_rendering_makes_one_per_turn(start, fake):
@@ -645,7 +669,7 @@ def test_a_server_that_is_mended_gets_ids_again(agent, fake, monkeypatch, caplog
     Talk(agent, rollout="later").ask().answer().ask().answer().ask()
     assert reasons(agent, rollout_id="r")[1:] == ["unsupported_server"] * 2
     assert reasons(agent, rollout_id="later") == ["first_turn", None, None]
-    assert caplog.text.count("--token-in does not apply") == 1
+    assert caplog.text.count("Token-in does not apply") == 1
     assert caplog.text.count("now runs prompt ids") == 1
 
 

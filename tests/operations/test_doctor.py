@@ -20,7 +20,7 @@ from tests.support.servers import MODEL, WINDOW, fetch, free_port, rollfit, wait
 from tests.support.tiny_model import DEFAULTS
 
 CAPS = ["--max-prompt-tokens", 384, "--max-response-tokens", 64]
-CHECKS = "gateway,upstream,window,profile,counts,ids, plain,ids, streamed,overflow"
+CHECKS = "gateway,upstream,window,middleware,profile,counts,ids, plain,ids, streamed,overflow"
 CHECKS += ",logprobs,defaults,token-in"
 OURS = {versions.HEADER: __version__}
 slow = pytest.mark.slow
@@ -417,11 +417,11 @@ def test_bad_flags_get_one_line(command, flags, phrase):
 @pytest.mark.parametrize(
     ("flags", "config", "level", "phrase"),
     [
-        ([], {"version": "0.32.0"}, "ok", "Off, but the server's version allows it"),
-        ([], {"version": "0.24.0"}, "ok", "Off, and not allowed: vLLM 0.24.0 takes"),
-        (["--token-in"], {"version": "0.32.0"}, "ok", "Allowed and on"),
-        (["--token-in"], {"version": "0.24.0"}, "warn", "only with --middleware"),
-        (["--token-in"], {"version": "0.32.0", "ignores_ids": True}, "warn", "ignores a chat's"),
+        ([], {"version": "0.32.0"}, "ok", "On for opened rollouts"),
+        (["--token-in"], {"version": "0.32.0"}, "ok", "On for all rollouts"),
+        (["--no-token-in"], {"version": "0.32.0"}, "ok", "Off"),
+        ([], {"version": "0.24.0"}, "warn", "only with --middleware rollfit.middleware."),
+        ([], {"version": "0.36.0", "ignores_ids": True}, "warn", "--enable-prompt-token-ids"),
     ],
 )
 def test_it_says_whether_token_in_is_allowed(

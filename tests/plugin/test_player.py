@@ -37,7 +37,7 @@ class Abort(BaseException):
 def test_the_gateway_has_the_trainers_caps_and_serves_only_opened_rollouts(client, job):
     (status,) = client.status().values()
     assert (status["max_prompt_tokens"], status["max_response_tokens"]) == (128, 8)
-    assert status["token_in"]
+    assert status["token_in"] is not False
     assert status["truncate"] == "history"
     (store,) = client.stores.values()
     assert store.parent.name == "a%2Fjob"

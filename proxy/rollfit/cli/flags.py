@@ -77,6 +77,8 @@ def for_field(
     """
     words = name.replace("_", "-")
     kind = _without_none(annotation)
+    if annotation == bool | None:  # its default is neither
+        return click.Option([f"--{words}/--no-{words}"], help=summary)
     if kind is bool and default:
         return click.Option([f"--no-{words}", name], is_flag=True, callback=_negated, help=summary)
     if kind is bool:

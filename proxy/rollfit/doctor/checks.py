@@ -33,6 +33,8 @@ def examine(
     yield "window", Finding("ok", f"{found}.")
     for shortcoming in model.shortcomings:
         yield "server", Finding("warn", shortcoming.message, shortcoming.remedy)
+    if model.engine == "vllm":
+        yield "middleware", setup.middleware(status)
     for finding in setup.profile(status, window, trainer, model.wording):
         yield "profile", finding
     probes = FittingChecks(session, model.name, window, model.wording)

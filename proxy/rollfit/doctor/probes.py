@@ -128,19 +128,20 @@ def _missing_ids(call: Call) -> list[str]:
 
 
 def token_in(session: Session, status: Status, model: ModelStatus) -> Finding:
-    """Whether the server allows token-in. Under `--token-in`, a second turn shows it."""
-    if not status.token_in:
-        return _token_in_is_off(model)
+    """Whether the server allows token-in, which a second turn shows."""
+    if status.token_in is False:
+        return Finding("ok", "Off, by --no-token-in.")
     if model.token_in_obstacle:
         return _not_allowed(model.token_in_obstacle)
 
-    with session.rollout() as rollout_id:
+    with session.rollout(opened=True) as rollout_id:
         first = session.chat_in(rollout_id, _turn(model, [_TASK]))
         if first.is_drop or not first.choices:
             return Finding("warn", f"Not known: the first turn was dropped as {first.drop_reason}.")
         second = session.chat_in(rollout_id, _turn(model, _next_turn(first)))
     if second.prompt_source == "extended" and not second.is_drop:
-        return Finding("ok", "Allowed and on: a second turn ran on the first one's ids.")
+        scope = "all" if status.token_in else "opened"
+        return Finding("ok", f"On for {scope} rollouts: a second turn ran on the first one's ids.")
     # The gateway has probed the server by now.
     probed = session.status().model(model.name)
     if probed and probed.token_in_obstacle:
@@ -151,15 +152,6 @@ def token_in(session: Session, status: Status, model: ModelStatus) -> Finding:
     return Finding(
         "warn", f"A second turn was not extended: {reason}. {_COST_OF_RENDERING}", _SEE_TOKEN_IN
     )
-
-
-def _token_in_is_off(model: ModelStatus) -> Finding:
-    if model.token_in_obstacle:
-        return Finding("ok", f"Off, and not allowed: {model.token_in_obstacle}.")
-    to_test = "With `rollfit serve --token-in`, this check tries it."
-    if model.server_version is None:
-        return Finding("ok", f"Off, and the server's version is not known. {to_test}")
-    return Finding("ok", f"Off, but the server's version allows it. {to_test}")
 
 
 def _not_allowed(obstacle: str) -> Finding:

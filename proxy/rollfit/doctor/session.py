@@ -36,6 +36,7 @@ class UpstreamStatus(msgspec.Struct):
     url: str
     up: bool
     failing: bool = False
+    middleware: bool = False
 
 
 class Shortcoming(msgspec.Struct):
@@ -69,7 +70,7 @@ class Status(msgspec.Struct):
     upstreams: list[UpstreamStatus]
     models: list[ModelStatus]
     require_open: bool = False
-    token_in: bool = False
+    token_in: bool | None = None  # None: for opened rollouts only
     sampling: Json | None = None  # the pin
 
     def model(self, name: str) -> ModelStatus | None:
@@ -154,10 +155,10 @@ class Session:
         return {**self._agent, "X-Rollout-Mode": "val", "X-Rollout-Id": rollout_id}
 
     @contextmanager
-    def rollout(self) -> Iterator[str]:
-        """A new rollout id. If it must be opened, it gets a run that no trainer reads."""
+    def rollout(self, *, opened: bool = False) -> Iterator[str]:
+        """A new rollout id. If it is opened, it gets a run that no trainer reads."""
         rollout_id = f"{_RUN}-{uuid.uuid4().hex[:12]}"
-        if not self._must_open:
+        if not (opened or self._must_open):
             yield rollout_id
             return
         opening = {"rollout_id": rollout_id, "run": _RUN, "mode": "val"}

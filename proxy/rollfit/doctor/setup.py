@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rollfit.core.middleware import FLAG
 from rollfit.core.profiles import PROFILES, ProfileName
 from rollfit.doctor.session import FailedCheckError, Finding, ModelStatus, Status
 from rollfit.engines.base import Wording
@@ -47,6 +48,18 @@ def upstream(status: Status) -> Finding:
     if len(down) == total:
         raise error
     return error.finding
+
+
+def middleware(status: Status) -> Finding:
+    """Only a trainer that aborts calls needs it, so it is a fault only if replicas differ."""
+    lacking = [each.url for each in status.upstreams if each.up and not each.middleware]
+    if not lacking:
+        return Finding("ok", "Loaded, so a reply that a weight update aborts goes on.")
+    cost = "a reply that a weight update aborts starts again"
+    remedy = f"Start vLLM with {FLAG}."
+    if any(each.middleware for each in status.upstreams):
+        return Finding("warn", f"Not loaded on {', '.join(lacking)}, where {cost}.", remedy)
+    return Finding("ok", f"Not loaded, so {cost}. If your trainer aborts: {remedy}")
 
 
 def choose_model(status: Status, name: str | None) -> tuple[ModelStatus, int]:

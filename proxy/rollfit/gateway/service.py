@@ -66,12 +66,13 @@ class Gateway:
         self.refusals = Refusals(settings, self._warnings)
         fitter = Fitter(self.upstream, settings.truncate, self._warnings)
         self.token_in = None
-        if settings.token_in:
+        if settings.token_in is not False:
             self.token_in = TokenIn(
                 self.upstream,
                 fitter,
                 self.episodes,
                 self._warnings,
+                only_opened=settings.token_in is None,
                 keep_reasoning=settings.keep_reasoning,
             )
         self._services = Services(

@@ -124,7 +124,7 @@ class Asked(Struct, frozen=True):
 
 
 class Source(Struct, frozen=True):
-    """How a chat's prompt came about under --token-in."""
+    """How a chat's prompt came about under token-in."""
 
     rendered_because: RenderReason | None
     history: History | None = None  # None: no later call may extend it

@@ -35,6 +35,8 @@ def command_line(
     arguments = [f"--upstream={url}" for url in upstreams]
     env = {keys.ADMIN: secrets.token_urlsafe(32)} | keys.exported()
     for name, value in flags.items():
+        if value is False and name == "token_in":  # every other switch is off unless it is given
+            arguments.append("--no-token-in")
         if value is None or value is False:
             continue
         if (variable := f"ROLLFIT_{name.upper()}") in keys.VARIABLES:

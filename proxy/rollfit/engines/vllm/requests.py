@@ -161,7 +161,7 @@ def lacks_token_in(version: str | None) -> str | None:
 
 
 def flags_for_prompt_ids(version: str | None) -> str | None:
-    if release_of(version) >= _BEHIND_A_FLAG_SINCE:
+    if version and release_of(version) >= _BEHIND_A_FLAG_SINCE:
         return f"--enable-prompt-token-ids or {middleware.FLAG}"
     return None
 

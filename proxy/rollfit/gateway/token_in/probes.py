@@ -44,7 +44,7 @@ class _Finding:
 
 def does_not_apply(obstacle: str) -> str:
     return (
-        f"--token-in does not apply: {obstacle}. Those prompts are rendered from messages, so a "
+        f"Token-in does not apply: {obstacle}. Those prompts are rendered from messages, so a "
         "rollout may take more than one row."
     )
 
@@ -77,7 +77,7 @@ class Probes:
         finding = self._finding(replica, model)
         if not finding.fault:
             finding.retries.put_off()
-        self._decide(finding, replica, _ignores(replica))
+        self._decide(finding, replica, _ignores(replica, model))
 
     def _finding(self, replica: Replica, model: Model) -> _Finding:
         # A server that comes back as another version is another engine.
@@ -91,7 +91,7 @@ class Probes:
         finding.has_passed = fault is None
         if fault is None:
             if self._said.pop(replica.url, None):
-                logger.info("Upstream %s now runs prompt ids, so --token-in applies.", replica.url)
+                logger.info("Upstream %s now runs prompt ids, so token-in applies.", replica.url)
         elif self._said.get(replica.url) != fault:
             self._said[replica.url] = fault
             logger.warning("%s", does_not_apply(fault))
@@ -123,7 +123,7 @@ class Probes:
         ran = engine.settle(request, gather([chunk])).prompt_ids
         if ran is None:
             raise _NoVerdictError
-        return None if compact_ids(ran) == ids else _ignores(replica)
+        return None if compact_ids(ran) == ids else _ignores(replica, model)
 
     async def _send(
         self, replica: Replica, asked: Asked, model: Model, request: ModelRequest
@@ -133,5 +133,8 @@ class Probes:
             return await response.read()
 
 
-def _ignores(replica: Replica) -> str:
-    return f"{replica.url} ignores a chat's prompt ids, and renders its messages"
+def _ignores(replica: Replica, model: Model) -> str:
+    fault = f"{replica.url} ignores a chat's prompt ids, and renders its messages"
+    if not replica.has_middleware and (flags := model.engine.flags_for_prompt_ids):
+        return f"{fault} unless it is started with {flags}"
+    return fault

@@ -30,8 +30,10 @@ class TokenIn:
         episodes: Episodes,
         warnings: Warnings,
         *,
+        only_opened: bool,
         keep_reasoning: bool,
     ) -> None:
+        self._only_opened = only_opened
         self._fitter = fitter
         self._warnings = warnings
         self._keep_reasoning = keep_reasoning
@@ -47,7 +49,8 @@ class TokenIn:
         self, call: CallState, asked: Asked, model: Model, replica: Replica, *, ids_refused: bool
     ) -> Prepared:
         """`replica` is the one that the call will be sent to. Raises DropError."""
-        if asked.request.form != "chat":
+        is_left_alone = self._only_opened and asked.arrival.opening is None
+        if is_left_alone or asked.request.form != "chat":
             return await self._fitter.fit(asked, model)
         if reason := await self._ruled_out(asked, model, replica):
             return rendered(await self._fitter.fit(asked, model), reason)

@@ -129,6 +129,7 @@ async def status(gateway: Admin, run: str | None = None) -> Response:
             "up": each.up,
             "failing": each in replicas.failing,
             "restarted": each.has_restarted,
+            "middleware": each.has_middleware,
         }
         for each in replicas.all
     ]

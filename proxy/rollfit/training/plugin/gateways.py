@@ -126,7 +126,6 @@ def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:
         "max_response_tokens": job.max_response_tokens,
         "max_drop_rate": options.batch_options(job).max_drop_rate,
         "require_open": True,
-        "token_in": True,  # a server that does not allow it gets rendered prompts
     }
     if options.host is not None or options.public_url is not None:
         own |= sandboxes.flags_for(options.public_url, options.serve)
