@@ -41,7 +41,7 @@ def link(text, label):
 
 
 def played(task_id, step, *rewards, **fields):
-    prompt = f"Follow these long rules, which every task has too.\nDo the task {task_id}."
+    prompt = f"Follow these long rules, which every task has too.\nDo the task {task_id}<|im_end|>"
     named = {"task_id": task_id, "step": step, "group_id": f"{task_id}-{step}", **fields}
     return [rollout(reward, said(prompt, f"I earn {reward}."), **named) for reward in rewards]
 
@@ -58,9 +58,9 @@ def test_tasks_are_always_sometimes_or_never_solved(store, tmp_path):
     with viewing(store, shutil.copy(store, tmp_path / "copy.db")) as client:
         text = whole(client, "/tasks")
         assert [row[:-1] for row in rows(text)] == [
-            ["hard", "Do the task hard.", "2", "0%", "0.25", "0.25"],
-            ["learnt", "Do the task learnt.", "4", "50%", "0.75", "1.5"],
-            ["easy", "Do the task easy.", "2", "100%", "1", "1"],
+            ["hard", "Do the task hard", "2", "0%", "0.25", "0.25"],
+            ["learnt", "Do the task learnt", "4", "50%", "0.75", "1.5"],
+            ["easy", "Do the task easy", "2", "100%", "1", "1"],
         ]
         assert '<path d="M0.0 18.0L120.0 4.5"/>' in text
         expected = {

@@ -173,7 +173,7 @@ def sparkline(values: Sequence[float | None], low: float, high: float) -> str:
         for index, value in enumerate(values)
         if value is not None
     ]
-    return _through(points * 2 if len(points) == 1 else points)  # so that a lone one is a dot
+    return _through(points) + ("m-1 0h2" if len(points) == 1 else "")  # a lone one is a dash
 
 
 def _through(points: Sequence[_Point]) -> str:

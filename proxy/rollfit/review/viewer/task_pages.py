@@ -151,19 +151,22 @@ async def _listed(
 def _gists(prompts: Sequence[_Prompt | None]) -> list[str]:
     """A few words of each prompt, from where it differs from the one that is most like it.
 
-    A task's id is often a digest, and its prompt begins with instructions that all tasks share.
+    A task's id is often a digest, and its prompt begins and ends with what all tasks share.
     """
     distinct = sorted({pack_ids(prompt.ids) for prompt in prompts if prompt})
     shared = dict.fromkeys(distinct, 0)
     for pair in pairwise(distinct):
         length = shared_bytes(*pair) // ID.itemsize
         shared |= {ids: max(shared[ids], length) for ids in pair}
+    backwards = sorted(ids[::-1] for ids in distinct)
+    ending = shared_bytes(backwards[0], backwards[-1]) // ID.itemsize if distinct[1:] else 0
 
     def gist(prompt: _Prompt) -> str:
         own_from = shared[pack_ids(prompt.ids)] or max(len(prompt.ids) - _GIST, 0)
         start = max(own_from - _LEAD_IN, 0)
         lead_in = prompt.detokenizer.text(prompt.ids[start:own_from])
-        text = prompt.detokenizer.text(prompt.ids[start : own_from + _GIST])
+        stop = min(own_from + _GIST, max(len(prompt.ids) - ending, own_from))
+        text = prompt.detokenizer.text(prompt.ids[start:stop])
         return " ".join(text[lead_in.rfind("\n") + 1 :].split())
 
     return [gist(prompt) if prompt else "" for prompt in prompts]

@@ -59,8 +59,15 @@ for (const name of ["selectionchange", "focusin", "focusout"]) {
 }
 
 // After Back, a browser would show the filters that were chosen last, over the earlier list.
-window.addEventListener("pageshow", () => {
+window.addEventListener("pageshow", (event) => {
+  const [visit] = performance.getEntriesByType("navigation");
+  if (!event.persisted && visit.type !== "back_forward") return; // the reader may be typing already
   setTimeout(() => document.querySelectorAll("main form").forEach((form) => form.reset()));
+});
+
+// A search's hit leads to its turn, whose reply may begin far down.
+window.addEventListener("load", () => {
+  document.querySelector(".turn:target .found")?.scrollIntoView({ block: "nearest" });
 });
 
 keepAddress();
