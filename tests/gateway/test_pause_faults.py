@@ -51,6 +51,23 @@ def test_a_long_pause_is_warned_about_again_and_again(serve, caplog):
     assert (status(agent)["paused_seconds"], status(agent)["held"]) == (0, 0)
 
 
+def test_a_pause_is_long_only_once_its_trainer_stops_renewing_it(serve, caplog):
+    agent = serve(long_pause=2)
+
+    def renew():
+        agent.post("/rollfit/pause")
+        return agent.metric("rollfit_paused_seconds") > 3
+
+    def alert_fires():
+        return agent.metric("rollfit_paused_seconds") >= agent.metric("rollfit_long_pause_seconds")
+
+    wait_for(renew)
+    assert not alert_fires() and not logged(caplog, "Paused for")
+    wait_for(lambda: alert_fires() and logged(caplog, "Paused for"))
+    resume(agent)
+    assert agent.metric("rollfit_long_pause_seconds") == 2
+
+
 def test_a_pause_that_cannot_drain_names_the_oldest_calls(serve, fake, caplog):
     agent = serve(long_pause=0.1)
     fake.configure(hang=True)

@@ -239,7 +239,9 @@ class Gateway:
         metrics.paused_seconds.set_function(
             lambda: max(gate.paused_seconds for gate in gates.by_run.values())
         )
-        metrics.long_pause.set(self.settings.long_pause)
+        metrics.long_pause.set_function(
+            lambda: self.settings.long_pause + max(map(gates.renewed_after, gates.by_run.values()))
+        )
         metrics.upstreams.labels("up").set_function(lambda: len(replicas.all) - len(replicas.down))
         metrics.upstreams.labels("down").set_function(lambda: len(replicas.down))
         metrics.upstreams_failing.set_function(lambda: len(replicas.failing))

@@ -39,6 +39,7 @@ class Gates:
         self.by_run = {COMMON: Gate(GateState())}
         self._switching = asyncio.Lock()  # so that the store and the gates agree
         self._is_stored = True
+        self._renewed_at: dict[Gate, float] = {}  # Unix time
 
     async def restore(self) -> None:
         states = await self._recorder.write(_load)
@@ -53,6 +54,15 @@ class Gates:
             return dict(self.by_run)
         return {name: self.by_run[name] for name in (COMMON, run) if name in self.by_run}
 
+    def renewed_after(self, gate: Gate) -> float:
+        """The age of its pause when that was last asked for again, with no call in flight.
+
+        The trainer was alive then, so that time does not count toward a long pause.
+        """
+        if gate.state.paused_at is None:
+            return 0.0
+        return max(0.0, self._renewed_at.get(gate, 0.0) - gate.state.paused_at)
+
     async def pause(self, run: str | None, timeout: float) -> None:
         """Waits that long for the calls in flight. It holds calls even if the store fails."""
         async with self._switching:
@@ -61,6 +71,8 @@ class Gates:
             for gate in gates:
                 if not gate.paused:
                     gate.change(replace(gate.state, paused_at=time.time()))
+                elif not gate.in_flight:
+                    self._renewed_at[gate] = time.time()
             self._is_stored = False
         await self.store_pauses()
         await asyncio.gather(*(gate.drain(timeout) for gate in gates))
@@ -192,8 +204,9 @@ class PauseWatch:
             return self._interval
         gates = list(paused.values())
         age = max(gate.paused_seconds for gate in gates)
-        if age < self._long_pause:
-            return min(self._long_pause - age, self._interval)
+        unrenewed = max(gate.paused_seconds - self._gates.renewed_after(gate) for gate in gates)
+        if unrenewed < self._long_pause:
+            return min(self._long_pause - unrenewed, self._interval)
         held = sum(gate.held for gate in gates)
         message = (
             f"Paused for {age:.0f} s, with {_calls(held)} held. If the trainer has died, start it "

@@ -9,14 +9,20 @@ hook for this, so the trainer's own methods are wrapped.
                     at times, and their servers are upstreams only then.
 """
 
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from rollfit.training.client import Client
+from rollfit.training.errors import GatewayError
 from rollfit.training.plugin import start_from
 from rollfit.training.verl.manager import Manager
 
+_ABORTS = 3  # at most, so that one stuck call cannot hold up the training
 _DRAIN_SECONDS = 5.0  # for aborted replies to reach their gateways
+_RENEWAL_SECONDS = 30.0
 
 
 def follow(trainer: Any, manager: Manager) -> None:
@@ -38,12 +44,32 @@ def wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, method, partial(wrapper, getattr(owner, method)))
 
 
+class _Renewals:
+    """Asks for a pause again and again, or a long step would look like a trainer that has died."""
+
+    def __init__(self, client: Client) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._renew, args=[client], daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """It waits, since a request that came after the resume would begin a new pause."""
+        self._stopped.set()
+        self._thread.join()
+
+    def _renew(self, client: Client) -> None:
+        while not self._stopped.wait(_RENEWAL_SECONDS):
+            with suppress(GatewayError):  # the resume raises it, if the gateway is still lost
+                client.pause(timeout=0)
+
+
 class _Updates:
     def __init__(self, trainer: Any, manager: Manager) -> None:
         self._trainer = trainer
         self._manager = manager
         self._client = manager.client
         self._version: int = trainer.global_steps  # of the servers' weights
+        self._renewals: _Renewals | None = None
 
     def end_sampling(self, verls_own: Callable[[], None]) -> None:
         self._stop_calls(self._trainer.checkpoint_manager)
@@ -74,10 +100,14 @@ class _Updates:
     def _stop_calls(self, checkpoint_manager: Any) -> None:
         """A call that was on its way at the abort would wait in the server, so that is repeated."""
         self._client.pause(timeout=0)
-        checkpoint_manager.abort_replicas()
-        while not self._client.pause(timeout=_DRAIN_SECONDS):
+        for _ in range(_ABORTS):
             checkpoint_manager.abort_replicas()
+            if self._client.pause(timeout=_DRAIN_SECONDS):
+                break
+        self._renewals = _Renewals(self._client)
 
     def _resume(self, version: int) -> None:
+        if self._renewals is not None:
+            self._renewals.stop()
         self._version = version
         self._client.resume(version)
