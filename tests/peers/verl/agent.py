@@ -76,7 +76,7 @@ def server_fault(ask, messages):
     ask([*messages, words(4)], max_tokens=FATAL_LIMIT)
 
 
-def _take_a_seat(task):
+def take_a_seat(task):
     folder = Path(os.environ["TEST_VERL_FOLDER"], "plays")
     for seat in itertools.count():
         try:
@@ -87,7 +87,7 @@ def _take_a_seat(task):
 
 def play(base_url, task):
     client = openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0)
-    seat, log = _take_a_seat(task)
+    seat, log = take_a_seat(task)
 
     def ask(messages, **more):
         # Neither the model nor the temperature is the trainer's.

@@ -1,6 +1,8 @@
 """Run the command at the top of docs/verl.md, and bring back what it trained on and logged."""
 
+import ast
 import contextlib
+import functools
 import json
 import os
 import re
@@ -12,11 +14,17 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollfit.training.verl.config import config_folder
 from tests.support import servers
 
 PROMPT_LENGTH, RESPONSE_LENGTH = 96, 64
 TEMPERATURE = 0.7
 TASKS_PER_STEP = 3
+_VLLM = "actor_rollout_ref.rollout.engine_kwargs.vllm"
+_USERS_VLLM = [
+    f"+{_VLLM}.middleware=tests.peers.verl.faults.FailOnRequest",
+    f"+{_VLLM}.scheduler_cls=tests.peers.verl.scheduler.Lingering",
+]
 
 
 def documented():
@@ -28,18 +36,33 @@ def documented():
     return module, overrides
 
 
-def documented_vllm_flags():
-    """As verl makes them from its `engine_kwargs`."""
-    flags = []
-    for name, value in re.findall(r"engine_kwargs\.vllm\.(\w+)=(\S+)", " ".join(documented()[1])):
-        flags.append(f"--{name}" if value == "true" else f"--{name}={value}")
-    return flags
+def vllm_flags(engine_kwargs):
+    """By verl's own function, taken out of a module that imports vLLM."""
+    module = config_folder().parents[1] / "workers/rollout/vllm_rollout/utils.py"
+    name = "build_cli_args_from_config"
+    (function,) = [n for n in ast.parse(module.read_text()).body if getattr(n, "name", "") == name]
+    scope = {"Any": object, "json": json}
+    exec(ast.unparse(function), scope)
+    return scope[name](engine_kwargs)
+
+
+@functools.cache
+def server_flags():
+    """Those of the page's command, once verl has made its trainer, and with it the plug-in."""
+    from omegaconf import OmegaConf
+    from verl.trainer.ppo.v1 import get_trainer_cls
+
+    from rollfit.training.verl.check import composed
+
+    config = composed(documented()[1] + _USERS_VLLM)
+    get_trainer_cls("sync")(config=config)
+    return vllm_flags(OmegaConf.to_container(OmegaConf.select(config, _VLLM)))
 
 
 def _job(model, data):
     """What any job sets: its model, its data and its sizes."""
     return f"""
-        actor_rollout_ref.model.path={model}
+        +rollfit.retries=0 actor_rollout_ref.model.path={model}
         data.train_files={data}/train.parquet data.val_files={data}/val.parquet
         +data.cache_dir={data}/cache data.shuffle=false data.dataloader_num_workers=0
         data.train_batch_size={TASKS_PER_STEP} data.gen_batch_size=1 data.val_batch_size=2
@@ -52,6 +75,7 @@ def _job(model, data):
         actor_rollout_ref.rollout.tensor_model_parallel_size=1
         actor_rollout_ref.rollout.agent.num_workers=1
         transfer_queue.backend.SimpleStorage.num_data_storage_units=1
+        reward.num_workers=0
         trainer.n_gpus_per_node=1 trainer.total_training_steps=2 trainer.logger=[file]
     """.split()
 
@@ -91,7 +115,8 @@ class Run:
 
 def main_ppo(folder, model, data, server_url, *more):
     module, overrides = documented()
-    command = [sys.executable, "-m", module, *overrides, *_job(model, data), *_ON_THE_CPU, *more]
+    command = [sys.executable, "-m", module, *overrides, *_USERS_VLLM]
+    command += [*_job(model, data), *_ON_THE_CPU, *more]
     (folder / "plays").mkdir()
     for _ in range(5):  # Ray gives a node a fixed time to start, which a busy machine can miss
         status = _run(command, folder, server_url)
@@ -121,6 +146,7 @@ def _run(command, folder, server_url):
             "VERL_USE_EXTERNAL_MODULES": "tests.peers.verl.cpu",
             "VERL_FILE_LOGGER_PATH": str(folder / "log.jsonl"),
             "TEST_VERL_SERVER": server_url,
+            "TEST_VERL_SERVER_FLAGS": json.dumps(server_flags()),
             "TEST_VERL_FOLDER": str(folder),
         }
         process = subprocess.Popen(

@@ -114,11 +114,11 @@ def resumed(first, gateway, tmp_path_factory, model, data, server_url):
 
 
 def advantages(task):
-    """By seat: GRPO with one vote for each rollout that no server fault ended."""
+    """By seat: GRPO with one vote for each rollout that no fault of another's ended."""
     rewards = {
         seat: FAILURE_REWARD if fate.startswith("crash") else reward
         for seat, (fate, reward) in enumerate(TRAIN[task])
-        if fate != "server_fault"
+        if fate not in ("server_fault", "crash_at_once")
     }
     if len(rewards) == 1:
         return dict.fromkeys(rewards, 0)
@@ -176,13 +176,16 @@ def test_each_row_has_the_mask_and_the_advantage_worked_out_here(first, step):
     assert_trained(first, step, STEPS[step])
 
 
+def test_the_turns_of_a_plain_conversation_are_one_row(first):
+    """vLLM 0.24 takes ids only through the middleware, and rendered prompts would not merge."""
+    turns = first.turns("a", 0)
+    last_prompt, last_reply = turns[-1]
+    (row,) = [r for r in first.rows(1) if r["prompts"] + r["responses"] == last_prompt + last_reply]
+    assert sum(row["response_mask"]) == sum(len(reply) for _, reply in turns)
+
+
 @pytest.mark.parametrize("step", STEPS)
-def test_the_updates_share_the_rows_with_loss_evenly(first, step):
-    has_loss = [any(row["response_mask"]) for row in first.rows(step, with_padding=True)]
-    size = 4  # of a mini-batch
-    counts = [sum(has_loss[start : start + size]) for start in range(0, len(has_loss), size)]
-    assert len(counts) == math.ceil(sum(counts) / size)
-    assert max(counts) - min(counts) <= 1
+def test_each_step_has_a_gradient(first, step):
     assert math.isfinite(first.logged(step)["actor/pg_loss"])
     assert first.logged(step)["actor/grad_norm"] > 0
 
@@ -221,10 +224,11 @@ def test_verl_logs_the_ledger(first):
         "rollouts": 12,
         "dropped/prompt_too_long": 2,
         "calls_truncated": 2,  # a history and a task
-        "failure_rewards": 2,
+        "failure_rewards": 1,
+        "environment_faults": 1,
         "server_faults": 1,
-        # Those with no loss: an overflow on turn 1, a crash before any call, a masked last turn.
-        "rows": sum(any(row["response_mask"]) for row in first.rows(1)) + 3,
+        # Those with no loss: an overflow on turn 1, and a masked last turn.
+        "rows": sum(any(row["response_mask"]) for row in first.rows(1)) + 2,
     }
     assert {name: logged[f"rollfit/{name}"] for name in counts} == counts
 

@@ -3,24 +3,31 @@
 The forward pass, the loss and the optimizer are those of verl's FSDP engine.
 """
 
+import asyncio
 import functools
 import json
 import os
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 from verl.workers import engine_workers
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.rollout import base
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
+from verl.workers.rollout.utils import ensure_async_iterator
 
+from tests.peers.verl.launch import vllm_flags
+from tests.peers.verl.versions import newest_version, weights_of
 from tests.support import servers
 
-URL = os.environ["TEST_VERL_SERVER"]
+URLS = os.environ["TEST_VERL_SERVER"].split(",")  # by the rank of their replica
+URL = URLS[0]
 FOLDER = Path(os.environ["TEST_VERL_FOLDER"])
 RECORDED = ("uid", "prompts", "responses", "response_mask", "advantages", "old_log_probs")
+RECORDED += ("rollout_log_probs", "extra_fields")
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp", device="cpu")
@@ -51,26 +58,71 @@ class Unsharded(FSDPEngineWithLMHead):
         """Keep each row as it reaches the loss."""
         with (FOLDER / "rows.jsonl").open("a") as file:
             for index in range(len(data)):
-                row = {name: data[name][index] for name in (*RECORDED, "rollout_log_probs")}
-                row["step"] = data["global_steps"][index]
+                row = {name: data[name][index] for name in RECORDED}
+                row["step"] = newest_version(FOLDER) + 1
                 print(json.dumps(row, default=lambda value: value.tolist()), file=file)
         return super().train_batch(data, loss_function)
 
 
 class RunningServer(RolloutReplica):
+    """All jobs share the servers, which were started with the flags of the same configuration.
+
+    vLLM cannot sleep on a CPU. After an abort it serves nothing until it is resumed, as if it did.
+    """
+
     async def launch_servers(self):
-        self._server_address = URL.removeprefix("http://")
+        self._url = URLS[self.replica_rank]
+        self._server_address = self._url.removeprefix("http://")
+        started_with = json.loads(os.environ["TEST_VERL_SERVER_FLAGS"])
+        assert set(started_with) <= set(vllm_flags(self.config.engine_kwargs["vllm"]))
+        await self.resume_generation()  # an earlier job may have ended during a pause
+
+    async def abort_all_requests(self, reject_request=False):
+        servers.fetch(f"{self._url}/pause?mode=abort&clear_cache=false", {})
+
+    async def resume_generation(self):
+        servers.fetch(f"{self._url}/resume", {})
+
+
+@CheckpointEngineRegistry.register("file")
+class SendsByFile(CheckpointEngine):
+    """From the trainer to the servers that have GPUs of their own."""
+
+    def __init__(self, **_):
+        pass
+
+    prepare = init_process_group = finalize = __init__
+
+    @classmethod
+    def build_topology(cls, *_):
+        return {}, {}
+
+    async def send_weights(self, weights, global_steps):
+        save_file(dict(weights), FOLDER / "sending")
+        (FOLDER / "sending").rename(FOLDER / f"sent-{global_steps}")
+
+    async def receive_weights(self, global_steps):
+        while not (FOLDER / f"sent-{global_steps}").exists():
+            await asyncio.sleep(0.05)
+        for weight in load_file(FOLDER / f"sent-{global_steps}").items():
+            yield weight
 
 
 class WeightsByFile(base.BaseRollout):
     """It leaves vLLM's prefix cache as it is, so only the gateway's salt keeps logprobs right."""
 
+    def __init__(self, replica_rank=0, **verls):
+        super().__init__(**verls)
+        self._url = URLS[replica_rank]
+
     async def update_weights(self, weights, global_steps, **_):
-        folder = FOLDER / f"weights-{global_steps}"
-        folder.mkdir()
-        save_file(dict(weights), folder / "model.safetensors")
+        tensors = {name: tensor async for name, tensor in ensure_async_iterator(weights)}
+        folder = weights_of(FOLDER, global_steps)
+        if not folder.exists():
+            folder.mkdir()
+            save_file(tensors, folder / "model.safetensors")
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        servers.fetch(f"{URL}/collective_rpc", call, timeout=300)
+        servers.fetch(f"{self._url}/collective_rpc", call, timeout=300)
 
     async def resume(self, tags):
         pass

@@ -19,6 +19,7 @@ from rollfit.training.verl import weights
 from rollfit.training.verl.advantages import add_advantages
 from rollfit.training.verl.config import checked_options
 from rollfit.training.verl.manager import Manager
+from rollfit.training.verl.switch import add_middleware
 from rollfit.training.verl.updates import arrange_updates
 from rollfit.training.verl.worker import PlayedGroup
 
@@ -39,6 +40,7 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         self._trainer = trainer = refill_fn.__self__  # type: ignore[attr-defined]
         config = trainer.config
         checked_options(config)  # here, since verl makes its sampler before it loads a model
+        add_middleware(config)
         weights.wrap(trainer, "fit", self._fit)
         trainer._compute_advantage = self._compute_advantage
         # verl gives these to its own sampler only.

@@ -1,10 +1,12 @@
 """The one line that switches the plug-in on, and what it sets in verl's configuration."""
 
+import importlib.metadata
 import sys
 from typing import Any
 
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
+from packaging.specifiers import SpecifierSet
 
 from rollfit.core import middleware
 from rollfit.core.errors import ConfigError
@@ -16,6 +18,7 @@ HOOKS = {
     "trainer.v1.sampler.custom_sampler.path": "pkg://rollfit.training.verl",
     "trainer.v1.sampler.custom_sampler.name": "Sampler",
 }
+VLLM_RELEASES = ">=0.24,<0.37"  # in which the middleware works
 _MIDDLEWARE = "actor_rollout_ref.rollout.engine_kwargs.vllm.middleware"
 
 
@@ -44,13 +47,24 @@ def switch_on(config: DictConfig) -> None:
         OmegaConf.update(config, key, value, force_add=True)
 
 
+def vllm_takes_the_middleware() -> bool:
+    """Where vLLM is not installed, as it need not be for `rollfit check`, it is verl's own pin."""
+    try:
+        installed = importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return True
+    return SpecifierSet(VLLM_RELEASES).contains(installed, prereleases=True)
+
+
 def add_middleware(config: DictConfig) -> None:
     """Have verl start vLLM with rollfit's middleware, and with any of the user's.
 
     vLLM takes one name after each flag, and verl writes a list after a single flag. So the list
     repeats the flag: ["a.A", "--middleware", "b.B"].
     """
-    flag, own = middleware.FLAG.split()
+    if not vllm_takes_the_middleware():
+        return
+    flag, own = "--middleware", middleware.NAME
     given = OmegaConf.select(config, _MIDDLEWARE) or []
     theirs = [given] if isinstance(given, str) else list(given)
     arguments = []
