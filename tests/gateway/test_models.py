@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from rollfit.models.model import Model
+from rollfit.training import Client
 from tests.support.clients import padded
 from tests.support.servers import MODEL, wait_for
 from tests.support.words import tool_loop
@@ -163,6 +164,18 @@ def test_a_name_that_nobody_lists_never_reaches_the_judge(pair, other_fake, owne
     agent = pair()
     assert {agent.chat(model="unloaded", rollout=each).status_code for each in ROLLOUTS} == {404}
     assert other_fake.state["calls"] == 0
+
+
+def test_the_policy_stands_in_for_a_judge_only_where_no_other_model_is_served(pair, other_fake):
+    def judged_by(agent):
+        with Client(agent.url) as client, client.rollout(model=MODEL) as rollout:
+            body = {"model": "grader", "messages": [{"role": "user", "content": "Grade it."}]}
+            path = rollout.judge_url.removeprefix(agent.url)
+            return agent.post(f"{path}/chat/completions", json=body).json().get("model")
+
+    assert judged_by(pair()) == MODEL
+    other_fake.configure(models=[JUDGE])
+    assert judged_by(pair()) is None
 
 
 @pytest.mark.parametrize("owner", ["vllm", "sglang"])

@@ -109,7 +109,7 @@ class Models:
 
     def engine_for(self, name: str | None, opened: str | None) -> Engine:
         """Of the model that a call will go to, as far as that is known without asking."""
-        if opened and self.stands_in_for(opened, name):
+        if opened and name not in self._listed:
             name = opened
         model = self._listed.get(name or "")
         return model.engine if model else self.engine
@@ -129,6 +129,13 @@ class Models:
         if own is None or named.card.is_adapter:
             return False
         return named.card.base_model == own.card.base_model
+
+    def stands_in_for_judge(self, opened: str, name: str | None) -> bool:
+        """Only for a name that nobody lists, and only if no other model could have been meant."""
+        own = self._find(opened)
+        if own is None or name in self._listed:
+            return False
+        return all(each.card.base_model == own.card.base_model for each in self._listed.values())
 
     def with_served_names(self, drop: Drop) -> Drop:
         """For the 404 of a name that upstream does not list."""

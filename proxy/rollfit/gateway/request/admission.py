@@ -29,7 +29,7 @@ def as_decided(arrival: Arrival, opened: Opened | None, default_pin: Json | None
         arrival = replace(arrival, identity=identity, opening=opening)
         pin, model = opening.sampling, opening.model
     if identity.mode == "judge":
-        return arrival
+        return replace(arrival, opened_model=model)
     if pin is None and identity.mode == "train":
         pin = default_pin
     if pin and "seed" in pin and identity.rollout_id:

@@ -81,7 +81,9 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
 def for_its_model(asked: Asked, models: Models) -> Asked:
     """Replace a model name that is built into a harness with the one that the trainer opened."""
     name = asked.arrival.opened_model
-    if name is None or not models.stands_in_for(name, asked.model_name):
+    is_judge = asked.arrival.identity.mode == "judge"
+    stands_in = models.stands_in_for_judge if is_judge else models.stands_in_for
+    if name is None or not stands_in(name, asked.model_name):
         return asked
     return replace(
         asked,
