@@ -60,6 +60,7 @@ def with_a_title(client, reward, **opening):
         {"failure_reward": None, "equal_rewards": "leave_out"},
         {"conversations": lambda it: it.kind == "main" or it.rollout.group_id == "a"},
         {"cut_replies": "penalize", "max_response_tokens": 8},
+        {"penalty_limit": 4, "penalty_tokens": 4},
     ],
 )
 def test_a_step_has_the_figures_of_its_batch(client, store, changes):
