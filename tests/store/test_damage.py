@@ -94,8 +94,8 @@ def test_2_kb_anywhere_cost_little_and_nothing_is_wrong_or_silent(run, original,
 
         assert left.items() <= calls.items(), start
         lost = calls.keys() - left.keys()
-        # Three pages hold at most six calls, and two later turns can build on each.
-        assert len(lost) <= 6 * TURNS and len(rollouts) - len(finished) <= 18, start
+        # A page holds the starts of up to nine calls, and two later turns can build on each.
+        assert len(lost) <= 9 * TURNS and len(rollouts) - len(finished) <= 18, start
         assert (f"built on a lost one: {len(lost)}" in said) == bool(lost), start
         if unfinished := len(rollouts) - len(finished):
             assert f"reward are lost to damage: {unfinished} " in said, start
