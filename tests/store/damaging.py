@@ -49,6 +49,14 @@ def overwrite(path, start, size=2048, seed=None):
         file.write(data)
 
 
+def rows_on_pages(path, start, size=2048):
+    """How many rows have a part on the pages that hold these bytes, at most."""
+    data = path.read_bytes()
+    pages = [data[at : at + PAGE] for at in range(start - start % PAGE, start + size, PAGE)]
+    # A table's leaf states its number of rows. Any other page has the rest of one row, or none.
+    return sum(int.from_bytes(page[3:5]) if page[0] == 13 else 1 for page in pages)
+
+
 def roots(path):
     """Where each table and index begins. That of a large one is an inner page."""
     with contextlib.closing(sqlite3.connect(path)) as db:
