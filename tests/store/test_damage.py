@@ -31,6 +31,7 @@ from tests.store.damaging import (
     overwrite,
     place_of,
     roots,
+    rows_on_pages,
     write_run,
 )
 from tests.support.servers import ROOT
@@ -94,8 +95,9 @@ def test_2_kb_anywhere_cost_little_and_nothing_is_wrong_or_silent(run, original,
 
         assert left.items() <= calls.items(), start
         lost = calls.keys() - left.keys()
-        # A page holds the starts of up to nine calls, and two later turns can build on each.
-        assert len(lost) <= 9 * TURNS and len(rollouts) - len(finished) <= 18, start
+        rows = rows_on_pages(original, start)
+        assert len(lost) <= rows * TURNS, start  # the later turns build on a call
+        assert len(rollouts) - len(finished) <= min(rows, 18), start
         assert (f"built on a lost one: {len(lost)}" in said) == bool(lost), start
         if unfinished := len(rollouts) - len(finished):
             assert f"reward are lost to damage: {unfinished} " in said, start

@@ -20,7 +20,7 @@ from rollfit.training.plugin import PluginOptions
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
 from rollfit.training.trl.configuration import job_of
 from tests.peers.figures import shown_as_logged
-from tests.peers.trainers import cpu, server, tasks
+from tests.peers.trainers import cpu, server, shop, tasks
 from tests.peers.trainers.reference import (
     advantages,
     assert_step,
@@ -291,6 +291,29 @@ def test_every_row_with_an_entropy_bonus_a_reference_and_a_stream(trainer_for, m
     )
     assert logged(trainer.state.log_history, "kl") == [pytest.approx(0, abs=1e-6)]
     assert max(sizes) == 8 < sum(sizes) / 2
+
+
+def test_a_customer_and_a_judge_carry_no_loss_and_a_fault_is_replayed(trainer_for, model, running):
+    play = run_block("plug-ins.md", 1, **shop.names())["play"]
+    parts = {"train_dataset": shop.dataset()}
+    trainer = trainer_for("shop", EveryRowTrainer, options={"play": play}, parts=parts, max_steps=1)
+    trainer.train()
+
+    def calls_as(mode):
+        return lambda rollout: [call for call in every_call(rollout) if call.mode == mode]
+
+    tries = by_step(running, "shop")[1]
+    rollouts = [each for each in tries if each.ending is None]
+    assert (len(tries), len(rollouts)) == (9, 8)
+    assert {each.task_id for each in tries} == {"refund", "exchange"}
+    assert_step(model, "shop/checkpoint-1", rollouts, calls_as("train"))
+    (log,) = [log for log in trainer.state.log_history if "loss" in log]
+    for mode, calls, name in ("train", 2, "trained"), ("judge", 4, "untrained/judge"):
+        own = list(map(calls_as(mode), rollouts))
+        assert set(map(len, own)) == {calls}
+        assert log[f"rollfit/tokens/{name}"] == sum(map(tokens, own))
+    assert (log["rollfit/environment_faults"], log["rollfit/scores/turns"]) == (1, 5)
+    assert log["rollfit/scores/politeness"] > 0
 
 
 def test_an_evaluation_by_itself_discards_nothing(trainer_for, running):
