@@ -21,7 +21,7 @@ def run(folder, calls, agents, seed, rounds, timeout):
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     store = folder / "s.db"
     flags = ["--token-in", "--timeout", timeout / 6, "--stall-timeout", timeout / 12]
-    one, two = (servers.fake_vllm("--version", "0.32.0") for _ in range(2))
+    one, two = (servers.fake_vllm("--version", "0.32.0", "--middleware") for _ in range(2))
     with one, two, servers.rollfit(one.url, store, "--upstream", two.url, *flags) as gateway:
         world = World(gateway, [one, two], calls, timeout)
         asyncio.run(_run(world, agents, seed, rounds))

@@ -74,9 +74,9 @@ class Agent:
     async def take_turn(self, sdk):
         rng, world = self.rng, self.world
         ids = [*(rng.randrange(300, 9000) for _ in range(rng.randint(3, 9))), END]
-        script = {"token_ids": ids, "delay": rng.random() / 4, "chunk_delay": 0.005}
+        script = {"token_ids": ids, "token_delay": rng.random() / 25}
         if rng.random() < 0.06:
-            script |= rng.choice(FAULTS)
+            script = {"token_ids": ids, "delay": rng.random() / 4, **rng.choice(FAULTS)}
         patience = rng.random() / 4 if rng.random() < 0.04 else None
         text = None
         try:
@@ -99,8 +99,11 @@ class Agent:
         self.messages += [assistant(text or w(5)), user(w(rng.choice([10, 30, 60])))]
 
     async def call(self, sdk, script, stream):
+        fields = {"fake": script}
+        if self.rng.random() < 0.2:  # such a plain reply cannot go on, and is sent again whole
+            fields |= {"logprobs": True, "top_logprobs": 1}
         response = await sdk.chat.completions.with_raw_response.create(
-            model="policy", messages=self.messages, stream=stream, extra_body={"fake": script}
+            model="policy", messages=self.messages, stream=stream, extra_body=fields
         )
         call, reply = response.headers["x-request-id"], response.parse()
         try:

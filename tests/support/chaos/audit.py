@@ -24,6 +24,7 @@ def records(world, store):
                 assert not _ran_in_an_update(world, call), "a pause let a call through"
             world.tally[call.drop_reason or call.outcome] += 1
             world.tally["extended"] += call.prompt_source == "extended"
+            world.tally["replies that went on"] += "continued" in call.notes
             world.tally["let go"] += "--stall-timeout" in (call.message or "")
     samples = {call for call, dropped in is_drop.items() if not dropped}
     assert world.answered.keys() <= samples
@@ -66,6 +67,7 @@ def blame(world):
 def _check_ledger(world, rollout, finished):
     calls = [call for call in rollout.calls if not call.placeholder]
     sampled = sum(len(choice.token_ids or ()) for call in calls for choice in call.choices)
+    sampled += sum(call.wasted_tokens for call in rollout.calls)
     tokens = finished.tokens
     assert sampled == tokens["sampled"] == tokens["trained"] + finished.untrained.total()
     counts = tokens + finished.untrained
@@ -73,6 +75,7 @@ def _check_ledger(world, rollout, finished):
 
 
 def _check_weights(world, rollout, finished):
+    assert not finished.tokens["with a wrong version"], rollout
     for call in rollout.calls:
         if not call.is_drop and _met_a_restarted_replica(world, call):
             assert call.id not in finished.with_loss, f"a restarted replica's turn has loss: {call}"

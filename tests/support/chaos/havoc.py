@@ -103,6 +103,7 @@ async def _paused(world):
         assert await trainer.client.pause(timeout=120)
     drained = time.time()
     for replica in world.replicas:
+        await post(f"{replica.url}/fake/config", weights=len(world.updates) + 1)
         await post(f"{replica.url}/resume")
     yield
     world.updates.append((drained, time.time()))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rollfit.training import Client
 from rollfit.training.plugin import Job, Player, PluginOptions
+from rollfit.training.samples.scoring import tries_of
 from tests.support.chaos.agents import Agent
 from tests.support.servers import MODEL
 
@@ -22,7 +23,7 @@ class Finished(NamedTuple):
     reward: float | None
     reason: str | None
     with_loss: set[str]  # call ids
-    tokens: Counter[str]  # "sampled", "trained", "with a negative advantage"
+    tokens: Counter[str]  # "sampled", "trained", and some kinds of trained ones
     untrained: Counter[str]
 
 
@@ -35,6 +36,7 @@ class Trainer:
         self.finished = {}  # by step and then rollout id
         self.crash = asyncio.Event()
         self._agents = {}  # by rollout id, while their group plays
+        self._tries = Counter()  # by a task's seed
         given = {"failure_reward": 0, "timeout": world.timeout, "concurrency": agents}
         options = PluginOptions.load({"play": self.play, **given})
         job = Job(run=run, model=MODEL, upstreams=(), prompt_width=512, response_width=512)
@@ -43,7 +45,9 @@ class Trainer:
         self.client = self.player.client
 
     def play(self, base_url, task):
-        agent = Agent(self.world, random.Random(task["seed"]), base_url)
+        self._tries[task["seed"]] += 1  # a replay must not script the same fault again
+        rng = random.Random(f"{task['seed']}-{self._tries[task['seed']]}")
+        agent = Agent(self.world, rng, base_url)
         self._agents[agent.rollout_id] = agent
         if task["is_plain"]:
             return asyncio.run(agent.play())  # in this thread
@@ -85,9 +89,12 @@ class Trainer:
             played = [each.result() for each in playing]
             samples = await self.player.samples(played)
             for each, scored, is_plain in zip(played, samples.rollouts, kinds, strict=True):
-                agent = self._agents.pop(each.rollout_id)
-                finished = _finished(agent, each, scored, samples.of(scored))
-                self.finished.setdefault(step, {})[each.rollout_id] = finished
+                tries = zip((*each.failed_tries, each), tries_of([scored]), strict=True)
+                for one, its_score in tries:
+                    agent = self._agents.pop(one.rollout_id)
+                    finished = _finished(agent, one, its_score, samples.of(its_score))
+                    self.finished.setdefault(step, {})[one.rollout_id] = finished
+                self.world.tally["rollouts played again"] += len(each.failed_tries)
                 if agent.seconds > self.world.timeout and scored.reward == 1:
                     kind = "plain" if is_plain else "async"
                     self.world.tally[f"{kind} plays held past their timeout"] += 1
@@ -101,6 +108,11 @@ def _finished(agent, played, scored, samples):
         trained = int(sample.row.mask.sum())
         tokens["trained"] += trained
         tokens["with a negative advantage"] += trained if sample.advantage < 0 else 0
+        # A replica's logprobs show which weights it really had.
+        versions, true_versions = sample.row.token_versions, (-sample.row.logprobs).astype(int)
+        is_known = (sample.row.mask == 1) & (versions >= 0)
+        tokens["with no version"] += trained - int(is_known.sum())
+        tokens["with a wrong version"] += int((versions != true_versions)[is_known].sum())
         with_loss |= {entry.turn.call.id for entry in sample.row.entries if entry.carries_loss}
     verdict = (scored.reward, scored.reason, with_loss, tokens, scored.untrained)
     return Finished(agent.answered, played.error, (played.traceback or "")[-400:], *verdict)
