@@ -34,6 +34,11 @@ def either(request):
     return request.getfixturevalue(request.param)
 
 
+def is_generating(url):
+    loads = fetch(f"{url}/v1/loads", timeout=300)["loads"]
+    return any(load["num_running_reqs"] and load["num_used_tokens"] > 40 for load in loads)
+
+
 def assert_whole(call, choices=1):
     assert not call["is_drop"], call["message"]
     assert set(call["notes"]) <= {"forced_tokens"}
@@ -186,13 +191,9 @@ def test_the_other_apis_sdks_read_streamed_reasoning_and_a_tool_call(gateway):
 def test_an_abort_is_no_sample(gateway, sglang_url, stream):
     body = {"messages": QUESTION, "max_tokens": 450, "ignore_eos": True, "stream": stream}
 
-    def is_generating():
-        loads = fetch(f"{sglang_url}/v1/loads", timeout=300)["loads"]
-        return any(load["num_running_reqs"] and load["num_used_tokens"] > 40 for load in loads)
-
     with ThreadPoolExecutor() as pool:
         running = pool.submit(called, gateway, **body)
-        wait_for(is_generating, 300)
+        wait_for(lambda: is_generating(sglang_url), 300)
         control(sglang_url, "abort_request", abort_all=True)
         response, call = running.result()
     assert (call["drop_reason"], call["placeholder"]) == ("aborted", False)
@@ -202,3 +203,25 @@ def test_an_abort_is_no_sample(gateway, sglang_url, stream):
         assert "aborted" in events(response)[-2]["error"]["message"]
     else:
         assert response.status_code == 503
+
+
+def test_a_suspended_reply_has_the_trainers_versions_on_sglangs_ranges(gateway, sglang_url):
+    def steer(route, **body):
+        gateway.post(f"/rollfit/{route}", json=body).raise_for_status()
+
+    steer("resume", weight_version=1)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(called, gateway, messages=QUESTION, max_tokens=100, ignore_eos=True)
+        wait_for(lambda: is_generating(sglang_url), 300)
+        steer("pause", timeout=0)
+        control(sglang_url, "pause_generation", mode="retract")
+        control(sglang_url, "update_weight_version", new_version="next", abort_all_requests=False)
+        control(sglang_url, "continue_generation")
+        steer("resume", weight_version=2)
+        response, call = running.result()
+    old, new = response.json()["metadata"]["weight_versions"]
+    assert (new["version"], new["end"]) == ("next", 100)
+    assert call["choices"][0]["segments"] == [
+        {"tokens": old["end"], "weight_version": 1},
+        {"tokens": 100 - old["end"], "weight_version": 2},
+    ]
