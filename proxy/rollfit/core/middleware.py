@@ -28,6 +28,7 @@ NAME = "rollfit.middleware.Middleware"
 FLAG = f"--middleware {NAME}"
 PATH = "/rollfit_middleware"
 FIELD = "rollfit"
+VERLS_ADAPTER = "123"  # verl's name and number for its LoRA adapter, which the middleware lists
 
 _Id = Annotated[int, Meta(ge=0)]
 

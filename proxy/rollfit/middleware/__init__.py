@@ -5,8 +5,9 @@ read the whole reply, so there is no code here for any model. core/middleware.py
 
 chat       reads those fields, and replaces the prompt
 going_on   makes one reply of the earlier tokens and the new ones
+adapter    lists the LoRA adapter that verl has loaded
 
-Both use private parts of vLLM, so the server does not start unless a trial of them passes. All of
+These use private parts of vLLM, so the server does not start unless a trial of them passes. All of
 this needs only vLLM's own requirements.
 """
 
@@ -30,6 +31,11 @@ class Middleware:
         elif scope["type"] == "http" and (scope["method"], scope["path"]) == ("GET", PATH):
             await Response(_ANNOUNCEMENT, media_type="application/json")(scope, receive, send)
         else:
+            if scope["path"].startswith("/v1/"):
+                from rollfit.middleware.adapter import list_if_loaded  # which imports vLLM
+
+                models = scope["app"].state.openai_serving_models
+                await list_if_loaded(models, is_call=scope.get("method") == "POST")
             await self._app(scope, receive, send)
 
     async def _start(self, scope: Scope, receive: Receive, send: Send) -> None:
