@@ -48,6 +48,12 @@ def sub_agents(ask, messages):
         ask([words(count, "system"), words(count)])
 
 
+def interleaved(ask, messages):
+    ask(messages)
+    ask([words(2, "system"), words(2)])
+    ask([*messages, words(4)])
+
+
 def masked_last_row(ask, messages):
     ask(messages)
     ask([words(2, "system"), words(300)])  # a task that is cut
@@ -101,3 +107,9 @@ def play(base_url, task):
     with client, log:
         globals()[task["fates"][seat]](ask, task["prompt"])
     return task["rewards"][seat]
+
+
+def compute_score(data_source, solution_str, ground_truth, **_):
+    """A recipe's reward function, for the seats whose reward is None."""
+    letters = len(solution_str) + ord(ground_truth[0])
+    return {"score": letters % 17 / 4, "acc": letters % 5 / 4, "pred": solution_str[-3:]}

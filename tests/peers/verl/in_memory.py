@@ -1,5 +1,6 @@
 """verl's configuration, and its queue on a dict, for tests that start no Ray."""
 
+import copy
 import functools
 
 import torch
@@ -7,6 +8,7 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 from tensordict import NonTensorStack, TensorDict
 
+from rollfit.training.plugin.findings import flattened
 from tests.peers.verl import test_refusals
 
 _documented = functools.cache(test_refusals.config)
@@ -14,7 +16,11 @@ _documented = functools.cache(test_refusals.config)
 
 def config(overrides):
     """The manual's job with other values. Hydra would take ten times as long."""
-    return OmegaConf.merge(_documented(), OmegaConf.from_dotlist(overrides.split()))
+    composed = copy.deepcopy(_documented())
+    given = OmegaConf.to_container(OmegaConf.from_dotlist(overrides.split()))
+    for name, value in flattened(given).items():
+        OmegaConf.update(composed, name, value, force_add=True)
+    return composed
 
 
 class Queue:

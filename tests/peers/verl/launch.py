@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollfit.training.verl.config import config_folder
-from tests.support import servers
+from tests.support import servers, tiny_model
 
 PROMPT_LENGTH, RESPONSE_LENGTH = 96, 64
 TEMPERATURE = 0.7
@@ -59,6 +59,17 @@ def server_flags():
     return vllm_flags(OmegaConf.to_container(OmegaConf.select(config, _VLLM)))
 
 
+def start_vllm(model, *more):
+    """The release that verl pins."""
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    assert not routes, "Ray listens on every interface, so run `scripts/peers verl`."
+    flags = [*server_flags(), *more, "--logprobs-mode", "processed_logprobs"]  # verl's default
+    flags += ["--block-size", tiny_model.BLOCK, "--num-gpu-blocks-override", 1024]  # to save memory
+    env = {"OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
+    env["PYTHONPATH"] = f"{servers.ROOT / 'proxy'}:{servers.ROOT}"
+    return servers.start_vllm(tiny_model.WINDOW, *flags, release="0.24", model=model, env=env)
+
+
 def _job(model, data):
     """What any job sets: its model, its data and its sizes."""
     return f"""
@@ -99,10 +110,11 @@ def _lines(path):
 class Run:
     folder: Path
 
-    def rows(self, step, *, with_padding=False):
-        """As they reached the loss."""
-        rows = [row for row in _lines(self.folder / "rows.jsonl") if row["step"] == step]
-        return [row for row in rows if with_padding or not row["uid"].startswith("pad")]
+    def rows(self, step, role="actor"):
+        """As they reached the loss, without verl's padding."""
+        rows = _lines(self.folder / "rows.jsonl")
+        own = [row for row in rows if (row["step"], row["role"]) == (step, role)]
+        return [row for row in own if not row["uid"].startswith("pad")]
 
     def turns(self, task, seat):
         """The ids of each prompt and reply, as the agent got them."""

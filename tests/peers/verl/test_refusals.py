@@ -17,21 +17,13 @@ VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
 RAW_LOGPROBS = f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7"
 # What is wrong, and overrides that mend it. The error names the first of those.
 MENDED = {
-    f"{MODEL}.lora_rank=8": f"{MODEL}.lora.merge=true",
-    f"{MODEL}.lora.rank=8": f"{MODEL}.lora.merge=true",
-    f"{MODEL}.lora_adapter_path=adapter": f"{MODEL}.lora.merge=true",
     f"~{VLLM}.tool_call_parser": "+rollfit.tools=false",
     f"{VLLM}.enable_auto_tool_choice=false": f"{VLLM}.enable_auto_tool_choice=true",
     "trainer.v1.trainer_mode=colocate_async": "trainer.v1.trainer_mode=sync",
-    "algorithm.adv_estimator=gae": "algorithm.adv_estimator=grpo",
-    "algorithm.adv_estimator=grpo_vectorized": "algorithm.adv_estimator=grpo",
-    "algorithm.use_kl_in_reward=true": "algorithm.use_kl_in_reward=false",
-    "algorithm.rollout_correction.rollout_rs=token_k1": (
-        "algorithm.rollout_correction.rollout_rs=null"
-    ),
-    "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc": (
-        "algorithm.filter_groups.metric=reward"
-    ),
+    "algorithm.adv_estimator=remax": "algorithm.adv_estimator=rloo",
+    "algorithm.adv_estimator=gdpo": "algorithm.adv_estimator=grpo",
+    "algorithm.adv_estimator=optimal_token_baseline": "algorithm.adv_estimator=opo",
+    "algorithm.use_pf_ppo=true": "algorithm.use_pf_ppo=false",
     "+rollfit.batch.equal_rewards=leave_out": "rollfit.batch.equal_rewards=keep",
     f"{ROLLOUT}.n=1": f"{ROLLOUT}.n=2",
     f"{ROLLOUT}.name=trtllm": f"{ROLLOUT}.name=vllm",
@@ -43,17 +35,9 @@ MENDED = {
         f"{ROLLOUT}.logprobs_mode=processed_logprobs"
     ),
     "+rollfit.batch.logprobs=false": f"{ROLLOUT}.calculate_log_probs=false",
-    f"{MODEL}.custom_chat_template=text": f"+{VLLM}.chat_template=file.jinja",
-    f"{MODEL}.tokenizer_path=other": f"+{VLLM}.tokenizer=other",
-    "+data.apply_chat_template_kwargs.enable_thinking=false": (
-        f"+{VLLM}.default_chat_template_kwargs={{enable_thinking:false}}"
-    ),
-    "reward.reward_model.enable=true": "reward.reward_model.enable=false",
-    "+reward_model.reward_kwargs.overlong_buffer_cfg.enable=true": (
-        "reward_model.reward_kwargs.overlong_buffer_cfg.enable=false"
-    ),
+    "reward.reward_model.enable=true": "reward.reward_model.enable_resource_pool=true",
+    "reward_model.enable=true": "reward_model.enable_resource_pool=true",
     f"{ROLLOUT}.ignore_eos=true": f"{ROLLOUT}.ignore_eos=false",
-    "distillation.enabled=true": "distillation.enabled=false",
     "skip.rollout_tq.enable=true": "skip.rollout_tq.enable=false",
     "~rollfit.failure_reward": "+rollfit.failure_reward=null",
 }
@@ -105,8 +89,16 @@ def test_a_key_in_the_configuration_is_refused_since_verl_logs_it(place):
 
 
 def test_one_error_names_every_problem():
-    with pytest.raises(ConfigError, match=r"(?s)adv_estimator=grpo.*lora.merge=true"):
-        start(f"algorithm.adv_estimator=rloo {MODEL}.lora_rank=8")
+    wrong = (
+        f"algorithm.adv_estimator=remax {MODEL}.lora_rank=8 trainer.v1.trainer_mode=separate_async"
+    )
+    with pytest.raises(ConfigError, match=r"(?s)adv_estimator to one of.*lora.merge=true"):
+        checked_options(config(wrong))
+
+
+@pytest.mark.parametrize("signal", ["algorithm.adv_estimator=gae", "distillation.enabled=true"])
+def test_groups_of_one_are_accepted_where_they_give_a_signal(signal):
+    checked_options(config(f"{ROLLOUT}.n=1 {signal}"))
 
 
 def test_started_gateways_render_prompts_as_vllm_does():

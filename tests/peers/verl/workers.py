@@ -7,11 +7,13 @@ import asyncio
 import functools
 import json
 import os
+import uuid
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
+from verl.utils.fsdp_utils import collect_lora_params
 from verl.workers import engine_workers
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
@@ -28,10 +30,13 @@ URL = URLS[0]
 FOLDER = Path(os.environ["TEST_VERL_FOLDER"])
 RECORDED = ("uid", "prompts", "responses", "response_mask", "advantages", "old_log_probs")
 RECORDED += ("rollout_log_probs", "extra_fields")
+RECORDED += ("values", "returns", "ref_log_prob", "teacher_logprobs")  # which only some jobs have
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp", device="cpu")
 class Unsharded(FSDPEngineWithLMHead):
+    role = "actor"
+
     def _build_fsdp_module(self, module):
         self._autocast_dtype = torch.float32
         return module
@@ -40,6 +45,9 @@ class Unsharded(FSDPEngineWithLMHead):
         pass
 
     def get_per_tensor_param(self, **_):
+        if self._is_lora:
+            adapter = collect_lora_params(self.module, layered_summon=False, base_sync_done=True)
+            return adapter.items(), self.module.peft_config["default"].to_dict()
         return self.module.state_dict().items(), None
 
     def save_checkpoint(self, local_path, *_):
@@ -56,9 +64,11 @@ class Unsharded(FSDPEngineWithLMHead):
 
     def train_batch(self, data, loss_function):
         """Keep each row as it reaches the loss."""
+        update = uuid.uuid4().hex
         with (FOLDER / "rows.jsonl").open("a") as file:
             for index in range(len(data)):
-                row = {name: data[name][index] for name in RECORDED}
+                row = {name: data[name][index] for name in RECORDED if name in data}
+                row |= {"role": self.role, "update": update}
                 row["step"] = newest_version(FOLDER) + 1
                 print(json.dumps(row, default=lambda value: value.tolist()), file=file)
         return super().train_batch(data, loss_function)

@@ -13,18 +13,23 @@ from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
 from rollfit.training.plugin.findings import Refusal, announce, changed, judge, read_options
 from rollfit.training.verl.refusals import refusals, uses_logprobs
 from rollfit.training.verl.settings import SETTINGS
+from rollfit.training.verl.translations import translate
 
 
-def checked_options(config: DictConfig, also: Sequence[str] = ()) -> PluginOptions:
+def checked_options(
+    config: DictConfig, also: Sequence[str] = (), *, quietly: bool = False
+) -> PluginOptions:
     """The section `rollfit`, after printing what becomes of verl's settings.
 
-    Raises ConfigError if any would train wrongly. Those in `also` count as changed.
+    Some are translated in `config` itself. Raises ConfigError if any would train wrongly. Those in
+    `also` count as changed.
     """
-    options, mistakes = read_options(_plain(config, "rollfit"))
     defaults = OmegaConf.load(config_folder() / "_generated_ppo_trainer.yaml")
     settings = [*changed(_plain(config, ""), _plain(defaults, "")), *also]
+    translate(config)
+    options, mistakes = read_options(_plain(config, "rollfit"))
     wrong = [*mistakes, *_logged_keys(config, options), *refusals(config, options)]
-    announce("verl", judge(SETTINGS, settings, wrong))
+    announce("verl", judge(SETTINGS, [] if quietly else settings, wrong))
     trusts_code = config.actor_rollout_ref.model.trust_remote_code
     return rendering_as_vllm(options, {"trust_remote_code": trusts_code, **_engine(config)})
 

@@ -12,11 +12,13 @@ from tensordict import NonTensorData, TensorDict
 from verl.experimental.agent_loop import AgentLoopManager
 from verl.utils.tensordict_utils import get_non_tensor_data
 
+from rollfit.core.errors import ConfigError
+from rollfit.core.middleware import VERLS_ADAPTER
 from rollfit.core.record import RolloutMode
 from rollfit.training.plugin import PluginOptions, check_servers, connect
 from rollfit.training.samples import ScoredRollout
 from rollfit.training.verl.config import checked_options, group_size, job_of
-from rollfit.training.verl.refusals import check_windows
+from rollfit.training.verl.refusals import check_windows, serves_an_adapter
 from rollfit.training.verl.worker import Group, PlayedGroup, Worker
 
 # What verl adds to a row of the dataset.
@@ -32,7 +34,7 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
 
     @classmethod
     def create(cls, *, config: DictConfig, **parts: Any) -> Self:
-        options = checked_options(config)
+        options = checked_options(config, quietly=True)  # the sampler has named the settings
         manager: Self = super().create(config=config, **parts)
         manager._connect(options)
         return manager
@@ -112,7 +114,8 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
 
     def _connect(self, options: PluginOptions) -> None:
         upstreams = self.upstreams()
-        job = job_of(self.config, _served_model(upstreams[0]), upstreams)
+        model = policy_on(upstreams[0], is_adapter=serves_an_adapter(self.config))
+        job = job_of(self.config, model, upstreams)
         self.client = connect(options, job, on_ray=True)
         self.client.resume()  # an earlier trainer may have died during a pause
         check_servers(self.client, options, job)
@@ -130,9 +133,19 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         return task | {"prompt": columns.get(self.config.data.prompt_key, columns["raw_prompt"])}
 
 
-def _served_model(upstream: str) -> str:
+def policy_on(upstream: str, *, is_adapter: bool) -> str:
+    """The name under which one of verl's servers lists the model that is being trained."""
     listed = httpx.get(f"{upstream}/v1/models", timeout=60, trust_env=False).raise_for_status()
-    return str(listed.json()["data"][0]["id"])
+    names = [str(model["id"]) for model in listed.json()["data"]]
+    if not is_adapter:
+        return names[0]
+    if VERLS_ADAPTER not in names:
+        raise ConfigError(
+            f"The server at {upstream} does not list verl's LoRA adapter, so agents would sample "
+            "the frozen base. Either verl did not load it, or this vLLM cannot take rollfit's "
+            "middleware. Set actor_rollout_ref.model.lora.merge=true."
+        )
+    return VERLS_ADAPTER
 
 
 def _columns(prompts: TensorDict, index: int) -> dict[str, Any]:

@@ -30,7 +30,6 @@ def refusals(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
     yield from _of_the_advantages(config, options)
     yield from _of_the_rewards(config)
     yield from _of_the_servers(config, options)
-    yield from _of_the_prompts(config)
 
 
 def check_windows(statuses: Mapping[str, Mapping[str, Any]], job: Job) -> None:
@@ -54,6 +53,12 @@ def uses_logprobs(config: DictConfig) -> bool:
     return any(correction.get(name) for name in ("rollout_is", "rollout_rs", "bypass_mode"))
 
 
+def serves_an_adapter(config: DictConfig) -> bool:
+    """Whether verl sends its servers a LoRA adapter, in place of merged weights."""
+    model = config.actor_rollout_ref.model
+    return bool(model.lora_rank or model.lora.get("rank")) and not model.lora.get("merge")
+
+
 def _of_the_trainer(config: DictConfig) -> Iterator[Refusal]:
     trainer = config.trainer
     if not trainer.get("use_v1"):
@@ -75,33 +80,25 @@ def _of_the_trainer(config: DictConfig) -> Iterator[Refusal]:
 
 
 def _of_the_advantages(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
-    algorithm = config.algorithm
-    if algorithm.adv_estimator != "grpo":
+    estimator = config.algorithm.adv_estimator
+    estimators = (*ESTIMATORS_BY_GROUP, *ESTIMATORS_BY_TOKEN)
+    if estimator not in estimators:
         yield (
             "algorithm.adv_estimator",
-            f"The estimator {algorithm.adv_estimator} takes each row for a whole rollout, so one "
-            "with many rows would count many times. Set algorithm.adv_estimator=grpo.",
+            f"{estimator} needs more than a rollout's reward, its tokens and their values. Set "
+            f"algorithm.adv_estimator to one of: {', '.join(estimators)}.",
         )
-    if config.actor_rollout_ref.rollout.n < 2:
-        yield f"{_ROLLOUT}.n", "A group of one has no advantage. Set it to 2 or more."
-    if algorithm.use_kl_in_reward:
+    # A teacher gives a signal of its own. grpo_passk raises on a group of one all the same.
+    is_taught = config.distillation.enabled and estimator != "grpo_passk"
+    if (
+        config.actor_rollout_ref.rollout.n < 2
+        and estimator in ESTIMATORS_BY_GROUP
+        and not is_taught
+    ):
         yield (
-            "algorithm.use_kl_in_reward",
-            "A KL penalty in the reward would see only a rollout's last row. Set "
-            "algorithm.use_kl_in_reward=false and actor_rollout_ref.actor.use_kl_loss=true.",
-        )
-    correction = algorithm.get("rollout_correction") or {}
-    if correction.get("rollout_rs") and not correction.get("bypass_mode"):
-        yield (
-            "algorithm.rollout_correction.rollout_rs",
-            "When rejection sampling masks a rollout's last row, verl zeroes all its others. Set "
-            "algorithm.rollout_correction.rollout_rs=null, or its bypass_mode=true.",
-        )
-    groups = algorithm.get("filter_groups") or {}
-    if groups.get("enable") and groups.get("metric") != "reward":
-        yield (
-            "algorithm.filter_groups.metric",
-            "Rows have a reward and no other metric. Set algorithm.filter_groups.metric=reward.",
+            f"{_ROLLOUT}.n",
+            f"Under {estimator}, a group of one has no advantage. Set it to 2 or more, or use "
+            f"{' or '.join(ESTIMATORS_BY_TOKEN)}.",
         )
     if options.batch.get("equal_rewards") == "leave_out":
         yield (
@@ -112,29 +109,16 @@ def _of_the_advantages(config: DictConfig, options: PluginOptions) -> Iterator[R
 
 
 def _of_the_rewards(config: DictConfig) -> Iterator[Refusal]:
-    if config.reward.reward_model.enable:
+    reward_model = config.reward.reward_model
+    if reward_model.enable and not reward_model.enable_resource_pool:
         yield (
             "reward.reward_model",
-            "The reward is what play returns. Call your reward model from play, and set "
-            "reward.reward_model.enable=false.",
-        )
-    for section in ("reward", "reward_model"):
-        buffer = f"{section}.reward_kwargs.overlong_buffer_cfg"
-        if OmegaConf.select(config, f"{buffer}.enable"):
-            yield (
-                buffer,
-                f"Only verl's reward manager applies it. Set {buffer}.enable=false, and "
-                "+rollfit.batch.cut_replies=penalize.",
-            )
-    if config.distillation.enabled:
-        yield (
-            "distillation",
-            "verl's teacher scores only a rollout's last row. Set distillation.enabled=false.",
+            "On the trainer's GPUs, it would replace each row's reward with a score of that row "
+            "alone. Give it GPUs of its own, with reward.reward_model.enable_resource_pool=true.",
         )
 
 
 def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
-    model = config.actor_rollout_ref.model
     rollout = config.actor_rollout_ref.rollout
     engine = rollout.engine_kwargs.get("vllm") or {}
     if rollout.get("name") != "vllm":
@@ -142,12 +126,11 @@ def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refu
             f"{_ROLLOUT}.name",
             f"The plug-in gets token ids only from verl's vLLM servers. Set {_ROLLOUT}.name=vllm.",
         )
-    has_lora = model.lora_rank or model.lora.get("rank") or model.lora_adapter_path
-    if has_lora and not model.lora.get("merge"):
+    if serves_an_adapter(config) and config.trainer.v1.trainer_mode == "separate_async":
         yield (
             f"{_MODEL}.lora.merge",
-            "verl applies no LoRA adapter to a call over HTTP, so agents would sample the frozen "
-            f"base. Set {_MODEL}.lora.merge=true.",
+            "In separate_async, verl sends its servers no adapter, so agents would sample the "
+            f"frozen base. Set {_MODEL}.lora.merge=true.",
         )
     has_tool_parser = engine.get("enable_auto_tool_choice") and engine.get("tool_call_parser")
     if options.tools and not has_tool_parser:
@@ -168,25 +151,4 @@ def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refu
             f"{_ROLLOUT}.logprobs_mode",
             "The trainer applies the temperature to its logprobs, and vLLM would not. Set "
             f"{_ROLLOUT}.logprobs_mode=processed_logprobs.",
-        )
-
-
-def _of_the_prompts(config: DictConfig) -> Iterator[Refusal]:
-    """verl renders prompts itself, and passes on none of its settings for that to vLLM."""
-    model = config.actor_rollout_ref.model
-    engine = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
-    if model.custom_chat_template and not engine.get("chat_template"):
-        yield (
-            f"{_MODEL}.custom_chat_template",
-            f"vLLM would not use it. Put it in a file, and name that in +{_VLLM}.chat_template.",
-        )
-    if config.data.apply_chat_template_kwargs and not engine.get("default_chat_template_kwargs"):
-        yield (
-            "data.apply_chat_template_kwargs",
-            f"vLLM would not use it. Give the same in +{_VLLM}.default_chat_template_kwargs.",
-        )
-    if model.tokenizer_path not in (None, model.path, engine.get("tokenizer")):
-        yield (
-            f"{_MODEL}.tokenizer_path",
-            f"vLLM would not use it. Give the same in +{_VLLM}.tokenizer.",
         )

@@ -1,24 +1,37 @@
 """Samples as verl's rows. Each has its rollout's reward, and what is needed to join it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 
-from rollfit.core.record import Call
+from rollfit.core.record import Call, Rollout
 from rollfit.training.samples import Row, Sample, Samples
 
+# In a rollout's metadata: what verl's reward function returned that is no number.
+TEXT_SCORES = "text_scores"
 
-def training_rows(group: Samples, weight_version: int) -> list[list[AgentLoopOutput]]:
-    """The rows of each rollout that is in the group."""
+
+def training_rows(
+    group: Samples, weight_version: int, filtered_by: str | None
+) -> list[list[AgentLoopOutput]]:
+    """The rows of each rollout that is in the group. `filtered_by` is DAPO's metric."""
     return [
-        [_training_row(sample, len(scored.calls), weight_version) for sample in samples]
+        [
+            _training_row(sample, len(scored.calls), weight_version, filtered_by)
+            for sample in samples
+        ]
         for scored in group.rollouts
         if (samples := group.of(scored))
     ]
 
 
 def validation_row(
-    calls: Sequence[Call], reward: float, weight_version: int, pad_token_id: int
+    calls: Sequence[Call],
+    reward: float,
+    scores: dict[str, Any],
+    weight_version: int,
+    pad_token_id: int,
 ) -> AgentLoopOutput:
     """One row with the reward, and with the last served call for verl's tables of generations."""
     own = [call for call in calls if call.mode != "judge"]
@@ -30,17 +43,31 @@ def validation_row(
     row = _row(prompt, response, [weight_version])
     row.reward_score = reward
     row.num_turns = len(own)
+    row.extra_fields["reward_extra_info"] = scores
     return row
 
 
-def _training_row(sample: Sample, calls: int, weight_version: int) -> AgentLoopOutput:
+def scores_of(rollout: Rollout) -> dict[str, Any]:
+    """verl's `reward_extra_info`, of which it makes validation's metrics and DAPO's filter."""
+    scores = {**rollout.metadata.get(TEXT_SCORES, {}), **rollout.scores}
+    scores.pop("reward", None)  # verl would count it beside the reward
+    return scores
+
+
+def _training_row(
+    sample: Sample, calls: int, weight_version: int, filtered_by: str | None
+) -> AgentLoopOutput:
     versions = _versions(sample.row) or [weight_version]
     row = _row(sample.row.prompt.tolist(), sample.row.response.tolist(), versions)
     row.response_mask = sample.row.mask.tolist()
     row.response_logprobs = sample.row.logprobs.tolist()
     row.reward_score = sample.reward
     row.num_turns = calls
+    scores = scores_of(sample.rollout)
+    if filtered_by and sample.rollout.reward is None:
+        scores.setdefault(filtered_by, sample.reward)  # a play that failed gave no scores
     row.extra_fields |= {
+        "reward_extra_info": scores,
         "rollout_id": sample.rollout.rollout_id,
         "turns": [(entry.place, entry.loss_tokens) for entry in sample.row.entries],
         "turn_rewards": list(sample.turn_rewards),

@@ -15,9 +15,12 @@ _LENGTHS = translated(
     "A conversation may grow to the two lengths together, and a reply to the response's."
 )
 _GROUP = translated("A group is this many plays of one task.")
-_TEMPLATE = translated("The gateways render and count prompts as the servers do.")
+_TEMPLATE = translated("Passed on to the servers, and the gateways render prompts as those do.")
 _AGENT = replaced("play is the agent, and brings its own tools.")
-_REWARD = replaced("The reward is what play returns.")
+_REWARD = translated("It scores each play that returns no reward. A reward from play comes first.")
+_OVERLONG = translated(
+    "With the reward manager dapo, the penalty is taken from every training reward, play's too."
+)
 _NOT_READ = unused("verl's main_ppo does not read it either.")
 _MEDIA = refused(
     "Rows hold no images, video or audio, so the trainer would not see what the model saw. If "
@@ -33,7 +36,9 @@ _ROLLOUT = {
     "agent.num_workers agent.agent_loop_manager_class": HONOURED,
     "agent.default_agent_loop agent.agent_loop_config_path custom": _AGENT,
     "multi_turn.enable multi_turn.tool_config_path multi_turn.function_tool_path": _AGENT,
-    "multi_turn.max_assistant_turns multi_turn.max_user_turns": _AGENT,
+    "multi_turn.max_assistant_turns multi_turn.max_user_turns": translated(
+        "They become the option max_calls, past which the agent's calls get a 400."
+    ),
     "multi_turn.max_parallel_calls multi_turn.max_tool_response_length": _AGENT,
     "multi_turn.tool_response_truncate_side": _AGENT,
     "multi_turn.format": replaced("The server's tool parser reads the agent's tool calls."),
@@ -94,13 +99,18 @@ _ALGORITHM = {
     "adv_estimator norm_adv_by_std_in_grpo gamma lam rollout_correction": HONOURED,
     "use_kl_in_reward kl_penalty kl_ctrl": HONOURED,
     "filter_groups.enable filter_groups.metric filter_groups.max_inflight_gen_batches": HONOURED,
-    "filter_groups.max_num_gen_batches use_pf_ppo pf_ppo": _NOT_READ,
+    "filter_groups.max_num_gen_batches": _NOT_READ,
+    "use_pf_ppo": refused(
+        "verl would resample the advantages, and not their rows. Set it to false."
+    ),
+    "pf_ppo": unused("Only use_pf_ppo reads it."),
     "gdpo_reward_keys gdpo_reward_weights": unused("Only the estimator gdpo reads it."),
 }
 
 _REWARDS = {
     "custom_reward_function reward_manager reward_kwargs sandbox_fusion": _REWARD,
     "reward_model": _REWARD,
+    "reward_kwargs.overlong_buffer_cfg reward_kwargs.max_resp_len": _OVERLONG,
     "num_workers": UNRELATED,
 }
 
@@ -114,6 +124,8 @@ _SECTIONS = {
     "distillation critic.enable": HONOURED,
     # The names that the reward's settings had before they moved into `reward`.
     "custom_reward_function reward_model sandbox_fusion": _REWARD,
+    "reward_model.reward_kwargs.overlong_buffer_cfg": _OVERLONG,
+    "reward_model.reward_kwargs.max_resp_len": _OVERLONG,
     "skip.rollout_tq.enable": refused("Replayed rows would have no ledger. Set it to false."),
     "skip.rollout skip.async_rollout": _NOT_READ,
     # Of these, only the settings that are named above bear on rollouts or rewards.

@@ -16,7 +16,8 @@ from rollfit.training.client import Client
 from rollfit.training.plugin import Job, Played, Player, PluginOptions
 from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.verl.config import sampling_of
-from rollfit.training.verl.rows import training_rows, validation_row
+from rollfit.training.verl.grading import grade
+from rollfit.training.verl.rows import scores_of, training_rows, validation_row
 
 # The dataset's columns that verl reads back from a row.
 _COLUMNS = ("data_source", "reward_model")
@@ -40,7 +41,8 @@ class PlayedGroup(NamedTuple):
 class Worker(AgentLoopWorker):  # type: ignore[misc]
     async def connect(self, client: Client, options: PluginOptions, job: Job) -> None:
         job = replace(job, pad_token_id=self.tokenizer.pad_token_id)
-        self._player = Player(client, options, job)
+        grader = partial(grade, self) if self.reward_loop_worker_handles else None
+        self._player = Player(client, options, job, grader)
         tq.init()
 
     async def train(self, group: Group) -> PlayedGroup:
@@ -54,7 +56,9 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         return PlayedGroup(group, played, samples)
 
     async def put(self, scored: PlayedGroup) -> None:
-        await self._put(scored.group, training_rows(scored.samples, scored.group.weight_version))
+        metric = self.config.algorithm.filter_groups.metric
+        rows = training_rows(scored.samples, scored.group.weight_version, metric)
+        await self._put(scored.group, rows)
 
     async def validate(self, group: Group) -> list[ScoredRollout]:
         trainer = self.config.trainer
@@ -68,13 +72,14 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
             calls = scored.calls  # without ids
             if is_shown:
                 calls = await self._player.client.calls(scored.rollout.rollout_id)
-            rows.append([validation_row(calls, scored.reward, group.weight_version, pad)])
+            scores = scores_of(scored.rollout)
+            rows.append([validation_row(calls, scored.reward, scores, group.weight_version, pad)])
         await self._put(group, rows)
         return rollouts
 
     async def put_unscored(self, group: Group) -> None:
         """Queue a stand-in row for the group, since verl cannot validate a batch that has none."""
-        row = validation_row([], math.nan, group.weight_version, self.tokenizer.pad_token_id)
+        row = validation_row([], math.nan, {}, group.weight_version, self.tokenizer.pad_token_id)
         await self._put(group, [[row]])
 
     async def _play(self, group: Group) -> list[Played]:
