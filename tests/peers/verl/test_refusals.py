@@ -19,7 +19,6 @@ RAW_LOGPROBS = f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7"
 MENDED = {
     f"~{VLLM}.tool_call_parser": "+rollfit.tools=false",
     f"{VLLM}.enable_auto_tool_choice=false": f"{VLLM}.enable_auto_tool_choice=true",
-    "trainer.v1.trainer_mode=colocate_async": "trainer.v1.trainer_mode=sync",
     "algorithm.adv_estimator=remax": "algorithm.adv_estimator=rloo",
     "algorithm.adv_estimator=gdpo": "algorithm.adv_estimator=grpo",
     "algorithm.adv_estimator=optimal_token_baseline": "algorithm.adv_estimator=opo",

@@ -292,7 +292,8 @@ VERDICTS = (
     Verdict(
         "stale_weights",
         meaning="its weights were too many versions behind",
-        remedy="raise max_staleness, or let fewer rollouts span a weight update",
+        remedy="raise max_staleness (or verl's max_off_policy_threshold), or let fewer rollouts "
+        "span a weight update",
         applies=_is_stale,
         is_on=lambda _, facts: facts.options.max_staleness is not None,
         in_row=True,

@@ -76,7 +76,7 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         """Hand over groups that verl's queue shows as ended."""
         self.wait_for_training(0)
         results = [self._training.pop(uid) for uid in uids]
-        return [self._ended.pop(each, None) or ray.get(each) for each in results]
+        return [self._ended.pop(each) if each in self._ended else ray.get(each) for each in results]
 
     def score_again(self, groups: Sequence[PlayedGroup], weight_version: int) -> list[PlayedGroup]:
         """The same groups, with their staleness measured against `weight_version`."""

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from rollfit.core.errors import ConfigError
 from rollfit.training.plugin import Job, PluginOptions
 from rollfit.training.plugin.findings import Refusal
-from rollfit.training.verl.switch import HOOKS, LINE
+from rollfit.training.verl.switch import HOOKS, LINE, vllm_takes_the_middleware
 
 _MODEL = "actor_rollout_ref.model"
 _ROLLOUT = "actor_rollout_ref.rollout"
@@ -71,11 +71,11 @@ def _of_the_trainer(config: DictConfig) -> Iterator[Refusal]:
     for key in HOOKS:
         if not OmegaConf.select(config, key):
             yield key, f"The plug-in would not be in charge of the rollouts. Add {LINE}."
-    if trainer.v1.trainer_mode != "sync":
+    if trainer.v1.trainer_mode != "sync" and not vllm_takes_the_middleware():
         yield (
             "trainer.v1.trainer_mode",
-            f"The trainer mode {trainer.v1.trainer_mode} aborts calls at each weight update, which "
-            "would take the longest rollouts out of their groups. Set it to sync.",
+            "This mode aborts calls at each weight update, and only on vLLM 0.24 to 0.36 can their "
+            "replies go on. Install one of those, or set it to sync.",
         )
 
 

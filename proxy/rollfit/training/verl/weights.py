@@ -10,6 +10,7 @@ hook for this, so the trainer's own methods are wrapped.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,9 +21,8 @@ from rollfit.training.errors import GatewayError
 from rollfit.training.plugin import start_from
 from rollfit.training.verl.manager import Manager
 
-_ABORTS = 3  # at most, so that one stuck call cannot hold up the training
-_DRAIN_SECONDS = 5.0  # for aborted replies to reach their gateways
 _RENEWAL_SECONDS = 30.0
+_ARRIVAL_SECONDS = 1.0  # for a call that a gateway has sent to reach its server's engine
 
 
 def follow(trainer: Any, manager: Manager) -> None:
@@ -72,7 +72,7 @@ class _Updates:
         self._renewals: _Renewals | None = None
 
     def end_sampling(self, verls_own: Callable[[], None]) -> None:
-        self._stop_calls(self._trainer.checkpoint_manager)
+        self._pause()
         verls_own()
 
     def end_step(self, verls_own: Callable[[], None]) -> None:
@@ -80,16 +80,19 @@ class _Updates:
         self._resume(self._trainer.global_steps)
 
     def send_weights(self, verls_own: Callable[[int], Any], version: int) -> Any:
-        self._stop_calls(self._trainer.standalone_checkpoint_manager)
+        self._pause()
         metrics = verls_own(version)
         self._resume(version)
         return metrics
 
     def take_gpus_back(self, verls_own: Callable[[], None]) -> None:
         """Only during a pause does an aborted call go on. It then does so on another server."""
-        self._client.pause(timeout=0)
+        self._pause()
         staying = self._trainer.standalone_server_manager.server_addresses
         self._client.set_upstreams([f"http://{address}" for address in staying])
+        time.sleep(
+            _ARRIVAL_SECONDS
+        )  # one that came after the abort would wait in a sleeping server
         verls_own()
         self._resume(self._version)
 
@@ -97,13 +100,9 @@ class _Updates:
         verls_own(**arguments)
         self._client.set_upstreams(self._manager.upstreams())
 
-    def _stop_calls(self, checkpoint_manager: Any) -> None:
-        """A call that was on its way at the abort would wait in the server, so that is repeated."""
+    def _pause(self) -> None:
+        """It waits for no call, since verl aborts them next."""
         self._client.pause(timeout=0)
-        for _ in range(_ABORTS):
-            checkpoint_manager.abort_replicas()
-            if self._client.pause(timeout=_DRAIN_SECONDS):
-                break
         self._renewals = _Renewals(self._client)
 
     def _resume(self, version: int) -> None:
