@@ -29,9 +29,16 @@ def start(upstream, folders, *flags):
 
 @pytest.fixture(scope="session")
 def bench(upstream, tmp_path_factory):
+    """Each prompt is rendered, so its rows show whether a harness sends its history back as is."""
+    yield from start(upstream, tmp_path_factory, "--no-token-in")
+
+
+@pytest.fixture(scope="session")
+def extending(upstream, tmp_path_factory):
+    """With the default flags, and so with token-in."""
     yield from start(upstream, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def compacting(upstream, tmp_path_factory):
-    yield from start(upstream, tmp_path_factory, "--on-overflow", "compact")
+    yield from start(upstream, tmp_path_factory, "--no-token-in", "--on-overflow", "compact")

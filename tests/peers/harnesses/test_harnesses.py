@@ -1,4 +1,4 @@
-"""Real harnesses with their default tools, through `rollfit serve` with its default flags."""
+"""Real harnesses with their default tools, through `rollfit serve`."""
 
 import functools
 import itertools
@@ -114,6 +114,25 @@ def test_a_tool_loop_past_the_window(bench, name):
         assert len(run.batch) == len(cuts) == 4
     else:
         assert len(run.batch) == len(run.calls)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        each if each in ("claude-code", "codex") else pytest.param(each, marks=pytest.mark.variant)
+        for each in HARNESSES
+    ],
+)
+def test_a_tool_loop_past_the_window_with_token_in(bench, extending, name):
+    harness = HARNESSES[name]
+    window = len(within_the_window(bench, name).served[0]["prompt"]) + ROOM
+    run = extending.run(harness, harness.script(MANY), MANY, window)
+    check_loop(harness, run, MANY)
+    assert all(len(turn["prompt"] + turn["reply"]) <= window for turn in run.served)
+    reasons = [each.rendered_because for each in run.calls if each.rendered_because]
+    if harness.extends:
+        assert set(reasons) == {"first_turn", "too_long"}
+        assert len(run.batch) == len(reasons) < len(run.calls) / 2
 
 
 def result_of(run, turn):

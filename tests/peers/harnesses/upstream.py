@@ -61,10 +61,12 @@ class Qwen(Fake):
         )
 
     def prompts(self, body):
-        return [self.encode(self.render(body, add_generation_prompt=True))]
+        return [self.given_ids(body) or self.encode(self.render(body, add_generation_prompt=True))]
 
     def sample(self, script, room):
         """The reply's tokens are what the template writes for it, up to the end of its turn."""
+        if "request" not in script:
+            return super().sample(script, room)
         text, calls = script.get("text", ""), script.get("tool_calls")
         reply = {"role": "assistant", "content": text, "reasoning": script.get("reasoning")}
         reply["tool_calls"] = [{"function": call} for call in calls or []]
@@ -75,12 +77,14 @@ class Qwen(Fake):
         ids = self.encode(after[len(before) : after.rindex(END) + len(END)])
         assert len(ids) <= room, "the gateway left the reply no room"
         pieces = [text] + [""] * (len(ids) - 1)
-        prompt = self.render(script["request"], add_generation_prompt=True)
-        turn = {"text": prompt, "prompt": self.encode(prompt), "reply": ids}
+        (prompt,) = self.prompts(script["request"])
+        turn = {"text": self.tokenizer.decode(prompt), "prompt": prompt, "reply": ids}
         self.served.append({**turn, "is_scripted": "is_aside" not in script})
         return ids, pieces, [-0.5] * len(ids), calls, "tool_calls" if calls else "stop"
 
     async def answer(self, request, body, script):
+        if request.headers.get("x-request-id", "").startswith("rollfit-probe-"):
+            return await super().answer(request, body, script)
         asked = [str(each.get("content")) for each in body["messages"] if each["role"] == "user"]
         for cue, text in self.config.get("asides", {}).items():
             if cue in asked[-1]:
