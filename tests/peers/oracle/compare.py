@@ -1,4 +1,4 @@
-"""Compare rollfit with a running official vLLM 0.35."""
+"""Compare rollfit with a running official vLLM 0.36."""
 
 import copy
 
@@ -8,7 +8,7 @@ from tests.peers.oracle.corpus import CODE, SHAPES
 from tests.peers.oracle.naive import naive_count, reference_tokenizer
 from tests.support.later_turns import as_later_turn
 
-VERSION = "0.35.0"
+VERSION = "0.36.0"
 PROMPTS = ["Once upon a time", "  a  42\n", f"<|im_start|>user\n{CODE}<|im_end|>\n<|im_start|>"]
 
 

@@ -19,7 +19,7 @@ def marked(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def marked_server(marked):
-    with Renderer("0.35", marked) as server:
+    with Renderer("0.36", marked) as server:
         assert server.version == VERSION
         yield server
 

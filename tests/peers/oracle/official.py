@@ -52,7 +52,7 @@ class Renderer(Server):
 
 
 @functools.cache
-def trl_templates(installed_in="oracle-0.35"):
+def trl_templates(installed_in="oracle-0.36"):
     """Every model's template in the trl wheel, by name. trl's own variants for training are not."""
     (folder,) = environment(installed_in).glob("lib/*/site-packages/trl/chat_templates")
     files = sorted(Path(folder).glob("*.jinja"))

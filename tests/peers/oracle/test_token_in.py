@@ -1,4 +1,4 @@
-"""An extended prompt against official vLLM 0.35's render of the whole chat, on every template.
+"""An extended prompt against official vLLM 0.36's render of the whole chat, on every template.
 
 Each text of a chat is a word in capitals, so that it can be found in a prompt.
 """

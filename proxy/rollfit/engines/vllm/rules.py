@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-NEWEST = (0, 35)
+NEWEST = (0, 36)
 
 
 @dataclass(frozen=True, slots=True)
