@@ -56,7 +56,9 @@ def serve(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast) -> Iterat
         def gateway(name: str, *flags: object) -> str:
             """Runs `rollfit serve` with these flags."""
             store = folder / f"{name}.db"
-            server = servers.rollfit(vllm.url, store, "--max-response-tokens", MAX_REPLY, *flags)
+            # This tokenizer renders a reply as it was sampled, so token-in would only cut more.
+            flags += ("--max-response-tokens", MAX_REPLY, "--no-token-in")
+            server = servers.rollfit(vllm.url, store, *flags)
             return stack.enter_context(server).url
 
         refuse = ["--truncate", "off", "--on-overflow", "error", "--max-drop-rate", 1]
