@@ -324,6 +324,13 @@ def test_an_evaluation_by_itself_discards_nothing(trainer_for, running):
         assert len(client.rollouts(1)) == 1
 
 
+def test_the_settings_are_printed_once(trainer_for, capsys):
+    trainer = trainer_for("printed", max_tool_calling_iterations=3)
+    trainer.evaluate(tasks.dataset([["raises"]] * 16))
+    printed = capsys.readouterr().out
+    assert printed.count("Replaced by play:\n  max_tool_calling_iterations\n") == 1
+
+
 IMAGES = tasks.dataset(tasks.TRAINING).add_column("image", ["cat.png"] * 4)
 
 
@@ -333,7 +340,7 @@ IMAGES = tasks.dataset(tasks.TRAINING).add_column("image", ["cat.png"] * 4)
         ({"use_vllm": False}, "Set use_vllm=True"),
         ({"top_k": 20}, "Leave those three out"),
         ({"remove_unused_columns": True}, "remove_unused_columns=False"),
-        ({"mask_truncated_completions": True}, "cut_replies"),
+        ({"mask_truncated_completions": True}, "cut_rollouts"),
         ({"metric_for_best_model": "loss"}, "eval_reward"),
         ({"generation_kwargs": {"temperature": 2}}, "GRPOConfig's own fields"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, "--default-chat-template-kwargs"),

@@ -13,7 +13,6 @@ values, or with another setting, is found by the plug-in's code, and passed in a
 A job's start and `rollfit check` both end in `announce`. Nothing here imports a trainer.
 """
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -92,9 +91,10 @@ def flattened(config: Mapping[str, Any], section: str = "") -> dict[str, Any]:
 
 
 def changed(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
-    """The names of the settings that differ from the trainer's defaults."""
+    """The names of the settings that differ from the trainer's defaults. An empty one is unset."""
     usual = flattened(defaults)
-    return [name for name, value in flattened(config).items() if value != usual.get(name)]
+    given = flattened(config)
+    return [name for name, value in given.items() if value not in (usual.get(name), {})]
 
 
 def read_options(given: Mapping[str, Any]) -> tuple[PluginOptions, list[Refusal]]:
@@ -117,15 +117,15 @@ def judge(table: Table, settings: Iterable[str], refusals: Iterable[Refusal]) ->
 
 
 def announce(trainer: str, findings: Sequence[Finding]) -> None:
-    """Print the findings, and raise one ConfigError with every refusal, since a start is slow.
+    """Print the findings, or raise those that are refusals. No value shows, as one may be a key."""
+    if accepted := [finding for finding in findings if finding.kind != "refused"]:
+        print(f"What rollfit does with {trainer}'s settings:\n{_listed(accepted)}", flush=True)
+    refuse(trainer, findings)
 
-    No value is printed, since one may be a key.
-    """
-    accepted = [finding for finding in findings if finding.kind != "refused"]
-    refusals = [finding for finding in findings if finding.kind == "refused"]
-    if accepted:
-        _print_once(f"What rollfit does with {trainer}'s settings:\n{_listed(accepted)}")
-    if refusals:
+
+def refuse(trainer: str, findings: Sequence[Finding]) -> None:
+    """Raise one ConfigError with every refusal, since each start of a trainer is slow."""
+    if refusals := [finding for finding in findings if finding.kind == "refused"]:
         raise ConfigError(
             f"rollfit cannot train with this configuration of {trainer}.\n{_listed(refusals)}"
         )
@@ -161,9 +161,3 @@ def _listed(findings: Sequence[Finding]) -> str:
             if detail:
                 lines.append(f"      {detail}")
     return "\n".join(lines)
-
-
-@functools.cache
-def _print_once(text: str) -> None:
-    """Several hooks of one trainer may each check its configuration."""
-    print(text, flush=True)

@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer.
 
     rows           samples as what a `rollout_func` returns; it does not import TRL
+    settings       what becomes of each of GRPOConfig's settings
     configuration  what the trainer's settings say of the job, and which of them are refused
     tasks          the dataset's rows, which TRL does not hand to a `rollout_func`
     driver         the main process's side: the gateway, the plays and the metrics

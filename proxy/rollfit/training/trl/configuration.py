@@ -1,5 +1,7 @@
 """What a GRPOTrainer's settings say of its job, and which of them would train wrongly."""
 
+from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -7,53 +9,77 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rollfit.core.errors import ConfigError
 from rollfit.training.plugin import Job, PluginOptions
+from rollfit.training.plugin.findings import Finding, Refusal, changed, judge
 from rollfit.training.trl.rows import recorded_reward
+from rollfit.training.trl.settings import SETTINGS
 
 _NO_CORRECTION = "set vllm_importance_sampling_correction=False and no off_policy_mask_threshold"
 
 
-def check_trainer(trainer: GRPOTrainer, options: PluginOptions) -> None:
-    """Names every problem at once, since each try costs the user a model's loading."""
+def findings_of(trainer: GRPOTrainer, options: PluginOptions) -> list[Finding]:
+    defaults = own_defaults()
+    settings = changed({name: getattr(trainer.args, name) for name in defaults}, defaults)
+    return judge(SETTINGS, settings, _refusals(trainer, options))
+
+
+def own_defaults() -> dict[str, Any]:
+    """Of the settings that GRPOConfig adds to those of every transformers trainer, or changes."""
+    own = GRPOConfig.__annotations__
+    return {field.name: field.default for field in fields(GRPOConfig) if field.name in own}
+
+
+def _refusals(trainer: GRPOTrainer, options: PluginOptions) -> Iterator[Refusal]:
     args = trainer.args
-    filters = args.top_p < 1 or args.top_k > 0 or bool(args.min_p)
-    problems = {
-        "Agents need a vLLM server that gets the new weights after each step. Set use_vllm=True "
-        'and vllm_mode="server".': not args.use_vllm or args.vllm_mode != "server",
-        "Set reward_funcs=recorded_reward, and compute the whole reward in play. Another function "
-        "would see only part of a rollout, and would put one that a server spoiled back in its "
-        "group.": trainer.reward_funcs != [recorded_reward],
-        "TRL's tools and environment_factory would run a second agent on play's rows. Move them "
-        "into play.": trainer.tools or trainer.environment_factories,
-        "Under tensor parallelism all ranks need the same rows, and each would get its own plays. "
-        "Leave tp_size out of parallelism_config.": trainer._tp_size > 1,
-        "play needs the dataset's columns. Set remove_unused_columns=False.": (
-            args.remove_unused_columns
-        ),
-        "mask_truncated_completions looks only at a rollout's last token, and the ledger would not "
-        'show it. Give rollfit batch={"cut_replies": "mask"} instead.': (
-            args.mask_truncated_completions
-        ),
-        "eval_loss is always 0, since evaluation only plays the tasks. Set "
-        'metric_for_best_model="eval_reward" and greater_is_better=True.': (
-            args.metric_for_best_model or ""
-        ).endswith("loss"),
-        "generation_kwargs and vllm_structured_outputs_regex do not reach an agent's calls. Set "
-        "the sampling with GRPOConfig's own fields, and the rest in play.": (
-            args.generation_kwargs or args.vllm_structured_outputs_regex
-        ),
-        "chat_template_kwargs does not reach an agent's calls. Give it to vLLM as "
-        "--default-chat-template-kwargs, and to rollfit's gateway as chat_template_kwargs.": (
-            args.chat_template_kwargs
-        ),
-        "With top_p, top_k or min_p, the server's logprobs cover fewer tokens than the trainer's, "
-        f"which would shrink the gradient. Leave those three out, or {_NO_CORRECTION}.": (
-            filters and _compares_logprobs(args)
-        ),
-        "TRL needs the server's logprobs. Leave logprobs out of rollfit's batch, or "
-        f"{_NO_CORRECTION}.": not options.batch.get("logprobs", True) and _compares_logprobs(args),
-    }
-    if found := [problem for problem, applies in problems.items() if applies]:
-        raise ConfigError("\n".join(found))
+    if not args.use_vllm or args.vllm_mode != "server":
+        yield (
+            "vllm_mode",
+            "Agents need a vLLM server that gets the new weights after each step. Set "
+            'use_vllm=True and vllm_mode="server".',
+        )
+    if trainer.reward_funcs != [recorded_reward]:
+        yield (
+            "reward_funcs",
+            "Set reward_funcs=recorded_reward, and compute the whole reward in play. Another "
+            "function would see only part of a rollout, and would put one that a server spoiled "
+            "back in its group.",
+        )
+    if trainer.tools or trainer.environment_factories:
+        yield (
+            "tools" if trainer.tools else "environment_factory",
+            "TRL's tools and environments would run a second agent on play's rows. Move them into "
+            "play.",
+        )
+    if trainer._tp_size > 1:
+        yield (
+            "parallelism_config",
+            "Under tensor parallelism all ranks need the same rows, and each would get its own "
+            "plays. Leave tp_size out of parallelism_config.",
+        )
+    if (args.metric_for_best_model or "").endswith("loss"):
+        yield (
+            "metric_for_best_model",
+            "eval_loss is always 0, since evaluation only plays the tasks. Set "
+            'metric_for_best_model="eval_reward" and greater_is_better=True.',
+        )
+    if _compares_logprobs(args):
+        yield from _of_the_logprobs(args, options)
+
+
+def _of_the_logprobs(args: GRPOConfig, options: PluginOptions) -> Iterator[Refusal]:
+    filters = {"top_p": args.top_p < 1, "top_k": args.top_k > 0, "min_p": args.min_p}
+    for name in filter(filters.get, filters):
+        yield (
+            name,
+            "With top_p, top_k or min_p, the server's logprobs cover fewer tokens than the "
+            "trainer's, which would shrink the gradient. Leave those three out, or "
+            f"{_NO_CORRECTION}.",
+        )
+    if not options.batch.get("logprobs", True):
+        yield (
+            "batch",
+            "TRL needs the server's logprobs. Leave logprobs out of rollfit's batch, or "
+            f"{_NO_CORRECTION}.",
+        )
 
 
 def job_of(trainer: GRPOTrainer) -> Job:

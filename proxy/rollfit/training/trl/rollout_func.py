@@ -12,7 +12,8 @@ from trl import GRPOTrainer
 
 from rollfit.core.errors import RollfitError
 from rollfit.training.plugin import PluginOptions
-from rollfit.training.trl.configuration import check_trainer
+from rollfit.training.plugin.findings import announce, refuse
+from rollfit.training.trl.configuration import findings_of
 from rollfit.training.trl.driver import Driver, Task
 from rollfit.training.trl.tasks import check_no_images, current_tasks
 
@@ -29,7 +30,7 @@ class RolloutFunc:
         self._driver: Driver | None = None
 
     def __call__(self, prompts: Sequence[Any], trainer: GRPOTrainer) -> dict[str, Any]:
-        check_trainer(trainer, self._options)
+        refuse("TRL", findings_of(trainer, self._options))
         tasks = gather_object(current_tasks())
         check_no_images(tasks)
         output = None
@@ -58,6 +59,7 @@ class RolloutFunc:
     def _generate(self, tasks: Sequence[Task], trainer: GRPOTrainer) -> dict[str, Any]:
         if self._driver is None or self._driver.trainer is not trainer:
             self.close()
+            announce("TRL", findings_of(trainer, self._options))
             self._driver = Driver(trainer, self._options)
         return self._driver.generate(tasks)
 
