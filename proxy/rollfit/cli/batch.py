@@ -32,6 +32,8 @@ _HELP = {
     "max_drop_rate": "fail above this share of dropped rollouts",
     "cut_tasks": "turns that saw a cut task",
     "cut_replies": "replies that ran into a limit",
+    "cut_rollouts": "rollouts that ended on a cut reply, or on a prompt that did not fit",
+    "cut_rollout_reward": "for those rollouts, in place of their own",
     "penalty_tokens": "the penalty's ramp (default: a fifth of the limit)",
     "penalty_factor": "the penalty at the limit",
     "penalty_limit": "penalize the whole response against this length, as verl does",

@@ -9,7 +9,7 @@ from rollfit.core.errors import ConfigError
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("trainer", type=click.Choice(["verl"]))
+@click.argument("trainer", type=click.Choice(["verl", "skyrl"]))
 @click.argument("arguments", nargs=-1, metavar="ARG...")
 def check(trainer: str, arguments: tuple[str, ...]) -> None:
     if importlib.util.find_spec(trainer) is None:

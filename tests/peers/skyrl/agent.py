@@ -16,6 +16,7 @@ from tests.support.servers import wait_for
 LONG = "word " * 200  # above the prompt cap
 REWARDS = {
     "one_turn": 2.0,
+    "brief": 1.5,
     "extends": 1.0,
     "cut_history": 0.75,
     "masked_last": 0.5,
@@ -35,6 +36,7 @@ class Rollout:
         self.task = task
         self.messages = task["prompt"]
         self.calls = []
+        self.replies = []  # the text of each, and why it ended
 
     def chat(self, messages, loss=True, **more):
         # The trainer's sampling and model must win over these.
@@ -42,6 +44,7 @@ class Rollout:
             model="tiny", messages=messages, temperature=0.1, **more
         )
         (choice,) = reply.choices
+        self.replies.append((choice.message.content, choice.finish_reason))
         if loss is not None:
             self.calls.append((reply.prompt_token_ids, choice.token_ids, loss))
         return choice.message.content or ""
@@ -52,6 +55,9 @@ class Rollout:
 
     def one_turn(self):
         self.turn("Thanks.")
+
+    def brief(self):
+        self.turn("Thanks.", max_tokens=1)
 
     def extends(self):
         self.turn("Go on.")
@@ -114,6 +120,7 @@ def play(base_url, task):
         return REWARDS[role]
     finally:
         note = {"task": task["name"], "number": number, "role": role, "calls": rollout.calls}
+        note["replies"] = rollout.replies
         note["trainer_has_key"] = keys.ADMIN in keys.exported()
         note["tools_have_key"] = keys.ADMIN in os.environ
         with open(Path(task["folder"], "plays.jsonl"), "a") as plays:

@@ -26,7 +26,7 @@ def server(model):
     """A vLLM of the suite's own, since SkyRL pauses it and changes its weights."""
     flags = ["--served-model-name", tiny_model.NAME, "--block-size", tiny_model.BLOCK]
     flags += ["--logprobs-mode", "processed_logprobs", "--enable-lora"]
-    env = tiny_model._ENV | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    env = tiny_model.ENV | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     vllm = servers.start_vllm(tiny_model.WINDOW, *flags, model=model, env=env)
     with vllm, relay(vllm.url) as url:
         yield url
@@ -53,3 +53,24 @@ def cluster():
         finally:
             ray.shutdown()
             nodes.shutdown()
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("gateway") / "rollfit.db"
+
+
+@pytest.fixture(scope="session")
+def job_of(tmp_path_factory, store, model, server, cluster):
+    """Makes jobs for a gateway that runs already, and that has never heard of SkyRL's servers."""
+    from tests.peers.skyrl.jobs import PROMPT_CAP, SkyrlJob
+
+    def make(train, **settings):
+        folder = tmp_path_factory.mktemp("job")
+        settings |= {"rollfit.gateways": gateway.url, "trainer.run_name": folder.name}
+        return SkyrlJob(folder, model, server, train, **settings)
+
+    nowhere = f"http://127.0.0.1:{servers.free_port()}"
+    caps = "--max-prompt-tokens", PROMPT_CAP, "--max-response-tokens", 6
+    with servers.rollfit(nowhere, store, *caps, ready="/health") as gateway:
+        yield make

@@ -21,11 +21,11 @@ class Row(NamedTuple):
 
 
 def rows_of_group(plays):
-    """GRPO's advantage with one vote for each rollout, and none for one that a server failed."""
-    voters = [play for play in plays if play["role"] != "fault"]
+    """GRPO's advantage with one vote for each rollout that no server or environment failed."""
+    voters = [play for play in plays if play["role"] not in ("fault", "early_crash")]
     rewards = [REWARDS.get(play["role"], FAILURE_REWARD) for play in voters]
     if len(voters) < 2:
-        return [*(row for play in voters for row in _rows(play["calls"], 0)), *_rows([], 0)]
+        return _rows(voters[0]["calls"] if voters else [], 0)
     mean, spread = statistics.mean(rewards), statistics.stdev(rewards) + 1e-6
     advantages = [(reward - mean) / spread for reward in rewards]
     scored = zip(voters, advantages, strict=True)

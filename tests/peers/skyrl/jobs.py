@@ -13,12 +13,10 @@ import pytest
 import ray
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.entrypoints import main_base
-from skyrl.train.utils import validate_cfg
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rollfit.training.skyrl.config import read_arguments
 from rollfit.training.skyrl.entry import Experiment
-from rollfit.training.skyrl.refusals import check_config
 
 FAILURE_REWARD = -1.0
 PROMPT_CAP = 96
@@ -38,6 +36,7 @@ class SkyrlJob:
             "trainer.override_entrypoint": "rollfit.training.skyrl",
             "rollfit.play": f"{Path(__file__).with_name('agent.py')}:play",
             "rollfit.failure_reward": FAILURE_REWARD,
+            "rollfit.retries": 0,  # since each play takes the next role
             "rollfit.store_dir": folder / "stores",
             "data.train_data": [str(self._dataset("train", train))],
             "data.dataloader.num_workers": 0,
@@ -96,8 +95,6 @@ class SkyrlJob:
     def run_here(self):
         """What the entry point has Ray run, which spares the imports of several new processes."""
         cfg, options = read_arguments(self.arguments)
-        check_config(cfg, options)
-        validate_cfg(cfg)
         if not ray.is_initialized():
             ray.init()
         with pytest.MonkeyPatch.context() as patch:

@@ -7,10 +7,10 @@ import sys
 import pytest
 from skyrl.train.config import get_config_as_yaml_str
 from skyrl.train.entrypoints import main_base
-from skyrl.train.utils import validate_cfg
 
-from rollfit.training.skyrl.config import job_of, pin_of, read_arguments
-from rollfit.training.skyrl.refusals import check_config
+from rollfit.training.skyrl.config import job_of, read_arguments
+from rollfit.training.skyrl.refusals import pin_of
+from tests.peers.findings import kinds
 from tests.support.servers import ROOT
 
 ENGINE = "generator.inference_engine"
@@ -35,9 +35,7 @@ def refusal(monkeypatch, arguments):
 
 
 def test_the_documented_command_passes_both_checks_and_gives_the_caps():
-    cfg, options = read_arguments(documented())
-    check_config(cfg, options)
-    validate_cfg(cfg)
+    cfg, _ = read_arguments(documented())
     job = job_of(cfg, ["http://127.0.0.1:1"], 0)
     assert (job.max_prompt_tokens, job.max_response_tokens) == (16384, 2048)
 
@@ -45,17 +43,19 @@ def test_the_documented_command_passes_both_checks_and_gives_the_caps():
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
-        ("generator.step_wise_trajectories=false", "Leave it out"),
-        ("trainer.algorithm.dynamic_sampling.type=filter", "equal_rewards=leave_out"),
-        ("trainer.algorithm.zero_variance_filter=true", "equal_rewards=leave_out"),
-        ("trainer.algorithm.use_kl_in_reward=true", "use_kl_loss=true"),
+        ("trainer.algorithm.dynamic_sampling.type=replace", "Use filter"),
+        ("trainer.algorithm.loss_reduction=token_mean_legacy", "Use token_mean"),
+        ("trainer.algorithm.advantage_estimator=mine", "reinforce++"),
+        (
+            "generator.n_samples_per_prompt=1 trainer.algorithm.advantage_estimator=rloo",
+            "2 or more",
+        ),
         ("trainer.fully_async.simulate_training=true", "Leave it out"),
-        ("generator.apply_overlong_filtering=true", "cut_replies=mask"),
-        ("generator.zero_reward_on_non_stop=true", "cut_replies=penalize"),
-        ("generator.chat_template.name_or_path=qwen3", "chat_template=FILE"),
-        ("generator.chat_template_kwargs={a:1}", "default_chat_template_kwargs"),
-        ("generator.sampling_params.stop=[END]", "agent's own"),
-        ("generator.eval_sampling_params.stop=[END]", "agent's own"),
+        ("generator.chat_template.name_or_path=qwen3", "name_or_path=FILE"),
+        (
+            f"generator.chat_template_kwargs.a=1 {ENGINE}.external_proxy_url=http://127.0.0.1:1",
+            "--default-chat-template-kwargs",
+        ),
         ("generator.eval_sampling_params.max_generate_length=7", "which is 2048"),
         ("generator.vision_language_generator=true", "Leave it out"),
         (f"{ENGINE}.enable_return_routed_experts=true", "Leave it out"),
@@ -69,8 +69,9 @@ def test_the_documented_command_passes_both_checks_and_gives_the_caps():
     ],
 )
 def test_what_would_train_wrongly_is_refused_with_its_remedy(monkeypatch, settings, remedy):
-    _, problem = refusal(monkeypatch, documented() + settings.split()).split("\n- ")
-    assert settings.split("=")[0] in problem
+    problem = refusal(monkeypatch, documented() + settings.split())
+    (setting,) = kinds(problem)
+    assert settings.startswith(setting) or setting == f"{VLLM}.tool_call_parser"
     assert remedy in problem
 
 
@@ -88,20 +89,21 @@ def test_a_failure_reward_must_be_chosen(monkeypatch):
 
 def test_an_agent_without_tools_needs_no_parser():
     arguments = [word for word in documented() if "tool" not in word]
-    cfg, options = read_arguments([*arguments, "rollfit.tools=false"])
-    check_config(cfg, options)
-    assert not cfg.generator.inference_engine.engine_init_kwargs
+    cfg, _ = read_arguments([*arguments, "rollfit.tools=false"])
+    engine = cfg.generator.inference_engine.engine_init_kwargs
+    assert engine == {"middleware": ["rollfit.middleware.Middleware"]}
 
 
 def test_all_of_the_sampling_is_pinned():
-    given = ["top_p=0.9", "top_k=20", "additional_kwargs.presence_penalty=0.5"]
+    given = ["top_p=0.9", "top_k=20", "stop=[END]", "additional_kwargs.presence_penalty=0.5"]
     cfg, _ = read_arguments(documented() + [f"generator.sampling_params.{each}" for each in given])
-    assert pin_of(cfg.generator.sampling_params) == {
+    assert pin_of(vars(cfg.generator.sampling_params)) == {
         "temperature": 1.0,
         "top_p": 0.9,
         "top_k": 20,
         "min_p": 0.0,
         "repetition_penalty": 1.0,
+        "stop": ["END"],
         "presence_penalty": 0.5,
     }
 
@@ -119,9 +121,41 @@ def test_the_gateways_render_as_vllm_does_and_their_keys_stay_out_of_skyrls_log(
     assert "secret-value" not in get_config_as_yaml_str(cfg)
 
 
+def test_skyrls_own_template_reaches_the_servers_and_the_gateways():
+    given = ["chat_template.source=file", "chat_template.name_or_path=/templates/qwen.jinja"]
+    given += ["chat_template_kwargs.enable_thinking=false"]
+    cfg, options = read_arguments(documented() + [f"generator.{each}" for each in given])
+    engine = cfg.generator.inference_engine.engine_init_kwargs
+    assert engine["chat_template"] == options.serve["chat_template"] == "/templates/qwen.jinja"
+    assert engine["default_chat_template_kwargs"] == {"enable_thinking": False}
+    assert options.serve["chat_template_kwargs"] == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "max_calls", "batch"),
+    [
+        ("", 1000, {}),
+        ("max_turns=1 zero_reward_on_non_stop=true", 1, {"cut_rollout_reward": 0}),
+        (
+            "apply_overlong_filtering=true step_wise_trajectories=false",
+            1000,
+            {"cut_rollouts": "mask"},
+        ),
+        (
+            "apply_overlong_filtering=true step_wise_trajectories=true",
+            1000,
+            {"cut_replies": "mask"},
+        ),
+    ],
+)
+def test_the_limits_of_skyrls_generator_become_options(settings, max_calls, batch):
+    cfg, options = read_arguments(documented() + [f"generator.{each}" for each in settings.split()])
+    assert (options.max_calls, options.batch) == (max_calls, batch)
+    assert cfg.generator.step_wise_trajectories
+
+
 def test_evaluation_keeps_the_cap_of_training_when_its_sampling_is_set():
-    cfg, options = read_arguments([*documented(), "generator.eval_sampling_params.temperature=0.5"])
-    check_config(cfg, options)
+    cfg, _ = read_arguments([*documented(), "generator.eval_sampling_params.temperature=0.5"])
     assert cfg.generator.eval_sampling_params.max_generate_length == 2048
 
 

@@ -6,35 +6,12 @@ from rollfit.core.errors import ConfigError
 from rollfit.training import UntrainableError
 from rollfit.training.skyrl.trainers import SyncTrainer
 from tests.peers.skyrl.expected import check_batch, check_shown, groups_in, logprob_gaps
-from tests.peers.skyrl.jobs import PROMPT_CAP, SkyrlJob
 from tests.support import servers
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("gateway") / "rollfit.db"
-
-
-@pytest.fixture(scope="module")
-def gateway(store):
-    nowhere = f"http://127.0.0.1:{servers.free_port()}"
-    caps = "--max-prompt-tokens", PROMPT_CAP, "--max-response-tokens", 6
-    with servers.rollfit(nowhere, store, *caps, ready="/health") as gateway:
-        yield gateway.url
-
-
-@pytest.fixture
-def job_of(tmp_path, model, server, cluster, gateway):
-    def job_of(train, **settings):
-        settings |= {"rollfit.gateways": gateway, "trainer.run_name": tmp_path.name}
-        return SkyrlJob(tmp_path, model, server, train, **settings)
-
-    return job_of
 
 
 def test_the_fully_async_loop_trains_rollouts_that_outlast_an_update(job_of, store):
     job = job_of(
-        {"quick": ["waits", "early_crash"], "slow": ["outlasts"] * 2, "slower": ["lingers"] * 2},
+        {"quick": ["waits", "crash"], "slow": ["outlasts"] * 2, "slower": ["lingers"] * 2},
         **{
             "rollfit.play": "tests.peers.skyrl.agent:play_async",
             "rollfit.batch.max_staleness": 1,
@@ -82,7 +59,7 @@ def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, 
     monkeypatch.setattr(SyncTrainer, "_normalize_advantages", spy)
     train = {"equal": ["one_turn", "one_turn"], "unequal": ["one_turn", "cut_history"]}
     settings = {
-        "rollfit.batch.equal_rewards": "leave_out",
+        "trainer.algorithm.zero_variance_filter": True,
         "trainer.algorithm.advantage_estimator": "rloo",
         "trainer.algorithm.loss_reduction": "sequence_mean",
     }
@@ -94,6 +71,7 @@ def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, 
     logged = job.logged()[1]
     assert losses == [0, logged["rollfit/tokens/trained"]]
     assert logged["rollfit/tokens/untrained/equal_rewards"] > 0
+    assert logged["reward/num_zero_variance_filtered"] == 1
     assert logged["reward/avg_raw_reward"] == (2 + 2 + 2 + 0.75) / 4
     check_shown(job, store, 1)
     # The two advantages cancel only if the rollout with more rows weighs no more.
@@ -104,12 +82,13 @@ def test_rloo_with_a_mean_of_each_sequence_and_a_group_that_is_left_out(job_of, 
 
 def test_a_step_that_the_servers_mostly_failed_stops_the_job(job_of):
     job = job_of({"task": ["one_turn", "fault", "fault", "fault"]})
-    with pytest.raises(UntrainableError, match="3 of 4 rollouts were dropped"):
+    with pytest.raises(UntrainableError, match="3 of this step's 4 tries"):
         job.run_here()
 
 
-def test_a_policy_that_the_servers_lack_is_refused_before_any_rollout(job_of, tmp_path):
+def test_a_policy_that_the_servers_lack_is_refused_before_any_rollout(job_of):
     settings = {"generator.inference_engine.served_model_name": "another"}
+    job = job_of({"task": ["one_turn", "one_turn"]}, **settings)
     with pytest.raises(ConfigError, match="'another'"):
-        job_of({"task": ["one_turn", "one_turn"]}, **settings).run_here()
-    assert not (tmp_path / "plays.jsonl").exists()
+        job.run_here()
+    assert not (job.folder / "plays.jsonl").exists()

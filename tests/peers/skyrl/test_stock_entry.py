@@ -27,7 +27,7 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory, model, server, cluster):
-    held_out = {"held_out": ["extends", "overflow", "early_crash", "fault"]}
+    held_out = {"held_out": ["extends", "overflow", "crash", "fault"]}
     settings = SETTINGS | {"trainer.ckpt_interval": 1}
     job = SkyrlJob(tmp_path_factory.mktemp("stock"), model, server, TRAIN, held_out, **settings)
     done = job.run_as_a_user()
@@ -55,13 +55,13 @@ def test_rows_masks_and_advantages_are_those_worked_out_here(job, step):
 
 def test_the_step_has_each_hard_case(job):
     mixed = max(groups_in(job.batch(1)), key=len)
-    assert len(mixed) >= SIZE + 1
+    assert len(mixed) >= SIZE
     assert any(0 in row.mask and 1 in row.mask for row in mixed)
     assert max(len(row.prompt) for row in mixed) <= PROMPT_CAP
     logged = job.logged()[1]
     assert logged["rollfit/prefix_breaks/cut"] >= 1
     assert logged["rollfit/dropped/prompt_too_long"] == 2
-    assert logged["rollfit/failure_rewards"] == 2
+    assert logged["rollfit/failure_rewards"] == logged["rollfit/environment_faults"] == 1
     assert logged["rollfit/server_faults"] == SIZE
 
 

@@ -1,18 +1,23 @@
 """SkyRL 0.5 trains a user's `play`, from its stock entry point.
 
-    entry      the command line, and the experiment that SkyRL runs on Ray
-    config     what rollfit takes from SkyRL's configuration
-    refusals   the settings that would train wrongly
-    generator  plays a batch of prompts
-    rows       samples as SkyRL's step-wise rows
-    trainers   SkyRL's two loops, with the gateways following their weights and steps
+    settings    what becomes of each of SkyRL's settings
+    refusals    the set-ups that would train wrongly
+    check       judges a command line by those two, for a job and for `rollfit check skyrl`
+    config      SkyRL's configuration, and what rollfit takes from it
+    entry       the experiment that SkyRL runs on Ray
+    generator   plays a batch of prompts, and keeps the groups until a step takes them
+    rows        samples as SkyRL's step-wise rows
+    advantages  SkyRL's own estimators, run on whole rollouts
+    trainers    SkyRL's two loops, with the gateways following their weights and steps
 
-Given `trainer.override_entrypoint=rollfit.training.skyrl`, SkyRL calls this package's `main`.
-
-The advantages are SkyRL's own. It reads them off each trajectory's last row, and copies them to
-the others, so a rollout has one vote whatever its rows and their masks.
+The first three import no torch, so that a check takes seconds.
 """
 
-from rollfit.training.skyrl.entry import main
-
 __all__ = ["main"]
+
+
+def main() -> None:
+    """SkyRL calls this, given `trainer.override_entrypoint=rollfit.training.skyrl`."""
+    from rollfit.training.skyrl.entry import start
+
+    start()

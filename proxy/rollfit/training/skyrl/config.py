@@ -1,45 +1,45 @@
-"""What rollfit takes from SkyRL's configuration."""
+"""SkyRL's configuration, and what rollfit takes from it."""
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from omegaconf import OmegaConf
+from msgspec.structs import replace
+from omegaconf import DictConfig
 from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
 from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import (
     off_policy_correction_enabled,
 )
 from skyrl.backends.skyrl_train.utils.ppo_utils import LOSSES_WITH_OLD_LOGPROBS
-from skyrl.train.config import SamplingParams, SkyRLTrainConfig
+from skyrl.train.config import GeneratorConfig, SkyRLTrainConfig
+from skyrl.train.utils.utils import validate_cfg
 
-from rollfit.core.wire import Json
+from rollfit.core import middleware
 from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
+from rollfit.training.skyrl.check import check
 
-_DEFAULTS = (
-    "generator.step_wise_trajectories=true",
-    # The agent decides on its turns. With one, SkyRL holds every prompt to the dataset's limit.
-    f"generator.max_turns={sys.maxsize}",
-)
-_EVALUATION_CAP = "generator.eval_sampling_params.max_generate_length"
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_NOT_SKYRLS = ("rollfit.", "rollfit=", "trainer.override_entrypoint=")
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOptions]:
     """rollfit's options stay out of the configuration, which SkyRL logs: they may hold keys."""
-    own = []
-    skyrls = list(_DEFAULTS)
-    for argument in arguments:
-        if argument.startswith(("rollfit.", "rollfit=")):
-            own.append(argument)
-        elif not argument.startswith("trainer.override_entrypoint="):
-            skyrls.append(argument)
-    given = OmegaConf.to_container(OmegaConf.from_dotlist(own), resolve=True)
-    options = PluginOptions.load(given.get("rollfit") or {})
+    given, options = check(arguments)
+    skyrls = [argument for argument in arguments if not argument.startswith(_NOT_SKYRLS)]
     cfg = SkyRLTrainConfig.from_cli_overrides(skyrls)
-    if OmegaConf.select(OmegaConf.from_dotlist(skyrls), _EVALUATION_CAP) is None:
-        # Once any of evaluation's sampling is set, SkyRL gives it a cap of its own.
-        cap = cfg.generator.sampling_params.max_generate_length
-        cfg.generator.eval_sampling_params.max_generate_length = cap
-    return cfg, _rendering_as_the_servers(options, cfg)
+    generator = cfg.generator
+    # Once any of evaluation's sampling is set, SkyRL gives it a cap of its own.
+    cap = generator.sampling_params.max_generate_length
+    generator.eval_sampling_params.max_generate_length = cap
+    generator.max_turns = sys.maxsize  # with one, SkyRL holds every prompt to the dataset's limit
+    generator.merge_stepwise_output = False
+    _set_up_the_servers(generator)
+    # SkyRL refuses step-wise rows under GAE and REINFORCE++, which advantages.py makes right.
+    generator.step_wise_trajectories = False
+    validate_cfg(cfg)
+    generator.step_wise_trajectories = True
+    engine = {"trust_remote_code": True, **generator.inference_engine.engine_init_kwargs}
+    return cfg, rendering_as_vllm(_with_skyrls_limits(options, given.generator), engine)
 
 
 def job_of(cfg: SkyRLTrainConfig, server_urls: Sequence[str], pad_token_id: int) -> Job:
@@ -60,11 +60,6 @@ def job_of(cfg: SkyRLTrainConfig, server_urls: Sequence[str], pad_token_id: int)
     )
 
 
-def pin_of(params: SamplingParams) -> Json:
-    named = {name: getattr(params, name) for name in _SAMPLING}
-    return (params.additional_kwargs or {}) | named
-
-
 def _uses_logprobs(cfg: SkyRLTrainConfig) -> bool:
     """Whether the server's logprobs enter the loss. A loss of the user's own may use them."""
     algorithm = cfg.trainer.algorithm
@@ -75,6 +70,23 @@ def _uses_logprobs(cfg: SkyRLTrainConfig) -> bool:
     return algorithm.policy_loss_type not in LOSSES_WITH_OLD_LOGPROBS
 
 
-def _rendering_as_the_servers(options: PluginOptions, cfg: SkyRLTrainConfig) -> PluginOptions:
-    engine = cfg.generator.inference_engine.engine_init_kwargs
-    return rendering_as_vllm(options, {"trust_remote_code": True, **engine})  # SkyRL's default
+def _set_up_the_servers(generator: GeneratorConfig) -> None:
+    """Give them rollfit's middleware, and the template that SkyRL would have rendered itself."""
+    engine = generator.inference_engine.engine_init_kwargs
+    engine["middleware"] = list(dict.fromkeys([*engine.get("middleware", []), middleware.NAME]))
+    if file := generator.chat_template.name_or_path:
+        engine.setdefault("chat_template", str(Path(file).absolute()))
+    if generator.chat_template_kwargs:
+        engine.setdefault("default_chat_template_kwargs", generator.chat_template_kwargs)
+
+
+def _with_skyrls_limits(options: PluginOptions, generator: DictConfig) -> PluginOptions:
+    """The options that do what SkyRL's own generator does at its limits. The user's own stay."""
+    batch: dict[str, Any] = {}
+    if generator.apply_overlong_filtering:
+        # Where the user asks SkyRL for step-wise rows, it masks only the step that was cut.
+        batch["cut_replies" if generator.step_wise_trajectories else "cut_rollouts"] = "mask"
+    if generator.zero_reward_on_non_stop:
+        batch["cut_rollout_reward"] = 0.0
+    max_calls = min(filter(None, (generator.max_turns, options.max_calls)), default=None)
+    return replace(options, batch=batch | options.batch, max_calls=max_calls)

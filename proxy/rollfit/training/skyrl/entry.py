@@ -1,4 +1,4 @@
-"""The command line, and the experiment that SkyRL runs on Ray."""
+"""The experiment that SkyRL runs on Ray."""
 
 import os
 import sys
@@ -8,14 +8,13 @@ from typing import Any
 import ray
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.entrypoints.main_base import BasePPOExp
-from skyrl.train.utils.utils import initialize_ray, validate_cfg
+from skyrl.train.utils.utils import initialize_ray
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import keys
 from rollfit.training.plugin import Player, PluginOptions, connect
 from rollfit.training.skyrl.config import job_of, read_arguments
 from rollfit.training.skyrl.generator import RollfitGenerator
-from rollfit.training.skyrl.refusals import check_config
 from rollfit.training.skyrl.trainers import AsyncTrainer, SyncTrainer
 
 
@@ -42,14 +41,11 @@ class Experiment(BasePPOExp):  # type: ignore[misc]
         return SyncTrainer(self._client, self._options, self._job, **skyrls)
 
 
-def main() -> None:
-    """SkyRL's entry point calls this, given `trainer.override_entrypoint`."""
+def start() -> None:
     try:
         cfg, options = read_arguments(sys.argv[1:])
-        check_config(cfg, options)
     except ConfigError as error:
         sys.exit(str(error))
-    validate_cfg(cfg)
     initialize_ray(cfg)
     # A cluster's workers lack this shell's variables. Ray would log keys in a runtime environment.
     variables = {name: value for name, value in os.environ.items() if name.startswith("ROLLFIT_")}

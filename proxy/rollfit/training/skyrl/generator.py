@@ -19,7 +19,7 @@ from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.samples.checks import UntrainableError
 from rollfit.training.samples.scoring import drop_counts
 from rollfit.training.skyrl import rows
-from rollfit.training.skyrl.config import pin_of
+from rollfit.training.skyrl.refusals import pin_of
 
 
 class _Seat(NamedTuple):
@@ -39,10 +39,11 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
     def __init__(self, player: Player, config: GeneratorConfig) -> None:
         self._player = player
         self._pins = {
-            "train": pin_of(config.sampling_params),
-            "val": pin_of(config.eval_sampling_params),
+            "train": pin_of(vars(config.sampling_params)),
+            "val": pin_of(vars(config.eval_sampling_params)),
         }
         self._untaken: dict[str, list[_Seat]] = {}  # by SkyRL's uid, which an epoch uses once
+        self._passed_over: list[ScoredRollout] = []  # for the ledger of the next step
         self._evaluated: list[ScoredRollout] = []
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
@@ -55,17 +56,40 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
     async def judged_again(self, uid: str, weight_version: int) -> GeneratorOutput:
         """Score a group again when its step comes, against the weights that train on it."""
         names, played, _ = zip(*self._untaken.pop(uid), strict=True)
-        rewarded = await self._read(names, played, weight_version)
-        return await asyncio.to_thread(rows.generator_output, rewarded, self._player.batch_options)
+        await self._read(names, played, weight_version)
+        return await asyncio.to_thread(self.output_of, [uid])
 
-    def take_step(
-        self, uids: Iterable[str], weight_version: int
-    ) -> tuple[Samples, dict[str, ScoredRollout]]:
-        """Hand over a step's samples, and its rollouts by SkyRL's ids for them."""
-        seats = [seat for uid in dict.fromkeys(uids) for seat in self._untaken.pop(uid)]
-        rollouts = {seat.name.to_string(): seat.scored for seat in seats}
-        options = replace(self._player.batch_options, weight_version=weight_version)
-        return Samples(list(rollouts.values()), options), rollouts
+    @property
+    def untaken(self) -> list[str]:
+        """The uids of the groups that wait for a step, oldest first."""
+        return list(self._untaken)
+
+    def samples_of(self, uids: Iterable[str]) -> Samples:
+        """These groups, with those that were passed over since the last step."""
+        rollouts = [seat.scored for uid in uids for seat in self._untaken[uid]]
+        return Samples(rollouts + self._passed_over, self._player.batch_options)
+
+    def rollouts_of(self, uids: Iterable[str]) -> list[rows.RewardedRollout]:
+        """Those that SkyRL gets of these groups, in the order of its rows."""
+        groups = ([(seat.name, seat.scored) for seat in self._untaken[uid]] for uid in uids)
+        return [each for group in groups for each in rows.for_training(group)]
+
+    def output_of(self, uids: Iterable[str]) -> GeneratorOutput:
+        return rows.generator_output(self.rollouts_of(uids), self._player.batch_options)
+
+    def pass_over(self, uids: Iterable[str], reason: str) -> None:
+        """Train none of these groups, and count their tokens under `reason`."""
+        for uid in uids:
+            self._passed_over += [
+                seat.scored.without_rows(reason) for seat in self._untaken.pop(uid)
+            ]
+
+    def take_step(self, uids: Iterable[str], weight_version: int) -> Samples:
+        """Hand over what `samples_of` gives, and forget it."""
+        rollouts = [seat.scored for uid in uids for seat in self._untaken.pop(uid)]
+        rollouts += self._passed_over
+        self._passed_over = []
+        return Samples(rollouts, replace(self._player.batch_options, weight_version=weight_version))
 
     def take_evaluation(self) -> list[ScoredRollout]:
         rollouts, self._evaluated = self._evaluated, []
@@ -75,23 +99,22 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
         await self._player.aclose()
 
     async def _train(self, batch: GeneratorInput) -> list[rows.RewardedRollout]:
-        return await self._read(batch["trajectory_ids"], await self._play(batch, "train"))
+        uids = await self._read(batch["trajectory_ids"], await self._play(batch, "train"))
+        return self.rollouts_of(uids)
 
     async def _read(
         self,
         names: Sequence[TrajectoryID],
         played: Sequence[Played],
         weight_version: int | None = None,
-    ) -> list[rows.RewardedRollout]:
+    ) -> list[str]:
+        """Keep the groups of these rollouts, and return their uids."""
         samples = await self._player.samples(played, weight_version=weight_version)
         groups: dict[str, list[_Seat]] = {}
         for seat in map(_Seat, names, played, samples.rollouts):
             groups.setdefault(seat.name.instance_id, []).append(seat)
         self._untaken |= groups
-        rewarded = []
-        for seats in groups.values():
-            rewarded += rows.for_training([(seat.name, seat.scored) for seat in seats])
-        return rewarded
+        return list(groups)
 
     async def _evaluate(self, batch: GeneratorInput) -> list[rows.RewardedRollout]:
         rollouts = await self._player.validated(await self._play(batch, "val"))

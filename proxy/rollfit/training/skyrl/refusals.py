@@ -1,122 +1,107 @@
-"""The settings that would train wrongly, or be ignored, which are refused before a GPU is taken."""
+"""Set-ups of SkyRL that would train wrongly, or not at all, each with its remedy.
 
-from collections.abc import Iterator
-from operator import attrgetter
-from typing import NamedTuple
+A setting that is refused whatever its value is in the table in settings.py instead.
+"""
 
-from skyrl.train.config import SkyRLTrainConfig
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from rollfit.core.errors import ConfigError
+from omegaconf import DictConfig, OmegaConf
+
 from rollfit.core.sampling import checked_pin
+from rollfit.core.wire import Json
 from rollfit.training.plugin import PluginOptions
-from rollfit.training.skyrl.config import pin_of
+from rollfit.training.plugin.findings import Refusal
 
-_ENGINE = "generator.inference_engine"
-_VLLM = f"{_ENGINE}.engine_init_kwargs"
-_EQUAL_REWARDS = "rollfit.batch.equal_rewards=leave_out masks groups whose rewards are all equal."
-_AGENTS_STOP = "The agent's own `stop` reaches the server, so set it there."
+_ALGORITHM = "trainer.algorithm"
+_VLLM = "generator.inference_engine.engine_init_kwargs"
+_PINNED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop")
 
-
-class _Unsupported(NamedTuple):
-    key: str
-    why: str
-    instead: str = ""
+ESTIMATORS_BY_GROUP = ("grpo", "rloo", "maxrl")
+_ESTIMATORS = (*ESTIMATORS_BY_GROUP, "gae", "reinforce++")
 
 
-_UNSUPPORTED = (
-    _Unsupported(
-        "trainer.algorithm.dynamic_sampling.type",
-        "takes each row for a rollout, and would cut rollouts apart",
-        _EQUAL_REWARDS,
-    ),
-    _Unsupported(
-        "trainer.algorithm.zero_variance_filter",
-        "overlooks the reward of an overflow or a crash that has no token with loss",
-        _EQUAL_REWARDS,
-    ),
-    _Unsupported(
-        "trainer.algorithm.use_kl_in_reward",
-        "would count only a rollout's last row",
-        "Use trainer.algorithm.use_kl_loss=true.",
-    ),
-    _Unsupported(
-        "trainer.fully_async.simulate_training", "builds no model, so there is nothing to train"
-    ),
-    _Unsupported(
-        "generator.apply_overlong_filtering",
-        "is applied only by SkyRL's own generator",
-        "Use rollfit.batch.cut_replies=mask.",
-    ),
-    _Unsupported(
-        "generator.zero_reward_on_non_stop",
-        "is applied only by SkyRL's own generator",
-        "Use rollfit.batch.cut_replies=penalize, or look at finish_reason in play.",
-    ),
-    _Unsupported(
-        "generator.chat_template.name_or_path",
-        "would not reach vLLM, which renders the agent's prompts",
-        f"Use {_VLLM}.chat_template=FILE.",
-    ),
-    _Unsupported(
-        "generator.chat_template_kwargs",
-        "would not reach vLLM, which renders the agent's prompts",
-        f"Use {_VLLM}.default_chat_template_kwargs.",
-    ),
-    _Unsupported("generator.sampling_params.stop", "would be ignored", _AGENTS_STOP),
-    _Unsupported("generator.eval_sampling_params.stop", "would be ignored", _AGENTS_STOP),
-    _Unsupported("generator.vision_language_generator", "needs images, and rows hold ids only"),
-    _Unsupported(
-        f"{_ENGINE}.enable_return_routed_experts", "needs each token's experts, which rows lack"
-    ),
-    _Unsupported(
-        f"{_ENGINE}.enable_return_sample_support_set",
-        "needs each token's candidates, which rows lack",
-    ),
-    _Unsupported(
-        f"{_ENGINE}.enable_pd", "needs SkyRL's router, and the gateways call the servers directly"
-    ),
-)
+def refusals(cfg: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
+    yield from _of_the_algorithm(cfg)
+    yield from _of_the_sampling(cfg)
+    yield from _of_the_servers(cfg, options)
 
 
-def check_config(cfg: SkyRLTrainConfig, options: PluginOptions) -> None:
-    """Names every problem at once, since each start of a trainer is slow."""
-    if problems := list(_problems(cfg, options)):
-        listed = "".join(f"\n- {problem}" for problem in problems)
-        raise ConfigError(f"rollfit cannot train with this configuration of SkyRL:{listed}")
+def pin_of(sampling_params: Mapping[str, Any]) -> Json:
+    named = {name: sampling_params[name] for name in _PINNED}
+    return (sampling_params["additional_kwargs"] or {}) | named
 
 
-def _problems(cfg: SkyRLTrainConfig, options: PluginOptions) -> Iterator[str]:
-    if not cfg.generator.step_wise_trajectories:
+def _of_the_algorithm(cfg: DictConfig) -> Iterator[Refusal]:
+    algorithm = cfg.trainer.algorithm
+    if algorithm.advantage_estimator not in _ESTIMATORS:
         yield (
-            "generator.step_wise_trajectories=false allows a rollout one row, and an agent's turns "
-            "may need several. Leave it out."
+            f"{_ALGORITHM}.advantage_estimator",
+            f"SkyRL's own entry point has no other estimators than {', '.join(_ESTIMATORS)}.",
         )
-    for key, why, instead in _UNSUPPORTED:
-        if attrgetter(key)(cfg):
-            yield f"{key} {why}. Leave it out. {instead}".strip()
+    if algorithm.advantage_estimator == "rloo" and cfg.generator.n_samples_per_prompt < 2:
+        yield (
+            "generator.n_samples_per_prompt",
+            "Under rloo a group of one has no advantage. Set it to 2 or more.",
+        )
+    if algorithm.dynamic_sampling.type not in (None, "filter"):
+        yield (
+            f"{_ALGORITHM}.dynamic_sampling.type",
+            "SkyRL itself stops on a batch in which one group has replaced another. Use filter.",
+        )
+    if algorithm.loss_reduction == "token_mean_legacy":
+        yield (
+            f"{_ALGORITHM}.loss_reduction",
+            "token_mean_legacy needs one row for each rollout. Use token_mean.",
+        )
+
+
+def _of_the_sampling(cfg: DictConfig) -> Iterator[Refusal]:
+    generator = cfg.generator
     for name in ("sampling_params", "eval_sampling_params"):
         try:
-            checked_pin(pin_of(getattr(cfg.generator, name)))
+            checked_pin(pin_of(OmegaConf.to_container(generator[name])))
         except ValueError as error:
-            yield f"generator.{name} cannot be pinned for the agent's calls: {error}."
-    cap = cfg.generator.sampling_params.max_generate_length
-    if cfg.generator.eval_sampling_params.max_generate_length != cap:
+            yield f"generator.{name}", f"It cannot be pinned for the agent's calls: {error}."
+    cap = generator.sampling_params.max_generate_length
+    if generator.eval_sampling_params.max_generate_length not in (None, cap):
         yield (
-            "generator.eval_sampling_params.max_generate_length would be ignored, since evaluation "
-            f"has the cap of training, which is {cap}. Leave it out."
-        )
-    if options.tools and _lacks_tool_parser(cfg):
-        yield (
-            f"vLLM has no tool parser. Set {_VLLM}.enable_auto_tool_choice=true and "
-            f"{_VLLM}.tool_call_parser to your model's, such as hermes. If your agent sends no "
-            "tools, set rollfit.tools=false."
+            "generator.eval_sampling_params.max_generate_length",
+            f"Evaluation has the cap of training, which is {cap}. Leave it out.",
         )
 
 
-def _lacks_tool_parser(cfg: SkyRLTrainConfig) -> bool:
-    """Only servers that SkyRL starts can be judged here. A first call checks the others."""
-    engine = cfg.generator.inference_engine
+def _of_the_servers(cfg: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
+    generator = cfg.generator
+    engine = generator.inference_engine
+    template = generator.chat_template
     if engine.external_proxy_url or engine.external_server_urls:
-        return False
+        # A first call checks the rest of how such servers were started.
+        if template.name_or_path:
+            yield "generator.chat_template", _for_your_servers("--chat-template")
+        if generator.chat_template_kwargs:
+            remedy = _for_your_servers("--default-chat-template-kwargs")
+            yield "generator.chat_template_kwargs", remedy
+        return
+    if template.name_or_path and template.source != "file":
+        yield (
+            "generator.chat_template",
+            "vLLM does not have SkyRL's named templates. Put it in a file, and set "
+            "generator.chat_template.source=file and name_or_path=FILE.",
+        )
     given = engine.engine_init_kwargs
-    return not (given.get("enable_auto_tool_choice") and given.get("tool_call_parser"))
+    has_tool_parser = given.get("enable_auto_tool_choice") and given.get("tool_call_parser")
+    if options.tools and not has_tool_parser:
+        yield (
+            f"{_VLLM}.tool_call_parser",
+            f"vLLM would refuse every call with tools. Set {_VLLM}.enable_auto_tool_choice=true "
+            f"and {_VLLM}.tool_call_parser to your model's, such as hermes. If your agent sends no "
+            "tools, set rollfit.tools=false.",
+        )
+
+
+def _for_your_servers(flag: str) -> str:
+    return (
+        f"It does not reach servers that you start. Give those {flag}, and the same to the "
+        f"gateways in {_VLLM}. Then leave it out."
+    )

@@ -32,17 +32,8 @@ def rewarded(group: Group) -> list[RewardedRollout]:
 
 
 def for_training(group: Group) -> list[RewardedRollout]:
-    """The group's rollouts that have a reward, plus a masked one if those are fewer than two.
-
-    SkyRL stops if a prompt has no row. It also gives a lone rollout its raw reward as its
-    advantage. A masked rollout with the same reward beside it makes that 0.
-    """
-    kept = rewarded(group)
-    left_out = [(name, scored) for name, scored in group if scored.reward is None]
-    if len(kept) > 1 or not left_out:
-        return kept
-    reward = kept[0].reward if kept else 0.0
-    return [*kept, RewardedRollout(*left_out[0], reward)]
+    """The rollouts that have a reward. SkyRL stops if a prompt has no row, so else a masked one."""
+    return rewarded(group) or [RewardedRollout(*group[0], reward=0.0)]
 
 
 def generator_output(rollouts: Sequence[RewardedRollout], options: BatchOptions) -> GeneratorOutput:

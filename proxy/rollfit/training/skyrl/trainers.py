@@ -1,17 +1,19 @@
 """SkyRL's two loops, with the gateways following their weights and steps."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import aclosing
-from itertools import accumulate, compress
+from functools import partial
 from typing import Any
 
+import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer, GeneratedOutputGroup
 from skyrl.train.generators.base import GeneratorOutput
 from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.callbacks import TrainingCallback
+from skyrl.train.utils.trainer_utils import zero_variance_filter
 
+from rollfit.core.errors import RollfitError
 from rollfit.training.client import Client
 from rollfit.training.errors import log
 from rollfit.training.plugin import (
@@ -23,14 +25,20 @@ from rollfit.training.plugin import (
     start_from,
     step_metrics,
 )
-from rollfit.training.plugin.steps import row_shares
+from rollfit.training.skyrl.advantages import Boundaries, JoinedStep
 
 
 class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
+    dynamic_sampling_state: dict[str, int] | None
+
     def __init__(self, client: Client, options: PluginOptions, job: Job, **skyrls: Any) -> None:
         super().__init__(**skyrls)
         self._gateways = client
-        self.add_callback(_Start(client, options, job))
+        self.add_callback(_Events(client, options, job))
+        # SkyRL's own filter would take each row for a rollout, so it is applied here.
+        algorithm = self.cfg.trainer.algorithm
+        self._masks_equal_groups = algorithm.zero_variance_filter
+        algorithm.zero_variance_filter = False
 
     async def train(self) -> None:
         async with aclosing(self.generator):
@@ -49,45 +57,108 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
 
         self.dispatch.save_weights_for_sampler = update_between_calls
 
+    def handle_dynamic_sampling(self, *_: Any) -> tuple[GeneratorOutput | None, list[str], bool]:
+        """DAPO's filter, by groups of any number of rows. The last value asks for more groups."""
+        generator = self.generator
+        self._check(generator.untaken)  # or an agent that always fails would be played on
+        generator.pass_over(filter(self._has_equal_rewards, generator.untaken), "equal_rewards")
+
+        size = self.cfg.trainer.train_batch_size
+        if len(generator.untaken) < size:
+            self._count_a_round()
+            return None, [], True
+        self.dynamic_sampling_state = None
+        generator.pass_over(generator.untaken[size:], "row_left_out")
+        output = generator.output_of(generator.untaken)
+        del output["rollout_metrics"]  # as SkyRL's `generate` does
+        return output, [name.instance_id for name in output["trajectory_ids"]], False
+
     def postprocess_generator_output(
         self, generator_output: GeneratorOutput, uids: list[str], **for_metrics: Any
     ) -> Any:
         """Both loops come here once for each step, with all its groups."""
-        step, by_name = self.generator.take_step(uids, weight_version=self.global_step - 1)
-        check_step(step, step.options)
-        self.all_metrics.update(step_metrics(step))
-        names = compress(generator_output["trajectory_ids"], generator_output["is_last_step"])
-        self._step = step
-        self._in_batch = [by_name[name.to_string()] for name in names]
+        groups = list(dict.fromkeys(uids))
+        self._check(groups)
+        self._in_batch = self.generator.rollouts_of(groups)
+        if self._masks_equal_groups:
+            groups = self._mask_equal_groups(generator_output, uids)
+        self._step = self.generator.take_step(groups, weight_version=self.global_step - 1)
+        self.all_metrics.update(step_metrics(self._step))
         return super().postprocess_generator_output(generator_output, uids, **for_metrics)
 
+    def _execute_forward_pass(
+        self,
+        model: str,
+        data: TrainingInputBatch,
+        key: str,
+        mini_batch_boundaries: Boundaries | None,
+    ) -> torch.Tensor:
+        """SkyRL pads each mini-batch to a multiple of its ranks, and keeps that padding's results.
+
+        Every later row would get the old logprobs and the values of another.
+        """
+        forward = partial(super()._execute_forward_pass, model, data, key)
+        if not (mini_batch_boundaries and self.cfg.trainer.recompute_old_logprobs_per_minibatch):
+            return forward(None)
+        results = torch.zeros(len(data), data.metadata["response_length"])
+        for start, end in mini_batch_boundaries:
+            results[start:end] = forward([(start, end)])[: end - start]
+        return results
+
+    def apply_reward_kl_penalty(self, data: TrainingInputBatch) -> TrainingInputBatch:
+        return data  # the joined step takes the penalty
+
     def compute_advantages_and_returns(self, data: TrainingInputBatch) -> TrainingInputBatch:
-        # SkyRL forgets which rows are one rollout before it weighs them.
-        is_last = data.metadata["is_last_step"]
-        rollouts = list(accumulate(is_last[:-1], initial=0))
-        self._row_shares = row_shares(rollouts, data["loss_mask"].sum(dim=1).int().tolist())
-        data = super().compute_advantages_and_returns(data)
-        self._record(compress(data["advantages"][:, -1].tolist(), is_last))  # padded on the left
-        return data
-
-    def _record(self, advantages: Iterable[float]) -> None:
-        """With each rollout's advantage. Those of SkyRL's padding follow them."""
-        known = {
-            scored.rollout.rollout_id: advantage
-            for scored, advantage in zip(self._in_batch, advantages, strict=False)
-            if scored.reward is not None
-        }
-        if self.cfg.trainer.algorithm.advantage_batch_normalize:
-            known = {}  # SkyRL has yet to shift and scale them
+        self._joined = JoinedStep(self, data, self._in_batch)
+        data["advantages"], data["returns"] = self._joined.advantages_and_returns()
+        known = self._joined.single_advantages()
         self._gateways.record_step(self.global_step, self._step, advantages=known)
-
-    def _normalize_advantages(self, data: TrainingInputBatch, *boundaries: Any) -> Any:
-        """SkyRL applies its `loss_reduction` here, by scaling the advantages."""
-        data = super()._normalize_advantages(data, *boundaries)
-        if self.cfg.trainer.algorithm.loss_reduction == "sequence_mean":
-            advantages = data["advantages"]
-            data["advantages"] = advantages * advantages.new_tensor(self._row_shares)[:, None]
         return data
+
+    def _normalize_advantages(self, data: TrainingInputBatch, *boundaries: Boundaries) -> Any:
+        data["advantages"] = self._joined.normalized_advantages(*boundaries)
+        return data
+
+    def _check(self, uids: list[str]) -> None:
+        played = self.generator.samples_of(uids)
+        check_step(played, played.options)
+
+    def _count_a_round(self) -> None:
+        state = self.dynamic_sampling_state or {"sample_batch_count": 0}
+        self.dynamic_sampling_state = state  # which SkyRL forgets at the end of an epoch
+        state["sample_batch_count"] += 1
+        most = self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches
+        if 0 < most <= state["sample_batch_count"]:
+            raise RollfitError(
+                f"{most} batches had too few groups with unequal rewards to fill a step. Use tasks "
+                "that the policy solves only at times, or raise "
+                "trainer.algorithm.dynamic_sampling.max_sample_batches."
+            )
+
+    def _has_equal_rewards(self, uid: str) -> bool:
+        """As SkyRL's `dynamic_sampling` has it."""
+        rewards = {each.reward for each in self.generator.rollouts_of([uid])}
+        return len(rewards) == 1 and self.cfg.generator.n_samples_per_prompt > 1
+
+    def _is_filtered(self, uid: str) -> bool:
+        """SkyRL's `zero_variance_filter`, which compares only the rollouts that have loss."""
+        group = self.generator.rollouts_of([uid])
+        return not zero_variance_filter(
+            [each.reward for each in group],
+            [uid] * len(group),
+            loss_masks=[[each.scored.trainable] for each in group],
+            tol=self.cfg.trainer.algorithm.zero_variance_filter_tol,
+        )
+
+    def _mask_equal_groups(self, output: GeneratorOutput, uids: list[str]) -> list[str]:
+        """Return the uids of the other groups."""
+        is_masked = {uid: self._is_filtered(uid) for uid in dict.fromkeys(uids)}
+        for row, uid in enumerate(uids):
+            if is_masked[uid]:
+                output["loss_masks"][row] = [0] * len(output["loss_masks"][row])
+        self.generator.pass_over(filter(is_masked.get, is_masked), "equal_rewards")
+        self.all_metrics["reward/num_zero_variance_filtered"] = sum(is_masked.values())
+        return [uid for uid in is_masked if not is_masked[uid]]
 
     async def eval(self, **arguments: Any) -> dict[str, float]:
         metrics: dict[str, float] = {"rollfit/val/failed": 0}
@@ -105,7 +176,19 @@ class AsyncTrainer(SyncTrainer, FullyAsyncRayPPOTrainer):  # type: ignore[misc]
 
     async def train(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._filtered_in_a_row = 0
         await super().train()
+
+    def _should_keep_group(self, group: GeneratedOutputGroup) -> bool:
+        """Under `sample_full_batch`."""
+        if not self._is_filtered(group.uid):
+            self._filtered_in_a_row = 0
+            return True
+        self.generator.pass_over([group.uid], "equal_rewards")
+        self._filtered_in_a_row += 1
+        if self._filtered_in_a_row % self.mini_batch_size == 0:
+            self._check(self.generator.untaken)  # or an agent that always fails would be played on
+        return False
 
     def convert_generation_group_mini_batch_to_training_input(
         self, groups: list[GeneratedOutputGroup], *dropped: Any
@@ -117,14 +200,17 @@ class AsyncTrainer(SyncTrainer, FullyAsyncRayPPOTrainer):  # type: ignore[misc]
         return super().convert_generation_group_mini_batch_to_training_input(groups, *dropped)
 
 
-class _Start(TrainingCallback):  # type: ignore[misc]
-    """By now a checkpoint is loaded, the servers are awake, and they have any adapter."""
-
+class _Events(TrainingCallback):  # type: ignore[misc]
     def __init__(self, client: Client, options: PluginOptions, job: Job) -> None:
         self._client = client
         self._options = options
         self._job = job
 
     def on_train_start(self, trainer: RayPPOTrainer, *_: object) -> None:
+        """By now a checkpoint is loaded, the servers are awake, and they have any adapter."""
         start_from(self._client, trainer.global_step + 1, weight_version=trainer.global_step)
         check_servers(self._client, self._options, self._job)
+
+    def on_epoch_end(self, trainer: RayPPOTrainer, *_: object) -> None:
+        """SkyRL gives up a step that a filter has kept from filling."""
+        trainer.generator.pass_over(trainer.generator.untaken, "row_left_out")

@@ -1,6 +1,6 @@
-"""The policy on the CPU, in place of SkyRL's group of FSDP workers, under its own dispatcher.
+"""The models on the CPU, in place of SkyRL's groups of FSDP workers, under its own dispatcher.
 
-It trains with SkyRL's loss. New weights reach vLLM through a folder, in place of NCCL, and the
+They train with SkyRL's losses. New weights reach vLLM through a folder, in place of NCCL, and the
 prefix cache is left as it is.
 """
 
@@ -13,13 +13,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from skyrl.backends.skyrl_train.distributed.dispatch import ActorInfo, MeshRank, WorkerOutput
 from skyrl.backends.skyrl_train.inference_servers.utils import SKYRL_LORA_ADAPTER_NAME
-from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry
+from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, ppo_critic_loss
 from transformers import AutoModelForCausalLM
 
 from tests.support.servers import fetch
 
 RANKS = 2  # so that SkyRL pads an odd number of rows
-CriticWorker = RefWorker = None
 
 
 class PolicyWorker:
@@ -78,12 +77,34 @@ class PolicyWorker:
         return ray.get_runtime_context().get_node_id()
 
     def _logprobs(self, data):
+        logprobs = (self._logits(data) / self.cfg.algorithm.temperature).log_softmax(-1)
+        return logprobs.gather(-1, data["sequences"][:, -logprobs.shape[1] :, None])[..., 0]
+
+    def _logits(self, data):
         width = data.metadata["response_length"]
         ids, attended = data["sequences"], data["attention_mask"]
         positions = (attended.cumsum(-1) - 1).clamp(min=0)
-        logits = self.model(ids, attended, positions, logits_to_keep=width + 1).logits[:, :-1]
-        logprobs = (logits / self.cfg.algorithm.temperature).log_softmax(-1)
-        return logprobs.gather(-1, ids[:, -width:, None])[..., 0]
+        return self.model(ids, attended, positions, logits_to_keep=width + 1).logits[:, :-1]
+
+
+RefWorker = PolicyWorker
+
+
+class CriticWorker(PolicyWorker):
+    """Its value is the logit of the first token."""
+
+    def forward(self, data):
+        with torch.no_grad():
+            rows = self._logits(data)[..., 0].tolist()
+        return WorkerOutput(loss_fn_outputs=[{"values": row} for row in rows])
+
+    def forward_backward(self, data):
+        values = self._logits(data)[..., 0]
+        loss, _ = ppo_critic_loss(
+            values, data["values"], data["returns"], self.cfg.algorithm, data["loss_mask"]
+        )
+        loss.backward()
+        return WorkerOutput(metrics={"critic_loss": loss.item()})
 
 
 class WorkerGroup:
@@ -99,8 +120,9 @@ class WorkerGroup:
         }
     )
 
-    def __init__(self, cfg, *_, **__):
+    def __init__(self, cfg, _nodes, _gpus, worker_class, **_):
         self.cfg = cfg
+        self.worker_class = worker_class
         handle = SimpleNamespace(
             forward=self._remote("forward"), forward_backward=self._remote("forward_backward")
         )
@@ -108,15 +130,18 @@ class WorkerGroup:
         self.actor_infos = [ActorInfo(handle, rank) for rank in ranks]
 
     def async_init_model(self, path, **_):
-        self.worker = PolicyWorker(self.cfg, path)
+        self.worker = self.worker_class(self.cfg, path)
         return []
 
     def get_dp_size(self):
         return RANKS
 
-    def async_run_ray_method(self, _dispatch, name, *arguments, **keywords):
+    def async_run_ray_method(self, dispatch, name, *arguments, **keywords):
         if name in self.GPU_CHORES:
             return []
+        if dispatch == "mesh":
+            chunks = keywords["data"].chunk(len(keywords["data"]) // RANKS)
+            return [ray.put(getattr(self.worker, name)(chunk)) for chunk in chunks]
         return [ray.put(getattr(self.worker, name)(*arguments, **keywords))]
 
     def _remote(self, name):
