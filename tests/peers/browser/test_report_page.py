@@ -76,6 +76,9 @@ def test_the_page_shows_what_the_gateway_recorded(run, open_report, tmp_path):
     assert {row[0]: int(row[2]) for row in cells(page, "drops")} == drops
     at_fault = {call["rollout_id"] for call in calls if call["placeholder"] or call["task_cut"]}
     assert {row[0] for row in cells(page, "worst")} == at_fault
+    rates = [float(row[3].rstrip("%")) for row in cells(page, "steps")]
+    in_rate = [int(row[1]) for row in cells(page, "failures") if row[2] == "yes"]
+    assert sum(in_rate) == sum(rates) * 8 / 100 > 0
     assert cells(page, "sources")[0][0] == "tool:read_file"
     assert [row[1] for row in cells(page, "caps")] == ["2,048", "2,560", "192"]
     assert [row[:2] for row in cells(page, "steps")] == [[str(step), "8"] for step in range(6)]

@@ -206,6 +206,46 @@ def test_ids_scores_metadata_and_prompts_stay_text(page):
     expect(page.locator("#conversations p")).to_have_text(["main", "side 1"])
 
 
+def test_after_back_the_filter_is_that_of_the_list(page):
+    visit(page, f"/step?run={RUN}&step={STEPS}")
+    everyone = names(page)
+    page.get_by_label("Reward from").fill("-5")
+    page.get_by_label("Reason").select_option("prompt_too_long")
+    expect(page).to_have_url(re.compile("reason=prompt_too_long"))
+    page.go_back()
+    expect(page.get_by_label("Reason")).to_have_value("", timeout=10_000)
+    expect(page.get_by_label("Reward from")).to_have_value("", timeout=10_000)
+    assert names(page) == everyone
+
+
+def test_each_reason_has_its_own_colour_on_every_page(page):
+    def colours(url):
+        visit(page, url)
+        return page.locator("#ledger .legend > span").evaluate_all(
+            """all => Object.fromEntries(all.map(it => [
+                it.textContent.split(" ")[0],
+                getComputedStyle(it.querySelector("i")).backgroundColor]))"""
+        )
+
+    of_run = colours(f"/run?name={RUN}")
+    assert len(set(of_run.values())) == len(of_run) == 3
+    assert colours("/rollout?id=long-task") == {
+        name: of_run[name] for name in ("trained", "task_cut")
+    }
+    assert colours(f"/step?run={RUN}&step={STEPS}") == of_run
+
+
+def test_the_start_of_an_id_leads_to_a_refused_calls_prompt(page, tmp_path):
+    visit(page, "/")
+    page.get_by_label("Rollout id").fill("re")
+    page.keyboard.press("Enter")
+    expect(page.locator("#ids a")).to_have_text(["refused", "replayed"])
+    page.screenshot(path=tmp_path / "ids.png")
+    page.get_by_role("link", name="refused").click()
+    expect(page.locator(".asked pre").last).to_have_text("user: Hi.", use_inner_text=True)
+    page.screenshot(path=tmp_path / "refused.png")
+
+
 def test_what_is_in_no_batch_says_why(page):
     for start, links, reason in [
         ("/", ["1 discarded", "replayed"], "discarded"),
@@ -254,7 +294,7 @@ def test_another_site_can_neither_read_nor_frame_it(run, browser):
 
 
 def test_an_open_page_follows_the_gateways(run, page):
-    """Last, since it adds a step."""
+    """This and the next are last, since they add steps."""
     gateway = run.gateways[0]
     base = played.begin(gateway, "live", step=STEPS + 2)
     visit(page, "/rollout?id=live")
@@ -267,3 +307,29 @@ def test_an_open_page_follows_the_gateways(run, page):
     visit(page, "/")
     played.finish(run.gateways[1], "later", reward=1, run=RUN, step=STEPS + 3)
     expect(page.locator("#steps tbody tr").first).to_contain_text(f"Step {STEPS + 3}")
+
+
+def test_a_live_page_stays_with_its_run_and_says_when_it_is_paused_or_in_play(run, page, tmp_path):
+    gateway, step = run.gateways[0], STEPS + 4
+    played.begin(gateway, "slow", step=step)
+    played.finish(gateway, "quick", reward=1, run=RUN, step=step)
+    visit(page, "/")
+    newest = page.locator("#steps tbody tr").first
+    expect(newest).to_contain_text(f"Step {step} in play")
+    banner = page.locator(".in-play", has_text=f"1 rollout of step {step}")
+    expect(banner).to_be_visible()
+
+    expect(page.locator("#paused")).to_be_hidden()
+    page.locator("h1").select_text()
+    expect(page.locator("#paused")).to_be_visible()
+    page.screenshot(path=tmp_path / "live.png")
+    played.finish(gateway, "slow", reward=0)
+    played.finish(gateway, "rival", reward=1, run="another", step=2)
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(page.locator("#paused")).to_be_hidden()
+    expect(banner).to_have_count(0)
+    expect(page.locator("h1")).to_have_text(f"Run {RUN}")
+
+    newest.get_by_role("link").first.click()
+    page.get_by_role("link", name="Steps", exact=True).click()
+    expect(page.locator("h1")).to_have_text(f"Run {RUN}")
