@@ -7,5 +7,7 @@ from tests.support import hub, servers
 
 if __name__ == "__main__":
     servers.environment(servers.VLLM_RELEASES["0.24"])
+    if "not variant" not in sys.argv:
+        servers.environment("sglang")
     hub.download(*hub.TOKENIZER)  # the tiny model's
     run_offline(sys.argv[1:])

@@ -1,18 +1,24 @@
 """`rollfit check verl`, and the table of verl's settings that it shares with a job's start."""
 
 import dataclasses
-import subprocess
-import sys
+from functools import partial
 
 import hydra
 import pytest
 from omegaconf import OmegaConf
+from PIL import Image
 from verl.trainer.config import AlgoConfig
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.workers.config import RolloutConfig
 
+from rollfit.core.errors import ConfigError
 from rollfit.training.plugin.findings import flattened, judge
 from rollfit.training.verl.config import config_folder
+from rollfit.training.verl.manager import Manager
 from rollfit.training.verl.settings import SETTINGS
+from tests.peers import findings
+from tests.peers.findings import kinds
 from tests.peers.verl.launch import documented
 from tests.peers.verl.test_refusals import ROLLOUT, start
 
@@ -22,30 +28,12 @@ OF_EACH_KIND = [
     f"{ROLLOUT}.multi_turn.tool_config_path=tools.yaml",
     f"{ROLLOUT}.over_sample_rate=0.1",
     f"{ROLLOUT}.gpu_memory_utilization=0.9",
+    "data.max_prompt_length=77",  # which several defaults follow
     "+algorithm.from_a_fork=canary",
 ]
 
 
-def check(*arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "rollfit", "check", "verl", *arguments]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    lines = ended.stderr.splitlines()
-    imported = {line.split()[-1] for line in lines if line.startswith("import time:")}
-    assert "hydra" in imported
-    assert imported.isdisjoint({"torch", "verl", "ray"})
-    errors = "\n".join(line for line in lines if not line.startswith("import time:"))
-    return ended.returncode, ended.stdout, errors
-
-
-def kinds(printed):
-    """The heading that each setting stands under."""
-    found = {}
-    for line in printed.splitlines():
-        if not line.startswith(" "):
-            heading = line.rstrip(":")
-        elif not line.startswith("   "):
-            found[line.strip()] = heading
-    return found
+check = partial(findings.check, "verl")
 
 
 @pytest.mark.parametrize("engine", ["dp", "megatron", "veomni", "torchtitan"])
@@ -74,6 +62,7 @@ def test_check_prints_what_the_start_of_the_job_prints(capsys):
     assert found[f"{ROLLOUT}.over_sample_rate"] == "Unused"
     assert found["algorithm.from_a_fork"] == "Unknown to rollfit"
     assert found.keys().isdisjoint({f"{ROLLOUT}.gpu_memory_utilization", f"{ROLLOUT}.top_k"})
+    assert found.keys().isdisjoint({f"{ROLLOUT}.prompt_length", "distillation"})
     assert "canary" not in printed
     start(" ".join(OF_EACH_KIND))
     assert printed == f"{capsys.readouterr().out}Nothing is refused.\n"
@@ -102,3 +91,17 @@ def test_an_argument_that_verl_would_not_take_is_named():
     assert status == 1
     assert errors.startswith("rollfit check: verl cannot read these arguments")
     assert "temprature" in errors
+
+
+def test_a_job_finds_images_in_its_data():
+    dataset = object.__new__(RLHFDataset)
+    vars(dataset).update(image_key="images", video_key="videos", audio_key="audios", processor=1)
+    row = {"prompt": [{"role": "user", "content": "<image>What is it?"}]}
+    messages = dataset._build_messages(row | {"images": [Image.new("RGB", (1, 1))]}, "prompt")
+    with pytest.raises(ConfigError, match="A task has an image"):
+        object.__new__(Manager)._task({"raw_prompt": messages})
+
+
+def test_a_recipe_that_names_the_removed_mode_can_start_its_servers():
+    rollout = start(f"{ROLLOUT}.mode=sync").config.actor_rollout_ref.rollout
+    assert omega_conf_to_dataclass(rollout).mode == "async"

@@ -10,7 +10,14 @@ from omegaconf import DictConfig, OmegaConf
 from rollfit.core.record import RolloutMode
 from rollfit.training import keys
 from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
-from rollfit.training.plugin.findings import Refusal, announce, changed, judge, read_options
+from rollfit.training.plugin.findings import (
+    Refusal,
+    announce,
+    changed,
+    flattened,
+    judge,
+    read_options,
+)
 from rollfit.training.verl.refusals import refusals, uses_logprobs
 from rollfit.training.verl.settings import SETTINGS
 from rollfit.training.verl.translations import translate
@@ -24,8 +31,7 @@ def checked_options(
     Some are translated in `config` itself. Raises ConfigError if any would train wrongly. Those in
     `also` count as changed.
     """
-    defaults = OmegaConf.load(config_folder() / "_generated_ppo_trainer.yaml")
-    settings = [*changed(_plain(config, ""), _plain(defaults, "")), *also]
+    settings = [*_changed_settings(config), *also]
     translate(config)
     options, mistakes = read_options(_plain(config, "rollfit"))
     wrong = [*mistakes, *_logged_keys(config, options), *refusals(config, options)]
@@ -71,6 +77,23 @@ def group_size(config: DictConfig, mode: RolloutMode) -> int:
     return int(_section(config, mode).n)
 
 
+def _changed_settings(config: DictConfig) -> list[str]:
+    """Many of verl's defaults refer to another setting, and are resolved against the job's."""
+    defaults = OmegaConf.load(config_folder() / "_generated_ppo_trainer.yaml")
+    given = _plain(config, "")
+    references = {
+        name: default
+        for name, default in flattened(OmegaConf.to_container(defaults)).items()
+        if str(default).startswith("${") and OmegaConf.select(config, name) is not None
+    }
+    following = OmegaConf.create(given)
+    for name, reference in references.items():
+        OmegaConf.update(following, name, reference, merge=False)
+    for name in references:
+        OmegaConf.update(defaults, name, OmegaConf.select(following, name), merge=False)
+    return changed(given, _plain(defaults, ""))
+
+
 def _logged_keys(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
     """verl prints its whole configuration, and sends it to its loggers."""
     for variable in keys.VARIABLES:
@@ -98,7 +121,9 @@ def _section(config: DictConfig, mode: RolloutMode) -> DictConfig:
 
 
 def _engine(config: DictConfig) -> dict[str, Any]:
-    return _plain(config, "actor_rollout_ref.rollout.engine_kwargs.vllm")
+    """The servers' own arguments. vLLM and SGLang have the same names for a template's."""
+    name = config.actor_rollout_ref.rollout.name
+    return _plain(config, f"actor_rollout_ref.rollout.engine_kwargs.{name}")
 
 
 def _plain(config: DictConfig, key: str) -> dict[str, Any]:

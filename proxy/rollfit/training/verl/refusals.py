@@ -3,12 +3,14 @@
 A setting that is refused whatever its value is in the table in settings.py instead.
 """
 
-from collections.abc import Iterator, Mapping
+import importlib.metadata
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from rollfit.core.errors import ConfigError
+from rollfit.engines.sglang.rules import rules_for
 from rollfit.training.plugin import Job, PluginOptions
 from rollfit.training.plugin.findings import Refusal
 from rollfit.training.verl.switch import HOOKS, LINE, vllm_takes_the_middleware
@@ -16,6 +18,8 @@ from rollfit.training.verl.switch import HOOKS, LINE, vllm_takes_the_middleware
 _MODEL = "actor_rollout_ref.model"
 _ROLLOUT = "actor_rollout_ref.rollout"
 _VLLM = f"{_ROLLOUT}.engine_kwargs.vllm"
+_SGLANG = f"{_ROLLOUT}.engine_kwargs.sglang"
+_VERLS_SGLANG = "0.5.12"
 
 # The estimators that need only rewards, masks and values. The first kind compares rollouts.
 ESTIMATORS_BY_GROUP = (
@@ -45,6 +49,17 @@ def check_windows(statuses: Mapping[str, Mapping[str, Any]], job: Job) -> None:
                     f"{job.prompt_width} tokens, so longer turns would be lost. Give it "
                     f"--max-model-len {job.prompt_width} or less."
                 )
+
+
+def check_no_media(messages: Sequence[Mapping[str, Any]]) -> None:
+    """Only the data shows this. verl puts a row's media into the messages of its `raw_prompt`."""
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list) and any(part.get("type") != "text" for part in content):
+            raise ConfigError(
+                "A task has an image, a video or audio. Rows hold none, so the trainer would not "
+                "see what the model saw. Take such tasks out of the data."
+            )
 
 
 def uses_logprobs(config: DictConfig) -> bool:
@@ -120,12 +135,25 @@ def _of_the_rewards(config: DictConfig) -> Iterator[Refusal]:
 
 def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
     rollout = config.actor_rollout_ref.rollout
-    engine = rollout.engine_kwargs.get("vllm") or {}
-    if rollout.get("name") != "vllm":
+    if rollout.calculate_log_probs and not options.batch.get("logprobs", True):
+        yield (
+            f"{_ROLLOUT}.calculate_log_probs",
+            f"Rows may have no logprobs. Set {_ROLLOUT}.calculate_log_probs=false.",
+        )
+    if rollout.get("name") == "vllm":
+        yield from _of_vllm(config, options)
+    elif rollout.get("name") == "sglang":
+        yield from _of_sglang(config, options)
+    else:
         yield (
             f"{_ROLLOUT}.name",
-            f"The plug-in gets token ids only from verl's vLLM servers. Set {_ROLLOUT}.name=vllm.",
+            f"The gateways get token ids only from vLLM and SGLang. Set {_ROLLOUT}.name=vllm.",
         )
+
+
+def _of_vllm(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
+    rollout = config.actor_rollout_ref.rollout
+    engine = rollout.engine_kwargs.get("vllm") or {}
     if serves_an_adapter(config) and config.trainer.v1.trainer_mode == "separate_async":
         yield (
             f"{_MODEL}.lora.merge",
@@ -140,11 +168,6 @@ def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refu
             f"and +{_VLLM}.tool_call_parser to your model's, such as hermes. If your agent sends "
             "no tools, set +rollfit.tools=false.",
         )
-    if rollout.calculate_log_probs and not options.batch.get("logprobs", True):
-        yield (
-            f"{_ROLLOUT}.calculate_log_probs",
-            f"Rows may have no logprobs. Set {_ROLLOUT}.calculate_log_probs=false.",
-        )
     is_raw = engine.get("logprobs_mode", rollout.logprobs_mode) != "processed_logprobs"
     if uses_logprobs(config) and is_raw and rollout.temperature != 1:
         yield (
@@ -152,3 +175,48 @@ def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refu
             "The trainer applies the temperature to its logprobs, and vLLM would not. Set "
             f"{_ROLLOUT}.logprobs_mode=processed_logprobs.",
         )
+
+
+def _of_sglang(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
+    rollout = config.actor_rollout_ref.rollout
+    engine = rollout.engine_kwargs.get("sglang") or {}
+    if not rules_for(_sglang_version()).has_chat_ids:
+        yield (
+            f"{_ROLLOUT}.name",
+            f"SGLang gives no token ids for a chat up to {_VERLS_SGLANG}, which verl pins. Install "
+            f"a later one, or set {_ROLLOUT}.name=vllm.",
+        )
+    if options.tools and not engine.get("tool_call_parser"):
+        yield (
+            f"{_SGLANG}.tool_call_parser",
+            "SGLang would not read the model's tool calls. Set this to your model's parser, such "
+            "as qwen. If your agent sends no tools, set +rollfit.tools=false.",
+        )
+    if config.trainer.v1.trainer_mode != "sync":
+        yield (
+            "trainer.v1.trainer_mode",
+            "Only on vLLM does a reply go on after an update has aborted it. Set it to sync.",
+        )
+    if serves_an_adapter(config):
+        yield (
+            f"{_MODEL}.lora.merge",
+            "On SGLang, agents would sample the frozen base. Set it to true.",
+        )
+    if config.actor_rollout_ref.model.custom_chat_template and not engine.get("chat_template"):
+        yield (
+            f"{_MODEL}.custom_chat_template",
+            f"SGLang takes only a file. Put it in one, and name that in +{_SGLANG}.chat_template.",
+        )
+    if uses_logprobs(config) and (rollout.top_p < 1 or rollout.top_k > 0):
+        yield (
+            "algorithm.rollout_correction",
+            "SGLang's logprobs are from before top_p and top_k, so they would correct wrongly. "
+            f"Leave out {_ROLLOUT}.top_p and top_k.",
+        )
+
+
+def _sglang_version() -> str:
+    try:
+        return importlib.metadata.version("sglang")
+    except importlib.metadata.PackageNotFoundError:
+        return _VERLS_SGLANG

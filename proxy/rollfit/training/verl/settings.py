@@ -31,8 +31,10 @@ _ROLLOUT = {
     "temperature top_p top_k val_kwargs.temperature val_kwargs.top_p val_kwargs.top_k": _PINNED,
     "prompt_length response_length": _LENGTHS,
     "n val_kwargs.n": _GROUP,
-    "name mode max_model_len calculate_log_probs logprobs_mode seed dtype quantization": HONOURED,
-    "engine_kwargs mtp qat quantization_config_file skip_tokenizer_init limit_images": HONOURED,
+    "mode": unused("verl has only one mode left."),
+    "name max_model_len calculate_log_probs logprobs_mode seed dtype quantization": HONOURED,
+    "engine_kwargs mtp qat quantization_config_file limit_images": HONOURED,
+    "skip_tokenizer_init": unused("The servers need their tokenizer to read chats."),
     "agent.num_workers agent.agent_loop_manager_class": HONOURED,
     "agent.default_agent_loop agent.agent_loop_config_path custom": _AGENT,
     "multi_turn.enable multi_turn.tool_config_path multi_turn.function_tool_path": _AGENT,
@@ -117,6 +119,7 @@ _REWARDS = {
 _TRAINER = {
     "use_v1 v1 critic_warmup val_only log_val_generations": HONOURED,
     "v1.sampler.sampler_kwargs": unused("The plug-in's sampler takes no arguments."),
+    "v1.sampler.sampler_kwargs": unused("It is for a sampler of your own."),
     "rollout_data_dir validation_data_dir": HONOURED,
     "project_name experiment_name": translated("They name the run in the gateways' stores."),
 }

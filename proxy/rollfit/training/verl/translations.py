@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 _VLLM = "actor_rollout_ref.rollout.engine_kwargs.vllm"
+_SGLANG = "actor_rollout_ref.rollout.engine_kwargs.sglang"
 _POLICY_LOSS = "actor_rollout_ref.actor.policy_loss"
 _OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 # Most published recipes have the older names. main_ppo accepts them, and then reads only the newer.
@@ -34,6 +35,7 @@ def translate(config: DictConfig) -> None:
     """A second call changes nothing."""
     for older, newer in _NEWER_NAMES.items():
         _move(config, older, newer)
+    config.actor_rollout_ref.rollout.mode = "async"  # verl has no other now, and raises on "sync"
     _overlong_buffer(config)
     _turn_limits(config)
     _templates(config)
@@ -78,12 +80,17 @@ def _turn_limits(config: DictConfig) -> None:
 
 
 def _templates(config: DictConfig) -> None:
-    """verl renders its own prompts, so it tells vLLM nothing of how."""
+    """verl renders its own prompts, so it tells its servers nothing of how."""
     model = config.actor_rollout_ref.model
     settings = {
         "tokenizer": model.tokenizer_path if model.tokenizer_path != model.path else None,
         "default_chat_template_kwargs": config.data.apply_chat_template_kwargs or None,
     }
+    if config.actor_rollout_ref.rollout.get("name") == "sglang":
+        config.actor_rollout_ref.rollout.skip_tokenizer_init = False  # or it could read no chat
+        settings["tokenizer_path"] = settings.pop("tokenizer")
+        _offer(config, _SGLANG, settings)
+        return
     if model.custom_chat_template:
         # That endpoint is where the gateways find a template that is in no file.
         settings["chat_template"] = model.custom_chat_template
