@@ -119,7 +119,6 @@ _REWARDS = {
 _TRAINER = {
     "use_v1 v1 critic_warmup val_only log_val_generations": HONOURED,
     "v1.sampler.sampler_kwargs": unused("The plug-in's sampler takes no arguments."),
-    "v1.sampler.sampler_kwargs": unused("It is for a sampler of your own."),
     "rollout_data_dir validation_data_dir": HONOURED,
     "project_name experiment_name": translated("They name the run in the gateways' stores."),
 }
