@@ -154,6 +154,13 @@ def test_the_limits_of_skyrls_generator_become_options(settings, max_calls, batc
     assert cfg.generator.step_wise_trajectories
 
 
+def test_the_users_own_options_come_before_those_limits():
+    given = ["generator.max_turns=1", "generator.zero_reward_on_non_stop=true"]
+    given += ["rollfit.max_calls=20", "rollfit.batch.cut_rollout_reward=-1"]
+    _, options = read_arguments(documented() + given)
+    assert (options.max_calls, options.batch) == (20, {"cut_rollout_reward": -1})
+
+
 def test_evaluation_keeps_the_cap_of_training_when_its_sampling_is_set():
     cfg, _ = read_arguments([*documented(), "generator.eval_sampling_params.temperature=0.5"])
     assert cfg.generator.eval_sampling_params.max_generate_length == 2048

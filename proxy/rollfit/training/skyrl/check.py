@@ -18,29 +18,39 @@ from rollfit.training.plugin.findings import announce, changed, judge, read_opti
 from rollfit.training.skyrl.refusals import refusals
 from rollfit.training.skyrl.settings import SETTINGS
 
-_ENTRY_POINT = "rollfit.training.skyrl"
 
+def check(arguments: Sequence[str]) -> PluginOptions:
+    """rollfit's options, after printing what becomes of SkyRL's settings.
 
-def check(arguments: Sequence[str]) -> tuple[DictConfig, PluginOptions]:
-    """Print what becomes of the settings, and raise ConfigError if any would train wrongly.
-
-    Returns SkyRL's settings, with their defaults, and rollfit's options.
+    Raises ConfigError if any would train wrongly.
     """
     try:
         given = OmegaConf.to_container(OmegaConf.from_dotlist(list(arguments)), resolve=True)
-        options, wrong = read_options(given.pop("rollfit", None) or {})
-        cfg = OmegaConf.merge(defaults(), given)
-        wrong += refusals(cfg, options)
-    except (OmegaConfBaseException, YAMLError, AttributeError, TypeError) as error:
+        own = given.pop("rollfit", None) or {}
+        cfg = OmegaConf.merge(_defaults(), given)
+        own = OmegaConf.to_container(OmegaConf.merge(_as_options(cfg.generator), own))
+    except (OmegaConfBaseException, YAMLError, ValueError) as error:
         raise ConfigError(f"SkyRL cannot read these arguments: {error}") from None
-    if cfg.trainer.get("override_entrypoint") != _ENTRY_POINT:
-        remedy = f"SkyRL would play its own environments. Set it to {_ENTRY_POINT}."
-        wrong.append(("trainer.override_entrypoint", remedy))
-    announce("SkyRL", judge(SETTINGS, changed(given, defaults()), wrong))
-    return cfg, options
+    options, mistakes = read_options(own)
+    wrong = [*mistakes, *refusals(cfg, options)]
+    announce("SkyRL", judge(SETTINGS, changed(given, _defaults()), wrong))
+    return options
 
 
-def defaults() -> dict[str, Any]:
+def _as_options(generator: DictConfig) -> dict[str, Any]:
+    """The options that do what SkyRL's own generator does at its limits."""
+    batch: dict[str, Any] = {}
+    if generator.apply_overlong_filtering:
+        # Where the user asks SkyRL for step-wise rows, it masks only the step that was cut.
+        batch["cut_replies" if generator.step_wise_trajectories else "cut_rollouts"] = "mask"
+    if generator.zero_reward_on_non_stop:
+        batch["cut_rollout_reward"] = 0.0
+    if generator.max_turns is None:
+        return {"batch": batch}
+    return {"batch": batch, "max_calls": generator.max_turns}
+
+
+def _defaults() -> dict[str, Any]:
     """SkyRL's, but for the three that the plug-in leaves unset unless the user names them."""
     found = _defaults_of(SkyRLTrainConfig)
     generator = found["generator"]

@@ -3,10 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import replace
-from omegaconf import DictConfig
 from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
 from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import (
     off_policy_correction_enabled,
@@ -24,7 +21,7 @@ _NOT_SKYRLS = ("rollfit.", "rollfit=", "trainer.override_entrypoint=")
 
 def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOptions]:
     """rollfit's options stay out of the configuration, which SkyRL logs: they may hold keys."""
-    given, options = check(arguments)
+    options = check(arguments)
     skyrls = [argument for argument in arguments if not argument.startswith(_NOT_SKYRLS)]
     cfg = SkyRLTrainConfig.from_cli_overrides(skyrls)
     generator = cfg.generator
@@ -39,7 +36,7 @@ def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOp
     validate_cfg(cfg)
     generator.step_wise_trajectories = True
     engine = {"trust_remote_code": True, **generator.inference_engine.engine_init_kwargs}
-    return cfg, rendering_as_vllm(_with_skyrls_limits(options, given.generator), engine)
+    return cfg, rendering_as_vllm(options, engine)
 
 
 def job_of(cfg: SkyRLTrainConfig, server_urls: Sequence[str], pad_token_id: int) -> Job:
@@ -78,15 +75,3 @@ def _set_up_the_servers(generator: GeneratorConfig) -> None:
         engine.setdefault("chat_template", str(Path(file).absolute()))
     if generator.chat_template_kwargs:
         engine.setdefault("default_chat_template_kwargs", generator.chat_template_kwargs)
-
-
-def _with_skyrls_limits(options: PluginOptions, generator: DictConfig) -> PluginOptions:
-    """The options that do what SkyRL's own generator does at its limits. The user's own stay."""
-    batch: dict[str, Any] = {}
-    if generator.apply_overlong_filtering:
-        # Where the user asks SkyRL for step-wise rows, it masks only the step that was cut.
-        batch["cut_replies" if generator.step_wise_trajectories else "cut_rollouts"] = "mask"
-    if generator.zero_reward_on_non_stop:
-        batch["cut_rollout_reward"] = 0.0
-    max_calls = min(filter(None, (generator.max_turns, options.max_calls)), default=None)
-    return replace(options, batch=batch | options.batch, max_calls=max_calls)

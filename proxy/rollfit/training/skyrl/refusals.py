@@ -13,6 +13,7 @@ from rollfit.core.wire import Json
 from rollfit.training.plugin import PluginOptions
 from rollfit.training.plugin.findings import Refusal
 
+_ENTRY_POINT = "rollfit.training.skyrl"
 _ALGORITHM = "trainer.algorithm"
 _VLLM = "generator.inference_engine.engine_init_kwargs"
 _PINNED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop")
@@ -22,6 +23,11 @@ _ESTIMATORS = (*ESTIMATORS_BY_GROUP, "gae", "reinforce++")
 
 
 def refusals(cfg: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
+    if cfg.trainer.get("override_entrypoint") != _ENTRY_POINT:
+        yield (
+            "trainer.override_entrypoint",
+            f"SkyRL would play its own environments. Set it to {_ENTRY_POINT}.",
+        )
     yield from _of_the_algorithm(cfg)
     yield from _of_the_sampling(cfg)
     yield from _of_the_servers(cfg, options)

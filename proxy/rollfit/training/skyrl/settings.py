@@ -12,7 +12,7 @@ from rollfit.training.plugin.findings import (
 
 _TEMPLATE = translated("The servers and the gateways render prompts with it.")
 _ROWS = translated("Turns that extend each other share a row, and any other starts a new one.")
-_CUT = "a rollout that ended on a cut reply, or on a prompt that did not fit"
+_CUT = "A rollout that ended on a cut reply, or on a prompt that did not fit,"
 
 _SAMPLING = {
     "temperature top_p top_k min_p repetition_penalty additional_kwargs": translated(
@@ -29,8 +29,8 @@ _GENERATOR = {
     ),
     "max_input_length": translated("The cap of each prompt."),
     "max_turns": translated("The most calls that a rollout may make, as rollfit.max_calls."),
-    "apply_overlong_filtering": translated(f"No token of {_CUT} carries loss."),
-    "zero_reward_on_non_stop": translated(f"The reward of {_CUT} is 0."),
+    "apply_overlong_filtering": translated(f"{_CUT} carries no loss."),
+    "zero_reward_on_non_stop": translated(f"{_CUT} gets a reward of 0."),
     "chat_template chat_template_kwargs": _TEMPLATE,
     "step_wise_trajectories merge_stepwise_output": _ROWS,
     "use_cache_salt": unused("The gateways always keep the caches of different weights apart."),
