@@ -165,7 +165,7 @@ def test_an_agent_is_given_the_public_url_and_its_judge_the_gateways_own(job, tm
             urls.extend([base_url, in_command, rollout.judge_url])
             return 0
 
-        player = Player(client, options(agent, public_url=given.public_url), job)
+        player = Player(client, options(agent, public_url=given.public_url, retries=0), job)
         await player.play({}, group_id="g", step=0)
         await player.aclose()
 

@@ -56,6 +56,7 @@ FAULTS = {
     "stated": (raising(EnvironmentFault("no sandbox")), "environment_fault"),
     "in a task group": (fault_in_a_task_group, "environment_fault"),
     "before the first call": (raising(OSError(), calls=False), "environment_fault"),
+    "given a reward, with no call": (lambda base_url: 0, "environment_fault"),
     "after a simulated user's call": (customer_opens, "environment_fault"),
     "the server's": (failed, "upstream_error"),
     "the server's, given a reward": (swallowing(failed, 0), "upstream_error"),
@@ -77,8 +78,8 @@ def test_a_fault_is_played_again_and_its_try_is_only_in_the_ledger(play, client)
     assert step.ledger.sampled == step.ledger.trained + 20
     metrics = step_metrics(step)
     assert metrics["rollfit/agent_errors"] == 0
-    assert metrics["rollfit/environment_faults"] == 4
-    assert metrics["rollfit/environment_faults/before_first_call"] == 2
+    assert metrics["rollfit/environment_faults"] == 5
+    assert metrics["rollfit/environment_faults/before_first_call"] == 3
     assert metrics["rollfit/environment_fault_tokens/mean"] == 4
 
     client.record_step(101, step)
@@ -93,6 +94,18 @@ def test_a_survivor_of_sandboxes_that_are_down_gets_no_advantage_and_the_run_sto
     assert [len(each.failed_tries) for each in played] == [2] * 7 + [0]
     assert [(sample.reward, sample.advantage) for sample in step] == [(1, 0)]
     with pytest.raises(UntrainableError, match=r"(?s)21 of this step's 22 tries.*pool is empty"):
+        check_step(step, step.options)
+
+
+def test_a_harness_that_exits_before_it_calls_earns_the_policy_nothing(play):
+    def agent(base_url, starts, rollout):
+        if starts:
+            ask(base_url)
+        return float(rollout.run(["true" if starts else "false"]).returncode == 0)
+
+    _, step = play([False] * 7 + [True], play=agent, retries=0)
+    assert [(sample.reward, sample.advantage) for sample in step] == [(1, 0)]
+    with pytest.raises(UntrainableError, match=r"(?s)7 of this step's 8.*the policy got no call"):
         check_step(step, step.options)
 
 

@@ -59,7 +59,7 @@ def test_no_tool_inherits_an_exported_key_and_the_gateway_has_it_by_a_pipe(job, 
         await player.aclose()
 
     export(monkeypatch)
-    given = options(agent)
+    given = options(agent, retries=0)
     with connect(given, job) as client:
         export(monkeypatch)  # as in a Ray worker, which only makes a player
         asyncio.run(play_once(client))

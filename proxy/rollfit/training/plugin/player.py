@@ -46,6 +46,11 @@ from rollfit.training.samples.sample import score_training, score_validation
 AGENT_ERROR = "agent_error"
 ENVIRONMENT_ERROR = "environment_error"
 
+_NEVER_CALLED = (
+    "play ended with a reward, and the policy got no call. Check that its sandbox or harness "
+    "starts, that the agent uses base_url and can reach it, and that it has no cache of replies."
+)
+
 _LEAST_WAIT_SECONDS = 0.5  # between questions to a gateway that is still paused
 _HANG_UP_SECONDS = 1  # for a cancelled play to close its call before its rollout is finished
 _CLEAN_UP_SECONDS = 5  # for plays that are still running when the player closes
@@ -174,8 +179,13 @@ class Player:
             )
         grade = self._grader and partial(self._grade, self._grader, task, mode or "train")
         outcome = await self._outcome(rollout, task, grade)
+        # Until its first call, the policy has had no part in what a play does.
+        has_called = (await self.client.progress(rollout.id)).has_called
         if isinstance(outcome, BaseException):
-            return await self._blame(rollout, outcome)
+            is_policys = has_called and not is_environment_fault(outcome)
+            return self._blame(rollout, outcome, is_policys=is_policys)
+        if not has_called:
+            return self._blame(rollout, EnvironmentFault(_NEVER_CALLED), is_policys=False)
         rollout.reward, rollout.scores = outcome
         return Played(rollout.id, outcome.reward, None)
 
@@ -230,11 +240,10 @@ class Player:
             await asyncio.wait([running], timeout=max(left, _LEAST_WAIT_SECONDS))
         return running.done()
 
-    async def _blame(self, rollout: OpenedRollout, error: BaseException) -> Played:
-        """Until its first call, the policy has had no part in what a play does."""
+    def _blame(self, rollout: OpenedRollout, error: BaseException, *, is_policys: bool) -> Played:
         name = type(error).__name__
         text = "".join(traceback.format_exception(error))
-        if is_environment_fault(error) or not (await self.client.progress(rollout.id)).has_called:
+        if not is_policys:
             rollout.metadata[ENVIRONMENT_ERROR] = name
             self._log_once(
                 error,
