@@ -62,10 +62,10 @@ from rollfit.training.plugin import Job, Player, PluginOptions, check_servers, c
 model, upstream = sys.argv[1:]
 
 def play(base_url, hangs):
-    if hangs:
-        threading.Event().wait()
     body = {"model": model, "messages": [{"role": "user", "content": "Hi."}]}
     httpx.post(f"{base_url}/chat/completions", json=body, timeout=None).raise_for_status()
+    if hangs:
+        threading.Event().wait()
     return 1
 
 async def main(player):
