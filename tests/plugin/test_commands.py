@@ -88,6 +88,8 @@ def test_a_command_is_run_as_subprocess_runs_it(client, tmp_path):
             rollout.run(["false"], check=True)
         rollout.run(["sh", "-c", 'sleep 600 & echo $! > "$0"', tmp_path / "left"])
         assert are_gone(tmp_path / "left")
+        leaves = rollout.run("sleep 600 & echo done", shell=True, capture_output=True, timeout=20)
+        assert leaves.stdout == b"done\n"
 
 
 @slow

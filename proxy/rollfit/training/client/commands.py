@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,7 @@ class Commands:
         with subprocess.Popen(args, env=_environment(base_url, env), **popen) as process:
             self._running.add(process)
             _everyones.add(process)
+            threading.Thread(target=_end_once_exited, args=[process], daemon=True).start()
             try:
                 self._check_not_ended()  # `end` may have come too early to see this process
                 stdout, stderr = self._communicate(process, input, timeout)
@@ -123,6 +125,12 @@ def _end(process: _Process) -> None:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE_SECONDS)
     _signal(groups, signal.SIGKILL)
+
+
+def _end_once_exited(process: _Process) -> None:
+    """What it leaves running may hold its pipes, so that reading them would never end."""
+    process.wait()
+    _end(process)
 
 
 def _groups_below(pid: int) -> set[int]:
