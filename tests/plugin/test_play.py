@@ -111,8 +111,9 @@ def test_what_is_only_shown_cannot_stop_a_run_and_wrong_turn_rewards_do(play, ca
             setattr(rollout, name, value)
         return ask(base_url) and 1
 
-    _, step = play([{"metadata": {"log": "x" * 70_000}}, {"turn_rewards": [2]}], play=agent)
-    assert [sample.reward for sample in step] == [1, 3]
+    too_long, penalty = {"metadata": {"log": "x" * 70_000}}, {"turn_rewards": [-0.5]}
+    _, step = play([too_long, penalty, too_long | penalty, {"turn_rewards": [np.nan]}], play=agent)
+    assert [sample.reward for sample in step] == [1, 0.5, 0.5, -1]
     assert "Keep the rest elsewhere" in caplog.text
     with pytest.raises(TurnRewardsError, match="has 2 entries"):
         play([{"turn_rewards": [2, 2]}], play=agent)

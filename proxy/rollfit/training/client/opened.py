@@ -106,13 +106,21 @@ def _finish_with_what_is_sound(
 def _finish_with_less(
     client: "Client", rollout: OpenedRollout, ending: RolloutEnding | None
 ) -> str:
-    """Finish it with the reward alone, or else with none. Returns a sentence that says which."""
-    try:
+    """Finish it with as much of its reward as is sound. Returns a sentence that says how much."""
+    turn_rewards = None if ending else rollout.turn_rewards
+    choices = {
+        "its reward alone": (rollout.reward, turn_rewards),
+        "its reward, less its turn rewards": (rollout.reward, None),
+        "no reward": (None, None),
+    }
+    for name, (reward, of_turns) in choices.items():
         try:
-            client.finish(rollout.id, rollout.reward, ending=ending, opened=True)
-        except ConfigError:
-            client.finish(rollout.id, None, ending=ending, opened=True)
-            return "The rollout was finished with no reward."
-    except RollfitError as error:
-        return f"The rollout could not be finished: {error}"
-    return "The rollout was finished with its reward alone."
+            client.finish(rollout.id, reward, turn_rewards=of_turns, ending=ending, opened=True)
+            return f"The rollout was finished with {name}."
+        except TurnRewardsError:
+            raise
+        except RollfitError as error:
+            failure = error
+            if not isinstance(error, ConfigError | BadRequestError):
+                break
+    return f"The rollout could not be finished: {failure}"

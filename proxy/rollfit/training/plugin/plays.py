@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import keys
-from rollfit.training.client import OpenedRollout
+from rollfit.training.client import OpenedRollout, arguments
 from rollfit.training.options import finite
 
 Play = Callable[..., Any]
@@ -150,6 +150,11 @@ async def _result(returned: Any, rollout: OpenedRollout, grade: Grading | None) 
         graded = dict(await grade(rollout))
         reward = finite(graded.pop("reward"), "The trainer's reward")
         named = graded | rollout.scores | named
+    try:
+        rollout.turn_rewards = arguments.turn_rewards(rollout.turn_rewards) or []
+    except ConfigError:
+        rollout.turn_rewards = []
+        raise  # they are part of the reward, so the play has given none
     scores = {}
     for name, value in (rollout.scores | named).items():
         # Scores are only shown. So a text, or the NaN of a ratio of nothing, is just no score.
