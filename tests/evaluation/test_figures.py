@@ -80,3 +80,12 @@ def test_nothing_is_kept_of_a_rollout():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 16_000, "under a pointer for each"
+
+
+def test_a_play_that_raised_has_solved_nothing_whatever_reward_it_is_given():
+    figures = Figures(["a"], 2, solved=0)
+    crashed = scored("a", 0.0)
+    crashed.rollout.metadata["agent_error"] = "KeyError"
+    figures.add(crashed)
+    figures.add(scored("a", 0.0))
+    assert figures.metrics()["rollfit/pass@1"] == 0.5

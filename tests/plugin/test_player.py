@@ -130,6 +130,7 @@ def test_a_sub_agent_that_fails_in_a_task_group_does_not_cost_the_step(play):
 def test_a_server_fault_leaves_the_group_although_the_agent_raised(play):
     _, step = play([earning(1), earning(0), failed])
     assert [scored.reward for scored in step.rollouts] == [1, 0, None]
+    assert step_metrics(step)["rollfit/agent_errors"] == 0
 
 
 def test_validation_blames_the_policy_for_a_crash_and_not_for_a_server_fault(client, job):

@@ -61,7 +61,7 @@ class Figures:
             self.lowest = min(self.lowest, scored.reward)
         if scored.reward is not None:
             task.rewards.add([scored.reward])
-            task.solved += scored.reward >= self.solved
+            task.solved += scored.reward >= self.solved and not error
             task.trainable += scored.trainable
             self._squares += scored.reward**2
         self._add_lengths(scored)

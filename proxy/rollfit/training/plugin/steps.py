@@ -102,7 +102,9 @@ def _check_that_a_play_ended_well(step: Samples, drops: Counter[str]) -> None:
 
 
 def _agent_errors(step: Samples) -> Counter[str]:
-    errors = (scored.rollout.metadata.get(AGENT_ERROR) for scored in step.rollouts)
+    """An agent that died of a server's fault is not at fault."""
+    blamed = (scored for scored in step.rollouts if not scored.is_failed_try)
+    errors = (scored.rollout.metadata.get(AGENT_ERROR) for scored in blamed)
     return Counter(filter(None, errors))
 
 
