@@ -56,7 +56,6 @@ FAULTS = {
     "stated": (raising(EnvironmentFault("no sandbox")), "environment_fault"),
     "in a task group": (fault_in_a_task_group, "environment_fault"),
     "before the first call": (raising(OSError(), calls=False), "environment_fault"),
-    "given a reward, with no call": (lambda base_url: 0, "environment_fault"),
     "after a simulated user's call": (customer_opens, "environment_fault"),
     "the server's": (failed, "upstream_error"),
     "the server's, given a reward": (swallowing(failed, 0), "upstream_error"),
@@ -78,8 +77,8 @@ def test_a_fault_is_played_again_and_its_try_is_only_in_the_ledger(play, client)
     assert step.ledger.sampled == step.ledger.trained + 20
     metrics = step_metrics(step)
     assert metrics["rollfit/agent_errors"] == 0
-    assert metrics["rollfit/environment_faults"] == 5
-    assert metrics["rollfit/environment_faults/before_first_call"] == 3
+    assert metrics["rollfit/environment_faults"] == 4
+    assert metrics["rollfit/environment_faults/before_first_call"] == 2
     assert metrics["rollfit/environment_fault_tokens/mean"] == 4
 
     client.record_step(101, step)
@@ -107,6 +106,11 @@ def test_a_harness_that_exits_before_it_calls_earns_the_policy_nothing(play):
     assert [(sample.reward, sample.advantage) for sample in step] == [(1, 0)]
     with pytest.raises(UntrainableError, match=r"(?s)7 of this step's 8.*the policy got no call"):
         check_step(step, step.options)
+
+
+def test_a_play_that_skips_its_task_keeps_the_reward_that_it_gave(play):
+    (played,), step = play([lambda base_url: 0.5])
+    assert (played.failed_tries, step.rollouts[0].reward) == ((), 0.5)
 
 
 def test_faults_stop_a_run_although_their_replays_went_well(play):

@@ -355,7 +355,6 @@ def test_sync_plays_run_at_once_and_each_has_its_own_task(play):
     def agent(base_url, task):
         task["prompt"].append("mine")
         together.wait()
-        fetch(f"{base_url}/chat/completions", {"messages": [{"role": "user", "content": "Hi."}]})
         return len(task["prompt"])
 
     played, step = play([{"prompt": []}] * 120, play=agent)

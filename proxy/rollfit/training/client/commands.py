@@ -34,6 +34,7 @@ class Commands:
         self._paused_seconds = paused_seconds
         self._running: set[_Process] = set()
         self._has_ended = False
+        self.has_run = False
 
     def run(
         self,
@@ -53,6 +54,7 @@ class Commands:
         popen.setdefault("stdin", subprocess.DEVNULL if input is None else subprocess.PIPE)
         popen["start_new_session"] = True
         self._check_not_ended()
+        self.has_run = True
         with subprocess.Popen(args, env=_environment(base_url, env), **popen) as process:
             self._running.add(process)
             _everyones.add(process)

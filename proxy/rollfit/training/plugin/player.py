@@ -47,8 +47,8 @@ AGENT_ERROR = "agent_error"
 ENVIRONMENT_ERROR = "environment_error"
 
 _NEVER_CALLED = (
-    "play ended with a reward, and the policy got no call. Check that its sandbox or harness "
-    "starts, that the agent uses base_url and can reach it, and that it has no cache of replies."
+    "play ran a command, and the policy got no call. Check that its sandbox and its harness start, "
+    "and that the harness uses base_url and can reach it."
 )
 
 _LEAST_WAIT_SECONDS = 0.5  # between questions to a gateway that is still paused
@@ -179,12 +179,11 @@ class Player:
             )
         grade = self._grader and partial(self._grade, self._grader, task, mode or "train")
         outcome = await self._outcome(rollout, task, grade)
-        # Until its first call, the policy has had no part in what a play does.
-        has_called = (await self.client.progress(rollout.id)).has_called
         if isinstance(outcome, BaseException):
-            is_policys = has_called and not is_environment_fault(outcome)
+            is_policys = not is_environment_fault(outcome) and await self._has_called(rollout)
             return self._blame(rollout, outcome, is_policys=is_policys)
-        if not has_called:
+        # A harness that cannot start only exits, and its play then grades work that nobody did.
+        if rollout._commands.has_run and not await self._has_called(rollout):
             return self._blame(rollout, EnvironmentFault(_NEVER_CALLED), is_policys=False)
         rollout.reward, rollout.scores = outcome
         return Played(rollout.id, outcome.reward, None)
@@ -239,6 +238,10 @@ class Player:
                 break
             await asyncio.wait([running], timeout=max(left, _LEAST_WAIT_SECONDS))
         return running.done()
+
+    async def _has_called(self, rollout: OpenedRollout) -> bool:
+        """Until its first call, the policy has had no part in what a play does."""
+        return (await self.client.progress(rollout.id)).has_called
 
     def _blame(self, rollout: OpenedRollout, error: BaseException, *, is_policys: bool) -> Played:
         name = type(error).__name__
