@@ -49,7 +49,7 @@ def _refusals(trainer: GRPOTrainer, options: PluginOptions) -> Iterator[Refusal]
             "TRL's tools and environments would run a second agent on play's rows. Move them into "
             "play.",
         )
-    if trainer._tp_size > 1:
+    if getattr(trainer, "_tp_size", 1) > 1:  # before 1.21, each rank has rows of its own
         yield (
             "parallelism_config",
             "Under tensor parallelism all ranks need the same rows, and each would get its own "

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import itertools
+import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
@@ -77,7 +78,11 @@ class Driver(TrainerCallback):
         """Log one dataset's numbers. TRL would average the counts over its batches."""
         rollouts, self._evaluated = self._evaluated, []
         figures = evaluation_metrics(rollouts)
-        prefix = _prefix_of(given["metrics"])
+        metrics = given["metrics"]
+        prefix = _prefix_of(metrics)
+        rewards = [scored.reward for scored in rollouts if scored.reward is not None]
+        if rewards and f"{prefix}_reward" not in metrics:  # 1.20 calls every dataset's eval_reward
+            figures["reward"] = statistics.fmean(rewards)
         # GRPOTrainer's own log would repeat its table of completions.
         Trainer.log(self.trainer, {f"{prefix}_{name}": value for name, value in figures.items()})
 

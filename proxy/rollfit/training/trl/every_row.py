@@ -57,7 +57,7 @@ class EveryRowTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _generate(self, prompts: list[Any]) -> Any:
         generated = super()._generate(prompts)
-        prompt_ids, completion_ids, *_, extra_fields, _ = generated
+        prompt_ids, completion_ids, _, _, _, _, extra_fields, *_ = generated
         if not self.model.training:
             pairs = zip(prompt_ids, completion_ids, strict=True)
             self._rollouts = [[RowIds(*map(np.array, pair))] for pair in pairs]
