@@ -1,5 +1,7 @@
 """The middleware and token-in on official vLLM 0.36, whose model runs in executor.py."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -77,3 +79,28 @@ def test_a_server_that_the_middleware_does_not_fit_exits():
     with pytest.raises(RuntimeError, match=r"exited with [1-9]"):
         server.start()
     assert "middleware does not work in this server (ValueError: Tokenizer" in server.log
+
+
+def test_a_suspended_reply_has_the_trainers_versions_on_vllms_ranges(reciter, tmp_path):
+    def sampled():
+        metrics = servers.fetch(f"{reciter.url}/metrics")
+        return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.M)[1])
+
+    gateway = servers.rollfit(reciter.url, tmp_path / "rollfit.db")
+    with gateway, Agent(gateway.url) as agent, ThreadPoolExecutor() as pool:
+        agent.post("/rollfit/resume", json={"weight_version": 1})
+        agent.chat(**by_heart.CHAT).raise_for_status()  # so that the probes are over
+        before = sampled()
+        running = pool.submit(agent.chat, **by_heart.CHAT, max_tokens=400, ignore_eos=True)
+        servers.wait_for(lambda: sampled() > before)
+        agent.post("/rollfit/pause", json={"timeout": 0})
+        servers.fetch(f"{reciter.url}/pause?mode=keep&clear_cache=false", {})
+        servers.fetch(f"{reciter.url}/update_weight_version", {"new_version": "next"})
+        agent.post("/rollfit/resume", json={"weight_version": 2})
+        servers.fetch(f"{reciter.url}/resume", {})
+        old, new = running.result().json()["choices"][0]["weight_versions"]
+        assert (new["version"], new["end"]) == ("next", 400)
+        assert agent.calls(2)[1]["choices"][0]["segments"] == [
+            {"tokens": old["end"], "weight_version": 1},
+            {"tokens": 400 - old["end"], "weight_version": 2},
+        ]
