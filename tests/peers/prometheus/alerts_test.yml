@@ -249,7 +249,7 @@ tests:
           - exp_labels: { model_name: sick, severity: info }
             exp_annotations:
               summary: 40% of the later turns of sick do not extend an earlier turn's ids
-              description: Each starts a new row, which costs compute. Try --token-in, and read the causes in the batch's prefix_breaks.
+              description: Each starts a new row, which costs compute. See whether token-in applies, and read the causes in the batch's prefix_breaks.
       - eval_time: 35m
         alertname: RollfitTokenInFallsBack
         exp_alerts:
