@@ -11,6 +11,7 @@ from rollfit.core.reply import Generation
 from rollfit.gateway.reply import outbox
 from rollfit.gateway.runs.gate import Gate, GateState
 from rollfit.gateway.runs.weights import Weights
+from rollfit.gateway.send.samplers import Samplers
 from rollfit.gateway.send.segments import Timeline
 from rollfit.training import BatchOptions, Client
 from tests.support.clients import CHAT, events
@@ -165,6 +166,33 @@ def test_it_goes_on_with_the_replica_that_has_the_middleware(serve, fake, other_
         replica.has_middleware = replica.url == other.url
     trainer.start()
     assert (text_of(running.result()), trainer.agent.call()["upstream"]) == (TEXT, other.url)
+
+
+def test_it_keeps_its_record_if_a_whole_resend_was_prepared_and_never_sent(
+    serve, fake, monkeypatch
+):
+    trainer = Trainer(serve, fake)
+    gateway = trainer.agent.gateway
+    (replica,) = gateway.upstream.replicas.all
+    running = trainer.chat(4)
+    trainer.stop(at=4)
+    study = Samplers.study
+
+    async def meeting_a_pause(*arguments):
+        if gateway.gates.of(None).pauses == 1:
+            await gateway.pause(None, 0)
+        return await study(*arguments)
+
+    monkeypatch.setattr(Samplers, "study", meeting_a_pause)
+    fake.configure(middleware=False)
+    replica.has_middleware = False
+    trainer.start()
+    wait_for(lambda: gateway.gates.of(None).pauses == 2)
+    fake.configure(middleware=True)
+    replica.has_middleware = True
+    trainer.start()
+    assert text_of(running.result()) == TEXT
+    assert segments(trainer.agent.call()) == [(4, 0), (6, 2)]
 
 
 def test_a_start_from_a_restarted_replica_marks_the_whole_reply(serve, fake):

@@ -221,6 +221,7 @@ class Flow:
         """The request for the model that it goes to now, and its fit. Raises DropError."""
         call, models = self._call, self._services.models
         if earlier:  # its reply goes on, after the same prompt
+            call.prepared = earlier.prepared
             return call.asked or asked, earlier.prepared
         if self._outbox.has_relayed:
             raise DropError(flaws.could_not_go_on("no replica has the middleware any longer"))
