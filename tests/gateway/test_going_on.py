@@ -349,6 +349,28 @@ def test_a_stream_that_was_begun_for_a_pause_still_gets_its_placeholder(serve, f
     assert events(response)[0]["rollfit"]["drop_reason"] == "bad_request"
 
 
+@pytest.mark.parametrize("is_long", [False, True])
+def test_an_agent_that_a_pause_cost_its_400_is_not_to_blame(serve, fake, monkeypatch, is_long):
+    """Agents compact their history on that status, and die of an error event."""
+    monkeypatch.setattr(outbox, "_PING_SECONDS", 0.01 if is_long else 60)
+    trainer = Trainer(serve, fake, on_overflow="compact")
+    trainer.agent.open("r", step=0, sampling={})
+    trainer.control("pause")
+    running = trainer.chat(messages=[user("word " * 300)], rollout="r", stream=True)
+    wait_for(lambda: trainer.agent.get("/rollfit/status").json()["held"])
+    time.sleep(0.5)
+    trainer.start()
+    assert running.result().status_code == (200 if is_long else 400)
+    assert trainer.agent.call()["drop_reason"] == "prompt_too_long"
+    trainer.agent.finish("r", reward=0)
+    trainer.agent.open("other", step=0, sampling={})
+    trainer.agent.chat(rollout="other")
+    trainer.agent.finish("other", reward=1)
+    options = BatchOptions(max_prompt_tokens=256, max_response_tokens=64, max_drop_rate=1)
+    with Client(trainer.agent.url) as client:
+        assert client.batch(0, options).metrics["rollfit/server_faults"] == is_long
+
+
 def test_a_short_pause_leaves_a_stream_its_status(serve, fake):
     trainer = Trainer(serve, fake)
     trainer.control("pause")

@@ -104,6 +104,8 @@ def _is_the_servers(trajectory: Trajectory, position: int) -> bool:
         return False
     if call.drop_reason in _IMPATIENT and _waited_on_a_pause(call):
         return True
+    if call.drop_reason in AGENT_FAULTS and _lost_its_status_to_a_pause(call):
+        return True
     if call.drop_reason in _POLICYS:
         return False
     if call.status in _NOT_SERVED and call.model is not None:
@@ -121,6 +123,14 @@ def _waited_on_a_pause(call: Call) -> bool:
     """Whether a pause held the call: in the gateway, or on a server that had suspended it."""
     was_held = call.drop_reason == "disconnected" and call.timing.paused > 0
     return was_held or ("spans_update" in call.notes and call.weight_version_at_end is None)
+
+
+def _lost_its_status_to_a_pause(call: Call) -> bool:
+    """Its stream was begun only to keep it alive, so its refusal was an event and not a 400.
+
+    An agent that compacts its history on that 400 dies of the event.
+    """
+    return call.status == 200 and call.timing.first_token is None and call.timing.paused > 0
 
 
 def refusal_of(calls: Sequence[Call]) -> str | None:
