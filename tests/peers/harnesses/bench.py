@@ -35,9 +35,11 @@ def last_line(file):
 
 
 class Bench:
+    # Shared, since every gateway reads the one upstream, and must not know a run's model already.
+    steps = itertools.count()
+
     def __init__(self, upstream, gateway, folder):
         self.upstream, self.gateway, self.folder = upstream, gateway, folder
-        self.steps = itertools.count()
         (folder / "bin").mkdir()
         for program in PROGRAMS:
             (folder / "bin" / program).symlink_to(shutil.which(program))
