@@ -111,6 +111,11 @@ def test_a_place_is_the_same_text_in_any_letter_case():
         assert list(places(text, f"<{wanted}>".upper())) == [(4, 10)]
 
 
+def test_turkish_is_found_in_its_own_letter_case(grep, store):
+    write(store, saying("r", "İPTAL: testleri yapmad\u0131m."))
+    assert named(grep("iptal")) == named(grep("TESTLERİ YAPMADIM")) == ["r"]
+
+
 def test_text_stays_text_in_the_terminal_and_on_the_page(grep, store):
     write(store, saying(HOSTILE, f"{HOSTILE}\nfake  step 1", run=HOSTILE, step=1))
     output = grep(HOSTILE)

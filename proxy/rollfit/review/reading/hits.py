@@ -47,13 +47,19 @@ def excerpt(text: str, start: int, stop: int) -> Excerpt:
     return Excerpt(before, text[start:stop], after)
 
 
+def _fold(text: str) -> str:
+    """Turkish pairs its two letters I otherwise than `casefold` does, so all four are one here."""
+    dotted, dotless = "\u0130", "\u0131"
+    return text.replace(dotted, "i").replace(dotless, "i").casefold()
+
+
 def places(text: str, wanted: str) -> Iterator[tuple[int, int]]:
     """The start and the stop of each place at which `text` has `wanted`, in any letter case."""
-    folded, wanted = text.casefold(), wanted.casefold()
+    folded, wanted = _fold(text), _fold(wanted)
     # Folding makes some letters longer, as "ß" becomes "ss". These are their offsets afterwards.
     offsets: Sequence[int] = range(len(text) + 1)
     if len(folded) != len(text):
-        offsets = [0, *accumulate(len(letter.casefold()) for letter in text)]
+        offsets = [0, *accumulate(len(_fold(letter)) for letter in text)]
     for found in re.finditer(re.escape(wanted), folded):
         yield bisect_right(offsets, found.start()) - 1, bisect_left(offsets, found.end())
 
@@ -69,7 +75,7 @@ class Finder:
 
     def __init__(self, text: str, in_judges: bool, detokenizers: Detokenizers) -> None:
         self.problems: set[str] = set()  # why some replies could not be searched
-        self._folded = text.casefold()
+        self._folded = _fold(text)
         self._in_judges = in_judges
         self._detokenizers = detokenizers
 
@@ -80,7 +86,7 @@ class Finder:
                 continue
             for choice in call.choices:
                 for part, text in self._parts(browser, call, choice):
-                    if times := text.casefold().count(self._folded):
+                    if times := _fold(text).count(self._folded):
                         first = next(places(text, self._folded))
                         yield Hit(turn, part, excerpt(text, *first), times)
 
@@ -95,7 +101,7 @@ class Finder:
             written = f"{tool_call.function.name} {tool_call.function.arguments}"
             # A person may type `print("a")`, or paste `print(\"a\")` from the turn's page.
             plain = _JSON_ESCAPES.sub(lambda escapes: _unescaped(escapes[0]), written)
-            yield "tool call", plain if self._folded in plain.casefold() else written
+            yield "tool call", plain if self._folded in _fold(plain) else written
         if not (choice.reasoning or choice.text or choice.tool_calls):
             yield "reply", self._decoded(browser, call, choice.ids)
 
