@@ -136,6 +136,20 @@ def test_without_a_task_id_a_group_is_followed_only_if_its_prompt_is_the_same(st
         assert len(rows(whole(client, link(text, "stable")))) == 2
 
 
+def test_validation_in_the_same_step_changes_no_task_of_training(store):
+    for step in (1, 2):
+        held_out = said("Held out.", "Yes.", mode="val")
+        write(
+            store,
+            rollout(step, said(f"Task {step}.", "Yes."), group_id="0", step=step),
+            rollout(None, said("Crash.", "Yes."), task_id="died", step=step),
+            rollout(-5, held_out, group_id="0", step=step, mode="val"),
+        )
+    with viewing(store) as client:
+        found = [(row[0], row[2], row[4]) for row in rows(whole(client, "/tasks"))]
+    assert found == [("died", "2", "0"), ("0", "1", "1"), ("0", "1", "2")]
+
+
 @pytest.mark.parametrize(("version", "query", "first"), [(1, "", "g"), (2, "run=exp", "g")])
 def test_old_formats_have_tasks(store, version, query, first):
     shutil.copy(ROOT / f"tests/data/store-format-{version}.db", store)

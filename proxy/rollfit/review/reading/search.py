@@ -50,7 +50,7 @@ class Findings:
     # By store: the cursors of the rollouts that match, and the highest cursor that was searched.
     matches: dict[int, "array[int]"] = field(default_factory=dict)
     highest: dict[int, int] = field(default_factory=dict)
-    # By mode and by whether they match. Failed tries are left out, as they are of their groups.
+    # By mode and by whether they match. A try that has an `ending` is left out, as of its group.
     tallies: dict[tuple[str, bool], Tally] = field(default_factory=lambda: defaultdict(Tally))
     is_whole: bool = False
 

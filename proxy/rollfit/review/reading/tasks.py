@@ -108,25 +108,31 @@ class RunTasks:
 
     def _read_step(self, key: StepKey, size: StepSize) -> Iterator[None]:
         counted: dict[object, _Counted] = {}  # a store and its copy give the same keys
-        prompts: dict[str, int] = {}
+        prompts: dict[tuple[str, bool], int] = {}  # validation may reuse training's group ids
         for store, browser in enumerate(self._stores.browsers):
             rules = TrainerRules(browser.training(key))
             for finished in browser.newest_first(key):
                 if rollout := _counted(browser, store, finished, rules):
                     identity = (finished.rollout_id, finished.attempt_id, finished.finished_at)
                     counted[identity] = rollout
-                    if not rollout.has_task_id and rollout.name not in prompts:
-                        prompts |= _digest(browser, finished, rollout.name)
+                    group = rollout.name, rollout.is_validation
+                    needs_prompt = not rollout.has_task_id and group not in prompts
+                    if needs_prompt and (call := browser.first_call(finished.cursor)):
+                        prompts[group] = zlib.crc32(pack_ids(call.prompt_token_ids or []))
                 yield
 
-        earned = (each.reward for each in counted.values() if not each.awaits_lowest)
-        lowest = as_trained.lowest_reward(earned)
+        earned: dict[bool, list[float]] = {False: [], True: []}  # by `is_validation`
+        for each in counted.values():
+            if not each.awaits_lowest:
+                earned[each.is_validation].append(each.reward)
+        lowest = {part: as_trained.lowest_reward(rewards) for part, rewards in earned.items()}
         no_prompt = zlib.crc32(repr(key.step).encode())  # which no other step has
         rows = []
         for each in counted.values():
-            prompt = None if each.has_task_id else prompts.get(each.name, no_prompt)
+            group = each.name, each.is_validation
+            prompt = None if each.has_task_id else prompts.get(group, no_prompt)
             number = self._number(TaskKey(each.name, prompt))
-            reward = each.reward + lowest * each.awaits_lowest
+            reward = each.reward + lowest[each.is_validation] * each.awaits_lowest
             rows.append((number, 0, each.is_validation, reward, *each.location))
         self._read[key] = size, np.array(rows, _ROW)
 
@@ -168,9 +174,3 @@ def _counted(
         awaits_lowest=awaits_lowest,
         location=RolloutLocation(store, finished.cursor),
     )
-
-
-def _digest(browser: Browser, finished: FinishedRollout, name: str) -> dict[str, int]:
-    """Of its first prompt, under this name. Nothing if it has none."""
-    call = browser.first_call(finished.cursor)
-    return {name: zlib.crc32(pack_ids(call.prompt_token_ids or []))} if call else {}
