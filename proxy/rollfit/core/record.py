@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 LARGEST_REWARD = 3.4028234663852886e38  # a batch holds rewards as float32
+PROBE_METADATA = {"probe": True}  # of the rollout in which a plug-in first tries its servers
 
 Outcome = Literal["passed", "clamped", "truncated", "dropped"]
 DropReason = Literal[

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollfit.core.packed import PackedCall, PackedRollout
-from rollfit.core.record import Call, Opening, Rollout
+from rollfit.core.record import PROBE_METADATA, Call, Opening, Rollout
 from rollfit.core.step import Training
 from rollfit.store import schema, steps
 from rollfit.store.damage import LostError
@@ -29,6 +29,7 @@ _IS_CALLED_AS_VALIDATION = f"""CASE WHEN EXISTS ({_ITS_CALLS} AND mode = 'train'
     ELSE EXISTS ({_ITS_CALLS} AND mode = 'val') END"""
 _IN_STEP = "run IS ?1 AND step IS ?2"
 _KEPT_IN_STEP = f"{_IN_STEP} AND discarded_at ISNULL"
+_PROBE_DETAIL = f'"metadata":{msgspec.json.encode(PROBE_METADATA).decode()}'
 _LAST = 2**63 - 1  # no cursor is higher
 
 
@@ -115,9 +116,13 @@ class Browser(Reader):
         return self.losses.cause is not None
 
     def steps(self) -> dict[StepKey, StepSize]:
+        """A plug-in's probe makes no step. It would pass for a validation whose agent died."""
         query = """SELECT run, step, sum(discarded_at ISNULL), sum(discarded_at NOTNULL),
-            total(seq * (discarded_at ISNULL)), max(finished_at) FROM rollouts GROUP BY 1, 2"""
-        rows = self._rows(tuple[str | None, int | None, int, int, float, float], query)
+            total(seq * (discarded_at ISNULL)), max(finished_at) FROM rollouts
+            WHERE step NOTNULL OR details ISNULL OR NOT instr(details, ?) GROUP BY 1, 2"""
+        rows = self._rows(
+            tuple[str | None, int | None, int, int, float, float], query, _PROBE_DETAIL
+        )
         revisions = self._read(lambda: steps.revisions(self._db))
         return {StepKey(*row[:2]): StepSize(*row[2:], revisions.get(row[:2], 0)) for row in rows}
 

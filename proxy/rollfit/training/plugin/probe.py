@@ -3,6 +3,7 @@
 import httpx
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.record import PROBE_METADATA
 from rollfit.core.wire import Json
 from rollfit.training import keys
 from rollfit.training.client import Client
@@ -27,7 +28,7 @@ def check_servers(client: Client, options: PluginOptions, job: Job) -> None:
     }
     if options.tools:
         body["tools"] = [_TOOL]
-    with client.rollout(mode="val", model=job.model, metadata={"probe": True}) as rollout:
+    with client.rollout(mode="val", model=job.model, metadata=PROBE_METADATA) as rollout:
         reply = _post(f"{rollout.judge_url}/chat/completions", body, options)
     calls = client.calls(rollout.id, ids=False)
     if not calls:
