@@ -79,7 +79,9 @@ def test_turns_that_extend_each_other_are_one_line_with_the_servers_own_ids(agen
         mask[start : start + count] = [1] * count
     assert line == {"input_ids": line["input_ids"], "assistant_masks": mask}
     chat = [system("Be brief."), user("One?"), assistant("First."), user("Two?")]
-    assert export(agent, "messages") == [{"messages": [*chat, assistant("Second.")]}]
+    assert export(agent, "messages") == [
+        {"messages": [*chat, assistant("Second.")], "chat_template_kwargs": {}}
+    ]
     assert export.said == "rollfit export: lines: 1; replies: 2; rollouts: 1.\n"
 
 
@@ -124,7 +126,22 @@ def test_every_api_gives_the_same_chat_with_reasoning_and_arguments_as_objects(
     reply = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": calls}
     chat = [system("Be brief."), user("Look."), reply, tool(call_id, "Empty.")]
     assert export(agent, "messages") == [
-        {"messages": [*chat, assistant("Nothing.")], "tools": TOOLS}
+        {"messages": [*chat, assistant("Nothing.")], "tools": TOOLS, "chat_template_kwargs": {}}
+    ]
+
+
+def test_a_line_has_the_template_variables_under_which_its_replies_were_sampled(agent, export):
+    history = [user("One?")]
+    quick = {"chat_template_kwargs": {"enable_thinking": False}}
+    history += [ask(agent, history, "First.", **quick), user("Two?")]
+    history += [ask(agent, history, "Second.", **quick), user("Three?")]
+    ask(agent, history, "Third.", reasoning_effort="high")
+    agent.finish("r", reward=1)
+
+    lines = export(agent, "messages")
+    assert [(marked_messages([line]), line["chat_template_kwargs"]) for line in lines] == [
+        (["First.", "Second."], {"enable_thinking": False}),
+        (["Third."], {"reasoning_effort": "high", "enable_thinking": True}),
     ]
 
 

@@ -1,6 +1,7 @@
 """`--format messages`: a line is a chat, in the form that a chat template takes.
 
-A turn joins a line if its request begins with all of that line's messages. Otherwise it starts one.
+A turn joins a line if its request has that line's tools and template variables, and begins with all
+of its messages. Otherwise it starts one.
 
 A trainer puts loss on every message with the role `assistant`, so only exported replies get that
 role, and each only once. Any other assistant message of a history is quoted in a user message:
@@ -17,9 +18,10 @@ from typing import NamedTuple
 
 from rollfit.core import placeholder
 from rollfit.core.errors import UncountableError
-from rollfit.core.record import Choice
+from rollfit.core.record import Call, Choice
 from rollfit.core.wire import Json, dumps, is_true
 from rollfit.engines.vllm.conversation import message_for_template, without_developer_role
+from rollfit.engines.vllm.rendering import optional_variables
 from rollfit.engines.vllm.rules import rules_for
 from rollfit.episode.history import END_OF_REASONING, said
 from rollfit.fitting.exchanges import RESULT_ROLES
@@ -30,10 +32,13 @@ from rollfit.training.samples.turns import Turn
 # Messages are brought into the form in which the newest vLLM hands them to a template.
 _FOR_HISTORY = dataclasses.replace(rules_for(None), aliases_thinking=False)
 _FOR_REPLY = dataclasses.replace(_FOR_HISTORY, forgives_bad_arguments=False)
+# A request may have these among its template variables, but they are for a trainer to set.
+_TRAINERS_OWN = ("add_generation_prompt", "continue_final_message")
 
 
 class _Chat(NamedTuple):
     tools: list[Json]
+    variables: Json
     history: list[Json]
     reply: Json
 
@@ -52,7 +57,10 @@ def message_lines(own: OwnReplies, tally: Tally) -> Iterator[Json]:
         if kept:
             line = ending_at.pop(starts[kept])
         else:
-            line = {"messages": [], "tools": chat.tools} if chat.tools else {"messages": []}
+            # Every line has variables, since TRL fails on one that lacks what another has.
+            line = {"messages": [], "chat_template_kwargs": chat.variables}
+            if chat.tools:
+                line["tools"] = chat.tools
             lines.append(line)
         added = chat.history[kept:]
         line["messages"] += [*_with_replies_quoted(added), chat.reply]
@@ -76,6 +84,7 @@ def _chat_of(own: OwnReplies, turn: Turn) -> _Chat | str:
             message_for_template(each, _FOR_HISTORY, as_parts=False) for each in body["messages"]
         ]
         reply = message_for_template(_as_message(turn.choice), _FOR_REPLY, as_parts=False)
+        variables = _variables(body, turn.call)
     except (UncountableError, LookupError, TypeError):
         return "malformed"
     if not all(isinstance(function["arguments"], dict) for function in _functions(reply)):
@@ -85,7 +94,15 @@ def _chat_of(own: OwnReplies, turn: Turn) -> _Chat | str:
         message.pop("reasoning", None)  # templates read the same text in `reasoning_content`
     if placeholder.TEXT.encode() in dumps(history):
         return "saw_placeholder"
-    return _Chat(body.get("tools") or [], history, reply)
+    return _Chat(body.get("tools") or [], variables, history, reply)
+
+
+def _variables(body: Json, call: Call) -> Json:
+    """What the request gave the template beside its messages, such as `enable_thinking`."""
+    variables = (body.get("chat_template_kwargs") or {}) | optional_variables(body, _FOR_HISTORY)
+    if "effort_left_out" in call.notes:
+        variables.pop("reasoning_effort", None)
+    return {name: value for name, value in variables.items() if name not in _TRAINERS_OWN}
 
 
 def _as_message(choice: Choice) -> Json:
@@ -98,8 +115,8 @@ def _as_message(choice: Choice) -> Json:
 
 
 def _digests(chat: _Chat) -> list[int]:
-    """Entry i is of the tools and the first i messages. The last is of all, with the reply."""
-    digests = [hash(dumps(chat.tools))]
+    """Entry i is of the tools, the variables and the first i messages. The last has the reply."""
+    digests = [hash(dumps([chat.tools, chat.variables]))]
     for message in [*chat.history, chat.reply]:
         digests.append(hash((digests[-1], _gist(message))))
     return digests

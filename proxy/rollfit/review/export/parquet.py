@@ -1,7 +1,7 @@
 """Lines of fine-tuning data as Parquet, written a group of rows at a time."""
 
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +17,9 @@ _SCHEMAS = {
     "tokens": pa.schema(
         {"input_ids": pa.list_(pa.int32()), "assistant_masks": pa.list_(pa.int8())}
     ),
-    "messages": pa.schema({"messages": pa.list_(json_()), "tools": pa.list_(json_())}),
+    "messages": pa.schema(
+        {"messages": pa.list_(json_()), "tools": pa.list_(json_()), "chat_template_kwargs": json_()}
+    ),
 }
 
 
@@ -42,8 +44,10 @@ def _groups(lines: Iterable[Json], schema: pa.Schema) -> Iterator[list[pa.Record
         yield group
 
 
-def _cell(items: list[object], kind: pa.ListType) -> pa.Array:
+def _cell(value: Any, kind: pa.DataType) -> pa.Array:
+    if kind == json_():
+        return pa.array([dumps(value, valid_unicode=True)], pa.string()).cast(kind)
     if kind.value_type != json_():
-        return pa.array([items], kind)
-    texts = [dumps(item, valid_unicode=True) for item in items]
+        return pa.array([value], kind)
+    texts = [dumps(item, valid_unicode=True) for item in value]
     return pa.array([texts], pa.list_(pa.string())).cast(kind)
