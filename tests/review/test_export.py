@@ -66,7 +66,7 @@ def test_the_flags_choose_by_run_step_and_whole_reward(store, export, marked, co
     assert marked("--run", "") == [13, 14]
     assert marked("--step", 1, "--min-reward", 0) == [10, 12]
     assert marked("--min-reward", 2) == []
-    assert "no rollout there has that reward" in export.said
+    assert "no training rollout there has that reward" in export.said
     records = export("--run", "a", "--min-reward", 1)
     assert [(line["type"], line.get("step")) for line in records] == [
         ("call", None),
@@ -97,6 +97,7 @@ def test_validation_is_held_out_unless_its_run_has_nothing_else(store, export, m
     write(store, held_out(10, run="a", step=0), one(11, run="a", step=1), held_out(12, run="b"))
     assert marked() == [11]
     assert marked("--run", "a", "--step", 0) == []
+    assert "no training rollout finished in that step" in export.said
     assert marked("--run", "b") == [12]
     assert "these are validation rollouts" in export.said
 
@@ -130,6 +131,12 @@ def test_other_models_retries_media_and_unseen_ids_are_not_marked(store, marked)
     assert marked() == [10, 11, 12]
 
 
+def test_a_reply_that_the_server_stopped_in_a_loop_is_not_whole(store, export, marked):
+    write(store, one(10), rollout(1.0, call([1], choice([20, 20], finish_reason="repetition"))))
+    assert marked() == [10]
+    assert "as repetition: 1" in export.said
+
+
 def test_a_store_and_its_copy_give_each_rollout_once(store, marked, tmp_path):
     copy = shutil.copy(write(store, one(10)), tmp_path / "copy.db")
     other = write(tmp_path / "other.db", one(11))
@@ -151,6 +158,15 @@ def test_messages_with_no_stored_text_fail_and_leave_the_old_file(store, export,
     (line,) = export("--format", "messages")
     assert [message["role"] for message in line["messages"]] == ["system", "assistant"]
     assert "as text_missing: 1" in export.said
+
+
+def test_a_line_has_no_variable_that_the_template_did_not_get(store, export):
+    asked = {"messages": [{"role": "user", "content": "Hi."}], "reasoning_effort": "none"}
+    asked["chat_template_kwargs"] = {"add_generation_prompt": True}
+    turn = call(None, choice(None, text="Hi."), request=asked, notes=["effort_left_out"])
+    write(store, rollout(1.0, turn))
+    (line,) = export("--format", "messages")
+    assert line["chat_template_kwargs"] == {"enable_thinking": False}
 
 
 def test_parquet_says_what_it_needs(store, command, monkeypatch, tmp_path):

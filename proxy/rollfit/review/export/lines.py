@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.record import RolloutMode
 from rollfit.core.wire import Json
 from rollfit.review.display import words
 from rollfit.review.export.messages import message_lines
@@ -15,6 +16,7 @@ from rollfit.store.reader import ANY_RUN
 
 _MEANINGS = words.NO_LOSS | {
     "abandoned": "the agent rejected it, and asked again",
+    "repetition": "the server stopped it for repeating itself",
     "saw_placeholder": "its prompt may have the text of a placeholder",
     "text_missing": "its gateway ran without --store-text; --format tokens has it",
     "completion": "its prompt is bare text, with no messages; --format tokens has it",
@@ -38,7 +40,7 @@ class Export:
         self._format = format
         self._selection = Selection(stores.run_named(run), step, min_reward)
         self._tally = Tally()
-        self._is_validation = False
+        self._mode: RolloutMode | None = None  # of the rollouts whose replies are taken
         self._lines = 0
 
     def lines(self) -> Iterator[Json]:
@@ -55,7 +57,7 @@ class Export:
             yield f"lines: {self._lines:,}; replies: {tally.replies:,}; rollouts: {rollouts:,}."
             if len(tally.rollouts) > 1:
                 yield f"these are of several runs. {run_choices(tally.rollouts)}"
-            if self._is_validation:
+            if self._mode == "val":
                 yield "these are validation rollouts, since there are no others."
         for reason, replies in tally.left_out.most_common():
             yield f"replies left out as {reason}: {replies:,} ({_MEANINGS[reason]})."
@@ -69,11 +71,10 @@ class Export:
             yield from record_lines(browser, self._selection)
 
     def _replies(self) -> Iterator[Json]:
-        mode = mode_to_export(self._stores, self._selection.run)
-        self._is_validation = mode == "val"
+        self._mode = mode_to_export(self._stores, self._selection.run)
         tally = self._tally
         detokenizers = Detokenizers()
-        for own in own_replies(self._stores, self._selection, mode, tally):
+        for own in own_replies(self._stores, self._selection, self._mode, tally):
             if self._format == "tokens":
                 yield from token_lines(own, tally, detokenizers)
             else:
@@ -88,10 +89,11 @@ class Export:
         selection = self._selection
         if self._tally.rollouts:
             return "no rollout has a reply to export"
+        wanted = "training rollout" if self._mode == "train" else "rollout"
         if selection.min_reward is not None:
-            return "no rollout there has that reward"
+            return f"no {wanted} there has that reward"
         if selection.step is not None:
-            return "no rollout finished in that step"
+            return f"no {wanted} finished in that step"
         if self._format or selection.run is not ANY_RUN:
             return "no rollout has finished"
         return "no call is recorded"

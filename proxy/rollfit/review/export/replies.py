@@ -109,6 +109,8 @@ def _own_turns(facts: RolloutFacts, tally: Tally) -> list[Turn]:
             tally.left_out[verdict.reason] += 1
         elif facts.conversation_at[turn.position].kind == "abandoned":
             tally.left_out["abandoned"] += 1
+        elif turn.choice.finish_reason == "repetition":
+            tally.left_out["repetition"] += 1
         else:
             turns.append(turn)
     return turns
