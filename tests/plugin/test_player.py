@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -443,9 +444,8 @@ os._exit(1)"""
     assert ended.stdout.startswith("http://127.0.0.1:"), ended.stderr
 
     def is_gone():
-        try:
-            fetch(f"{ended.stdout.strip()}/health")
-        except OSError:
-            return True
+        # Only a connection, since the gateway may end in the middle of an answer.
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", int(ended.stdout.rpartition(":")[2]))) != 0
 
     assert wait_for(is_gone)
