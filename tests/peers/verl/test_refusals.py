@@ -15,6 +15,8 @@ MODEL = "actor_rollout_ref.model"
 ROLLOUT = "actor_rollout_ref.rollout"
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
 RAW_LOGPROBS = f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7"
+NO_LOGPROBS = f"+rollfit.batch.logprobs=false {ROLLOUT}.calculate_log_probs=false"
+CORRECTION = "algorithm.rollout_correction"
 # What is wrong, and overrides that mend it. The error names the first of those.
 MENDED = {
     f"~{VLLM}.tool_call_parser": "+rollfit.tools=false",
@@ -34,6 +36,7 @@ MENDED = {
         f"{ROLLOUT}.logprobs_mode=processed_logprobs"
     ),
     "+rollfit.batch.logprobs=false": f"{ROLLOUT}.calculate_log_probs=false",
+    f"{NO_LOGPROBS} {CORRECTION}.rollout_is=token": "rollfit.batch.logprobs=true",
     "reward.reward_model.enable=true": "reward.reward_model.enable_resource_pool=true",
     "reward_model.enable=true": "reward_model.enable_resource_pool=true",
     f"{ROLLOUT}.ignore_eos=true": f"{ROLLOUT}.ignore_eos=false",

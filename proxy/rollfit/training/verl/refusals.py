@@ -135,7 +135,13 @@ def _of_the_rewards(config: DictConfig) -> Iterator[Refusal]:
 
 def _of_the_servers(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
     rollout = config.actor_rollout_ref.rollout
-    if rollout.calculate_log_probs and not options.batch.get("logprobs", True):
+    has_logprobs = options.batch.get("logprobs", True)
+    if uses_logprobs(config) and not has_logprobs:
+        yield (
+            "algorithm.rollout_correction",
+            "It would take 0 for each logprob that a row lacks. Set rollfit.batch.logprobs=true.",
+        )
+    elif rollout.calculate_log_probs and not has_logprobs:
         yield (
             f"{_ROLLOUT}.calculate_log_probs",
             f"Rows may have no logprobs. Set {_ROLLOUT}.calculate_log_probs=false.",
