@@ -17,6 +17,7 @@ VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
 RAW_LOGPROBS = f"{ROLLOUT}.logprobs_mode=raw_logprobs {ROLLOUT}.temperature=0.7"
 NO_LOGPROBS = f"+rollfit.batch.logprobs=false {ROLLOUT}.calculate_log_probs=false"
 CORRECTION = "algorithm.rollout_correction"
+GSPO = "actor_rollout_ref.actor.policy_loss.loss_mode=gspo"
 # What is wrong, and overrides that mend it. The error names the first of those.
 MENDED = {
     f"~{VLLM}.tool_call_parser": "+rollfit.tools=false",
@@ -37,6 +38,9 @@ MENDED = {
     ),
     "+rollfit.batch.logprobs=false": f"{ROLLOUT}.calculate_log_probs=false",
     f"{NO_LOGPROBS} {CORRECTION}.rollout_is=token": "rollfit.batch.logprobs=true",
+    f"{GSPO} {CORRECTION}.bypass_mode=true {CORRECTION}.rollout_rs=token_k1": (
+        f"{CORRECTION}.bypass_mode=false"
+    ),
     "reward.reward_model.enable=true": "reward.reward_model.enable_resource_pool=true",
     "reward_model.enable=true": "reward_model.enable_resource_pool=true",
     f"{ROLLOUT}.ignore_eos=true": f"{ROLLOUT}.ignore_eos=false",

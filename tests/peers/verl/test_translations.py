@@ -97,15 +97,16 @@ def test_template_settings_reach_vllm_and_the_gateways():
     assert engine.tokenizer == job_of(composed, "policy", []).tokenizer == "other"
 
 
-def test_bypass_mode_gets_the_loss_that_applies_its_correction():
+@pytest.mark.parametrize("loss_mode", ["vanilla", "bypass_mode"])
+def test_bypass_mode_gets_the_loss_that_applies_its_correction(loss_mode):
     correction = "algorithm.rollout_correction"
     composed = config(
         f"{correction}.bypass_mode=true {correction}.loss_type=reinforce "
-        f"{correction}.rollout_is=sequence actor_rollout_ref.actor.use_dynamic_bsz=true"
+        f"{correction}.rollout_is=sequence actor_rollout_ref.actor.use_dynamic_bsz=true "
+        f"actor_rollout_ref.actor.policy_loss.loss_mode={loss_mode}"
     )
     checked_options(composed)
     loss = omega_conf_to_dataclass(composed.actor_rollout_ref.actor).policy_loss
-    assert (loss.loss_mode, loss.rollout_correction.get("rollout_is")) == (
-        "bypass_mode",
-        "sequence",
-    )
+    assert loss.loss_mode == "bypass_mode"
+    assert loss.rollout_correction.get("rollout_is") == "sequence"
+    assert loss.rollout_correction.get("loss_type") == "reinforce"

@@ -68,6 +68,13 @@ def uses_logprobs(config: DictConfig) -> bool:
     return any(correction.get(name) for name in ("rollout_is", "rollout_rs", "bypass_mode"))
 
 
+def needs_the_bypass_loss(config: DictConfig) -> bool:
+    """Whether the job asks for a correction that only the loss `bypass_mode` applies."""
+    correction = config.algorithm.get("rollout_correction") or {}
+    is_asked_for = correction.get("rollout_rs") or correction.get("loss_type") == "reinforce"
+    return bool(correction.get("bypass_mode") and is_asked_for)
+
+
 def serves_an_adapter(config: DictConfig) -> bool:
     """Whether verl sends its servers a LoRA adapter, in place of merged weights."""
     model = config.actor_rollout_ref.model
@@ -114,6 +121,13 @@ def _of_the_advantages(config: DictConfig, options: PluginOptions) -> Iterator[R
             f"{_ROLLOUT}.n",
             f"Under {estimator}, a group of one has no advantage. Set it to 2 or more, or use "
             f"{' or '.join(ESTIMATORS_BY_TOKEN)}.",
+        )
+    loss_mode = config.actor_rollout_ref.actor.policy_loss.loss_mode
+    if needs_the_bypass_loss(config) and loss_mode != "bypass_mode":
+        yield (
+            "algorithm.rollout_correction",
+            f"In bypass_mode, the loss {loss_mode} applies neither rollout_rs nor loss_type. Set "
+            "algorithm.rollout_correction.bypass_mode=false, or leave those out.",
         )
     if options.batch.get("equal_rewards") == "leave_out":
         yield (

@@ -9,6 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from rollfit.training.verl.refusals import needs_the_bypass_loss
+
 _VLLM = "actor_rollout_ref.rollout.engine_kwargs.vllm"
 _SGLANG = "actor_rollout_ref.rollout.engine_kwargs.sglang"
 _POLICY_LOSS = "actor_rollout_ref.actor.policy_loss"
@@ -101,10 +103,10 @@ def _templates(config: DictConfig) -> None:
 def _bypass_mode(config: DictConfig) -> None:
     """In this mode only a loss of that name corrects anything, and main_ppo does not choose it."""
     correction = config.algorithm.get("rollout_correction") or {}
-    is_asked_for = correction.get("rollout_rs") or correction.get("loss_type") == "reinforce"
     policy_loss = OmegaConf.select(config, _POLICY_LOSS)
-    if correction.get("bypass_mode") and is_asked_for and policy_loss.loss_mode == "vanilla":
+    if needs_the_bypass_loss(config) and policy_loss.loss_mode == "vanilla":
         policy_loss.loss_mode = "bypass_mode"
+    if correction.get("bypass_mode") and policy_loss.loss_mode == "bypass_mode":
         _offer(config, _POLICY_LOSS, {"rollout_correction": correction})
 
 
