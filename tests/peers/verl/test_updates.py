@@ -107,6 +107,11 @@ def test_updates_share_whole_rollouts_evenly_however_many_rows_they_have(
         assert max(counts, default=0) - min(counts, default=0) <= 1
 
 
+def test_a_critic_with_only_the_older_micro_batch_size_is_updated(step_with):
+    older = "critic.ppo_micro_batch_size_per_gpu=null critic.ppo_micro_batch_size=8"
+    assert len(step_with(SIZE, overrides=older).critic.mini_batches) == 1
+
+
 def test_4_rows_of_256_on_8_ranks_are_one_update_with_their_mean_loss(step_with):
     step = step_with(4)
     (mini_batch,) = step.actor.mini_batches

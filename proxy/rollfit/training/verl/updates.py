@@ -105,7 +105,9 @@ def _send(workers: Any, mesh: str, role: DictConfig, train: _Update, batch: KVBa
     mini_batches = _in_mini_batches(rollouts, size)
 
     ranks = max(workers._dispatch_info[mesh]) + 1
-    rows_at_once = ranks * (1 if role.use_dynamic_bsz else role.ppo_micro_batch_size_per_gpu)
+    # A critic may have only the older ppo_micro_batch_size, which its engine does not read.
+    micro_batch = 1 if role.use_dynamic_bsz else role.ppo_micro_batch_size_per_gpu or 1
+    rows_at_once = ranks * micro_batch
     rows_each = rows_at_once * math.ceil(max(size, *map(len, mini_batches)) / rows_at_once)
     missing = sum(rows_each - len(rows) for rows in mini_batches)
     filler = _masked_rows(batch, loss_tokens, missing)
