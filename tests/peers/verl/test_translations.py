@@ -12,6 +12,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from rollfit.training.samples import samples
 from rollfit.training.verl.config import checked_options, job_of
+from rollfit.training.verl.rows import training_rows
 from rollfit.training.verl.translations import translate
 from tests.peers.verl.in_memory import config
 from tests.peers.verl.test_refusals import MODEL, ROLLOUT, VLLM
@@ -70,6 +71,16 @@ def test_the_overlong_buffer_is_verls_penalty_and_is_taken_once(tokens):
     (sample,) = samples([rollout(verls_reward(composed, tokens), call([1], [2] * tokens))], options)
     assert sample.reward == pytest.approx(expected)
     assert (expected < 1) == (tokens > 8)
+
+
+@pytest.mark.parametrize(("scores", "acc"), [({}, 1.0), ({"acc": 0.0}, 0.0)])
+def test_dapos_filter_has_its_acc_from_a_play_that_returns_only_a_reward(scores, acc):
+    composed = config(DAPO)
+    options = checked_options(composed).batch_options(job_of(composed, None, []))
+    played = rollout(1.0, call([1], [2] * 12))
+    played.scores.update(scores)
+    ((row,),) = training_rows(samples([played], options), 0, "acc")
+    assert (row.reward_score, row.extra_fields["reward_extra_info"]) == (0.5, {"acc": acc})
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ def _training_row(
     scores = scores_of(sample.rollout)
     if filtered_by and sample.rollout.reward is None:
         scores.setdefault(filtered_by, sample.reward)  # a play that failed gave no scores
+    elif filtered_by == "acc":
+        scores.setdefault("acc", sample.rollout.reward)  # as verl names a function's bare score
     row.extra_fields |= {
         "reward_extra_info": scores,
         "rollout_id": sample.rollout.rollout_id,
