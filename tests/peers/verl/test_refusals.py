@@ -94,6 +94,11 @@ def test_a_key_in_the_configuration_is_refused_since_verl_logs_it(place):
     assert "canary" not in str(refusal.value)
 
 
+def test_a_filter_with_no_metric_is_refused_as_by_verl_alone():
+    with pytest.raises(ValueError, match="metric must be set"):
+        start("algorithm.filter_groups.enable=true algorithm.filter_groups.metric=null")
+
+
 def test_one_error_names_every_problem():
     wrong = (
         f"algorithm.adv_estimator=remax {MODEL}.lora_rank=8 trainer.v1.trainer_mode=separate_async"

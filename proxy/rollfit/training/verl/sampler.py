@@ -46,7 +46,7 @@ class Sampler(ReplayBuffer):  # type: ignore[misc]
         # verl gives these to its own sampler only.
         filter_groups = config.algorithm.filter_groups
         if filter_groups.enable:
-            settings["filter_groups_metric"] = filter_groups.metric
+            settings["filter_groups_metric"] = trainer._resolve_filter_groups_metric()
             settings["max_inflight_gen_batches"] = filter_groups.max_inflight_gen_batches
         super().__init__(
             refill_fn=refill_fn,
