@@ -5,6 +5,7 @@ import is in workers.py, which it loads as the model's `external_lib`.
 """
 
 import contextlib
+import sys
 import types
 
 import torch
@@ -38,3 +39,7 @@ class Cpu(PlatformCUDA):
 
 
 set_platform(Cpu())
+# verl checks a LoRA's rank with a module that imports vLLM, which has an environment of its own.
+sys.modules["verl.workers.rollout.vllm_rollout.utils"] = types.SimpleNamespace(
+    get_vllm_max_lora_rank=int
+)

@@ -3,9 +3,10 @@
 import json
 
 import ray
+import torch
 import verl.utils.model
 from safetensors.torch import save_file
-from transformers import AutoModelForTokenClassification
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 from verl.workers.config import HFModelConfig
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
@@ -34,17 +35,15 @@ def _without_flash_attention(local_path, torch_dtype, model_config, trust_remote
 
 @ray.remote(num_cpus=0)
 class Teacher:
-    """It asks the real vLLM for the base model's logprobs, and answers as verl's server does."""
+    """It answers as verl's server does, by transformers."""
 
-    def __init__(self, url, model):
-        self._url, self._model = url, model
+    def __init__(self, path):
+        self._model = AutoModelForCausalLM.from_pretrained(path)
 
-    def generate(self, *, prompt_ids, sampling_params, **_):
-        call = {"model": self._model, "prompt": prompt_ids, "max_tokens": 1}
-        call["prompt_logprobs"] = sampling_params["prompt_logprobs"]
-        (choice,) = servers.fetch(f"{self._url}/v1/completions", call, timeout=300)["choices"]
-        pairs = zip(prompt_ids[1:], choice["prompt_logprobs"][1:], strict=True)
-        logprobs = [[found[str(token)]["logprob"]] for token, found in pairs]
+    def generate(self, *, prompt_ids, **_):
+        inputs = torch.tensor(prompt_ids)
+        logits = self._model(inputs[None, :-1]).logits[0]
+        logprobs = logits.log_softmax(-1).gather(1, inputs[1:, None]).tolist()
         ids = [[token] for token in prompt_ids[1:]]
         extra = {"prompt_ids": [*ids, [0]], "prompt_logprobs": [*logprobs, [0.0]]}
         return TokenOutput(token_ids=[], extra_fields=extra)
@@ -55,7 +54,7 @@ class AnyRole(workers.RunningServer):
         """For a teacher or a reward model, which has a pool of its own."""
         self._server_address = workers.URL.removeprefix("http://")
         if self.is_teacher_model:
-            self._server_handle = Teacher.remote(workers.URL, self.model_config.path)
+            self._server_handle = Teacher.remote(self.model_config.path)
 
 
 class AdapterByFile(workers.WeightsByFile):
