@@ -42,7 +42,12 @@ class User:
         command = [sys.executable, "-P", "-m", "rollfit", "eval", play, "tasks.jsonl", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(
-            map(str, command), cwd=self.folder, env=self.env | env, start_new_session=True, **pipes
+            # A shell's background job ignores Ctrl-C, and would pass that on.
+            ["env", "--default-signal=INT", *map(str, command)],
+            cwd=self.folder,
+            env=self.env | env,
+            start_new_session=True,
+            **pipes,
         )
 
     def run(self, *flags, status=0, **options):

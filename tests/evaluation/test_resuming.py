@@ -21,7 +21,10 @@ def interrupt(user, how, *flags):
             servers.wait_for(lambda: user.plays(forget=False)["slow"], timeout=120)
         finally:
             os.killpg(process.pid, how)
-        errors = process.communicate()[1]
+        try:
+            errors = process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
     user.plays()
     return process.returncode, errors
 
