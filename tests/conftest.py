@@ -51,3 +51,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"vllm_url", "tiny", "reciters"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    # The reciters' two servers take 5 GB until the end, so they start after the demo's has ended.
+    items.sort(key=lambda item: "reciters" in item.fixturenames)

@@ -9,7 +9,7 @@ from itertools import pairwise
 import anthropic
 import pytest
 
-from rollfit.cli.flags import given
+from rollfit.cli.flags import HELP_FLAGS, given
 from rollfit.cli.serve import serve as serve_command
 from rollfit.settings import Settings
 from rollfit.training import BatchOptions, Client
@@ -155,7 +155,7 @@ def test_by_default_only_opened_rollouts_are_extended(start, token_in, extended)
 @pytest.mark.parametrize("token_in", [None, True, False])
 def test_a_plug_ins_option_reaches_its_gateway(token_in):
     arguments, _ = command_line(["http://127.0.0.1:1"], {"token_in": token_in})
-    with serve_command.make_context("serve", arguments) as context:
+    with serve_command.make_context("serve", arguments, help_option_names=HELP_FLAGS) as context:
         assert Settings.load(**given(context.params)).token_in is token_in
 
 

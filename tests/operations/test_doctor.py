@@ -387,6 +387,7 @@ def test_a_lost_record_a_timeout_and_a_tiny_budget(doctor, respx_mock, reason, p
     status = msgspec.structs.replace(
         SOUND, upstreams=[UpstreamStatus("url", True)], models=[ModelStatus("m", 512, None)]
     )
+    status = msgspec.structs.replace(status, token_in=False)  # whose check would open a rollout
     calls = [{"id": "1", "is_drop": True, "drop_reason": reason}] if reason else []
     respx_mock.get(path="/rollfit/status").respond(json=msgspec.to_builtins(status), headers=OURS)
     respx_mock.get(path="/rollfit/calls").respond(json={"calls": calls}, headers=OURS)

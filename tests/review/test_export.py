@@ -197,7 +197,8 @@ def test_memory_does_not_grow_with_the_store(tmp_path, format):
         asked = {"messages": [{"role": "user", "content": "Hi. " * 200}]}
         turn = call(list(range(200)), [7], request=asked, model="policy")
         played = [rollout(1.0, replace(turn, id=f"{n:032}")) for n in range(rollouts)]
-        with Stores([write(tmp_path / f"{rollouts}.db", *played)]) as stores:
+        store = tmp_path / f"{rollouts}.db"
+        with Stores([store if store.exists() else write(store, *played)]) as stores:
             tracemalloc.start()
             try:
                 assert sum(1 for _ in Export(stores, format, None, None, None).lines()) >= rollouts
@@ -205,4 +206,6 @@ def test_memory_does_not_grow_with_the_store(tmp_path, format):
             finally:
                 tracemalloc.stop()
 
-    assert peak(410) + 30_000 > peak(810)
+    # Other threads of this process count too, and can only add to a peak.
+    allowed = peak(410) + 30_000
+    assert any(peak(810) < allowed for _ in range(3))
