@@ -15,6 +15,7 @@ import pytest
 from rollfit.core.errors import ConfigError, RollfitError
 from rollfit.training.plugin import Player, connect
 from rollfit.training.plugin.sandboxes import check_gateways, public_root
+from rollfit.training.supervisor import Launch
 from tests.plugin.playing import ask, options
 from tests.support import servers
 from tests.support.servers import wait_for
@@ -196,6 +197,19 @@ def test_an_agent_is_given_the_public_url_and_its_judge_the_gateways_own(job, tm
 def test_a_set_up_that_could_not_work_or_would_be_open_is_refused(job, given, remedy):
     with pytest.raises(ConfigError, match=remedy):
         connect(options(**given), job)
+
+
+@pytest.mark.parametrize(
+    ("own", "host", "url"),
+    [
+        ("10.0.0.7", "0.0.0.0", "http://10.0.0.7:1"),
+        ("127.0.0.1", "::", "http://[::1]:1"),
+        ("10.0.0.7", "172.17.0.1", "http://172.17.0.1:1"),
+    ],
+)
+def test_the_trainer_reaches_a_gateway_wherever_it_listens(own, host, url):
+    launch = Launch(own, 1, Path("a.db"), [], {}, 1).listening_on(host)
+    assert (launch.listens_on, launch.url) == (host, url)
 
 
 def test_each_gateway_needs_a_public_url_of_its_own_and_opened_rollouts():

@@ -201,11 +201,16 @@ def test_a_gateway_that_cannot_start_says_why_and_leaves_nothing_running(upstrea
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"nodes": ["lost"]}, "live nodes"), ({"host": "127.0.0.1"}, "Leave out host")],
+    [({"nodes": ["lost"]}, "live nodes"), ({"store": "a.db"}, "Leave out store")],
 )
 def test_bad_arguments_are_refused(upstream, tmp_path, arguments, message):
     with pytest.raises(ConfigError, match=message):
         start_gateways(upstream, tmp_path, **arguments)
+
+
+def test_the_gateways_listen_on_the_host_that_is_given(upstream, tmp_path):
+    with start_gateways(upstream, tmp_path, host="127.0.0.2") as gateways:
+        assert [url.rpartition(":")[0] for url in gateways.status()] == ["http://127.0.0.2"] * 2
 
 
 def test_the_cluster_is_two_nodes_on_loopback():
