@@ -108,6 +108,14 @@ class Choice(Struct, frozen=True, kw_only=True):
     prompt_token_ids: list[int] | None = None
 
 
+class Image(Struct, frozen=True):
+    """An image in a forwarded prompt."""
+
+    file: str  # the SHA-256 of its bytes, in hex, by which the store has them
+    start: int | None = None  # of the ids that stand for it in the prompt; None if not known
+    tokens: int = 0  # how many those are
+
+
 class Cut(Struct, frozen=True, kw_only=True):
     """What truncation did. Numbers are positions in the request's `messages` (or prompt list)."""
 
@@ -212,6 +220,7 @@ class Call(Struct, frozen=True, kw_only=True):
     # Characters of the prompt as asked, by source: a role, `tool:<name>`, or `tool schemas`.
     prompt_chars: dict[str, int] = {}
     media: list[int] = []  # a digest of each image, sound or video that was forwarded, in order
+    images: list[Image] = []  # those of them that came as files, in order
     task: Task | None = None
     lineage: Lineage | None = None
     link: Link | None = None  # None for a judge, with no rollout id, and in older records

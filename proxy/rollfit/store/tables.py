@@ -1,7 +1,7 @@
 """Write calls and the gateway's state. Runs on the writer's thread, inside its transaction."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -42,6 +42,7 @@ class NewCall(NamedTuple):
     era: int = 0
     ids_base: Base | None = None
     request_base: Base | None = None
+    files: Mapping[str, bytes] = {}  # by SHA-256: those of the call's that the store may lack
 
 
 class EarlierCall(NamedTuple):
