@@ -118,7 +118,7 @@ def test_a_kill_at_any_point_of_the_migration_loses_nothing(tmp_path):
         formats.add(version_of(copy))
         Writer(copy).close()
         assert_whole(copy)
-    assert (formats, len(kills) > 25) == ({1, 2}, True)
+    assert (formats, len(kills) > 25) == ({1, 2, 3}, True)
 
 
 @pytest.mark.slow

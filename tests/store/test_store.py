@@ -62,7 +62,7 @@ def test_prompts_come_back_whole_however_they_grow_or_are_cut(tmp_path_factory, 
 @given(st.none() | st.lists(st.floats(allow_nan=False, width=32) | st.floats(allow_nan=False)))
 def test_logprobs_keep_every_digit(logprobs):
     call = Call(id="c", choices=[Choice(logprobs=logprobs), Choice(logprobs=[-0.5])])
-    assert Codec().decode(Codec().encode(call)) == call
+    assert Codec().decode(Codec().encode(call)).call == call
 
 
 def test_size_grows_linearly_even_with_two_conversations_interleaved(tmp_path):
@@ -136,7 +136,7 @@ def test_a_failed_commit_leaves_no_prompt_that_points_at_it(tmp_path):
 @pytest.mark.parametrize("opener", [Writer, Reader])
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 3", "format 3.*Upgrade rollfit"), ("application_id = 0", "not a rollfit")],
+    [("user_version = 4", "format 4.*Upgrade rollfit"), ("application_id = 0", "not a rollfit")],
 )
 def test_a_newer_or_foreign_file_is_refused_and_left_alone(tmp_path, opener, change, message):
     path = tmp_path / "s.db"

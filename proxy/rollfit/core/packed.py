@@ -9,6 +9,7 @@ from array import array
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rollfit.core.media import PackedMedia
 from rollfit.core.record import Call, Choice, Rollout
 
 
@@ -32,9 +33,10 @@ class PackedChoice(Struct, frozen=True, array_like=True):
 
 
 class PackedCall(Struct, frozen=True, array_like=True):
-    call: Call  # with no request, no prompt ids, and no arrays in its choices
+    call: Call  # with no request, no prompt ids, no media, and no arrays in its choices
     prompt: PackedPrompt | None
     choices: list[PackedChoice]  # beside `call.choices`
+    media: PackedMedia | None = None  # None if its prompt has none
 
 
 class PackedRollout(Struct, frozen=True, array_like=True):
@@ -42,13 +44,23 @@ class PackedRollout(Struct, frozen=True, array_like=True):
     calls: list[PackedCall]
 
 
-def pack_call(call: Call, prompt: PackedPrompt | None) -> PackedCall:
+def pack_call(
+    call: Call, prompt: PackedPrompt | None, media: PackedMedia | None = None
+) -> PackedCall:
     choices = [
         replace(choice, token_ids=None, logprobs=None, prompt_token_ids=None)
         for choice in call.choices
     ]
-    bare = replace(call, prompt_token_ids=None, request=None, choices=choices)
-    return PackedCall(bare, prompt, list(map(_arrays, call.choices)))
+    bare = replace(call, prompt_token_ids=None, request=None, images=[], media=[], choices=choices)
+    return PackedCall(bare, prompt, list(map(_arrays, call.choices)), media)
+
+
+def files_named(call: Call, media: PackedMedia | None) -> list[str]:
+    """The SHA-256 of each file that a call needs, less those that it keeps of its base's.
+
+    The store keeps these for as long as the call, and tells a reader which of them are lost.
+    """
+    return [image.file for image in media.images] if media else []
 
 
 def _arrays(choice: Choice) -> PackedChoice:

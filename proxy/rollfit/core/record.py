@@ -1,5 +1,6 @@
 """The record of a call, and of a finished rollout: what the store keeps and the API returns."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -219,8 +220,8 @@ class Call(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     # Characters of the prompt as asked, by source: a role, `tool:<name>`, or `tool schemas`.
     prompt_chars: dict[str, int] = {}
-    media: list[int] = []  # a digest of each image, sound or video that was forwarded, in order
-    images: list[Image] = []  # those of them that came as files, in order
+    media: Sequence[int] = []  # a digest of each image, sound or video that was forwarded, in order
+    images: Sequence[Image] = []  # those of them that came as files, in order
     task: Task | None = None
     lineage: Lineage | None = None
     link: Link | None = None  # None for a judge, with no rollout id, and in older records
@@ -284,3 +285,6 @@ class Rollout(Struct, frozen=True, kw_only=True):
     calls_before_outage: int | None = None  # the latest of the gateway's that it was open across
     discarded_at: float | None = None
     late_calls: int = 0  # for training, recorded after its finish, by the time that it was read
+    # Set by whoever reads it, if its calls name files: its gateway's URL, or its store's path.
+    files_at: str | None = None
+    lost_files: list[str] = []  # the SHA-256 of each that the store then lacked

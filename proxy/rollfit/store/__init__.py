@@ -1,6 +1,7 @@
 """One local SQLite file with every call and every finished rollout.
 
-The format:  schema.py has the tables and rows.py their rows. delta.py keeps prompts small.
+The format:  schema.py has the tables and rows.py their rows. delta.py keeps prompts small,
+             and media.py their lists of images. files.py has the bytes that calls name.
 Writing:     writer.py is the one thread that writes, to the file that served.py holds. Its jobs are
              in tables.py (calls), lifecycle.py (rollouts), steps.py and retention.py.
 Reading:     reader.py reads for a trainer, with packing.py, and browser.py for a person. Both stand

@@ -16,7 +16,7 @@ from rollfit.store import schema, steps
 from rollfit.store.damage import LostError
 from rollfit.store.reader import ANY_RUN, Reader
 from rollfit.store.replies import Replies, replies_in
-from rollfit.store.rows import select_calls
+from rollfit.store.rows import RecordStart, select_calls
 from rollfit.store.schema import ERA
 from rollfit.store.snapshots import PAGE
 from rollfit.store.tables import OF_EPISODE, EpisodeKey
@@ -100,10 +100,12 @@ class _Details(msgspec.Struct):
 
 
 _decode_details = msgspec.json.Decoder(_Details).decode
-_decode_model = msgspec.msgpack.Decoder(tuple[_ModelFields, msgspec.Raw]).decode
+_decode_model = msgspec.msgpack.Decoder(RecordStart[_ModelFields]).decode
 
 
 class Browser(Reader):
+    _checks_files = False  # to add up a step, it would read every image
+
     def revision(self) -> tuple[int, bool]:
         """Changes whenever a gateway has written, and when damage has the store salvaged."""
         ((version,),) = self._rows(tuple[int], "PRAGMA data_version")
@@ -206,7 +208,7 @@ class Browser(Reader):
         query = """SELECT record FROM rollouts JOIN calls USING (rollout_id, attempt_id, era)
             WHERE rollouts.seq = ? AND calls.seq <= last_call AND mode = 'train'"""
         records = (record for (record,) in self._db.execute(query, (cursor,)))
-        fields = {_decode_model(self._codec.decompress(record))[0] for record in records}
+        fields = {_decode_model(self._codec.decompress(record)).call for record in records}
         return {CalledModel(each.model, each.base_model, each.is_adapter) for each in fields}
 
     def finished(self, cursor: int) -> tuple[int, PackedRollout] | None:
@@ -229,7 +231,7 @@ class Browser(Reader):
             members, late_calls = self._members(row)
             calls = self._surviving(members)
             self._account(cursor, row, len(members) - len(calls))
-            return PackedRollout(replace(row.rollout, late_calls=late_calls), calls)
+            return self._with_files(replace(row.rollout, late_calls=late_calls), calls)
 
         return self._read(read)
 
@@ -345,7 +347,7 @@ class Browser(Reader):
 
     def _with_calls(self, rollout: Rollout, query: str, *arguments: object) -> PackedRollout:
         members = [seq for (seq,) in self._rows(tuple[int], query, *arguments)]
-        return PackedRollout(rollout, self._read(lambda: self._surviving(members)))
+        return self._read(lambda: self._with_files(rollout, self._surviving(members)))
 
     def _surviving(self, members: list[int]) -> list[PackedCall]:
         """A prompt builds only on earlier ones, so a lost call moves no position that is in use."""

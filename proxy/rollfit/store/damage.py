@@ -56,6 +56,7 @@ class DamageReport:
         self.calls: dict[int, str | None] = {}  # by cursor, the rollout id if it is known
         self.finishes: dict[int, str] = {}  # by cursor, the rollout id
         self.turns: dict[int, int] = {}  # by a finished rollout's cursor, the calls that it lacks
+        self.files: dict[str, str] = {}  # by SHA-256, the id of a rollout that names it
         self._incomplete: dict[str, None] = {}
 
     def add_incomplete(self, cursor: int, rollout_id: str, calls: int) -> None:
@@ -76,6 +77,11 @@ class DamageReport:
             lines.append(
                 "Finished rollouts that lack a call, and so are not trained on: "
                 f"{len(self.turns)} ({_named(list(self._incomplete))})."
+            )
+        if self.files:
+            lines.append(
+                f"Files lost to damage, such as images: {len(self.files)}, in the rollouts "
+                f"{_named(list(self.files.values()))}. No turn that needs one is trained on."
             )
         if self.finishes:
             lines.append(

@@ -51,9 +51,7 @@ class Prompts:
         if stored.base is None:
             piece = _whole(stored.tail)
         elif end_of_base := self._end_of(stored.base):
-            if stored.base not in self._positions:
-                raise DamageError("a prompt builds on a call that its rollout lacks")
-            base = self._positions[stored.base]
+            base = self.position(stored.base)
             piece = _continuation(end_of_base, stored.keep, stored.tail)
         else:
             piece = _whole(self._whole_text(seq))
@@ -63,6 +61,12 @@ class Prompts:
             return None
         self._pieces[seq] = piece
         return PackedPrompt(base, piece.ids_before, pack_ids(added))
+
+    def position(self, base: int) -> int:
+        """In the rollout, of the call with this `seq`."""
+        if base not in self._positions:
+            raise DamageError("a prompt builds on a call that its rollout lacks")
+        return self._positions[base]
 
     def _end_of(self, seq: int) -> _Piece | None:
         if seq not in self._pieces:  # it came before the first that was packed here

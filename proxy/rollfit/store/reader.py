@@ -1,7 +1,7 @@
 """Read a store, whether or not a gateway is writing to it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -13,12 +13,14 @@ import zstandard
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from rollfit.core.packed import PackedCall, PackedRollout, pack_call
+from rollfit.core.media import PackedMedia
+from rollfit.core.packed import PackedCall, PackedRollout, files_named, pack_call
 from rollfit.core.record import Call, Rollout
 from rollfit.core.step import Soundness
 from rollfit.core.wire import loads
-from rollfit.store import delta, steps
+from rollfit.store import delta, files, schema, steps
 from rollfit.store.damage import DamageError, LostError
+from rollfit.store.media import StoredMedia
 from rollfit.store.packing import Prompts, StoredPrompt
 from rollfit.store.rows import (
     CallRow,
@@ -60,12 +62,16 @@ class Part(NamedTuple):
 class Reader(SnapshotReader):
     """Damage to the file costs only the damaged records, which `losses` names."""
 
+    _checks_files = True  # a garbled one is then known before any row is made of its turns
+
     def __init__(self, path: str | Path, *, salvages: bool = True) -> None:
         super().__init__(path, salvages=salvages)
         self._decompress = zstandard.ZstdDecompressor().decompress
         self._codec = Codec()
         self._values: LRUCache[tuple[str, int], bytes] = LRUCache(_CACHE_BYTES, _weight)
         self._latest: CallRow | None = None  # each of a call's three parts asks for its row
+        self._media = StoredMedia(self._packed_media)
+        self._whole_files: set[str] = set()  # those that were checked
 
     def calls(
         self, rollout_id: str | None = None, after: int = 0, ids: bool = True
@@ -131,6 +137,10 @@ class Reader(SnapshotReader):
                 return
             from_call = 0
 
+    def file(self, name: str) -> bytes | None:
+        """The bytes with this SHA-256. None if the store lacks them."""
+        return self._read(lambda: self._file(name))
+
     def runs(self, step: int | None = None) -> list[str]:
         """The names of the runs that have finished rollouts, in `step` or in any."""
         query = """
@@ -188,7 +198,9 @@ class Reader(SnapshotReader):
             calls = [self._withheld(seq, row)]
         elif row.is_marker:
             return None
-        return replace(row.rollout, calls=calls, late_calls=late_calls)
+        rollout = replace(row.rollout, calls=calls, late_calls=late_calls)
+        named = [name for call in calls for name in _all_files_of(call)]
+        return self._noting_files(rollout, named, checks=ids and for_training)
 
     def _part(self, seq: int, row: RolloutRow, from_call: int, most_bytes: float) -> Part | None:
         members, late_calls = self._members(row)
@@ -202,7 +214,7 @@ class Reader(SnapshotReader):
         except LostError:
             lacking = max(1, sum(self._call(member, ids=True) is None for member in members))
         if self._account(seq, row, lacking):
-            return Part(seq, packed, next_call)
+            return Part(seq, self._with_files(packed.rollout, packed.calls), next_call)
         if from_call:  # whoever has its start will miss the rest, and read it again
             return None
         return Part(
@@ -230,7 +242,35 @@ class Reader(SnapshotReader):
             prompt = prompts.pack(seq, stored)
             if prompt is None and row.checksum is None:
                 self._json("ids", seq)  # with no checksum, only this tells garbled text from odd
-        return pack_call(row.call(self._codec), prompt)
+        call, media = row.decode(self._codec)
+        if media and media.base is not None:
+            media = replace(media, base=prompts.position(media.base))
+        return pack_call(call, prompt, media)
+
+    def _packed_media(self, seq: int) -> PackedMedia | None:
+        return self._row(seq).decode(self._codec).media
+
+    def _with_files(self, rollout: Rollout, calls: list[PackedCall]) -> PackedRollout:
+        named = [name for each in calls for name in files_named(each.call, each.media)]
+        return PackedRollout(self._noting_files(rollout, named, checks=self._checks_files), calls)
+
+    def _noting_files(self, rollout: Rollout, named: Iterable[str], *, checks: bool) -> Rollout:
+        """With where its files are, and which are lost. Only a check finds a garbled one."""
+        names = dict.fromkeys(named)
+        if not names:
+            return rollout
+        is_there = self._is_whole_file if checks else partial(files.has, self._db)
+        lost = [name for name in names if not is_there(name)]
+        self.losses.files |= dict.fromkeys(lost, rollout.rollout_id)
+        return replace(rollout, files_at=str(self._path.absolute()), lost_files=lost)
+
+    def _is_whole_file(self, name: str) -> bool:
+        if name not in self._whole_files and self._file(name) is not None:
+            self._whole_files.add(name)
+        return name in self._whole_files
+
+    def _file(self, name: str) -> bytes | None:
+        return files.read(self._db, name) if schema.keeps_files(self._db) else None
 
     def _account(self, seq: int, row: RolloutRow, lacking: int) -> bool:
         """Whether the rollout is whole."""
@@ -286,7 +326,10 @@ class Reader(SnapshotReader):
             return None
         is_discarded, rollout_id = found
         try:
-            call = self._row(seq).call(self._codec)
+            call, media = self._row(seq).decode(self._codec)
+            if media:
+                whole = self._media.whole(seq)
+                call = replace(call, images=list(whole.images), media=list(whole.digests))
             if is_discarded:
                 call = replace(call, discarded=True)
             if not ids:
@@ -323,6 +366,10 @@ class Reader(SnapshotReader):
         with suppress(ValueError):  # larger than the whole cache
             self._values[column, seq] = value
         return value
+
+
+def _all_files_of(call: Call) -> list[str]:
+    return files_named(call, PackedMedia(None, 0, list(call.images), 0, []))
 
 
 def _episode(row: RolloutRow) -> EpisodeKey:

@@ -7,7 +7,7 @@ decoding it all. The fields are those of `core.record.Call`, under the same name
 import msgspec
 from msgspec import Raw, Struct
 
-from rollfit.store.rows import CallRow, Codec
+from rollfit.store.rows import CallRow, Codec, RecordStart
 
 
 class ToolFunction(Struct, frozen=True, gc=False):
@@ -40,8 +40,8 @@ class Replies(Struct, frozen=True, gc=False):
     choices: list[WrittenChoice] = []
 
 
-_decode = msgspec.msgpack.Decoder(tuple[Replies, Raw]).decode
+_decode = msgspec.msgpack.Decoder(RecordStart[Replies]).decode
 
 
 def replies_in(row: CallRow, codec: Codec) -> Replies:
-    return _decode(codec.decompress(row.record))[0]
+    return _decode(codec.decompress(row.record)).call

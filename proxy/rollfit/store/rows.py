@@ -6,13 +6,14 @@ All of this is part of the store's format. Each row has a checksum, which is ver
 import sqlite3
 from array import array
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import zstandard
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConfigError
+from rollfit.core.media import PackedMedia
 from rollfit.core.record import Call, Rollout, RolloutMode
 from rollfit.store.damage import LOST, DamageError, checksum
 
@@ -28,8 +29,23 @@ _WORDS = """
 """
 _DICTIONARY = b"\xc0".join(map(msgspec.msgpack.encode, _WORDS.split()))
 
-# A call, and for each choice the logprobs that were taken out of it and packed.
-_Stored = tuple[Call, list[bytes | None]]
+T = TypeVar("T")
+
+
+class RecordStart(msgspec.Struct, Generic[T], array_like=True):
+    """Of a stored record, for decoding only some of the call's fields."""
+
+    call: T
+
+
+class _Stored(RecordStart[Call]):
+    logprobs: list[bytes | None]  # for each choice, those that were taken out of it and packed
+    media: PackedMedia | None = None  # likewise, and left out where the prompt has none
+
+
+class Decoded(NamedTuple):
+    call: Call  # without its prompt ids, its request and its media
+    media: PackedMedia | None
 
 
 class Codec:
@@ -43,7 +59,7 @@ class Codec:
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(_Stored).decode
 
-    def encode(self, call: Call) -> bytes:
+    def encode(self, call: Call, media: PackedMedia | None = None) -> bytes:
         choices = []
         packed = []
         for choice in call.choices:
@@ -52,17 +68,19 @@ class Codec:
                 choice = replace(choice, logprobs=None)
             choices.append(choice)
             packed.append(singles)
-        stored = (replace(call, choices=choices), packed)
-        return self._compress(self._encode(stored))
+        if media is None:
+            return self._compress(self._encode((replace(call, choices=choices), packed)))
+        bare = replace(call, choices=choices, images=[], media=[])
+        return self._compress(self._encode((bare, packed, media)))
 
-    def decode(self, data: bytes) -> Call:
-        call, packed = self._decode(self.decompress(data))
+    def decode(self, data: bytes) -> Decoded:
+        stored = self._decode(self.decompress(data))
         choices = []
-        for choice, singles in zip(call.choices, packed, strict=True):
+        for choice, singles in zip(stored.call.choices, stored.logprobs, strict=True):
             if singles:
                 choice = replace(choice, logprobs=array("f", singles).tolist())
             choices.append(choice)
-        return replace(call, choices=choices)
+        return Decoded(replace(stored.call, choices=choices), stored.media)
 
 
 def _singles(logprobs: list[float] | None) -> bytes | None:
@@ -106,8 +124,7 @@ class CallRow(NamedTuple):
             return not isinstance(self.record, bytes)
         return self.checksum not in (LOST, checksum(self[1:-1]))
 
-    def call(self, codec: Codec) -> Call:
-        """The record, without its prompt ids and its request."""
+    def decode(self, codec: Codec) -> Decoded:
         try:
             return codec.decode(self.record)
         except msgspec.ValidationError as error:

@@ -19,7 +19,7 @@ from pathlib import Path
 from rollfit.core.errors import StoreError
 from rollfit.store.repair.pages import PAGE_SIZE
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 APPLICATION_ID = b"rfit"
 
 # An SQL expression for the store's present era.
@@ -81,6 +81,19 @@ CREATE TABLE openings (
     opening BLOB NOT NULL
 );
 """
+# See files.py. `size` gives a row of `files` a shape of its own, for salvage.py.
+_FILES = """
+CREATE TABLE files (digest BLOB PRIMARY KEY, size INTEGER NOT NULL, data BLOB NOT NULL);
+CREATE TABLE file_users (call INTEGER NOT NULL, digest BLOB NOT NULL, UNIQUE (call, digest));
+CREATE INDEX file_users_by_file ON file_users (digest);
+CREATE TRIGGER file_users_removed AFTER DELETE ON calls BEGIN
+    DELETE FROM file_users WHERE call = old.seq;
+END;
+CREATE TRIGGER files_removed AFTER DELETE ON file_users
+WHEN NOT EXISTS (SELECT 1 FROM file_users WHERE digest = old.digest) BEGIN
+    DELETE FROM files WHERE digest = old.digest;
+END;
+"""
 # An SQL expression for the step of a row of `openings`. Garbled JSON has none.
 OPENING_STEP = """CASE WHEN json_valid(CAST(opening AS TEXT))
     THEN json_extract(CAST(opening AS TEXT), '$.step') END"""
@@ -106,6 +119,7 @@ PRAGMA page_size = {PAGE_SIZE};
 BEGIN;
 {_CALLS}
 {_ROLLOUTS}
+{_FILES}
 CREATE TABLE state (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 {_REMOVAL_MARKS}
 PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};
@@ -132,6 +146,12 @@ INSERT INTO rollouts ({_FORMAT_1_ROLLOUT}) SELECT {_FORMAT_1_ROLLOUT} FROM old_r
 DROP TABLE old_rollouts;
 {_REMOVAL_MARKS}
 PRAGMA user_version = 2;
+COMMIT;
+"""
+_MIGRATE_FORMAT_2 = f"""
+BEGIN IMMEDIATE;
+{_FILES}
+PRAGMA user_version = 3;
 COMMIT;
 """
 
@@ -165,6 +185,8 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
         create(db)
     if _version(db, path) == 1:
         db.executescript(_MIGRATE_FORMAT_1)
+    if _version(db, path) == 2:
+        db.executescript(_MIGRATE_FORMAT_2)
     db.execute(_OPENINGS_BY_STEP)
     db.execute("PRAGMA journal_mode = WAL")
     # A commit then reaches the operating system, which survives SIGKILL, with no fsync per call.
@@ -185,6 +207,11 @@ def follow_migration(db: sqlite3.Connection) -> None:
     """For a long reading: once a gateway has migrated the file, `view` would hide what is new."""
     if db.execute("PRAGMA user_version").fetchone()[0] > 1:
         db.executescript(_DROP_VIEW_FORMAT_1)
+
+
+def keeps_files(db: sqlite3.Connection) -> bool:
+    """For reading: an older format has no such table, until a gateway migrates it."""
+    return bool(db.execute("PRAGMA user_version").fetchone()[0] >= 3)
 
 
 def _has_tables(db: sqlite3.Connection) -> bool:

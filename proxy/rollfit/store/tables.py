@@ -8,10 +8,13 @@ import msgspec
 import zstandard
 from cachetools import LRUCache
 
+from rollfit.core.media import Media, PackedMedia, media_of, pack_media
+from rollfit.core.packed import files_named
 from rollfit.core.record import Call
-from rollfit.store import delta
+from rollfit.store import delta, files
 from rollfit.store.damage import DamageError, LostError, checksum
 from rollfit.store.delta import Base, Texts
+from rollfit.store.media import StoredMedia
 from rollfit.store.rows import (
     INSERT_CALL,
     CallRow,
@@ -64,8 +67,9 @@ class Tables:
         self.forget_counts()
 
     def forget_counts(self) -> None:
-        """After a rollback, some of the calls that were counted are not in the store."""
+        """After a rollback, some of the calls that were remembered are not in the store."""
         self._inserted: LRUCache[EpisodeKey, int] = LRUCache(_MOST_COUNTED)
+        self._media = StoredMedia(lambda seq: self._row(seq).decode(self._codec).media)
 
     def insert(self, new: NewCall) -> None:
         call = new.call
@@ -76,6 +80,7 @@ class Tables:
         request_base, request_keep, request = self._split(
             "request", new.request, episode, new.request_base
         )
+        media = self._packed_media(call, ids_base)
         row = (
             call.id,
             call.rollout_id,
@@ -92,13 +97,50 @@ class Tables:
             request_keep,
             ids,
             request,
-            self._codec.encode(call),
+            self._codec.encode(call, media),
             new.era,
         )
-        seq = self.db.execute(INSERT_CALL, (None, *row, checksum(row))).lastrowid or 0
+        values = (None, *row, checksum(row))
+        named = files_named(call, media)
+        if named or new.files:
+            seq = self._insert_with_files(values, episode, named, new.files)
+        else:
+            seq = self.db.execute(INSERT_CALL, values).lastrowid or 0
+        if media:
+            self._media.remember(seq, media_of(call), instead_of=ids_base)
         self._first_written = self._first_written or seq
         if episode is not None:
             self._inserted[episode] = self._inserted.get(episode, 0) + 1
+
+    def _packed_media(self, call: Call, base: int | None) -> PackedMedia | None:
+        """Against the base of its ids, so that the call depends on no further row."""
+        if not (call.images or call.media):
+            return None
+        return pack_media(media_of(call), base, self._media.whole(base) if base else Media())
+
+    def _insert_with_files(
+        self,
+        values: Sequence[object],
+        episode: EpisodeKey | None,
+        named: Sequence[str],
+        given: Mapping[str, bytes],
+    ) -> int:
+        """A lone insert runs in no transaction, and a call must not be there without its files."""
+        self.db.execute("SAVEPOINT with_files")
+        try:
+            user = seq = self.db.execute(INSERT_CALL, values).lastrowid or 0
+            if episode:
+                query = f"SELECT min(seq) FROM calls {OF_EPISODE}"
+                (user,) = self.db.execute(query, episode).fetchone()
+            files.add(self.db, user, named, given)
+        except Exception:
+            if self.db.in_transaction:  # a full disk has rolled it back already
+                self.db.execute("ROLLBACK TO with_files")
+            raise
+        finally:
+            if self.db.in_transaction:
+                self.db.execute("RELEASE with_files")
+        return seq
 
     def check_count(self, episode: EpisodeKey, calls: int) -> None:
         """An index has no checksum, and a garbled one can hide a call from its rollout's finish."""
@@ -127,22 +169,21 @@ class Tables:
 
     def texts(self, episode: EpisodeKey, call_id: str) -> Texts:
         """Each is None if the store does not have it."""
-
-        def row_at(seq: int | None) -> CallRow:
-            rows = select_calls(self.db, "WHERE seq = ?", seq)
-            if not rows or rows[0].is_marker:
-                raise LostError("A call was lost when the store was damaged.")
-            return rows[0]
-
         seq = self._seq_of(episode, call_id)
         if seq is None:
             return Texts()
         try:
-            ids = delta.whole("ids", seq, row_at, self._decompress)
-            request = delta.whole("request", seq, row_at, self._decompress)
+            ids = delta.whole("ids", seq, self._row, self._decompress)
+            request = delta.whole("request", seq, self._row, self._decompress)
         except LostError:
             return Texts()
         return Texts(ids or None, request or None)
+
+    def _row(self, seq: int | None) -> CallRow:
+        rows = select_calls(self.db, "WHERE seq = ?", seq)
+        if not rows or rows[0].is_marker:
+            raise LostError("A call was lost when the store was damaged.")
+        return rows[0]
 
     def calls_with_digest(self, episode: EpisodeKey, *digests: int) -> list[EarlierCall]:
         """The episode's calls that have any of these digests, oldest first."""
@@ -155,16 +196,16 @@ class Tables:
         return [EarlierCall(*row) for row in rows]
 
     def call(self, condition: str, *arguments: object) -> Call | None:
-        """The first that this SQL selects, without its prompt ids and its request."""
+        """The first that this SQL selects, without its prompt ids, its request and its media."""
         return next(self._records(f"WHERE {condition} LIMIT 1", arguments), None)
 
     def calls(self, episode: EpisodeKey) -> Iterator[Call]:
-        """Oldest first, and likewise without those two."""
+        """Oldest first, and likewise without those three."""
         return self._records(f"{OF_EPISODE} ORDER BY seq", episode)
 
     def _records(self, clauses: str, arguments: Sequence[object]) -> Iterator[Call]:
         rows = select_calls(self.db, clauses, *arguments)
-        return (row.call(self._codec) for row in rows if not row.is_marker)
+        return (row.decode(self._codec).call for row in rows if not row.is_marker)
 
     def suspect(self, episode: EpisodeKey) -> None:
         """Note that a lost call may have been this unfinished episode's."""

@@ -1,11 +1,12 @@
-"""The routes by which a trainer reads calls and rollouts, a page at a time."""
+"""The routes by which a trainer reads calls and rollouts, a page at a time, and their files."""
 
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Path, Query, Response
 from msgspec import Raw, msgpack
 
+from rollfit.core.errors import HttpError
 from rollfit.core.record import Call, Rollout
 from rollfit.core.wire import dumps
 from rollfit.gateway.service import Gateway
@@ -22,6 +23,14 @@ After = Annotated[int, Query(ge=0, le=LARGEST)]
 Limit = Annotated[int, Query(ge=1)]
 Step = Annotated[int | None, Query(ge=-LARGEST, le=LARGEST)]
 RolloutIds = Annotated[list[str] | None, Query(max_length=500)]
+FileName = Annotated[str, Path(pattern="^[0-9a-f]{64}$")]
+
+# An agent chose these bytes, so a browser may only save them.
+_AS_DOWNLOAD = {
+    "content-disposition": "attachment",
+    "content-security-policy": "default-src 'none'; sandbox",
+    "x-content-type-options": "nosniff",
+}
 
 router = APIRouter(prefix="/rollfit")
 
@@ -102,6 +111,18 @@ async def packed(
         return Response(msgpack.encode(body), media_type="application/msgpack")
 
     return await gateway.recorder.read(read)
+
+
+@router.get("/files/{sha256}")
+async def file(gateway: Admin, sha256: FileName) -> Response:
+    data = await gateway.recorder.read(lambda reader: reader.file(sha256))
+    if data is None:
+        raise HttpError(
+            404,
+            "The store lacks this file. It goes with the last rollout that names it: read a "
+            "step's rows within an hour, or raise --max-store-bytes.",
+        )
+    return Response(data, media_type="application/octet-stream", headers=_AS_DOWNLOAD)
 
 
 async def _page(

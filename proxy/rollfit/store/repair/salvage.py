@@ -15,7 +15,7 @@ import msgspec
 import zstandard
 
 from rollfit.core.record import Opening
-from rollfit.store import schema
+from rollfit.store import files, schema
 from rollfit.store.damage import LOST, DamageError
 from rollfit.store.repair.pages import Cell, Pages, log_of
 from rollfit.store.rows import (
@@ -93,6 +93,7 @@ def salvage(pages: Pages, db: sqlite3.Connection) -> int:
     _restore_era(db)
     ownerless = _mark_calls(db, last["calls"])
     _mark_rollouts(db, last["rollouts"])
+    _match_files_with_users(db)
     if ownerless > _recount(db):
         suspect_unfinished(db)
     db.execute("DELETE FROM sqlite_sequence")
@@ -126,6 +127,10 @@ class _Copy:
             case [str(rollout_id), int(), _, str(), _, bytes(opening)]:
                 if msgspec.json.decode(opening, type=Opening).rollout_id == rollout_id:
                     self._insert("openings", cell.values)
+            case [bytes(digest), int(), bytes(data)] if files.is_whole(digest, data):
+                self._insert("files", cell.values)
+            case [int(), bytes()]:
+                self._db.execute(files.INSERT_USER, cell.values)
             case [str(table), int(seq)] if table in _NUMBERED:
                 self.counters[table] = seq
             case [str(), int()]:
@@ -161,6 +166,8 @@ class _Copy:
                 self._insert("format_1_clues", [seq, rollout_id])
             case [str(rollout_id), str(attempt_id), int(seq)]:
                 self._insert("rollout_clues", [seq, rollout_id, attempt_id])
+            case [int(call), bytes(digest), int()]:  # a second copy of `file_users`
+                self._db.execute(files.INSERT_USER, (call, digest))
             case [int() | None as step, int(seq)]:
                 self._insert("step_clues", [seq, step])
 
@@ -226,6 +233,16 @@ def _mark_rollouts(db: sqlite3.Connection, last: int) -> None:
             FROM calls WHERE rollout_id = ?2 AND attempt_id = ?3""",
             (seq, rollout_id, attempt_id, time.time()),
         )
+
+
+def _match_files_with_users(db: sqlite3.Connection) -> None:
+    """A file whose users are not known goes with the latest call, so that retention frees it."""
+    db.execute(
+        """INSERT OR IGNORE INTO file_users
+        SELECT (SELECT coalesce(max(seq), 0) FROM calls), digest FROM files
+        WHERE digest NOT IN (SELECT digest FROM file_users WHERE call IN (SELECT seq FROM calls))"""
+    )
+    db.execute("DELETE FROM file_users WHERE call NOT IN (SELECT seq FROM calls)")
 
 
 def _recount(db: sqlite3.Connection) -> int:

@@ -62,7 +62,9 @@ class _RetryClock:
 class Connection:
     """Sends control requests. Each is safe to repeat, so all are retried. Thread-safe."""
 
-    def __init__(self, admin_key: AdminKey, timeout: float, retry_seconds: float) -> None:
+    def __init__(
+        self, admin_key: AdminKey = None, timeout: float = 60.0, retry_seconds: float = 120.0
+    ) -> None:
         self._stated_key = None
         self._keys_by_url = {}
         self._refused: set[tuple[str, str | None]] = set()  # keys, by the gateway's address
@@ -119,6 +121,10 @@ class Connection:
         if self._stated_key:
             return self._stated_key
         return {url: key for url in urls if (key := self.key_for(url))} or None
+
+    def copy(self) -> "Connection":
+        """With the same keys and limits, and sockets of its own."""
+        return Connection(self._stated_key or self._keys_by_url, self._timeout, self._retry_seconds)
 
     def close(self) -> None:
         self._closed.set()
@@ -177,6 +183,8 @@ def _checked(key: str) -> str:
 
 
 def _document(response: httpx.Response) -> Any:
+    if response.headers.get("content-type") == "application/octet-stream":
+        return response.content
     if response.headers.get("content-type") == "application/msgpack":
         return msgspec.msgpack.decode(response.content)
     return wire.loads(response.content)

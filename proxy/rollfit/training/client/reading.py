@@ -7,10 +7,12 @@ from typing import Any
 from urllib.parse import urlencode
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollfit.core.packed import PackedRollout
 from rollfit.core.record import Call, Rollout
 from rollfit.core.step import Soundness
+from rollfit.training import files
 from rollfit.training.client.arguments import given
 from rollfit.training.client.connection import Connection, on_all
 from rollfit.training.errors import GatewayError, alert
@@ -54,7 +56,17 @@ def rollout_pages(
     **hints: object,
 ) -> Iterator[Page]:
     query = given(run=run, step=step, **hints)
-    return _pages(connection, f"{url}/rollfit/rollouts", after, query)
+    for page in _pages(connection, f"{url}/rollfit/rollouts", after, query):
+        page.rollouts = [_read_from(connection, url, rollout) for rollout in page.rollouts]
+        yield page
+
+
+def _read_from(connection: Connection, url: str, rollout: Rollout) -> Rollout:
+    """The gateway names its store as the place of the rollout's files. Here that is its URL."""
+    if rollout.files_at is None:
+        return rollout
+    files.fetch_as(connection, url)
+    return replace(rollout, files_at=url)
 
 
 def soundness(connection: Connection, url: str, run: str | None, step: int | None) -> Soundness:
@@ -133,7 +145,10 @@ def _packed_pages(
             return
         begun = page.rollouts.pop() if page.next_call else None
         after = page.next
-        yield page.rollouts
+        yield [
+            replace(each, rollout=_read_from(connection, url, each.rollout))
+            for each in page.rollouts
+        ]
 
 
 def _continued(begun: PackedRollout, page: _PackedPage, url: str) -> PackedRollout:
@@ -142,8 +157,10 @@ def _continued(begun: PackedRollout, page: _PackedPage, url: str) -> PackedRollo
             f"Rollout {begun.rollout.rollout_id!r} left the store of {url} while it was being "
             "read. Read the step again."
         )
-    begun.calls.extend(page.rollouts[0].calls)
-    return begun
+    start, rest = begun.rollout, page.rollouts[0].rollout
+    lost_files = list(dict.fromkeys(start.lost_files + rest.lost_files))
+    rollout = replace(start, files_at=start.files_at or rest.files_at, lost_files=lost_files)
+    return PackedRollout(rollout, begun.calls + page.rollouts[0].calls)
 
 
 def _identity(packed: PackedRollout) -> tuple[str, str | None, float]:

@@ -18,6 +18,7 @@ from msgspec import Struct
 from rollfit.core.errors import ConfigError
 from rollfit.core.record import Call, Mode, Progress, Rollout, RolloutEnding, RolloutMode
 from rollfit.core.step import Taken
+from rollfit.training import files
 from rollfit.training.batch import Batch, batch_of
 from rollfit.training.client import arguments, reading, weights
 from rollfit.training.client.arguments import path_segment, roots
@@ -73,6 +74,8 @@ class Client:
         self._limits: dict[str, Any] = {"timeout": timeout, "retry_seconds": retry_seconds}
         self._connection = Connection(self.admin_key, timeout, retry_seconds)
         self._updates = weights.Updates(self._connection, self.urls, self.run)
+        for url in self.urls:
+            files.fetch_as(self._connection, url)
 
     def gateway(self, rollout_id: str) -> str:
         """The gateway of a rollout: the same in every process that has these URLs, in any order."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConflictError
+from rollfit.core.media import Media, media_of, pack_media
 from rollfit.core.packed import (
     PackedPrompt,
     PackedRollout,
@@ -35,7 +36,12 @@ def pack(rollout: Rollout | PackedRollout) -> PackedRollout:
             ids = pack_ids(call.prompt_token_ids)
             prompt = _as_addition(ids, recent)
             recent.append((position, ids))
-        calls.append(pack_call(call, prompt))
+        media = None
+        if call.images or call.media:
+            base = prompt.base if prompt else None
+            of_base = Media() if base is None else media_of(rollout.calls[base])
+            media = pack_media(media_of(call), base, of_base)
+        calls.append(pack_call(call, prompt, media))
     return PackedRollout(replace(rollout, calls=[]), calls)
 
 

@@ -9,17 +9,21 @@ begins with the row's. Otherwise it starts a new row:
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 
+from rollfit.core.record import Image
 from rollfit.episode.tree import ROOT, TokenTree
+from rollfit.training import files
 from rollfit.training.options import ConversationKind
 from rollfit.training.samples.breaks import cause_of_break
 from rollfit.training.samples.facts import RolloutFacts
+from rollfit.training.samples.images import decode
 from rollfit.training.samples.turns import ID, LOGPROB, Turn
 
 
@@ -51,6 +55,7 @@ class Row:
     _end: int
     entries: Sequence[RowEntry] = ()
     loss_within: slice | None = None  # of the response, where copies of a row share its loss
+    files_at: str | None = None  # its rollout's
 
     @property
     def prompt(self) -> NDArray[np.int32]:
@@ -99,6 +104,22 @@ class Row:
         for entry in self.entries:
             versions[self.span(entry)] = entry.turn.token_versions
         return versions
+
+    @property
+    def images(self) -> list[PIL.Image.Image]:
+        """What the model saw, in order and in RGB. Each access fetches and decodes the files."""
+        spans = self.image_spans
+        found = self.read_files(image.file for image in spans) if spans else ()
+        return [decode(data, image) for data, image in zip(found, spans, strict=True)]
+
+    @property
+    def image_spans(self) -> Sequence[Image]:
+        """Which ids stand for each of `images`, counted from the start of the prompt."""
+        return self.entries[-1].turn.call.images if self.entries else ()
+
+    def read_files(self, names: Iterable[str]) -> Iterator[bytes]:
+        """Files that its calls name, by their SHA-256, from its rollout's gateway or store."""
+        return files.fetch(self.files_at, names)
 
     @property
     def loss_tokens(self) -> int:
@@ -208,4 +229,6 @@ def merge_turns(entries: Sequence[RowEntry], facts: RolloutFacts) -> Merged:
         ending_at.setdefault(entry.end, []).append(row)
         placed[entry.turn.position] = entry.turn
     rows.sort(key=lambda row: row[-1].place)
-    return Merged([Row(tree, row[0].prompt, row[-1].end, row) for row in rows], too_wide, counts)
+    files_at = facts.trajectory.rollout.files_at
+    merged = [Row(tree, row[0].prompt, row[-1].end, row, files_at=files_at) for row in rows]
+    return Merged(merged, too_wide, counts)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from rollfit.core.media import Media, media_of, unpack_media
 from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Link, Rollout, RolloutMode
 from rollfit.episode.tree import ROOT, TokenTree
@@ -43,6 +44,16 @@ class Trajectory:
         """When each call ran."""
         return intervals_of(self.calls)
 
+    @cached_property
+    def lacking_images(self) -> frozenset[int]:
+        """The positions of the calls whose prompts have an image that the store has lost."""
+        lost = set(self.rollout.lost_files)
+        return frozenset(
+            position
+            for position, call in enumerate(self.calls)
+            if lost and any(image.file in lost for image in call.images)
+        )
+
     @property
     def wasted_tokens(self) -> int:
         """Those of replies that a gateway gave up, to send their calls again. No turn has them."""
@@ -70,6 +81,7 @@ def read_trajectory(rollout: PackedRollout, mode: RolloutMode = "train") -> Traj
     tree = TokenTree()
     prompts: dict[int, PromptNodes] = {}
     turns: list[Turn] = []
+    calls = with_media(rollout.calls)
     for position, packed in enumerate(rollout.calls):
         node = None
         if packed.prompt is not None:
@@ -79,10 +91,9 @@ def read_trajectory(rollout: PackedRollout, mode: RolloutMode = "train") -> Traj
             prompts[position] = PromptNodes(*tree.extend(start, packed.prompt.added, position))
             node = prompts[position].node
         if not packed.call.placeholder:
-            turns += _turns(position, packed, node, tree)
+            turns += _turns(position, replace(packed, call=calls[position]), node, tree)
     tree.seal()
 
-    calls = [packed.call for packed in rollout.calls]
     links = link_calls(calls, prompts, turns, tree, mode)
     retried = {call.retry_of for call in calls}
     # An SDK may call something a retry although the first reply did arrive. If a later call builds
@@ -90,6 +101,19 @@ def read_trajectory(rollout: PackedRollout, mode: RolloutMode = "train") -> Traj
     built_on = {link.parent for link in links.values() if link.has_reply}
     superseded = {at for at in links if calls[at].id in retried and at not in built_on}
     return Trajectory(rollout.rollout, calls, turns, tree, links, frozenset(superseded))
+
+
+def with_media(packed_calls: Sequence[PackedCall]) -> list[Call]:
+    """The calls with their lists of media, which share what they have in common."""
+    calls: list[Call] = []
+    for packed in packed_calls:
+        call = packed.call
+        if packed.media is not None:
+            base = packed.media.base
+            media = unpack_media(packed.media, Media() if base is None else media_of(calls[base]))
+            call = replace(call, images=media.images, media=media.digests)
+        calls.append(call)
+    return calls
 
 
 def _turns(position: int, packed: PackedCall, node: int | None, tree: TokenTree) -> Iterator[Turn]:

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from rollfit.core.media import begins_with
 from rollfit.core.record import Call, Choice, Segment
 from rollfit.core.sampling import NEUTRAL, shaping
 from rollfit.core.wire import Json
@@ -30,7 +31,7 @@ class Turn(Struct, frozen=True, eq=False):
     end: int | None  # the node of the prompt and the reply; None without the ids of either
     segments: Sequence[Segment]  # the reply, in order
     # What the model's input held besides its ids, by name. Each lists its items in the order of
-    # the ids. "media" has a digest of each image, sound or video.
+    # the ids. "media" and "images" are the call's fields of those names.
     attachments: Mapping[str, Sequence[object]]
     lowest_id: int
     highest_id: int
@@ -80,11 +81,10 @@ class Turn(Struct, frozen=True, eq=False):
 
         Equal ids are not enough: two images of one size have the same ids.
         """
-        for name, before in earlier.attachments.items():
-            own = self.attachments.get(name, ())
-            if list(own[: len(before)]) != list(before):
-                return False
-        return True
+        return all(
+            begins_with(self.attachments.get(name, ()), before)
+            for name, before in earlier.attachments.items()
+        )
 
 
 def make_turn(
@@ -107,7 +107,7 @@ def make_turn(
         choice,
         *nodes,
         segments=_segments(call, choice, len(ids)),
-        attachments={"media": call.media},
+        attachments={"media": call.media, "images": call.images},
         lowest_id=int(ids.min(initial=0)),
         highest_id=int(ids.max(initial=0)),
         logprobs=logprobs if is_sound else None,

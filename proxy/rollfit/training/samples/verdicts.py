@@ -174,6 +174,12 @@ VERDICTS = (
         applies=_has_note("saw_media"),
         option="media",
     ),
+    Verdict(
+        "image_lost",
+        meaning="the store has lost an image of its prompt",
+        remedy="check the disk of the gateway's store",
+        applies=lambda turn, facts: turn.position in facts.trajectory.lacking_images,
+    ),
     # The trainer did not ask for its conversation.
     Verdict(
         "simulated_user",

@@ -1,0 +1,22 @@
+"""An image's pixels, from its file, as the engine that served the call decoded them."""
+
+from contextlib import suppress
+from io import BytesIO
+
+import PIL.Image
+import PIL.ImageOps
+
+from rollfit.core.record import Image
+
+
+def decode(data: bytes, image: Image) -> PIL.Image.Image:
+    """In RGB, turned as its EXIF tag says, and with any transparency on white."""
+    pixels: PIL.Image.Image = PIL.Image.open(BytesIO(data))
+    with suppress(Exception):  # the engines too ignore a tag that they cannot read
+        pixels = PIL.ImageOps.exif_transpose(pixels)
+    if pixels.mode == "RGB" or not pixels.has_transparency_data:
+        return pixels.convert("RGB")
+    layer = pixels.convert("RGBA")
+    white = PIL.Image.new("RGB", layer.size, "white")
+    white.paste(layer, mask=layer)
+    return white
