@@ -4,6 +4,7 @@ import ipaddress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
@@ -12,6 +13,7 @@ from rollfit import environment
 from rollfit.core.address import base_url
 from rollfit.core.errors import ConfigError
 from rollfit.core.profiles import PROFILES, ProfileName, Setup
+from rollfit.core.record import WHITE, Colour
 from rollfit.core.sampling import checked_pin
 from rollfit.core.wire import loads
 from rollfit.fitting.budget import Budget, default_min_reply
@@ -57,6 +59,7 @@ class Settings(BaseSettings):
     chat_template_content_format: Literal["auto", "string", "openai"] = Field(
         "auto", description="as given to vLLM"
     )
+    media_io_kwargs: Annotated[dict[str, Any] | None, NoDecode] = _text("as given to vLLM")
     trust_remote_code: bool = Field(False, description="run the tokenizer's own code")
 
     max_model_len: int | None = _optional("the window (default: the server's)", least=2)
@@ -69,6 +72,7 @@ class Settings(BaseSettings):
     user_observations: bool = Field(
         False, description="that cap is also for user messages, where there are no tool messages"
     )
+    max_images: int | None = _optional("the most images in a prompt (default: the server's limit)")
     truncate: Truncate | None = Field(
         None,
         description="what may be cut; history spares the task (default: all, and history under "
@@ -168,7 +172,13 @@ class Settings(BaseSettings):
             user_observations=self.user_observations,
             compact=self.on_overflow == "compact",
             longest_prompt=longest_prompt,
+            max_images=self.max_images,
         )
+
+    @property
+    def image_background(self) -> Colour:
+        """What vLLM puts behind the transparent parts of an image."""
+        return _background(self.media_io_kwargs or {})
 
     @property
     def on_loopback(self) -> bool:
@@ -202,6 +212,17 @@ class Settings(BaseSettings):
             return loads(value) if isinstance(value, str) else value
         except ValueError:
             raise ValueError('must be a JSON object, such as {"enable_thinking": false}') from None
+
+    @field_validator("media_io_kwargs", mode="before")
+    @classmethod
+    def _known_decoding(cls, value: object) -> object:
+        try:
+            kwargs = loads(value) if isinstance(value, str) else value
+            _background(kwargs or {})
+        except (ValueError, msgspec.ValidationError) as error:
+            example = '{"image": {"rgba_background_color": [0, 0, 0]}}'
+            raise ValueError(f"must be JSON such as {example}: {error}") from None
+        return kwargs
 
     @field_validator("sampling", mode="before")
     @classmethod
@@ -246,6 +267,24 @@ class Settings(BaseSettings):
         if self.trainer != "auto" and (objection := PROFILES[self.trainer].objection(self.setup)):
             raise ValueError(objection)
         return self
+
+
+_Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+
+
+class _ImageDecoding(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Those of vLLM's settings that a trainer can repeat."""
+
+    rgba_background_color: tuple[_Level, _Level, _Level] = WHITE
+    image_mode: Literal["RGB"] = "RGB"
+
+
+class _MediaDecoding(msgspec.Struct):
+    image: _ImageDecoding = _ImageDecoding()
+
+
+def _background(media_io_kwargs: object) -> Colour:
+    return msgspec.convert(media_io_kwargs, _MediaDecoding).image.rgba_background_color
 
 
 def is_loopback(host: str) -> bool:

@@ -9,6 +9,7 @@ from tests.gateway.trained import batch_of, list_marked_model
 from tests.support.clients import CHAT, events, padded
 from tests.support.marked_model import CLOSE, OPEN
 from tests.support.servers import MODEL, wait_for
+from tests.support.tiny_vision import part, picture
 from tests.support.words import assistant, tool_loop, user, w
 from tests.training.records import metric, untrained
 
@@ -16,7 +17,7 @@ both = pytest.mark.parametrize("stream", [False, True])
 END = 2  # SmolLM2's end token
 CALL = {"tool_calls": [{"name": "bash", "arguments": '{"command": "rm -rf /tmp/"}'}]}
 NO_TOKENIZER = {"models": [{"id": MODEL, "root": "/none", "max_model_len": 256}]}
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+IMAGE = part(picture(1))
 NAN = {"error": {"message": "Out of range float values are not JSON compliant: nan", "code": 400}}
 
 
@@ -136,7 +137,7 @@ def reply_of(token_id):
 
 def test_only_a_turn_that_was_shown_media_is_noted(serve):
     agent = serve()
-    image = {"type": "image", "source": {"type": "url", "url": "data:image/png;base64,AAAA"}}
+    image = {"type": "image", "source": {"type": "url", "url": IMAGE["image_url"]["url"]}}
     agent.chat([user([{"type": "text", "text": "Look."}, IMAGE])])
     agent.chat([user([image])], path="/v1/messages")
     agent.chat([user([{"type": "text", "text": "Read."}])])
@@ -145,11 +146,11 @@ def test_only_a_turn_that_was_shown_media_is_noted(serve):
     assert ["saw_media" in call["notes"] for call in agent.calls()] == [True, True, False, False]
 
 
-@pytest.mark.parametrize(("url", "rows"), [("AAAA", 1), ("BBBB", 2)])
-def test_a_screenshot_that_is_replaced_by_one_of_its_size_begins_a_row(serve, url, rows):
+@pytest.mark.parametrize(("seed", "rows"), [(1, 1), (2, 2)])
+def test_a_screenshot_that_is_replaced_by_one_of_its_size_begins_a_row(serve, seed, rows):
     agent = serve()
     reply = agent.chat([user([IMAGE])], rollout="r").json()["choices"][0]["message"]
-    old = {"image_url": {"url": f"data:image/png;base64,{url}"}, "type": "image_url"}
+    old = dict(reversed(part(picture(seed)).items()))
     agent.chat([user([old | {"cache_control": {}}]), reply, user([IMAGE])], rollout="r")
     (first,), (again, new) = [call["media"] for call in agent.calls()]
     assert (again == first, new == first) == (rows == 1, True)

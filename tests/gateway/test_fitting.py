@@ -9,9 +9,10 @@ import pytest
 from rollfit.fitting.texts import OMITTED
 from tests.support.clients import CHAT, events, padded
 from tests.support.servers import MODEL, wait_for
+from tests.support.tiny_vision import part, picture
 from tests.support.words import assistant, system, tool, tool_loop, user, w
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 4000}}
+IMAGE = part(picture(1))
 ALTERNATING = (
     "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
     "{{ raise_exception('Conversation roles must alternate') }}{% endif %}"

@@ -5,13 +5,14 @@ import pytest
 from rollfit.training import BatchOptions, Client
 from rollfit.training.trl import rollout_rows
 from tests.support.servers import MODEL
+from tests.support.tiny_vision import part, picture
 from tests.support.words import user, w
 from tests.training.records import advantages, metric, rows, untrained
 
 WINDOW = 1024
 SYSTEM = {"role": "system", "content": "You fix bugs."}
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+IMAGE = part(picture(1))
 
 
 @pytest.fixture

@@ -16,12 +16,13 @@ from rollfit.training import BatchOptions, Client
 from rollfit.training.launching import command_line
 from tests.support.clients import CHAT
 from tests.support.servers import MODEL, fetch, wait_for
+from tests.support.tiny_vision import part, picture
 from tests.support.words import assistant, system, tool, user, w
 
 END = 2
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
 READ = {"name": "read", "arguments": '{"path": "a.py", "depth": 1.0}'}
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+IMAGE = part(picture(1))
 # ChatML with calls, which shows reasoning only since the last user message.
 TEMPLATE = """
 {%- set seen = namespace(user=-1) %}

@@ -51,7 +51,7 @@ _HELP = {
     "restarted_replicas": "turns of a server that had restarted since the last resume",
     "weight_version": "the trainer's (default: the newest in the batch)",
     "other_models": "turns of any model but the policy",
-    "media": "turns that saw an image, audio or video",
+    "media": "turns that saw an image, audio or video; images keeps those with only stored images",
     "impossible_logprobs": "turns with a logprob that no sampled token can have",
     "unknown_tokens": "turns with an id that the vocabulary lacks",
     "vocab_size": "ids from this one on are unknown",

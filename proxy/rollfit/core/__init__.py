@@ -1,6 +1,7 @@
 """The values that all layers share. No I/O, no clock and no await.
 
 request, messages   what an agent asks, and how a turn shares its messages with the last
+images              the images in those messages, and what their files' headers say
 reply               what a model answers, and how its chunks add up
 sampling            how tokens are drawn
 errors, drop        what can go wrong, and why a call ends with no sample

@@ -8,6 +8,9 @@ from msgspec import Struct, field
 LARGEST_REWARD = 3.4028234663852886e38  # a batch holds rewards as float32
 PROBE_METADATA = {"probe": True}  # of the rollout in which a plug-in first tries its servers
 
+Colour = tuple[int, int, int]  # red, green and blue, from 0 to 255
+WHITE = (255, 255, 255)
+
 Outcome = Literal["passed", "clamped", "truncated", "dropped"]
 DropReason = Literal[
     "prompt_too_long",
@@ -45,7 +48,11 @@ Note = Literal[
     "reply_ids_missing",
     "logprobs_missing",
     "spans_update",  # the weights were updated while it was generating, or may have been
-    "saw_media",  # its forwarded prompt had an image, audio or video, which no row holds
+    "saw_media",  # its forwarded prompt had an image, audio or video
+    "linked_image",  # one of its images was no file, so the store lacks it
+    "altered_image",  # the server may have made other pixels of a file than a trainer would
+    "stray_pad",  # its prompt or its reply has an image's or a video's id, with nothing behind it
+    "uuid_left_out",  # an image's `uuid` was not forwarded, since its file was
     "forced_tokens",  # a grammar or a budget chose some of the reply's tokens
     "unknown_token",  # its reply has an id that the tokenizer's vocabulary lacks
     "user_text_cut",  # a user message outside the task was removed or shortened
@@ -115,6 +122,9 @@ class Image(Struct, frozen=True):
     file: str  # the SHA-256 of its bytes, in hex, by which the store has them
     start: int | None = None  # of the ids that stand for it in the prompt; None if not known
     tokens: int = 0  # how many those are
+    # The engine turned it upright by its EXIF, and put what is transparent on this colour.
+    # None: it dropped the alpha channel.
+    background: Colour | None = WHITE
 
 
 class Cut(Struct, frozen=True, kw_only=True):
@@ -123,6 +133,7 @@ class Cut(Struct, frozen=True, kw_only=True):
     removed: list[tuple[int, int]] = []  # half-open ranges of messages left out
     replaced: list[int] = []  # tool results and replies replaced by the marker
     shortened: list[int] = []  # messages that lost the middle of a text
+    lost_images: list[int] = []  # messages that stay, with the marker for some of their images
 
 
 class Task(Struct, frozen=True, array_like=True):

@@ -6,13 +6,14 @@ template. Two that are equal behave alike.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 from msgspec import Raw
 
 from rollfit.core.drop import Drop
 from rollfit.core.errors import RollfitError
+from rollfit.core.images import ImagePart
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json
@@ -77,6 +78,8 @@ class Engine(ABC):
     keep_stop_field: ClassVar[str]
     # Every field of a chat, beside its messages, that can change the text of its prompt.
     prompt_fields: ClassVar[tuple[str, ...]]
+    # Whether it drops an image's alpha channel. If not, it puts the image on a background.
+    drops_alpha: ClassVar[bool] = False
     version: str | None
 
     # Discovery
@@ -211,6 +214,16 @@ class Engine(ABC):
     @abstractmethod
     def without_limit(self, request: ModelRequest) -> Json | None:
         """A body whose reply gets whatever room the prompt leaves, if there is such a body."""
+
+    # Images
+
+    @abstractmethod
+    def alters_images(self, body: Json, images: Sequence[ImagePart]) -> bool:
+        """Whether the model may get other pixels of these than their records tell a trainer."""
+
+    @abstractmethod
+    def image_limit(self, drop: Drop) -> int | None:
+        """The most images that the server takes in a prompt, if this refusal states that."""
 
     # What no reply shows of the sampler
 

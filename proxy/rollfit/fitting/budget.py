@@ -31,6 +31,7 @@ class Budget:
     user_observations: bool = False  # with no tool messages, that cap cuts user messages
     compact: bool = False  # the agent shortens its own history, once it is refused
     longest_prompt: int | None = None  # the server's own limit on a prompt, if it has one
+    max_images: int | None = None  # in one prompt
 
     def prompt_limit(self, reply: int) -> int | None:
         """The longest prompt that leaves room for `reply` tokens. None: nothing limits it."""

@@ -253,6 +253,7 @@ class Models:
             engine=engine,
             loading=loading,
             trust=self._trusts.setdefault((card.base_model, loading), Trust()),
+            image_background=None if engine.drops_alpha else self._settings.image_background,
             all_replicas=self._upstream.replicas,
             look_again=partial(self._look, {}, anew=True),
         )

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from msgspec import Raw
 
 from rollfit.core import middleware
-from rollfit.core.record import CountedBy, Mode
+from rollfit.core.record import Colour, CountedBy, Mode
 from rollfit.core.wire import Json
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.models.tokenizers import Loading
 from rollfit.prompts.local import LocalCounter
+from rollfit.prompts.pretrained import Pads
 from rollfit.prompts.tokenizers import Vocabulary
 from rollfit.upstream.patience import Backoff
 from rollfit.upstream.replicas import Replica, Replicas
@@ -59,6 +60,7 @@ class Model:
     engine: Engine
     loading: Loading | None
     trust: Trust  # shared with its aliases and adapters
+    image_background: Colour | None  # see `Image` in core/record.py
     all_replicas: Replicas
     look_again: Callable[[], Awaitable[None]]  # asks again which replicas list it
 
@@ -99,6 +101,11 @@ class Model:
     def vocabulary(self) -> Vocabulary | None:
         counter = self._trusted_counter
         return counter.vocabulary if counter else None
+
+    @property
+    def pads(self) -> Pads:
+        """These hold through a mismatch of counts, which a linked image alone can cause."""
+        return self.counter.pads if self.counter else Pads()
 
     def surely_ends_on(self, token_id: int) -> bool:
         """Whether its files name this as an end token. `end_ids` has other special tokens too."""

@@ -13,6 +13,7 @@ from rollfit.prompts.pieces import ANY_WINDOW, PieceCounter, choose_boundary
 from rollfit.prompts.pretrained import (
     GENERATION_CONFIG,
     model_file,
+    pads_of,
     stated_defaults,
     stated_end_ids,
 )
@@ -79,6 +80,7 @@ class LocalCounter:
         # The tokens that are sure to end a reply, and all that may.
         self.stated_end_ids = frozenset([self.eos_id, *stated_end_ids(source)])
         self.end_ids = _end_ids(tokenizer)
+        self.pads = pads_of(tokenizer)
         self.vocabulary_size = max(
             len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1
         )

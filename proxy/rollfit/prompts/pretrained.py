@@ -3,8 +3,9 @@
 import os
 import threading
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -69,6 +70,26 @@ def file_names(name: str) -> list[str]:
         return []
 
 
+class Pads(NamedTuple):
+    """The ids that stand in a prompt for what is no text. A model for text alone has none."""
+
+    image: int | None = None
+    texts: Mapping[int, str] = {}  # of each, by id: an image's, a video's and a sound's
+
+
+def pads_of(tokenizer: Any) -> Pads:
+    """As the model's config.json names them."""
+    file = model_file(tokenizer.name_or_path, "config.json")
+    config = (_read_file(file) if file else None) or {}
+    ids = {}
+    for kind in ("image", "video", "audio"):
+        stated = config.get(f"{kind}_token_id", config.get(f"{kind}_token_index"))
+        if type(stated) is int and 0 <= stated < len(tokenizer):
+            ids[kind] = stated
+    texts = {each: tokenizer.convert_ids_to_tokens(each) for each in ids.values()}
+    return Pads(ids.get("image"), texts)
+
+
 # How a model would have its tokens drawn, and which ones end a reply
 
 GENERATION_CONFIG = "generation_config.json"
@@ -92,7 +113,14 @@ def _read(model: str) -> Json | None:
     """`model` is a folder or a name on the Hub. Nothing is downloaded."""
     try:
         path = _find(model)
-        if path is None or path.stat().st_size > _MOST_BYTES:
+    except (OSError, ValueError):
+        return None
+    return _read_file(path) if path else None
+
+
+def _read_file(path: Path) -> Json | None:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
             return None
         return msgspec.json.decode(path.read_bytes(), type=Json)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):

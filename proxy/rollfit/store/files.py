@@ -19,8 +19,9 @@ def add(
     db: sqlite3.Connection, user: int, named: Iterable[str], given: Mapping[str, bytes]
 ) -> None:
     """Keep the `given` files that the store lacks, and note that `user` needs those and `named`."""
-    for name, data in given.items():
+    for name in given:
         if not has(db, name):
+            data = given[name]  # only now, since it may have to be decoded
             db.execute(INSERT_FILE, (bytes.fromhex(name), len(data), data))
     db.executemany(INSERT_USER, [(user, bytes.fromhex(name)) for name in {*named, *given}])
 

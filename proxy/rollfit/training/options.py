@@ -15,6 +15,7 @@ CutReplies = Literal["keep", "mask", "penalize"]
 CutTasks = Literal["mask", "mask_rollout", "keep"]
 KeepOrMask = Literal["keep", "mask"]
 KeepOrLeaveOut = Literal["keep", "leave_out"]
+Media = Literal["images", "keep", "mask"]
 LOWEST: Final = "lowest"
 Conversations = Literal["all", "main"]
 ConversationKind = Literal["main", "side", "abandoned"]
@@ -25,10 +26,10 @@ _CHOICES = {
     "server_faults": get_args(KeepOrLeaveOut),
     "equal_rewards": get_args(KeepOrLeaveOut),
     "cut_tasks": (*get_args(CutTasks), None),
+    "media": (*get_args(Media), None),
     **dict.fromkeys(
         (
             "other_models",
-            "media",
             "impossible_logprobs",
             "raw_logprobs",
             "unknown_tokens",
@@ -94,7 +95,9 @@ class BatchOptions:
     # The policy, for rollouts that were not opened with one. None is the model that most called.
     model: str | None = None
     other_models: KeepOrMask | None = None
-    media: KeepOrMask | None = None
+    # "images" trains on turns whose media are all in `row.images`. With "keep", the trainer
+    # supplies any others itself.
+    media: Media | None = None
     impossible_logprobs: KeepOrMask | None = None
     raw_logprobs: KeepOrMask | None = None
     unknown_tokens: KeepOrMask | None = None

@@ -1,6 +1,6 @@
 """SGLang as an Engine. The modules beside this one do the work."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -8,13 +8,14 @@ from typing import Self
 from msgspec import Raw
 
 from rollfit.core.drop import Drop
+from rollfit.core.images import ImagePart
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json, dumps
 from rollfit.engines import routes
 from rollfit.engines.base import Card, Engine, Get, Post, Reshape, Shortcoming, Wording
 from rollfit.engines.requests import salted, without_limit
-from rollfit.engines.sglang import discovery, rendering, replies, requests, shapes
+from rollfit.engines.sglang import discovery, rendering, replies, requests, shapes, vision
 from rollfit.engines.sglang.discovery import ServerInfo
 from rollfit.engines.sglang.rules import Rules, rules_for
 from rollfit.fitting.counts import Count
@@ -45,6 +46,7 @@ class Sglang(Engine):
     sampling_fields = requests.SAMPLING_FIELDS
     keep_stop_field = "no_stop_trim"
     prompt_fields = requests.PROMPT_FIELDS
+    drops_alpha = True
 
     @property
     def _rules(self) -> Rules:
@@ -162,6 +164,12 @@ class Sglang(Engine):
 
     def without_limit(self, request: ModelRequest) -> Json | None:
         return without_limit(request)
+
+    def alters_images(self, body: Json, images: Sequence[ImagePart]) -> bool:
+        return vision.alters_images(body, images)
+
+    def image_limit(self, drop: Drop) -> int | None:
+        return vision.image_limit(drop)
 
     def lacks_token_in(self) -> str | None:
         if self._rules.has_chat_ids:

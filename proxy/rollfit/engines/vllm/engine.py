@@ -1,6 +1,6 @@
 """vLLM as an Engine. The modules beside this one do the work."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from rollfit.core.drop import Drop
+from rollfit.core.images import ImagePart
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.sampling import NEUTRAL
@@ -15,7 +16,7 @@ from rollfit.core.wire import Json, dumps
 from rollfit.engines.base import Card, Engine, Get, Post, Wording
 from rollfit.engines.requests import salted, without_limit
 from rollfit.engines.routes import cards, read
-from rollfit.engines.vllm import counting, rendering, replies, requests
+from rollfit.engines.vllm import counting, rendering, replies, requests, vision
 from rollfit.fitting.counts import Count
 from rollfit.prompts.local import LocalCounter, PromptOptions
 
@@ -121,6 +122,12 @@ class Vllm(Engine):
 
     def without_limit(self, request: ModelRequest) -> Json | None:
         return without_limit(request)
+
+    def alters_images(self, body: Json, images: Sequence[ImagePart]) -> bool:
+        return vision.alters_images(body, images, self.version)
+
+    def image_limit(self, drop: Drop) -> int | None:
+        return vision.image_limit(drop)
 
     @property
     def hides_its_flags(self) -> bool:

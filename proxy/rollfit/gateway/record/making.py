@@ -17,6 +17,7 @@ from rollfit.gateway.stages import CallState, Ending, Prepared, Send
 
 def make_record(call: CallState, ending: Ending) -> Call:
     arrival, drop, reply = call.arrival, ending.drop, ending.reply
+    seen = media.seen_in(call.send) if call.send else media.Seen()
     return Call(
         id=arrival.id,
         rollout_id=arrival.identity.rollout_id,
@@ -30,7 +31,9 @@ def make_record(call: CallState, ending: Ending) -> Call:
         drop_reason=drop.reason if drop else None,
         message=drop.cause if drop else None,
         placeholder=ending.is_placeholder,
-        notes=notes_of(call, ending),
+        notes=notes_of(call, ending, seen),
+        media=list(seen.digests),
+        images=list(seen.images),
         response_id=reply.id if reply else None,
         reply_tokens=reply.reply_tokens if reply and not ending.is_placeholder else 0,
         wasted_tokens=_wasted_tokens(call),
@@ -103,7 +106,6 @@ def _as_sent(call: CallState) -> Json:
         "sampling_pinned": call.arrival.pin is not None,
         "task_cut": fit.task_cut,
         "cut": fit.cut,
-        "media": media.in_prompt(send.prepared),
         "prompt_tokens": sum(forwarded_tokens(call)) or None,
         "max_tokens": fit.limit.tokens,
         **_as_sourced(send),
@@ -186,7 +188,7 @@ def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def notes_of(call: CallState, ending: Ending) -> list[Note]:
+def notes_of(call: CallState, ending: Ending, seen: media.Seen) -> list[Note]:
     notes = {*call.notes, *resends.notes(call.sends)}
     if call.asked:
         notes.update(call.asked.notes)
@@ -198,7 +200,7 @@ def notes_of(call: CallState, ending: Ending) -> list[Note]:
         if send.spans_update:
             notes.add("spans_update")
         if not ending.drop:
-            notes.update(_of_sample(send))
+            notes.update(_of_sample(send), seen.notes)
             notes.update(_of_missing_parts(send.reply))
     return sorted(notes)
 
@@ -218,8 +220,6 @@ def _of_sample(send: Send) -> Iterator[Note]:
     model, fit = send.prepared.model, send.prepared.fit
     if send.went_on:
         yield "continued"
-    if media.in_prompt(send.prepared):
-        yield "saw_media"
     if model.engine.forces_tokens(fit.body, send.reply):
         yield "forced_tokens"
     for generation in send.reply.generations:

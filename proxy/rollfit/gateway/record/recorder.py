@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from rollfit.core.reply import Reply
 from rollfit.core.wire import Json, compact_ids, dumps
 from rollfit.gateway.episode import Placement
 from rollfit.gateway.record.making import forwarded_tokens
+from rollfit.gateway.record.media import Files
 from rollfit.gateway.stages import CallState, digest_of_size
 from rollfit.models.model import UNLISTED, Model
 from rollfit.settings import Settings
@@ -83,6 +84,7 @@ class Recorder:
             era=arrival.identity.era,
             ids_base=placement.ids_base,
             request_base=placement.request_base,
+            files=_files(call, record),
         )
         model = call.model
         label = model.label if model else UNLISTED
@@ -213,6 +215,13 @@ class Recorder:
     def _alert(self, message: str) -> None:
         self._metrics.store_errors.inc()
         logger.error(printable(message))
+
+
+def _files(call: CallState, record: Call) -> Mapping[str, bytes]:
+    """No row is made of a call with no rollout, so its images are not kept."""
+    if call.send is None or record.rollout_id is None or not record.images:
+        return {}
+    return Files(call.send.prepared.fit.body)
 
 
 def _most_bytes(new: NewCall) -> int:

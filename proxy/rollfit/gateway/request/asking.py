@@ -14,7 +14,7 @@ from rollfit.fitting.tasks import find_task
 from rollfit.gateway.episode import Episode
 from rollfit.gateway.episodes import Episodes
 from rollfit.gateway.heavy import in_thread_if_heavy
-from rollfit.gateway.request import grammars, histories
+from rollfit.gateway.request import grammars, histories, images
 from rollfit.gateway.stages import Arrival, Asked, Received, digest_of_size
 from rollfit.models.catalogue import Models
 
@@ -59,6 +59,9 @@ def _translate(arrival: Arrival, received: Received, engine: Engine) -> Asked:
     body, notes = api.read(document, engine.own_fields)
     if body is not document:
         body = engine.in_own_words(body)
+    images.check_files(body)
+    if unnamed := images.without_uuids(body):
+        body, notes = unnamed, (*notes, "uuid_left_out")
     takes_one_call = False
     if arrival.pin is not None:
         body = sampling.pinned(body, arrival.pin, engine.sampling_fields, engine.keep_stop_field)

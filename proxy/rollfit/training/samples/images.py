@@ -10,13 +10,13 @@ from rollfit.core.record import Image
 
 
 def decode(data: bytes, image: Image) -> PIL.Image.Image:
-    """In RGB, turned as its EXIF tag says, and with any transparency on white."""
+    """In RGB, turned as its EXIF tag says, and with any transparency on the record's background."""
     pixels: PIL.Image.Image = PIL.Image.open(BytesIO(data))
     with suppress(Exception):  # the engines too ignore a tag that they cannot read
         pixels = PIL.ImageOps.exif_transpose(pixels)
-    if pixels.mode == "RGB" or not pixels.has_transparency_data:
+    if image.background is None or pixels.mode == "RGB" or not pixels.has_transparency_data:
         return pixels.convert("RGB")
     layer = pixels.convert("RGBA")
-    white = PIL.Image.new("RGB", layer.size, "white")
-    white.paste(layer, mask=layer)
-    return white
+    flat = PIL.Image.new("RGB", layer.size, image.background)
+    flat.paste(layer, mask=layer)
+    return flat

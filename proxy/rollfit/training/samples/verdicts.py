@@ -73,6 +73,17 @@ def _has_unknown_token(turn: Turn, facts: RolloutFacts) -> bool:
     return is_past_the_end or turn.lowest_id < 0 or "unknown_token" in turn.call.notes
 
 
+def _has_other_media(turn: Turn, _: RolloutFacts) -> bool:
+    """Anything but image files whose places in the prompt are known."""
+    call = turn.call
+    placed = sum(image.start is not None for image in call.images)
+    return "saw_media" in call.notes and not 0 < placed == len(call.media)
+
+
+def _takes_only_images(_: Turn, facts: RolloutFacts) -> bool:
+    return facts.options.media == "images"
+
+
 def _saw_cut_task(turn: Turn, facts: RolloutFacts) -> bool:
     if facts.options.cut_tasks == "mask_rollout":
         return facts.saw_cut_task
@@ -168,11 +179,43 @@ VERDICTS = (
         is_on=lambda turn, facts: facts.options.unknown_tokens != "keep" or turn.lowest_id < 0,
     ),
     Verdict(
+        "stray_pad",
+        meaning="its prompt or its reply has the id of an image or a video, with nothing behind it",
+        remedy="keep texts such as <|image_pad|> out of messages; if the model samples that id, "
+        "check its weights",
+        applies=_has_note("stray_pad"),
+    ),
+    Verdict(
+        "linked_image",
+        meaning="an image in its prompt was a link, which rollfit never fetches",
+        remedy="let the agent send each image as a data URL",
+        applies=_has_note("linked_image"),
+        is_on=lambda _, facts: facts.options.media in (None, "images"),
+    ),
+    Verdict(
+        "altered_image",
+        meaning="the server may have made other pixels of an image than the trainer would",
+        remedy="give mm_processor_kwargs and the like to the server and the trainer, and not to a "
+        "call; for rotated or transparent images, use vLLM 0.24 or later",
+        applies=_has_note("altered_image"),
+        is_on=_takes_only_images,
+    ),
+    Verdict(
+        "other_media",
+        meaning="its prompt had audio, video or an image that no row holds",
+        remedy="send only images, and give the gateway a --tokenizer with the model's config.json; "
+        'if the trainer supplies the media itself, set media="keep"',
+        applies=_has_other_media,
+        is_on=_takes_only_images,
+    ),
+    Verdict(
         "saw_media",
         meaning="its prompt had an image, audio or video",
-        remedy='if the trainer supplies the media itself, set media="keep"',
+        remedy='if the trainer gives the model row.images, set media="images"; if it supplies all '
+        'media itself, set media="keep"',
         applies=_has_note("saw_media"),
         option="media",
+        is_on=lambda _, facts: facts.options.media in (None, "mask"),
     ),
     Verdict(
         "image_lost",
