@@ -89,6 +89,9 @@ class Settings(BaseSettings):
     keep_reasoning: bool = Field(
         False, description="token-in extends even where the template drops old reasoning"
     )
+    routed_experts: bool = Field(
+        False, description="record which experts each token of a training call was routed to"
+    )
     lean_replies: bool = Field(
         False, description="give agents only the ids and logprobs that they asked for"
     )
@@ -252,6 +255,8 @@ class Settings(BaseSettings):
                 f"--min-response-tokens {least} leaves no room for a prompt in a window of "
                 f"{window}. Lower it, or raise --max-model-len"
             )
+        if self.routed_experts and self.engine == "sglang":
+            raise ValueError("--routed-experts works only with vLLM. Leave it out on SGLang")
         if self.admin_key and self.admin_key in (self.api_key, self.upstream_key):
             raise ValueError(
                 "--admin-key equals a key that agents or upstream see, so an agent could write "

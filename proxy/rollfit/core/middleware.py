@@ -2,7 +2,7 @@
 
 A server that has the middleware answers `GET /rollfit_middleware`:
 
-    {"version": "0.3.0", "fields": ["prompt_ids", "reply_ids", "reply_logprobs"]}
+    {"version": "0.3.0", "fields": ["prompt_ids", "reply_ids", "reply_logprobs", "routes"]}
 
 A chat may then have the field `rollfit`:
 
@@ -11,6 +11,10 @@ A chat may then have the field `rollfit`:
 The answer is that of one whole call. It has that prompt, and its reply begins with those ids and
 logprobs, which count in its limits and its usage. A stream gives them again, one in each event.
 A reply that cannot go on exactly, such as one under a grammar, gets a 400.
+
+A chat or a completion may also say which routed experts it needs, and gets them in a stream too:
+
+    {"messages": [...], "rollfit": {"routes": {"start": 0, "known_ids": [1, 2, 3]}}}
 
 A server without the middleware ignores the field, so each reply is compared with what was sent.
 """
@@ -28,13 +32,14 @@ NAME = "rollfit.middleware.Middleware"
 FLAG = f"--middleware {NAME}"
 PATH = "/rollfit_middleware"
 FIELD = "rollfit"
+ROUTES = "routes"  # a key in it
 VERLS_ADAPTER = "123"  # verl's name and number for its LoRA adapter, which the middleware lists
 
 _Id = Annotated[int, Meta(ge=0)]
 
 
 class Fields(Struct, frozen=True, forbid_unknown_fields=True):
-    """What a chat's `rollfit` may hold."""
+    """What a chat's `rollfit` may hold, beside its `routes`."""
 
     # These are run in place of the messages.
     prompt_ids: Annotated[list[_Id], Meta(min_length=1)] | None = None
@@ -43,16 +48,29 @@ class Fields(Struct, frozen=True, forbid_unknown_fields=True):
     reply_logprobs: list[float] = []
 
 
+class RoutesWanted(Struct, frozen=True, forbid_unknown_fields=True):
+    """They begin at `start` or where the prompt parts from `known_ids`, whichever is later.
+
+    That is at the latest the last token before the first new one.
+    """
+
+    start: _Id = 0
+    known_ids: list[_Id] = []
+
+
+_KEYS = (*Fields.__struct_fields__, ROUTES)
+
+
 class Announcement(Struct, frozen=True):
     version: str  # of the rollfit that is installed beside vLLM
-    fields: tuple[str, ...] = Fields.__struct_fields__
+    fields: tuple[str, ...] = _KEYS
 
 
 def is_announced(answer: bytes) -> bool:
     """Whether this answer to the GET is from a middleware that takes all of these fields."""
     try:
         fields = msgspec.json.decode(answer)["fields"]
-        return set(fields) >= set(Fields.__struct_fields__)
+        return set(fields) >= set(_KEYS)
     except (msgspec.DecodeError, KeyError, TypeError):
         return False
 
@@ -66,6 +84,12 @@ def with_reply_so_far(body: Json, ids: Sequence[int], logprobs: Sequence[float])
     """The chat, with a reply that goes on from these tokens."""
     so_far = {"reply_ids": ids, "reply_logprobs": logprobs}
     return body | {FIELD: body.get(FIELD, {}) | so_far}
+
+
+def with_routes(body: Json, start: int, known_ids: bytes) -> Json:
+    """The call, asking for routes as `RoutesWanted` says. `known_ids` is a JSON array."""
+    wanted = {"start": start, "known_ids": Raw(known_ids)}
+    return body | {FIELD: body.get(FIELD, {}) | {ROUTES: wanted}}
 
 
 def refuse_if_from_agent(document: Json) -> None:

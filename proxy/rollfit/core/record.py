@@ -47,6 +47,7 @@ Note = Literal[
     "prompt_ids_missing",
     "reply_ids_missing",
     "logprobs_missing",
+    "routes_missing",  # under --routed-experts
     "spans_update",  # the weights were updated while it was generating, or may have been
     "saw_media",  # its forwarded prompt had an image, audio or video
     "linked_image",  # one of its images was no file, so the store lacks it
@@ -99,6 +100,14 @@ class Segment(Struct, frozen=True):
     weight_version: str | int | None  # None if it is not known
 
 
+class Routes(Struct, frozen=True):
+    """Where the routed experts of a choice's prompt and reply are: see episode/experts.py."""
+
+    file: str  # the SHA-256 of a .npy file of (tokens, layers, top-k), by which the store has it
+    start: int = 0  # the token at which the file begins. It ends before the reply's last
+    base: tuple[str, int] | None = None  # the call's id and the choice with the tokens before that
+
+
 class Choice(Struct, frozen=True, kw_only=True):
     """One sample. Ids and logprobs are the server's, and None where it gave none."""
 
@@ -112,6 +121,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     text: str | None = None
     reasoning: str | None = None
     tool_calls: list[Any] | None = None
+    routes: Routes | None = None  # only of a training call, under --routed-experts
     # Set only in a completions call with several prompts, where it overrides the call's.
     prompt_token_ids: list[int] | None = None
 

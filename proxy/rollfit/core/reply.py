@@ -68,6 +68,7 @@ class Generation(Struct, frozen=True, gc=False):
     prompt_ids: bytes | None = None  # where each choice has its own, as in completions
     # How many of its tokens each version of the weights sampled, where the server tells.
     stretches: Sequence[int] = ()
+    routes: bytes | None = None  # its routed experts: a .npy file in base64, as a JSON string
 
     @property
     def has_output(self) -> bool:
@@ -254,6 +255,7 @@ class _ChoiceSoFar:
     stop: str | int | None = None
     prompt_ids: bytes | None = None
     stretches: Sequence[int] = ()
+    routes: bytes | None = None
 
     def add(self, added: Generation) -> None:
         if added.token_ids is not None:
@@ -272,6 +274,7 @@ class _ChoiceSoFar:
             self.stop = added.stop
         self.prompt_ids = self.prompt_ids or added.prompt_ids
         self.stretches = added.stretches or self.stretches
+        self.routes = added.routes or self.routes
 
     def _add_logprobs(self, added: Generation) -> None:
         """A whole logprob keeps its chunk's bytes alive, which a long stream cannot afford."""
@@ -304,4 +307,5 @@ class _ChoiceSoFar:
             stop=self.stop,
             prompt_ids=self.prompt_ids,
             stretches=self.stretches,
+            routes=self.routes,
         )

@@ -4,6 +4,7 @@
 
     requests    asking for logprobs, and what a request's fields mean
     openai      reading replies and errors
+    events      a plain reply as a stream
     routes      /v1/models and /tokenize
     templates   finding out how a model's prompts are rendered
     sampler     measuring from outside how a server samples

@@ -249,6 +249,16 @@ class Engine(ABC):
         """None if it did not say."""
         return None
 
+    # Routed experts
+
+    def lacks_routes(self) -> str | None:
+        """Why rollfit cannot get them from this server, as a clause. None if it may."""
+        return f"rollfit cannot read {self.wording.title}'s routed experts"
+
+    def with_routes_from(self, body: Json, start: int) -> Json:
+        """A call that asks for no routes before this token. The server may ignore that."""
+        return body
+
     # Token-in
 
     @abstractmethod

@@ -7,5 +7,6 @@ its conversations.
     matching   the two rules that find a parent: an exact one for ids, a tolerant one for messages
     lineage    the few digests of a request that the tolerant rule reads, which are stored
     history    digests of every character, with which token-in makes sure of a parent
+    experts    which of a prompt's routed experts an earlier call already has
     tree       a finished episode's ids, with each shared prefix held once
 """

@@ -84,7 +84,7 @@ class ExactRule:
         tokens = prompt.count(b",") + 1
         closest, size = closest_to(prompt, earlier)
         text = b"" if closest is None else earlier[closest]
-        shared = _ids_in_common(prompt, text, size)
+        shared = ids_in_common(prompt, text, size)
         if closest is None or not shared:
             return Overlap(tokens, None, 0, None, None, lambda: False)
         return Overlap(
@@ -113,7 +113,7 @@ class ExactRule:
         if its_prompt is not None:
             size = shared_bytes(prompt, its_prompt)
             if ended is None or size < ended.size:
-                return _ids_in_common(prompt, its_prompt, size)
+                return ids_in_common(prompt, its_prompt, size)
         if ended is None:
             return 0
         rest = b"%s," % prompt[ended.size : ended.size + max(map(len, ended.replies), default=1)]
@@ -152,7 +152,7 @@ class ExactRule:
         return any(prompt.startswith(ending, size) for ending in endings)
 
 
-def _ids_in_common(prompt: bytes, other: bytes, size: int) -> int:
+def ids_in_common(prompt: bytes, other: bytes, size: int) -> int:
     """How many leading ids two prompts share, given that their first `size` bytes are equal."""
     if prompt == other:
         return prompt.count(b",") + 1

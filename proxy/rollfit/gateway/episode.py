@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from rollfit.core.record import Call, Cut, Lineage, Link, Mode, Prefix, Task
+from rollfit.episode.experts import RoutedCall
 from rollfit.episode.matching import ExactRule, TolerantRule, closest_to
 from rollfit.gateway.request.answers import Answers
 from rollfit.gateway.request.limits import Usage
@@ -43,6 +44,7 @@ class RecordedCall:
     task: Task | None
     cut: Cut | None
     extendable: Extendable | None = None  # for token-in, until a restart
+    routed: RoutedCall | None = None
 
 
 @dataclass(slots=True)
@@ -171,12 +173,14 @@ class Episode:
         self._append(call, None)
 
     def _append(self, call: Call, extendable: Extendable | None) -> None:
-        self.calls.append(RecordedCall(call.id, call.task, call.cut, extendable))
+        routed = RoutedCall.of(call)
+        self.calls.append(RecordedCall(call.id, call.task, call.cut, extendable, routed))
         if extendable:
             earlier = self._by_history.get(extendable.history, ())[: _MOST_ALIKE - 1]
             self._by_history[extendable.history] = (len(self.calls) - 1, *earlier)
         self.answers.remember(call)
         self.size += _CALL_BYTES + (extendable.size if extendable else 0)
+        self.size += routed.size if routed else 0
 
     def _link(
         self,

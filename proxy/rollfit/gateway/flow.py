@@ -82,7 +82,7 @@ class Flow:
         self._services = services
         self._agent = agent
         self._outbox = Outbox(agent, arrival, is_lean=services.settings.lean_replies)
-        self._call = CallState(arrival)
+        self._call = CallState(arrival, asks_for_routes=services.settings.routed_experts)
         self._gate = services.gates.of(None)  # until the call's run is known
         self.record: Call | None = None  # once it has gone to the store
         self._replica: Replica | None = None  # the one that was last chosen for this call

@@ -15,7 +15,17 @@ from rollfit.apis.base import Api
 from rollfit.core import sampling
 from rollfit.core.drop import Drop
 from rollfit.core.profiles import Profile
-from rollfit.core.record import CountedBy, Lineage, Mode, Note, Opening, RenderReason, Segment, Task
+from rollfit.core.record import (
+    CountedBy,
+    Lineage,
+    Mode,
+    Note,
+    Opening,
+    RenderReason,
+    Routes,
+    Segment,
+    Task,
+)
 from rollfit.core.reply import Reply
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import Json, valid_text
@@ -192,6 +202,13 @@ Setback = Literal[
 ]
 
 
+class NewRoutes(Struct, frozen=True):
+    """The routed experts that one choice adds to its episode's."""
+
+    routes: Routes
+    file: bytes
+
+
 class Send(Struct, frozen=True, kw_only=True):
     """What came of sending the call once.
 
@@ -211,6 +228,8 @@ class Send(Struct, frozen=True, kw_only=True):
     paused_seconds: float  # more, for which a pause may have had it suspended
     reply: Reply  # as much as came
     segments: list[list[Segment]]  # of each choice; empty if it met no update
+    routes: list[NewRoutes | None]  # of each choice; empty if none are to be stored
+    lacks_routes: bool  # they were asked for, and did not come whole
     new_tokens: int  # that this send sampled
     relayed: Reply | None  # the part of the reply that the agent has had
     can_go_on: bool  # it failed, and a later send may take the reply up
@@ -233,6 +252,7 @@ class CallState:
     """How far a call has got."""
 
     arrival: Arrival
+    asks_for_routes: bool = False
     episode: Episode = field(default_factory=Episode)  # an empty one, until its own is found
     recalled: dict[int, Texts] = field(default_factory=dict)  # of earlier turns, by position
     received: Received | None = None

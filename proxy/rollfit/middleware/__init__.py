@@ -5,11 +5,14 @@ read the whole reply, so there is no code here for any model. core/middleware.py
 
 chat       reads those fields, and replaces the prompt
 going_on   makes one reply of the earlier tokens and the new ones
+experts    cuts the routed experts to those that are new, and puts them into streams
 adapter    lists the LoRA adapter that verl has loaded
 
 These use private parts of vLLM, so the server does not start unless a trial of them passes. All of
 this needs only vLLM's own requirements.
 """
+
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -40,15 +43,22 @@ class Middleware:
 
     async def _start(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            from rollfit.middleware.chat import Chat  # which imports vLLM
-
-            await Chat(scope["app"].state.openai_serving_chat).install()
+            await _install(scope["app"].state)
         except Exception as error:
             # uvicorn would take an exception for an app that needs no start, and serve on.
             await receive()
             await send({"type": "lifespan.startup.failed", "message": _does_not_fit(error)})
         else:
             await self._app(scope, receive, send)
+
+
+async def _install(state: Any) -> None:
+    from rollfit.middleware import chat, experts  # which import vLLM
+
+    await chat.Chat(state.openai_serving_chat).install()
+    experts.Experts(state.openai_serving_chat, "create_chat_completion").install()
+    experts.Experts(state.openai_serving_completion, "create_completion").install()
+    experts.keep_routes_in_merged_results()
 
 
 def _does_not_fit(error: Exception) -> str:

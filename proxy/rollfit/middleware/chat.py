@@ -89,19 +89,19 @@ class Chat:
         try:
             fields = msgspec.convert(request.model_extra.pop(FIELD), Fields)
         except msgspec.ValidationError as error:
-            raise _refusal(f"It is malformed: {error}.") from None
+            raise refusal(f"It is malformed: {error}.") from None
         # The engine's own check is looser, and an id that the model lacks would end its process.
         largest = max([*(fields.prompt_ids or ()), *fields.reply_ids], default=0)
         if largest >= self._vocabulary_size:
-            raise _refusal(f"It has an id that is not below {self._vocabulary_size}.")
+            raise refusal(f"It has an id that is not below {self._vocabulary_size}.")
         logprobs = fields.reply_logprobs
         if len(logprobs) != len(fields.reply_ids) or not all(map(math.isfinite, logprobs)):
-            raise _refusal("Give one finite logprob for each of its `reply_ids`.")
+            raise refusal("Give one finite logprob for each of its `reply_ids`.")
         for message in request.messages:
             if isinstance(message.get("content"), Iterator):  # pydantic reads parts lazily
                 message["content"] = list(message["content"])
         if looks_like_media(request.messages):
-            raise _refusal("Ids cannot stand for media.")
+            raise refusal("Ids cannot stand for media.")
         if fields.reply_ids and request.use_beam_search:
             raise _cannot_go_on("use_beam_search")
         return fields
@@ -118,13 +118,13 @@ def _check_sampling(params: SamplingParams, fields: Fields) -> None:
     if params.n > 1:
         raise _cannot_go_on("n")
     if len(fields.reply_ids) > params.max_tokens:
-        raise _refusal(f"Its `reply_ids` are more than the {params.max_tokens} that are allowed.")
+        raise refusal(f"Its `reply_ids` are more than the {params.max_tokens} that are allowed.")
 
 
 def _cannot_go_on(cause: str) -> Exception:
-    return _refusal(f"A reply with `{cause}` cannot go on from a cut. Send the call again whole.")
+    return refusal(f"A reply with `{cause}` cannot go on from a cut. Send the call again whole.")
 
 
-def _refusal(message: str) -> Exception:
+def refusal(message: str) -> Exception:
     error: Exception = VLLMValidationError(f"`{FIELD}` is refused. {message}", parameter=FIELD)
     return error

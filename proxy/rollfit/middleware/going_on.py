@@ -7,6 +7,7 @@ the text is made here, by vLLM's own detokenizer, as if every token had just bee
 
 import asyncio
 import copy
+import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -55,10 +56,13 @@ class GoingOn:
         prompt_ids = prompt["prompt_token_ids"]
         reply = _Reply(self._tokenizer, prompt_ids, params, request_id, fields)
         is_stream = params.output_kind == RequestOutputKind.DELTA
-        # To close the engine's results early, as a stop string does, aborts its request.
-        async with aclosing(self._rest(prompt, params, request_id, fields, options)) as results:
+        own_id = f"{request_id}-{uuid.uuid4().hex}"  # an abort ends all the requests with one id
+        async with aclosing(self._rest(prompt, params, own_id, fields, options)) as results:
             async for result in results:
                 for count, piece in enumerate(reply.pieces(result.outputs[0]), start=1):
+                    if piece.finished():
+                        routes = await self._end(own_id, result, results)
+                        piece.routed_experts = None if routes is None else reply.own_part(routes)
                     if is_stream:
                         yield _showing(result, prompt_ids, piece)
                     elif piece.finished():
@@ -67,6 +71,13 @@ class GoingOn:
                         return
                     if count % _TOKENS_AT_ONCE == 0:
                         await asyncio.sleep(0)
+
+    async def _end(self, request_id: str, result: RequestOutput, results: Results) -> Any:
+        """Stop the engine if a stop string came first. Only its last result has the routes."""
+        if not result.finished:
+            await self._engine.abort(request_id)
+            result = [each async for each in results][-1]
+        return result.outputs[0].routed_experts
 
     def _rest(
         self, prompt: Json, params: SamplingParams, request_id: str, fields: Fields, options: Json
@@ -119,6 +130,8 @@ class _Reply:
         )
         self._text = IncrementalDetokenizer.from_new_request(tokenizer, request)
         self._spelling = LogprobsProcessor.from_new_request(tokenizer, request)
+        # Where the reply begins, counted from the first token whose routes are wanted.
+        self._first_token = len(prompt_ids) - params.routed_experts_prompt_start
         self._has_logprobs = self._spelling.logprobs is not None
         self._logprobs: list[dict[int, Logprob]] = []
         earlier = zip(fields.reply_ids, fields.reply_logprobs, strict=True)
@@ -140,6 +153,10 @@ class _Reply:
         last.token_ids = list(self._text.output_token_ids)
         last.logprobs = self._logprobs if self._has_logprobs else None
         return last
+
+    def own_part(self, routes: Any) -> Any:
+        """The engine's routes, less those of any tokens that it sampled behind a stop string."""
+        return routes[: self._first_token + len(self._text.output_token_ids) - 1]
 
     def _piece(self, tokens: list[Token], piece: CompletionOutput) -> CompletionOutput:
         piece.token_ids = [token_id for token_id, _ in tokens]

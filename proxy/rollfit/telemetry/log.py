@@ -26,6 +26,8 @@ _NOTES: dict[Note, str] = {
     + _FOR_IDS,
     "reply_ids_missing": "A reply had no token ids, so its record cannot be trained on. "
     + _FOR_IDS,
+    "routes_missing": "A reply had no routed experts, so it cannot be trained on. If its model is "
+    "the policy, start vLLM with --enable-return-routed-experts.",
 }
 _JOINERS = "\u200c\u200d"
 _TASK_CUT = (

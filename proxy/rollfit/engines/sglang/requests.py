@@ -67,6 +67,7 @@ def encode(
     request: ModelRequest, base_path: str, headers: Mapping[str, str], rules: Rules, *, stream: bool
 ) -> Post:
     body = request.body | requests.asking_for_logprobs(request)
+    body.pop("return_routed_experts", None)  # no agent gets them
     if request.stream and not stream:
         body |= {"stream": False, "stream_options": None}
     if body.get("top_k") == 0:  # which to vLLM and in a pin keeps every token, and is refused here

@@ -8,7 +8,6 @@ Bodies are taken apart only as deep as needed, so ids and logprobs stay JSON. Wh
 passes unchanged, for `decode` to report.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,12 +18,12 @@ from msgspec.structs import replace
 from rollfit.core.reply import NULL, Chunk
 from rollfit.core.request import ModelRequest
 from rollfit.core.wire import SSE_DONE, Json, dumps, is_true, loads
+from rollfit.engines.events import MALFORMED, of_reply
 from rollfit.engines.openai import decode_leniently
 
 _Fields = dict[str, Any]  # each value is Raw until it is replaced
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _choices = msgspec.json.Decoder(list[dict[str, Raw]]).decode
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, msgspec.MsgspecError)
 # SGLang's own places for ids, and the fields of a request that ask for each.
 _ASKED_BY = {
     "prompt_token_ids": ("return_token_ids", "return_prompt_token_ids"),
@@ -33,7 +32,6 @@ _ASKED_BY = {
     "input_ids": ("return_input_ids_in_sglext",),
     "output_ids": ("return_output_ids_in_sglext",),
 }
-_HEAD = ("id", "created", "model")
 
 
 class _Delta(Struct, gc=False):
@@ -59,11 +57,11 @@ _event = msgspec.json.Decoder(_Event).decode
 
 def plain_chat(request: ModelRequest, bodies: list[bytes]) -> list[bytes]:
     """One body, or its events if the agent wanted a stream."""
-    with suppress(*_MALFORMED):
+    with suppress(*MALFORMED):
         reply, _ = decode_leniently(_fields, bodies[0])
         reply = _with_ids_moved(reply, request.body)
         if request.stream:
-            return [dumps(event) for event in _as_events(reply)]
+            return [dumps(event) for event in of_reply(reply)]
         return [dumps(reply)]
     return bodies
 
@@ -79,21 +77,6 @@ def _with_ids_moved(reply: _Fields, asked: Json) -> _Fields:
             sampled = msgspec.json.decode(choice["meta_info"], type=_MetaInfo)
             choice["token_ids"] = [token for _, token, _ in sampled.output_token_logprobs]
     return reply | {"choices": [_as_asked(choice, asked) for choice in choices]}
-
-
-def _as_events(reply: _Fields) -> Iterator[_Fields]:
-    head = {name: reply[name] for name in _HEAD} | {"object": "chat.completion.chunk"}
-    extras = {name: reply[name] for name in ("prompt_token_ids", "sglext") if _has(reply, name)}
-    for choice in reply["choices"]:
-        delta = loads(bytes(choice.pop("message")))
-        for index, call in enumerate(delta.get("tool_calls") or ()):
-            call["index"] = index  # a plain reply has the tool's place among the tools there
-        # SDKs count the logprobs of a choice's first chunk twice, so that one has none.
-        opening = {"index": choice["index"], "delta": {"role": delta.pop("role"), "content": ""}}
-        yield head | extras | {"choices": [opening | {"logprobs": None, "finish_reason": None}]}
-        yield head | {"choices": [choice | {"delta": delta}]}
-        extras = {}
-    yield head | {"choices": [], "usage": reply["usage"]}
 
 
 class ChatStream:
@@ -114,7 +97,7 @@ class ChatStream:
     def _take(self, data: bytes) -> list[bytes]:
         if data.strip() == SSE_DONE:
             return [*self._release(), data]
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             event = _event(data)
             if any(choice.finish_reason for choice in event.choices):
                 self._finishes.append(data)

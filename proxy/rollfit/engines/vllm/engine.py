@@ -143,6 +143,12 @@ class Vllm(Engine):
     def decode_defaults(self, status: int, data: bytes) -> Json | None:
         return _sampling_defaults(data) if status == 200 else None
 
+    def lacks_routes(self) -> str | None:
+        return None
+
+    def with_routes_from(self, body: Json, start: int) -> Json:
+        return body | {"routed_experts_prompt_start": start}
+
     def lacks_token_in(self) -> str | None:
         return requests.lacks_token_in(self.version)
 

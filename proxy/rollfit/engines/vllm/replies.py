@@ -21,14 +21,17 @@ from rollfit.engines.vllm.rules import release_of
 _PROMPT_IDS = b'"prompt_token_ids":['
 _LONG = 4096  # bytes, from which it pays to cut the prompt ids out before parsing
 _TOKEN_ID = "token_id:"
+_SHORTEST_ROUTES = 64  # bytes; the header of a .npy file is no shorter
 
 
 class _MovedFields(Struct, gc=False):
     token_ids: list[int] | None = None
+    routed_experts: Raw = NULL
 
 
 class _WireChoice(openai.WireChoice, gc=False):
     stop_reason: Any = None
+    routed_experts: Raw = NULL
     provider_specific_fields: _MovedFields | None = None  # where LiteLLM puts the ids
 
 
@@ -78,11 +81,21 @@ def _decode(parse: _Parse, data: bytes) -> Chunk | None:
     wire, data = openai.decode_leniently(parse, data)
     if wire.error:
         return None
-    generations = [
-        openai.generation(choice, _token_ids(wire, position), choice.stop_reason)
-        for position, choice in enumerate(wire.choices or ())
-    ]
+    generations = []
+    for position, choice in enumerate(wire.choices or ()):
+        generation = openai.generation(choice, _token_ids(wire, position), choice.stop_reason)
+        if routes := _routes(choice):
+            generation = replace(generation, routes=routes)
+            data = data.replace(routes, b"null", 1)  # these bytes go to the agent
+        generations.append(generation)
     return openai.chunk(wire, data, generations)
+
+
+def _routes(choice: _WireChoice) -> bytes | None:
+    raw = choice.routed_experts
+    if choice.provider_specific_fields and raw is NULL:
+        raw = choice.provider_specific_fields.routed_experts
+    return bytes(raw) if len(raw) >= _SHORTEST_ROUTES else None
 
 
 def _parse(parse_whole: _Parse, data: bytes) -> _WireChunk:

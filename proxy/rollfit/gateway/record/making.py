@@ -145,6 +145,8 @@ def _choices(call: CallState, ending: Ending) -> list[Choice]:
     if ending.reply is None or call.asked is None:
         return []
     choices = []
+    sent_routes = call.send.routes if call.send and not ending.drop else []
+    new_routes = {place: each for place, each in enumerate(sent_routes) if each}
     for place, generation in enumerate(ending.reply.generations):
         cut_by, tokens_past_stop, segments = None, 0, []
         tool_calls = generation.tool_calls[: 1 if call.asked.takes_one_call else None]
@@ -169,6 +171,7 @@ def _choices(call: CallState, ending: Ending) -> list[Choice]:
                 text=generation.joined("text") or None,
                 reasoning=generation.joined("reasoning") or None,
                 tool_calls=list(map(_tool_call, tool_calls)) or None,
+                routes=new_routes[place].routes if place in new_routes else None,
                 prompt_token_ids=own_prompt,
             )
         )
@@ -220,6 +223,8 @@ def _of_sample(send: Send) -> Iterator[Note]:
     model, fit = send.prepared.model, send.prepared.fit
     if send.went_on:
         yield "continued"
+    if send.lacks_routes:
+        yield "routes_missing"
     if model.engine.forces_tokens(fit.body, send.reply):
         yield "forced_tokens"
     for generation in send.reply.generations:

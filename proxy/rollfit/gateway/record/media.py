@@ -37,7 +37,7 @@ class _Run(NamedTuple):
 
 def seen_in(send: Send) -> Seen:
     model, body = send.prepared.model, send.prepared.fit.body
-    digests = _digests(body)
+    digests = digests_in(body)
     if not digests and not model.pads.texts:
         return Seen()
     parts = images_in(body.get("messages"))
@@ -109,7 +109,7 @@ class Files(Mapping[str, bytes]):
         return len(self._parts)
 
 
-def _digests(body: Json) -> list[int]:
+def digests_in(body: Json) -> list[int]:
     if body.get("prompt_embeds") is not None:
         return [_digest(body["prompt_embeds"])]
     messages = body.get("messages")

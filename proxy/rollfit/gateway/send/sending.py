@@ -7,12 +7,14 @@ from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.record import Note, Segment
 from rollfit.core.reply import Chunk, Gatherer, Reply
 from rollfit.core.wire import SSE_DONE, Json, SseParser, compact_ids
+from rollfit.engines import events
 from rollfit.gateway.fit import adapting
 from rollfit.gateway.record import endings
 from rollfit.gateway.reply.outbox import Outbox, outcome_headers
 from rollfit.gateway.runs.gate import Gate
 from rollfit.gateway.send import continuing, flaws, resends, trials
 from rollfit.gateway.send.continuing import CannotGoOnError, Replay
+from rollfit.gateway.send.experts import RouteFetcher
 from rollfit.gateway.send.segments import Timeline
 from rollfit.gateway.stages import Asked, CallState, Send, Sendable, Setback
 from rollfit.models.model import UNLISTED
@@ -61,7 +63,13 @@ class Sending:
         self._engine = prepared.model.engine
         self._weights = gate.weights.for_rollout(call.arrival.opening)
         self._request = asked.request.with_body(self._body())
+        self._fetcher = None
+        if call.asks_for_routes:
+            self._fetcher = RouteFetcher(call, prepared, replica, earlier)
+            self._request = self._fetcher.asking(self._request)
         self._reshape = self._engine.reshaper(self._request)
+        if asked.request.stream and not self._request.stream:
+            self._reshape = events.from_plain
         self._decode_chunk = self._engine.decode_numbers
         if asked.request.asks_for_logprobs and not self._arrival.api.relays_bytes:
             self._decode_chunk = self._engine.decode
@@ -178,6 +186,7 @@ class Sending:
         weights_at_end = None
         if not self._gate.left_calls_running:
             weights_at_end = self._gate.weights.for_rollout(self._arrival.opening)
+        routes = self._fetcher.routes(reply) if self._fetcher else []
         return Send(
             prepared=self._prepared,
             replica=self._replica,
@@ -192,6 +201,8 @@ class Sending:
             paused_seconds=self._paused_seconds,
             reply=reply,
             segments=self._segments(reply, drop),
+            routes=routes,
+            lacks_routes=self._fetcher is not None and self._fetcher.lacks_routes(reply, routes),
             new_tokens=new_tokens,
             relayed=relayed,
             can_go_on=drop is not None and self._can_go_on(reply),

@@ -23,6 +23,7 @@ _SHOWN_SETTINGS = {
     "sampling",
     "require_open",
     "token_in",
+    "routed_experts",
 }
 
 
