@@ -13,6 +13,7 @@ The keys:
     tokens                         the length of the default reply (4), which the limit may cut
     token_ids, logprobs, finish_reason, completion_tokens, prompt_tokens    replace the true ones
     stop_reason                    the stop string or token that ended it
+    routes                         replaces the base64 of its routed experts
     no_ids                         leave the ids out, as a gateway might
     status, body, headers          answer with this instead
     events                         stream these `data:` payloads instead
@@ -32,6 +33,9 @@ refuses_ids, probe (its script), dead (500 for every call), down (close every co
 POST /pause?mode=keep suspends the chats that have `token_delay` or `wait_at`. The number `weights`
 of /fake/config is taken off every logprob. With `middleware` there, it has the
 routes and fields of rollfit.middleware.
+
+With a number of `experts` there, it gives the routed experts of fake_experts.py, as under
+--enable-return-routed-experts. `route_bytes` of /fake/state counts their base64.
 
 A probe's logprobs follow a temperature near 0, unless /fake/config has `raw_logprobs`. With
 `rendered_sampling` there, /v1/completions/render gives those fields.
@@ -63,6 +67,7 @@ import msgspec
 from aiohttp import web
 
 from rollfit.core import middleware
+from tests.support import fake_experts
 from tests.support.servers import MODEL
 
 _STARTED_AT = time.time()
@@ -102,7 +107,7 @@ class Fake:
         self.calls = self.peak = self.cancelled = self.probes = self.tokens = 0
         self.paused, self.gathered = asyncio.Event(), asyncio.Event()
         self.is_suspended = False
-        self.pauses = 0
+        self.pauses = self.route_bytes = 0
         self.paths = collections.Counter()
         self.configure({})
 
@@ -227,6 +232,21 @@ class Fake:
                 choice["logprobs"] = {"tokens": tokens, "token_logprobs": logprobs}
         return choice | ({"token_ids": ids} if self.gives_ids(body, script) else {})
 
+    def routed(self, body, script, prompt, ids, weights=None):
+        """The field for a choice that has finished."""
+        own = self.own_fields(body)
+        earlier, wanted = len(own.get("reply_ids", ())), own.get(middleware.ROUTES)
+        experts = self.config.get("experts")
+        if not experts or len(ids) <= earlier or (body.get("stream") and wanted is None):
+            return {}
+        start = body.get("routed_experts_prompt_start", 0) if self.version >= (0, 32) else 0
+        if wanted is not None:
+            start = fake_experts.first_token(wanted, prompt, earlier)
+        weights = self.config.get("weights", 0) if weights is None else weights
+        text = fake_experts.encoded(fake_experts.routes(prompt + ids, weights, experts)[start:])
+        self.route_bytes += len(text)
+        return {"routed_experts": script.get("routes", text)}
+
     def gives_ids(self, body, script):
         able = self.version >= (0, 10, 2) and not script.get("no_ids")
         return able and body.get("return_token_ids")
@@ -337,6 +357,8 @@ class Fake:
                 request, script, self.chunks(body, script, head, samples, usage)
             )
         choices = [self.choice(body, script, i, *sample) for i, (_, sample) in enumerate(samples)]
+        for choice, (prompt, sample) in zip(choices, samples, strict=True):
+            choice |= self.routed(body, script, prompt, sample[0])
         return self.plain(body, script, head, choices, samples, usage)
 
     def plain(self, body, script, head, choices, samples, usage):
@@ -380,7 +402,7 @@ class Fake:
             if step < len(ids) - 1:
                 await write(next(events))
         usage |= {"completion_tokens": count, "total_tokens": len(prompt) + count}
-        more = {}
+        more = self.routed(body, script, prompt, ids[:count], *weights[:1])
         if self.version >= (0, 35) and body.get("return_weight_versions") and not earlier:
             more["weight_versions"] = stretches_of(weights)
         if not body.get("stream"):
@@ -420,6 +442,8 @@ class Fake:
                 choice = self.choice(body, script, index, *parts, *end, field="delta")
                 if with_ids and step == 0 and "messages" not in body:
                     choice["prompt_token_ids"] = prompt
+                if end[1] and not script.keys() & {"token_delay", "wait_at"}:
+                    choice |= self.routed(body, script, prompt, ids)
                 yield head | {"choices": [choice]}
         if (body.get("stream_options") or {}).get("include_usage"):
             yield head | {"choices": [], "usage": usage}
@@ -463,6 +487,7 @@ class Fake:
         path = request.path
         if path == "/fake/state":
             names = ("calls", "running", "peak", "cancelled", "probes", "paths", "tokens")
+            names += ("route_bytes",)
             state = {name: getattr(self, name) for name in names}
             return web.json_response(state | {"requests": list(self.requests)})
         if path == "/v1/models" and self.cards():

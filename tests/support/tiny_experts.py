@@ -17,10 +17,9 @@ from tests.support import servers, tiny_model
 
 NAME = tiny_model.NAME
 LAYERS, TOP_K = 3, 4
-_ENV = {
-    "0.24": {},
-    "0.32": {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"},  # see experts_shim
-}
+# What each release needs on a CPU: see experts_shim.
+_FLAGS = {"0.24": ["--worker-extension-cls", "cpu_routes.Extension"], "0.32": []}
+_ENV = {"0.24": {}, "0.32": {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}}
 
 
 class TinyExperts(tiny_model.TinyModel):
@@ -53,7 +52,7 @@ def tiny_experts(release="0.32", experts=TinyExperts.experts):
 def _server(weights, release):
     flags = ["--served-model-name", NAME, "--block-size", tiny_model.BLOCK, *servers.MIDDLEWARE]
     flags += ["--enable-return-routed-experts", "--enable-prompt-tokens-details"]
-    flags += ["--logprobs-mode", "processed_logprobs", "--max-num-seqs", 4]
+    flags += ["--logprobs-mode", "processed_logprobs", "--max-num-seqs", 4, *_FLAGS[release]]
     paths = f"{Path(__file__).with_name('experts_shim')}:{servers.ROOT / 'proxy'}"
     env = tiny_model.ENV | _ENV[release] | {"PYTHONPATH": paths}
     return servers.start_vllm(tiny_model.WINDOW, *flags, release=release, model=weights, env=env)

@@ -60,7 +60,8 @@ def files_named(call: Call, media: PackedMedia | None) -> list[str]:
 
     The store keeps these for as long as the call, and tells a reader which of them are lost.
     """
-    return [image.file for image in media.images] if media else []
+    images = [image.file for image in media.images] if media else []
+    return images + [choice.routes.file for choice in call.choices if choice.routes]
 
 
 def _arrays(choice: Choice) -> PackedChoice:

@@ -218,10 +218,12 @@ class Recorder:
 
 
 def _files(call: CallState, record: Call) -> Mapping[str, bytes]:
-    """No row is made of a call with no rollout, so its images are not kept."""
-    if call.send is None or record.rollout_id is None or not record.images:
+    """No row is made of a call with no rollout, so its files are not kept."""
+    send = call.send
+    if send is None or record.rollout_id is None or not (record.images or send.routes):
         return {}
-    return Files(call.send.prepared.fit.body)
+    routes = {each.routes.file: each.file for each in send.routes if each and not record.is_drop}
+    return Files(send.prepared.fit.body, routes)
 
 
 def _most_bytes(new: NewCall) -> int:

@@ -145,8 +145,8 @@ def _between(generation: Generation, asked: int, start: int, end: int) -> NDArra
 def _decoded(generation: Generation) -> NDArray[Any] | None:
     try:
         file = msgspec.json.decode(generation.routes or b"null", type=bytes)  # which is base64
-        array: NDArray[Any] = np.load(io.BytesIO(file))
-    except (msgspec.DecodeError, ValueError, EOFError):
+        array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(file))
+    except (msgspec.DecodeError, ValueError, MemoryError):
         return None
     # vLLM 0.24 gives only zeros where its kernel chooses the experts without its router.
     return array if array.ndim == 3 and array.dtype.kind in "iu" and array.any() else None

@@ -16,6 +16,7 @@ Once all have arrived:
     verdicts       the table that says of each turn whether it carries loss, and if not, why
     rows           merges the turns where one extends another; `breaks` says why one does not
     images         the pixels of a row's images, whose files it fetches only when asked
+    experts        joins a row's routed experts, and finds the turns that lack some
     responses      the main conversation as one response, for a length penalty or a grader
     scoring        a `ScoredRollout` for each: its reward and its rows
     groups         the advantages, with one vote for each rollout

@@ -9,9 +9,9 @@ begins with the row's. Otherwise it starts a new row:
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -22,6 +22,7 @@ from rollfit.episode.tree import ROOT, TokenTree
 from rollfit.training import files
 from rollfit.training.options import ConversationKind
 from rollfit.training.samples.breaks import cause_of_break
+from rollfit.training.samples.experts import ChoiceName, TurnRoutes, joined
 from rollfit.training.samples.facts import RolloutFacts
 from rollfit.training.samples.images import decode
 from rollfit.training.samples.turns import ID, LOGPROB, Turn
@@ -56,6 +57,7 @@ class Row:
     entries: Sequence[RowEntry] = ()
     loss_within: slice | None = None  # of the response, where copies of a row share its loss
     files_at: str | None = None  # its rollout's
+    _routes: Mapping[ChoiceName, TurnRoutes] = field(default_factory=dict)  # likewise
 
     @property
     def prompt(self) -> NDArray[np.int32]:
@@ -116,6 +118,14 @@ class Row:
     def image_spans(self) -> Sequence[Image]:
         """Which ids stand for each of `images`, counted from the start of the prompt."""
         return self.entries[-1].turn.call.images if self.entries else ()
+
+    @property
+    def routed_experts(self) -> NDArray[Any] | None:
+        """(tokens - 1, layers, top-k), since the last token is never run. Each access fetches it.
+
+        None without --routed-experts, and for a minimal row or one of validation.
+        """
+        return joined([entry.turn for entry in self.entries], self._routes, self.read_files)
 
     def read_files(self, names: Iterable[str]) -> Iterator[bytes]:
         """Files that its calls name, by their SHA-256, from its rollout's gateway or store."""
@@ -229,6 +239,9 @@ def merge_turns(entries: Sequence[RowEntry], facts: RolloutFacts) -> Merged:
         ending_at.setdefault(entry.end, []).append(row)
         placed[entry.turn.position] = entry.turn
     rows.sort(key=lambda row: row[-1].place)
-    files_at = facts.trajectory.rollout.files_at
-    merged = [Row(tree, row[0].prompt, row[-1].end, row, files_at=files_at) for row in rows]
+    files_at, routes = facts.trajectory.rollout.files_at, facts.trajectory.routes
+    merged = [
+        Row(tree, row[0].prompt, row[-1].end, row, files_at=files_at, _routes=routes)
+        for row in rows
+    ]
     return Merged(merged, too_wide, counts)

@@ -12,6 +12,7 @@ from rollfit.core.media import Media, media_of, unpack_media
 from rollfit.core.packed import PackedCall, PackedRollout
 from rollfit.core.record import Call, Link, Rollout, RolloutMode
 from rollfit.episode.tree import ROOT, TokenTree
+from rollfit.training.samples.experts import ChoiceName, TurnRoutes, whole_routes
 from rollfit.training.samples.links import PromptNodes, link_calls
 from rollfit.training.samples.turns import ID, Turn, make_turn
 
@@ -43,6 +44,16 @@ class Trajectory:
     def intervals(self) -> list[Interval]:
         """When each call ran."""
         return intervals_of(self.calls)
+
+    @cached_property
+    def routes(self) -> dict[ChoiceName, TurnRoutes]:
+        """Of the turns that have all their routed experts."""
+        return whole_routes(self.turns, self.tree, set(self.rollout.lost_files))
+
+    @cached_property
+    def asked_for_routes(self) -> bool:
+        training = [turn for turn in self.turns if turn.call.mode == "train"]
+        return any(turn.choice.routes or "routes_missing" in turn.call.notes for turn in training)
 
     @cached_property
     def lacking_images(self) -> frozenset[int]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from rollfit.core.record import Note
 from rollfit.training.options import ConversationKind
+from rollfit.training.samples.experts import name_of
 from rollfit.training.samples.facts import RolloutFacts
 from rollfit.training.samples.turns import Turn, has_other_sampling, is_cut
 
@@ -82,6 +83,10 @@ def _has_other_media(turn: Turn, _: RolloutFacts) -> bool:
 
 def _takes_only_images(_: Turn, facts: RolloutFacts) -> bool:
     return facts.options.media == "images"
+
+
+def _lacks_routes(turn: Turn, facts: RolloutFacts) -> bool:
+    return facts.trajectory.asked_for_routes and name_of(turn) not in facts.trajectory.routes
 
 
 def _saw_cut_task(turn: Turn, facts: RolloutFacts) -> bool:
@@ -222,6 +227,13 @@ VERDICTS = (
         meaning="the store has lost an image of its prompt",
         remedy="check the disk of the gateway's store",
         applies=lambda turn, facts: turn.position in facts.trajectory.lacking_images,
+    ),
+    Verdict(
+        "routes_missing",
+        meaning="the routed experts of some of its tokens are missing",
+        remedy="serve a mixture of experts on vLLM with --enable-return-routed-experts, or do "
+        "without --routed-experts",
+        applies=_lacks_routes,
     ),
     # The trainer did not ask for its conversation.
     Verdict(
