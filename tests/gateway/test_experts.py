@@ -11,11 +11,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from rollfit.episode.experts import RoutedCall
 from rollfit.training import BatchOptions, Client, UntrainableError
 from tests.gateway.test_going_on import TEXT, Trainer
 from tests.support import fake_experts
 from tests.support.clients import events
 from tests.support.replies import APIS, ask
+from tests.support.screens import screenshot
 from tests.support.servers import MODEL
 from tests.support.words import assistant, user, w
 
@@ -196,6 +198,37 @@ def test_a_restarted_gateway_builds_on_the_stored_routes(serve, fake):
     (row,) = rows_of(agent)
     assert_true_routes([row])
     assert stored_bytes(agent) == row.routed_experts.nbytes + 3 * 128
+
+
+def looking_at(seed):
+    url = f"data:image/png;base64,{base64.b64encode(screenshot(seed)).decode()}"
+    return user([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "?"}])
+
+
+@pytest.mark.parametrize(("seed", "restarts"), [(1, False), (2, False), (2, True)])
+def test_routes_are_shared_only_behind_the_same_image(serve, fake, seed, restarts):
+    fake.configure(middleware=True)
+    agent = serve(routed_experts=True)
+    agent.chat([looking_at(1)], rollout="r")
+    if restarts:
+        agent = serve.restart(agent, routed_experts=True)
+    agent.chat([looking_at(seed), assistant("Go on"), user("More.")], rollout="r")
+    first, second = agent.calls(2)
+    assert second["prompt_token_ids"][: first["prompt_tokens"]] == first["prompt_token_ids"]
+    shared = second["choices"][0]["routes"]["start"]
+    if seed == 1:
+        assert shared == first["prompt_tokens"] + first["reply_tokens"] - 1
+    else:
+        assert shared <= (first["images"][0]["start"] or 0)
+
+
+def test_a_changed_image_ends_the_shared_routes_at_its_first_token():
+    earlier = RoutedCall("a", MODEL, media=[(11, 1), (12, 4)], replies={0: b",8,9"})
+    prompt, later = b"[1,7,7,2,7,7,3]", b"[1,7,7,2,7,7,3,8,9,10,5]"
+    cases = {(11, 12, 13): 9, (11, 99): 4, (11,): 4, (99, 12): 1}
+    for media, shared in cases.items():
+        assert [each.tokens_of(later) for each in earlier.known(prompt, MODEL, media)] == [shared]
+    assert not earlier.known(prompt, "another-adapter", [11, 12])
 
 
 def test_more_than_256_experts_take_two_bytes(serve, fake):

@@ -5,7 +5,9 @@ import json
 import httpx
 import pytest
 
+from rollfit.core.errors import ConfigError
 from tests.support.servers import wait_for
+from tests.support.words import user
 
 UPSTREAM = "http://127.0.0.1:9"  # never dialled: the transport answers
 
@@ -97,3 +99,20 @@ def test_an_agent_that_compacts_is_told_the_length_that_can_be_served(behind, to
     reply = behind(server, on_overflow="error").chat(model="base", max_tokens=1, path=path)
     assert "maximum context length is 394 tokens" in reply.json()["error"]["message"]
     assert server.bodies == []
+
+
+def test_routed_experts_are_refused_and_no_agent_can_ask_for_them(behind):
+    server = Server()
+    behind(server).chat(model="base", return_routed_experts=True).raise_for_status()
+    assert "return_routed_experts" not in server.bodies[-1]
+
+    sent = len(server.bodies)
+    gateway = behind(server, routed_experts=True)
+    gateway.chat(model="base", rollout="r")
+    call = gateway.call()
+    assert (call["drop_reason"], call["upstream"]) == ("misconfigured", None)
+    assert "--routed-experts is set, but rollfit cannot read SGLang's" in call["message"]
+    assert not [body for body in server.bodies[sent:] if body.get("messages") == [user("Hi.")]]
+
+    with pytest.raises(ConfigError, match="only with vLLM"):
+        behind(server, routed_experts=True, engine="sglang")

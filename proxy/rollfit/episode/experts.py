@@ -50,7 +50,8 @@ class RoutedCall(NamedTuple):
             for choice in call.choices
             if choice.routes and choice.token_ids and choice.prompt_token_ids is None
         }
-        if not replies:
+        # A call that is read back from the store comes without its list of media.
+        if not replies or ("saw_media" in call.notes and not call.media):
             return None
         starts = [image.start or 0 for image in call.images]
         if len(starts) != len(call.media):

@@ -77,7 +77,8 @@ def _take_call(request: Any) -> "_Call | None":
         raise refusal(f"It is malformed: {error}.") from None
     if not fields:
         del request.model_extra[FIELD]
-    return _Call(wanted, len(earlier), is_stream=bool(request.stream))
+    goes_on = hasattr(request, "messages")  # a completion's `reply_ids` are ignored
+    return _Call(wanted, len(earlier) if goes_on else 0, is_stream=bool(request.stream))
 
 
 class _Call:

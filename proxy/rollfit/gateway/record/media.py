@@ -87,19 +87,17 @@ def _runs_of(pad: int, prompt_ids: bytes | None) -> list[_Run]:
 
 
 class Files(Mapping[str, bytes]):
-    """A prompt's image files and `others`, by SHA-256. An image is decoded if the store asks.
+    """A prompt's image files, by SHA-256. Each is decoded only if the store asks for it.
 
     The store knows best which it lacks, even after a failed write, a repair or its retention.
     """
 
-    def __init__(self, body: Json, others: Mapping[str, bytes]) -> None:
+    def __init__(self, body: Json) -> None:
         files = [part for part in images_in(body.get("messages")) if part.is_file]
-        self._parts: dict[str, ImagePart | bytes] = {file_of(part).sha256: part for part in files}
-        self._parts.update(others)
+        self._parts: dict[str, ImagePart] = {file_of(part).sha256: part for part in files}
 
     def __getitem__(self, sha256: str) -> bytes:
-        part = self._parts[sha256]
-        return part if isinstance(part, bytes) else bytes_of(part)
+        return bytes_of(self._parts[sha256])
 
     def __contains__(self, sha256: object) -> bool:
         return sha256 in self._parts

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -86,6 +87,10 @@ class Recorder:
             request_base=placement.request_base,
             files=_files(call, record),
         )
+        if call.send and call.send.routes and not record.is_drop:
+            routes = {each.routes.file: each.file for each in call.send.routes if each}
+            files = ChainMap(routes, new_call.files)  # type: ignore[arg-type]  # it is only read
+            new_call = new_call._replace(files=files)
         model = call.model
         label = model.label if model else UNLISTED
         tokenizer = self._new_tokenizer(model) if model else None
@@ -218,12 +223,10 @@ class Recorder:
 
 
 def _files(call: CallState, record: Call) -> Mapping[str, bytes]:
-    """No row is made of a call with no rollout, so its files are not kept."""
-    send = call.send
-    if send is None or record.rollout_id is None or not (record.images or send.routes):
+    """No row is made of a call with no rollout, so its images are not kept."""
+    if call.send is None or record.rollout_id is None or not record.images:
         return {}
-    routes = {each.routes.file: each.file for each in send.routes if each and not record.is_drop}
-    return Files(send.prepared.fit.body, routes)
+    return Files(call.send.prepared.fit.body)
 
 
 def _most_bytes(new: NewCall) -> int:
