@@ -36,7 +36,7 @@ def name_of(data):
     return hashlib.sha256(data).hexdigest()
 
 
-def write_calls(tables, rollout_id, prompts, started_at=None):
+def write_calls(tables, rollout_id, prompts, started_at=None, **fields):
     """`prompts` has the files of each call's prompt. Their ids extend each other, come what may."""
     ids, starts = [], []
     for turn, files in enumerate(prompts):
@@ -53,6 +53,7 @@ def write_calls(tables, rollout_id, prompts, started_at=None):
             images=[Image(name, start, PADS) for name, start in zip(names, starts, strict=False)],
             choices=[Choice(token_ids=[20, 21], logprobs=[-0.5, -0.25])],
             timing=Timing(started_at=(started_at or time.time()) + turn / 1000),
+            **fields,
         )
         prompt = json.dumps(ids, separators=(",", ":")).encode()
         tables.insert(NewCall(call, prompt, files=dict(zip(names, files, strict=True))))
@@ -64,6 +65,6 @@ def growing(files):
     return [files[: count + 1] for count in range(len(files))]
 
 
-def write_rollout(tables, rollout_id, prompts, reward=1.0, started_at=None):
-    write_calls(tables, rollout_id, prompts, started_at)
+def write_rollout(tables, rollout_id, prompts, reward=1.0, **fields):
+    write_calls(tables, rollout_id, prompts, **fields)
     lifecycle.finish(tables, Rollout(rollout_id=rollout_id, step=1, group_id="g", reward=reward))

@@ -42,8 +42,8 @@ def media_of(call: Call) -> Media:
 
 
 def pack_media(own: Media, base: int | None, of_base: Media) -> PackedMedia:
-    kept_images = _shared(own.images, of_base.images)
-    kept_digests = _shared(own.digests, of_base.digests)
+    kept_images = shared_items(own.images, of_base.images)
+    kept_digests = shared_items(own.digests, of_base.digests)
     return PackedMedia(
         base if kept_images or kept_digests else None,
         kept_images,
@@ -64,10 +64,10 @@ def unpack_media(packed: PackedMedia, of_base: Media) -> Media:
 def begins_with(items: Sequence[T], start: Sequence[T]) -> bool:
     if isinstance(items, _View) and isinstance(start, _View) and items.shared is start.shared:
         return len(items) >= len(start)
-    return _shared(items, start) == len(start)
+    return shared_items(items, start) == len(start)
 
 
-def _shared(one: Sequence[T], other: Sequence[T]) -> int:
+def shared_items(one: Sequence[T], other: Sequence[T]) -> int:
     """How many leading items are equal."""
     for index, (item, its_match) in enumerate(zip(one, other, strict=False)):
         if item != its_match:
@@ -108,6 +108,9 @@ class _View(Sequence[T]):
         if isinstance(places, range):
             return [self.shared[place] for place in places]
         return self.shared[places]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return repr(list(self))

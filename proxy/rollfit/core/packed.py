@@ -9,7 +9,7 @@ from array import array
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollfit.core.media import PackedMedia
+from rollfit.core.media import Media, PackedMedia, media_of, pack_media
 from rollfit.core.record import Call, Choice, Rollout
 
 
@@ -62,6 +62,11 @@ def files_named(call: Call, media: PackedMedia | None) -> list[str]:
     """
     images = [image.file for image in media.images] if media else []
     return images + [choice.routes.file for choice in call.choices if choice.routes]
+
+
+def all_files_of(call: Call) -> list[str]:
+    """The same for a whole record, which has no base."""
+    return files_named(call, pack_media(media_of(call), None, Media()))
 
 
 def _arrays(choice: Choice) -> PackedChoice:

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from rollfit.core.media import PackedMedia
-from rollfit.core.packed import PackedCall, PackedRollout, files_named, pack_call
+from rollfit.core.packed import PackedCall, PackedRollout, all_files_of, files_named, pack_call
 from rollfit.core.record import Call, Rollout
 from rollfit.core.step import Soundness
 from rollfit.core.wire import loads
@@ -199,7 +199,7 @@ class Reader(SnapshotReader):
         elif row.is_marker:
             return None
         rollout = replace(row.rollout, calls=calls, late_calls=late_calls)
-        named = [name for call in calls for name in _all_files_of(call)]
+        named = [name for call in calls for name in all_files_of(call)]
         return self._noting_files(rollout, named, checks=ids and for_training)
 
     def _part(self, seq: int, row: RolloutRow, from_call: int, most_bytes: float) -> Part | None:
@@ -261,7 +261,8 @@ class Reader(SnapshotReader):
             return rollout
         is_there = self._is_whole_file if checks else partial(files.has, self._db)
         lost = [name for name in names if not is_there(name)]
-        self.losses.files |= dict.fromkeys(lost, rollout.rollout_id)
+        if rollout.rollout_id:  # the images of a call with no rollout were never kept
+            self.losses.files |= dict.fromkeys(lost, rollout.rollout_id)
         return replace(rollout, files_at=str(self._path.absolute()), lost_files=lost)
 
     def _is_whole_file(self, name: str) -> bool:
@@ -366,10 +367,6 @@ class Reader(SnapshotReader):
         with suppress(ValueError):  # larger than the whole cache
             self._values[column, seq] = value
         return value
-
-
-def _all_files_of(call: Call) -> list[str]:
-    return files_named(call, PackedMedia(None, 0, list(call.images), 0, []))
 
 
 def _episode(row: RolloutRow) -> EpisodeKey:

@@ -13,7 +13,7 @@ import zstandard
 from msgspec.structs import replace
 
 from rollfit.core.errors import ConfigError
-from rollfit.core.media import PackedMedia
+from rollfit.core.media import Media, PackedMedia, media_of, pack_media
 from rollfit.core.record import Call, Rollout, RolloutMode
 from rollfit.store.damage import LOST, DamageError, checksum
 
@@ -80,7 +80,10 @@ class Codec:
             if singles:
                 choice = replace(choice, logprobs=array("f", singles).tolist())
             choices.append(choice)
-        return Decoded(replace(stored.call, choices=choices), stored.media)
+        call = replace(stored.call, choices=choices)
+        if call.media:  # format 2 has the whole list in each call
+            return Decoded(replace(call, media=[]), pack_media(media_of(call), None, Media()))
+        return Decoded(call, stored.media)
 
 
 def _singles(logprobs: list[float] | None) -> bytes | None:
