@@ -93,3 +93,12 @@ def test_a_file_that_has_gone_since_the_step_was_read_is_an_error_with_a_remedy(
         tables.db.execute("DELETE FROM calls")
     with pytest.raises(GatewayError, match="--max-store-bytes"):
         _ = sample.row.images
+
+
+def test_a_batch_with_an_image_has_its_rows_and_refuses_plain_positions(urls):
+    with Client(urls, admin_key=KEY) as client:
+        batch = client.batch(1, OPTIONS)
+    rows = zip(batch["rollout_id"], batch.rows, strict=True)
+    assert {name: row.images for name, row in rows} == WANTED
+    with pytest.raises(KeyError, match="M-RoPE"):
+        batch["position_ids"]

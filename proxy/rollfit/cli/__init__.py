@@ -1,10 +1,11 @@
 """The `rollfit` command.
 
 Each subcommand is a module with a click command of the same name. However short, it has a file of
-its own, so that only the chosen command pays for its imports. Two modules are shared:
+its own, so that only the chosen command pays for its imports. Three modules are no command:
 
     flags  how flags are read, and how a typed field becomes a flag
     files  the flags that name stores, and the writing of output
+    npz    the file that `batch` writes
 """
 
 import gc

@@ -10,10 +10,10 @@ from textwrap import shorten
 from typing import Any, get_type_hints
 
 import click
-import numpy as np
 
 from rollfit.cli import flags
 from rollfit.cli.files import output, say_losses, step_flag, store_flag
+from rollfit.cli.npz import write_npz
 from rollfit.store.reader import Reader
 from rollfit.training import BatchOptions, Client, samples
 from rollfit.training.batch import batch_of
@@ -123,7 +123,7 @@ def batch(
         rollouts = (part.packed for reader in readers for part in reader.packed(step, run=run))
         found = samples(counted(once_each(rollouts, step), step, wanted), options, step=step)
         built = batch_of(found)
-        np.savez_compressed(file, **built.arrays)  # type: ignore[arg-type]
+        write_npz(file, built, readers)
         if urls:
             with Client(urls, run=run, retry_seconds=_RETRY_SECONDS) as client:
                 client.record_step(step, found)

@@ -19,16 +19,28 @@ from rollfit.training.samples.groups import unused_uid
 
 Arrays = dict[str, NDArray[Any]]
 
+_NO_POSITIONS = (
+    "This batch has no position_ids, since a row has an image or other media, whose positions only "
+    "the model knows. With Qwen-VL's M-RoPE, plain ones would train wrongly and raise nothing. Get "
+    "them from the model, as docs/images.md shows."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Arrays with one entry for each row. There is at least one row, and no row is empty."""
+    """Arrays with one entry for each row. There is at least one row, and no row is empty.
+
+    `rows` has the same rows without padding, for what no array holds, such as `rows[0].images`.
+    """
 
     arrays: Arrays
     metrics: dict[str, float]
     _temperatures: Temperatures = field(default=Temperatures(), repr=False)
+    rows: Sequence[Row] = field(default=(), repr=False)
 
     def __getitem__(self, key: str) -> NDArray[Any]:
+        if key == "position_ids" and key not in self.arrays:
+            raise KeyError(_NO_POSITIONS)
         return self.arrays[key]
 
     def __len__(self) -> int:
@@ -64,7 +76,8 @@ def batch_of(found: Samples) -> Batch:
             "build one step at a time."
         ) from None
     rows = [sample.row for sample in dealt]
-    return Batch(arrays, found.metrics_of(rows, layout_counts), _temperatures(rows, options))
+    metrics = found.metrics_of(rows, layout_counts)
+    return Batch(arrays, metrics, _temperatures(rows, options), rows)
 
 
 def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
@@ -111,6 +124,8 @@ def _tensors(dealt: Sequence[Sample], options: BatchOptions) -> Arrays:
     }
     if not options.logprobs:
         del tensors["rollout_log_probs"]
+    if any(sample.row.has_media for sample in dealt):
+        del tensors["position_ids"]
     return tensors
 
 

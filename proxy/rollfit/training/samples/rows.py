@@ -127,6 +127,11 @@ class Row:
         """
         return joined([entry.turn for entry in self.entries], self._routes, self.read_files)
 
+    @property
+    def has_media(self) -> bool:
+        """Whether some of its ids stand for an image, a sound or a video."""
+        return bool(self.entries) and "saw_media" in self.entries[-1].turn.call.notes
+
     def read_files(self, names: Iterable[str]) -> Iterator[bytes]:
         """Files that its calls name, by their SHA-256, from its rollout's gateway or store."""
         return files.fetch(self.files_at, names)
