@@ -100,7 +100,17 @@ def fingerprint(image: ImagePart) -> tuple[int, int]:
     return len(image.url), hash(image.url)
 
 
-@cached(LRUCache(_MOST_FILES_KNOWN), key=fingerprint, lock=threading.Lock())
+_known: LRUCache[tuple[int, int], ImageFile] = LRUCache(_MOST_FILES_KNOWN)
+_known_lock = threading.Lock()
+
+
+def known_file(image: ImagePart) -> ImageFile | None:
+    """What `file_of` has lately given for it. Nothing is read."""
+    with _known_lock:
+        return _known.get(fingerprint(image))
+
+
+@cached(_known, key=fingerprint, lock=_known_lock)
 def file_of(image: ImagePart) -> ImageFile:
     """Each file is read once, however many turns and rollouts send it. Raises HttpError."""
     try:

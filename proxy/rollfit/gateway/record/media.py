@@ -7,7 +7,7 @@ In the ids, an image is a run of one *pad* id, for which the model takes the ima
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -92,9 +92,8 @@ class Files(Mapping[str, bytes]):
     The store knows best which it lacks, even after a failed write, a repair or its retention.
     """
 
-    def __init__(self, body: Json) -> None:
-        files = [part for part in images_in(body.get("messages")) if part.is_file]
-        self._parts: dict[str, ImagePart] = {file_of(part).sha256: part for part in files}
+    def __init__(self, images: Iterable[ImagePart]) -> None:
+        self._parts = {file_of(part).sha256: part for part in images if part.is_file}
 
     def __getitem__(self, sha256: str) -> bytes:
         return bytes_of(self._parts[sha256])

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from rollfit.core.errors import StoreError
+from rollfit.core.images import images_in
 from rollfit.core.record import Call, Prefix
 from rollfit.core.reply import Reply
-from rollfit.core.wire import Json, compact_ids, dumps
+from rollfit.core.request_text import images_taken_out, request_text
+from rollfit.core.wire import compact_ids
 from rollfit.gateway.episode import Placement
 from rollfit.gateway.record.making import forwarded_tokens
 from rollfit.gateway.record.media import Files
@@ -68,7 +70,7 @@ class Recorder:
         if ids and b" " in ids:
             ids = compact_ids(ids)
         if self._settings.store_text and call.received and call.received.document:
-            return Texts(ids, _request_text(call.received.document))
+            return Texts(ids, request_text(call.received.document))
         return Texts(ids)
 
     def commit(
@@ -85,7 +87,7 @@ class Recorder:
             era=arrival.identity.era,
             ids_base=placement.ids_base,
             request_base=placement.request_base,
-            files=_files(call, record),
+            files=_files(call, record, texts),
         )
         if call.send and call.send.routes and not record.is_drop:
             routes = {each.routes.file: each.file for each in call.send.routes if each}
@@ -222,20 +224,17 @@ class Recorder:
         logger.error(printable(message))
 
 
-def _files(call: CallState, record: Call) -> Mapping[str, bytes]:
-    """No row is made of a call with no rollout, so its images are not kept."""
-    if call.send is None or record.rollout_id is None or not record.images:
-        return {}
-    return Files(call.send.prepared.fit.body)
+def _files(call: CallState, record: Call, texts: Texts) -> Mapping[str, bytes]:
+    """The images that its rows need, and those that its text names. No rollout, no row."""
+    images = []
+    if call.send and record.rollout_id is not None and record.images:
+        images += images_in(call.send.prepared.fit.body.get("messages"))
+    if texts.request and call.received and call.received.document:
+        images += images_taken_out(call.received.document)
+    return Files(images)
 
 
 def _most_bytes(new: NewCall) -> int:
     reply = new.call.reply_tokens * _BYTES_PER_REPLY_TOKEN
-    return len(new.prompt_ids or b"") + len(new.request or b"") + reply
-
-
-def _request_text(document: Json) -> bytes:
-    """The request with its history last, so that the next turn's begins with the same bytes."""
-    history = ("messages", "input", "prompt")
-    fields = sorted(document.items(), key=lambda item: item[0] in history)
-    return dumps(dict(fields), valid_unicode=True)
+    files = sum(map(len, new.files.values()))
+    return len(new.prompt_ids or b"") + len(new.request or b"") + reply + files

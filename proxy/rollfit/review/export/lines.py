@@ -20,6 +20,7 @@ _MEANINGS = words.NO_LOSS | {
     "saw_placeholder": "its prompt may have the text of a placeholder",
     "text_missing": "its gateway ran without --store-text; --format tokens has it",
     "completion": "its prompt is bare text, with no messages; --format tokens has it",
+    "images_cut": "its request had images, which were all cut; --format tokens has it",
     "prefill": "it continues a message that the agent began; --format tokens has it",
     "malformed": "no chat template would take its messages; --format tokens has it",
 }

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from rollfit.core import placeholder
 from rollfit.core.errors import UncountableError
+from rollfit.core.images import images_in
 from rollfit.core.record import Call, Choice
 from rollfit.core.wire import Json, dumps, is_true
 from rollfit.engines.vllm.conversation import message_for_template, without_developer_role
@@ -77,6 +78,8 @@ def _chat_of(own: OwnReplies, turn: Turn) -> _Chat | str:
     body = request_of(own.browser, turn.call)
     if body is None:
         return "text_missing"
+    if images_in(body.get("messages")):
+        return "images_cut"  # a turn that saw one has been left out already
     if is_true(body.get("continue_final_message")):
         return "prefill"
     try:
