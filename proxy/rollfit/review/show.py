@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from click import style
 
 from rollfit.review.display import words
-from rollfit.review.display.prompt_text import PromptSection, TextRun, abridged, prompt_sections
+from rollfit.review.display.prompt_text import PromptSection, TextRun, prompt_sections, runs_of
 from rollfit.review.display.table import Table, TableRow
 from rollfit.review.reading.as_trained import JudgedReply
 from rollfit.review.reading.detokenizing import Detokenizer
@@ -173,9 +173,12 @@ def turn_lines(
         label = "task cut" if call.task_cut else "cut"
         since = "" if turn.is_newly_cut else ", as before"
         yield style(f"  {label}: {words.cut(call.cut, call.api)}{since}", fg="yellow")
-    for position, text in transcript.unseen_messages(turn, whole=whole):
+    for position, parts in transcript.unseen_messages(turn, whole=whole):
         yield style(f"  message {position}, as it was asked:", dim=True)
-        yield from _text_lines("asked", abridged(text, most))
+        yield from _text_lines("asked", runs_of(parts, most))
+    if unplaced := transcript.unplaced_images(turn, whole=whole):
+        yield style(f"  {words.UNPLACED}:", dim=True)
+        yield from _text_lines("added", runs_of(unplaced, most))
     for prompt in transcript.prompts(turn, detokenizer, whole=whole):
         sections = prompt_sections(prompt, turn, detokenizer, most_characters=most)
         for section in sections:
@@ -232,6 +235,8 @@ def _text_lines(kind: str, runs: Sequence[TextRun]) -> Iterator[str]:
             pending = ""
         elif run.kind == "marker":
             pending += style(run.text, fg="yellow", reverse=True)
+        elif run.kind == "image":
+            pending += style(run.text, fg="blue", reverse=True)
         else:
             pending += words.visible(run.text)
     yield from _marked(kind, pending)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollfit.episode.matching import shared_bytes
 from rollfit.review.display import words
+from rollfit.review.display.prompt_text import decoded, runs_of
 from rollfit.review.reading.as_trained import ID
 from rollfit.review.reading.detokenizing import Detokenizer
 from rollfit.review.reading.transcript import Transcript, TranscriptTurn
@@ -54,7 +55,9 @@ def _parts(side: Side, turn: TranscriptTurn) -> Iterator[tuple[Part, list[int], 
     prompts = side.transcript.prompts(turn)
     added = [ids for prompt in prompts for kind, ids in prompt.changes if kind != "removed"]
     prompt_ids = np.frombuffer(b"".join(added), ID).tolist()
-    yield "prompt", prompt_ids, detokenizer.text(prompt_ids) if detokenizer else ""
+    images = {mark: image for prompt in prompts for mark, image in prompt.images.items()}
+    parts = [*decoded(prompt_ids, images, detokenizer), *side.transcript.unplaced_images(turn)]
+    yield "prompt", prompt_ids, "".join(run.text for run in runs_of(parts, None))
 
     replies = [reply for prompt in prompts for reply in prompt.replies]
     texts = [

@@ -1,15 +1,18 @@
 """A prompt's changes as text that a person can take in: long texts lose their middle."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rollfit.core.record import Image
 from rollfit.fitting.texts import GAP, OMITTED
+from rollfit.review.display import words
 from rollfit.review.reading.as_trained import ID
 from rollfit.review.reading.changes import ChangeKind, PromptChange
 from rollfit.review.reading.detokenizing import Detokenizer
+from rollfit.review.reading.images import around_images
 from rollfit.review.reading.transcript import PromptAndReplies, TranscriptTurn
 
 _MARKERS = re.compile(f"({re.escape(GAP.strip())}|{re.escape(OMITTED)})")
@@ -21,11 +24,12 @@ class TextRun(NamedTuple):
     """A stretch of text in one style.
 
     A "marker" is what rollfit put in place of a cut, and the model saw it. A "skipped" run is a
-    note to the reader, in place of the middle of a long text.
+    note to the reader, in place of the middle of a long text. The text of an "image" describes it.
     """
 
-    kind: Literal["text", "marker", "skipped"]
+    kind: Literal["text", "marker", "skipped", "image"]
     text: str
+    image: Image | None = None
 
 
 class PromptSection(NamedTuple):
@@ -34,7 +38,7 @@ class PromptSection(NamedTuple):
     kind: ChangeKind
     at: int  # the position of its first token in the prompt
     tokens: int
-    runs: list[TextRun]  # none without a tokenizer, or for a long section that was kept
+    runs: list[TextRun]  # only images without a tokenizer, and none for a long kept section
     is_cut: bool = False  # rollfit removed it, and not the agent or the template
 
 
@@ -51,12 +55,10 @@ def prompt_sections(
     for index, (kind, packed_ids) in enumerate(prompt.changes):
         ids = np.frombuffer(packed_ids, ID)
         runs: list[TextRun] = []
-        if detokenizer and (kind != "kept" or len(ids) <= _MOST_KEPT_SHOWN):
-            text = detokenizer.text(ids.tolist())
-            if turn.call.cut and kind == "added":
-                runs = _abridged_around_markers(text, most_characters)
-            else:
-                runs = abridged(text, most_characters)
+        if kind != "kept" or len(ids) <= _MOST_KEPT_SHOWN:
+            parts = decoded(ids.tolist(), prompt.images, detokenizer)
+            has_markers = turn.call.cut is not None and kind == "added"
+            runs = runs_of(parts, most_characters, has_markers=has_markers)
         is_cut = kind == "removed" and _is_cut(prompt.changes, index, turn, detokenizer)
         yield PromptSection(kind, at, len(ids), runs, is_cut)
         if kind != "removed":
@@ -83,6 +85,32 @@ def _is_cut(
         return False  # any marker there is in another message
     in_its_place = before[-_MARKER_BYTES:] + added + b"".join(after)[:_MARKER_BYTES]
     return bool(_MARKERS.search(detokenizer.text(np.frombuffer(in_its_place, ID).tolist())))
+
+
+def decoded(
+    ids: list[int], images: Mapping[int, Image], detokenizer: Detokenizer | None
+) -> Iterator[str | Image]:
+    """Marked ids as texts and images. With no tokenizer, only the images."""
+    for part in around_images(ids, images):
+        if isinstance(part, Image):
+            yield part
+        elif detokenizer:
+            yield detokenizer.text(part)
+
+
+def runs_of(
+    parts: Iterable[str | Image], most_characters: int | None, *, has_markers: bool = False
+) -> list[TextRun]:
+    """Each text between two images is abridged by itself, so that no image is left out."""
+    runs = []
+    for part in parts:
+        if isinstance(part, Image):
+            runs.append(TextRun("image", words.image(part), part))
+        elif has_markers:
+            runs += _abridged_around_markers(part, most_characters)
+        else:
+            runs += abridged(part, most_characters)
+    return runs
 
 
 def abridged(text: str, most_characters: int | None) -> list[TextRun]:

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 
-from rollfit.core.record import Call, Choice, Cut
+from rollfit.core.record import Call, Choice, Cut, Image
 from rollfit.review.reading.as_trained import VERDICTS
 from rollfit.store.browser import StepKey
 from rollfit.telemetry.log import printable
@@ -24,6 +24,7 @@ NO_LOSS = {
     "damaged": "part of the rollout was lost when the store was damaged",
     "no_rollout": "the call names no rollout",
 }
+UNPLACED = "images whose place in the prompt is not known"
 _MOST_POSITIONS = 12
 
 
@@ -144,6 +145,12 @@ def call_facts(call: Call) -> list[str]:
         facts.append(call.prompt_source)
     facts.append(f"{call.timing.total:.2f} s")
     return facts
+
+
+def image(seen: Image) -> str:
+    """By the start of its file's SHA-256."""
+    size = f", {counted(seen.tokens, 'token')}" if seen.tokens else ""
+    return f"[image {seen.file[:12]}{size}]"
 
 
 def reply_size(ids: Sequence[int]) -> str:

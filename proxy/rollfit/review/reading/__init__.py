@@ -7,6 +7,7 @@ steps         reads a step's rollouts into summaries, and adds those up to its f
 transcript    one rollout, turn by turn
 requests      a stored request as the chat that the gateway fitted
 changes       what a prompt kept, lost and added
+images        tells the images among a prompt's ids apart
 hits          finds a text in what a model wrote
 search        looks for hits in whole stores, and counts the rollouts that have one
 tasks         a run's rewards by task

@@ -9,16 +9,17 @@ which model is the step's policy, which `find_other_model_calls` works out.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from rollfit.core.packed import PackedChoice, PackedRollout
-from rollfit.core.record import Call, Choice, Link, Rollout
+from rollfit.core.record import Call, Choice, Image, Link, Rollout
 from rollfit.core.step import Training, name_of
 from rollfit.episode.tree import ROOT, TokenTree
+from rollfit.review.reading.images import by_mark, marked, shared_with_images
 from rollfit.review.reading.summary import ModelCall, ModelsUsed, RolloutSummary, is_one_model
 from rollfit.store.browser import CalledModel
 from rollfit.training.options import ANY_OPTIONS, BatchOptions
@@ -209,11 +210,15 @@ class JudgedReply(NamedTuple):
 
 
 class ComparedPrompt(NamedTuple):
-    """A prompt beside the earlier prompt and reply that it builds on, as packed ids."""
+    """A prompt beside the earlier prompt and reply that it builds on, as packed ids.
+
+    Each image has its mark in place of its ids: see images.py.
+    """
 
     shared_start: int  # ids with which both begin, up to the first message that differs
     earlier_rest: bytes
     rest: bytes
+    images: Mapping[int, Image] = {}  # by the mark
 
 
 class JudgedCalls:
@@ -241,6 +246,10 @@ class JudgedCalls:
         self._left_out: dict[Turn, str] = {}
         if in_no_batch is None:
             self._find_rows(rules)
+
+    def call(self, position: int) -> Call:
+        """With its whole lists of media."""
+        return self._trajectory.calls[position]
 
     def parent(self, position: int) -> int | None:
         """The call that this one builds on."""
@@ -289,9 +298,10 @@ class JudgedCalls:
         else:
             for turn, arrays in zip(self._turns.get(position, ()), packed.choices, strict=True):
                 by_prompt.setdefault(turn.prompt, []).append(self._reply(turn, arrays))
-        earlier_ends = [] if whole else self._earlier_ends(position)
+        earlier = [] if whole else self._earlier_turns(position)
+        images = self.call(position).images
         for prompt, replies in by_prompt.items():
-            yield self._compare(prompt, earlier_ends, starts), replies
+            yield self._compare(prompt, images, earlier, starts), replies
 
     def _name_conversations(self) -> dict[int, str]:
         names: dict[int, str] = {}
@@ -331,26 +341,35 @@ class JudgedCalls:
         logprobs = np.frombuffer(turn.logprobs, LOGPROB).tolist() if turn.logprobs else None
         return JudgedReply(turn.choice, ids, logprobs, self._no_loss(turn), self._rows.get(turn))
 
-    def _earlier_ends(self, position: int) -> list[int]:
-        """The tree's nodes at which the replies end, for the nearest ancestor that has ids."""
+    def _earlier_turns(self, position: int) -> list[Turn]:
+        """Those of the nearest ancestor that has ids."""
         parent = self.parent(position)
         while parent is not None:
-            if ends := [turn.end for turn in self._turns.get(parent, ()) if turn.end]:
-                return ends
+            if turns := [turn for turn in self._turns.get(parent, ()) if turn.end]:
+                return turns
             parent = self.parent(parent)
         return []
 
     def _compare(
-        self, prompt: int | None, earlier_ends: list[int], starts: Collection[int]
+        self,
+        prompt: int | None,
+        images: Sequence[Image],
+        earlier_turns: list[Turn],
+        starts: Collection[int],
     ) -> ComparedPrompt:
         """The shared start is never read, or a rollout would take the square of its length."""
         if not prompt:
             return ComparedPrompt(0, b"", b"")
         tree = self._trajectory.tree
-        shared, earlier = max((tree.shared(end, prompt), end) for end in [ROOT, *earlier_ends])
+        ends = [ROOT, *(turn.end for turn in earlier_turns if turn.end)]
+        shared, earlier = max((tree.shared(end, prompt), end) for end in ends)
+        earlier_images = earlier_turns[0].call.images if earlier_turns else ()
+        shared = shared_with_images(shared, earlier_images, images)
         if starts and shared < tree.length(earlier):
             shared = self._message_start(earlier, shared, starts)
-        return ComparedPrompt(shared, tree.read(earlier, shared), tree.read(prompt, shared))
+        earlier_rest = marked(tree.read(earlier, shared), shared, earlier_images)
+        rest = marked(tree.read(prompt, shared), shared, images)
+        return ComparedPrompt(shared, earlier_rest, rest, by_mark([*earlier_images, *images]))
 
     def _message_start(self, node: int, stop: int, starts: Collection[int]) -> int:
         """Where the last message before `stop` begins. It looks ever further back."""

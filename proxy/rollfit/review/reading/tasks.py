@@ -6,6 +6,7 @@ such trouble has its calls read, so this is far quicker than reading the steps.
 """
 
 import zlib
+from array import array
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollfit.core.packed import pack_ids
+from rollfit.core.record import Call
 from rollfit.review.reading import as_trained
 from rollfit.review.reading.as_trained import TrainerRules
 from rollfit.review.reading.stores import RolloutLocation, Stores
@@ -118,7 +120,7 @@ class RunTasks:
                     group = rollout.name, rollout.is_validation
                     needs_prompt = not rollout.has_task_id and group not in prompts
                     if needs_prompt and (call := browser.first_call(finished.cursor)):
-                        prompts[group] = zlib.crc32(pack_ids(call.prompt_token_ids or []))
+                        prompts[group] = _digest_of_prompt(call)
                 yield
 
         earned: dict[bool, list[float]] = {False: [], True: []}  # by `is_validation`
@@ -149,6 +151,12 @@ def means(
     """The mean of the values at each of `count` places, or NaN where there is none."""
     with np.errstate(invalid="ignore"):
         return np.bincount(places, values, count) / np.bincount(places, minlength=count)
+
+
+def _digest_of_prompt(call: Call) -> int:
+    """Two tasks may differ only in an image, which their ids do not show."""
+    digest = zlib.crc32(pack_ids(call.prompt_token_ids or []))
+    return zlib.crc32(array("q", call.media), digest)
 
 
 def _counted(

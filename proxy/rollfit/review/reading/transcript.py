@@ -1,13 +1,18 @@
 """One rollout, turn by turn: what each prompt changed, each reply, and whether it carries loss."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
+from rollfit.core.images import images_of
+from rollfit.core.media import shared_items
 from rollfit.core.packed import PackedRollout
-from rollfit.core.record import Call, Cut
+from rollfit.core.record import Call, Cut, Image
+from rollfit.core.request_text import file_named_by
 from rollfit.review.reading.as_trained import ID, JudgedCalls, JudgedReply, TrainerRules, mode_of
 from rollfit.review.reading.changes import PromptChange, changes
 from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers, no_tokenizer
@@ -39,6 +44,7 @@ class PromptAndReplies(NamedTuple):
     kept: int  # the ids at the prompt's start that the earlier turn had too
     changes: list[PromptChange]  # after those
     replies: list[JudgedReply]
+    images: Mapping[int, Image]  # by the mark that stands for each in `changes`
 
 
 class Transcript:
@@ -88,13 +94,20 @@ class Transcript:
             changed = changes(prompt.earlier_rest, prompt.rest, starts, has_reply=has_reply)
             if changed and changed[0].kind == "kept":
                 kept += len(changed.pop(0).ids) // ID.itemsize
-            found.append(PromptAndReplies(kept, changed, replies))
+            found.append(PromptAndReplies(kept, changed, replies, prompt.images))
         return found
+
+    def unplaced_images(self, turn: TranscriptTurn, *, whole: bool = False) -> list[Image]:
+        """The new images of its prompt whose ids are not known, or with `whole`, all of those."""
+        images = turn.call.images
+        if turn.follows and not whole:
+            images = images[shared_items(self.turns[turn.follows - 1].call.images, images) :]
+        return [image for image in images if image.start is None]
 
     def unseen_messages(
         self, turn: TranscriptTurn, *, whole: bool = False
-    ) -> list[tuple[int, str]]:
-        """The position and the text of each message that the turn's ids do not show as asked.
+    ) -> list[tuple[int, list[str | Image]]]:
+        """The position and the parts of each message that the turn's ids do not show as asked.
 
         Those are the ones that it was the first to cut. Of a call with no ids, such as a refused
         one, they are the new ones, or with `whole`, all. Only --store-text keeps that text.
@@ -111,7 +124,7 @@ class Transcript:
         else:
             known = [] if whole or earlier is None else self._messages(earlier)
             positions = [at for at, each in enumerate(messages) if [each] != known[at : at + 1]]
-        return [(at, _message_text(messages[at])) for at in positions]
+        return [(at, _message_parts(messages[at])) for at in positions]
 
     def _messages(self, call: Call) -> list[object]:
         """Of a completion, its prompts."""
@@ -176,7 +189,7 @@ class Transcript:
         return None
 
     def _turn(self, position: int) -> TranscriptTurn:
-        call = self._packed.calls[position].call
+        call = self._judged.call(position)
         parent = self._judged.parent(position)
         repeated = self._judged.repeated(position)
         earlier = None if parent is None else self._packed.calls[parent].call
@@ -209,18 +222,31 @@ def _cut_positions(cut: Cut | None) -> set[int]:
     return {*_removed_positions(cut), *cut.replaced, *cut.shortened}
 
 
-def _message_text(message: object) -> str:
-    """A message's role and text, and then each of its other fields on a line."""
+def _message_parts(message: object) -> list[str | Image]:
+    """A message's role, its texts and its images, and then each of its other fields on a line."""
     if not isinstance(message, dict) or "role" not in message:
-        return _as_text(message)
+        return [_as_text(message)]
     content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
-    lines = [f"{message['role']}: " + "\n".join(map(_as_text, texts))]
+    files = {image.place: file_named_by(image.url) for image in images_of(message)}
+    lines: list[str | Image] = []
+    for place, part in enumerate(content if isinstance(content, list) else [content]):
+        text = part.get("text", part) if isinstance(part, dict) else part
+        lines.append(Image(file) if (file := files.get(place)) else _as_text(text))
     for name, value in message.items():
         if value and name not in ("role", "content"):
             lines.append(f"{name}: {_as_text(value)}")
-    return "\n".join(lines)
+    return _joined(f"{message['role']}: ", lines)
+
+
+def _joined(start: str, lines: list[str | Image]) -> list[str | Image]:
+    """The lines between two images become one text."""
+    parts: list[str | Image] = []
+    for is_text, group in groupby(lines, lambda line: isinstance(line, str)):
+        run = list(group)
+        parts += ["\n".join(map(str, run))] if is_text else run
+    if isinstance(parts[0], str):
+        return [start + parts[0], *parts[1:]]
+    return [start, *parts]
 
 
 def _as_text(value: object) -> str:

@@ -8,6 +8,7 @@
     pages         the pages that list steps, rollouts and calls
     filtering     which rollouts a step's page lists, and in what order
     rollout_page  the page of one rollout
+    pictures      a stored image, as a new PNG
     compare_page  two rollouts side by side
     search_page   a search's hits and charts
     task_pages    a run's tasks, and one task

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, fields
 
 from rollfit.core.errors import HttpError
-from rollfit.core.record import LARGEST_REWARD, Rollout
+from rollfit.core.record import LARGEST_REWARD, Image, Rollout
 from rollfit.review.reading.stores import RolloutRef
 from rollfit.review.reading.summary import RolloutSummary
 from rollfit.review.reading.tasks import TaskKey
@@ -53,6 +53,18 @@ class RolloutQuery(Struct):
     page: int = 1
     turn: int | None = None
     q: str = ""  # a text to mark in the replies
+
+
+class ImageQuery(Struct):
+    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    background: Annotated[str, Meta(pattern=r"\A([0-9a-f]{6}|none)\Z")] = "ffffff"
+
+    @property
+    def image(self) -> Image:
+        if self.background == "none":
+            return Image(self.sha256, background=None)
+        red, green, blue = bytes.fromhex(self.background)
+        return Image(self.sha256, background=(red, green, blue))
 
 
 class _ListQuery(Struct, frozen=True):
@@ -193,6 +205,11 @@ def of_turn(ref: RolloutRef, number: int, **query: object) -> str:
     """Among the other turns."""
     page = (number - 1) // TURNS_A_PAGE + 1
     return f"{of_rollout(ref, page=page if page > 1 else None, **query)}#turn-{number}"
+
+
+def of_image(image: Image) -> str:
+    background = "none" if image.background is None else bytes(image.background).hex()
+    return url("/image", sha256=image.file, background=background)
 
 
 def of_task(run: str | None, task: TaskKey, solved: float) -> str:

@@ -26,6 +26,7 @@ from rollfit.review.viewer import (
     addresses,
     compare_page,
     pages,
+    pictures,
     rollout_page,
     search_page,
     task_pages,
@@ -34,6 +35,7 @@ from rollfit.review.viewer import (
 from rollfit.review.viewer.addresses import (
     CallsQuery,
     CompareQuery,
+    ImageQuery,
     RolloutQuery,
     RunQuery,
     SearchQuery,
@@ -85,6 +87,8 @@ class _Site:
             except RollfitError as error:
                 status = error.status if isinstance(error, HttpError) else 500
                 page = WebPage("error.html", {"message": str(error)})
+        if isinstance(page, bytes):
+            return Response(page, headers=_HEADERS, media_type="image/png")
         if isinstance(page, str):
             return RedirectResponse(page, headers=_HEADERS)
         template = self._templates.get_template(page.template)
@@ -100,8 +104,8 @@ class _Site:
             losses.append("A damaged store's later records may show only once it is repaired.")
         return losses
 
-    async def _page(self, request: Request) -> WebPage | str:
-        """Or else the URL to go to instead."""
+    async def _page(self, request: Request) -> WebPage | bytes | str:
+        """Or else a PNG, or the URL to go to instead."""
         cache, query = self.cache, request.query_params
         match request.url.path:
             case "/":
@@ -120,6 +124,8 @@ class _Site:
             case "/call":
                 named = parse_query(query, RolloutQuery)
                 return await rollout_page.call(cache, self._detokenizers, named)
+            case "/image":
+                return await pictures.picture(cache.stores, parse_query(query, ImageQuery))
             case "/compare":
                 pair = parse_query(query, CompareQuery)
                 return await compare_page.compare(cache, self._detokenizers, pair)
@@ -149,7 +155,7 @@ def _templates(stores: Stores) -> jinja2.Environment:
 
 
 def _json(value: object) -> str:
-    return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=2)
+    return json.dumps(msgspec.to_builtins(value, enc_hook=list), ensure_ascii=False, indent=2)
 
 
 def _static(file: Path, media_type: str) -> Callable[[Request], Awaitable[Response]]:

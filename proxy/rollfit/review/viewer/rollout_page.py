@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from rollfit.core.errors import HttpError
-from rollfit.review.display.prompt_text import PromptSection, TextRun, abridged, prompt_sections
+from rollfit.review.display.prompt_text import PromptSection, TextRun, prompt_sections, runs_of
 from rollfit.review.reading.as_trained import JudgedReply
 from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers
 from rollfit.review.reading.hits import places, spelling_in
@@ -66,6 +66,7 @@ class _ShownPrompt(NamedTuple):
 class _ShownTurn(NamedTuple):
     turn: TranscriptTurn
     unseen_messages: list[tuple[int, list[TextRun]]]
+    unplaced_images: list[TextRun]
     prompts: list[_ShownPrompt]
     has_more: bool  # replies or unseen messages than are shown
 
@@ -188,11 +189,12 @@ def shown_turn(
 
     messages = transcript.unseen_messages(turn, whole=is_alone)
     unseen = [
-        (at, abridged(text, most.characters)) for at, text in messages[: most.unseen_messages]
+        (at, runs_of(parts, most.characters)) for at, parts in messages[: most.unseen_messages]
     ]
     shown_replies = sum(len(prompt.replies) for prompt in prompts)
     has_more = shown_replies < len(turn.call.choices) or len(unseen) < len(messages)
-    return _ShownTurn(turn, unseen, prompts, has_more)
+    unplaced = runs_of(transcript.unplaced_images(turn, whole=is_alone), None)
+    return _ShownTurn(turn, unseen, unplaced, prompts, has_more)
 
 
 def _shaded_tokens(

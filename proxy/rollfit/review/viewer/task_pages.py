@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from rollfit.core.errors import HttpError
 from rollfit.core.packed import pack_ids
+from rollfit.core.record import Image
 from rollfit.episode.matching import shared_bytes
 from rollfit.review.display.chart import Chart, ChartSeries, sparkline
-from rollfit.review.display.prompt_text import abridged
+from rollfit.review.display.prompt_text import decoded, runs_of
 from rollfit.review.display.step_summary import step_column
 from rollfit.review.reading.as_trained import ID
 from rollfit.review.reading.detokenizing import Detokenizer, Detokenizers
+from rollfit.review.reading.images import by_mark, marked
 from rollfit.review.reading.stores import RolloutRef, Stores, ref_to
 from rollfit.review.reading.tasks import Rows, RunTasks, TaskKey, TaskTotals, means
 from rollfit.review.viewer import addresses
@@ -33,8 +35,13 @@ _LEAD_IN, _GIST = 8, 40  # tokens: before the place where a prompt is its own, a
 
 
 class _Prompt(NamedTuple):
-    ids: list[int]
+    ids: list[int]  # with each image's mark
+    images: dict[int, Image]
     detokenizer: Detokenizer
+
+    def text(self, start: int, stop: int) -> str:
+        parts = decoded(self.ids[start:stop], self.images, self.detokenizer)
+        return "".join(part if isinstance(part, str) else "[image]" for part in parts)
 
 
 class _ListedTask(NamedTuple):
@@ -164,9 +171,9 @@ def _gists(prompts: Sequence[_Prompt | None]) -> list[str]:
     def gist(prompt: _Prompt) -> str:
         own_from = shared[pack_ids(prompt.ids)] or max(len(prompt.ids) - _GIST, 0)
         start = max(own_from - _LEAD_IN, 0)
-        lead_in = prompt.detokenizer.text(prompt.ids[start:own_from])
+        lead_in = prompt.text(start, own_from)
         stop = min(own_from + _GIST, max(len(prompt.ids) - ending, own_from))
-        text = prompt.detokenizer.text(prompt.ids[start:stop])
+        text = prompt.text(start, stop)
         return " ".join(text[lead_in.rfind("\n") + 1 :].split())
 
     return [gist(prompt) if prompt else "" for prompt in prompts]
@@ -180,7 +187,10 @@ async def _first_prompt(stores: Stores, detokenizers: Detokenizers, rows: Rows) 
     if not (name and call and call.prompt_token_ids):
         return None
     loaded = await detokenizers.fetch(name)
-    return None if isinstance(loaded, str) else _Prompt(call.prompt_token_ids, loaded)
+    if isinstance(loaded, str):
+        return None
+    ids = np.frombuffer(marked(pack_ids(call.prompt_token_ids), 0, call.images), ID)
+    return _Prompt(ids.tolist(), by_mark(call.images), loaded)
 
 
 def _with_gaps(values: NDArray[np.float64]) -> list[float | None]:
@@ -199,14 +209,14 @@ async def task(cache: StepCache, detokenizers: Detokenizers, query: TaskQuery) -
     played = sorted(set(rows[["step", "is_validation"]].tolist()), reverse=True)
     page = paged(played, query.page, _ROWS_A_PAGE)
     prompt = await _first_prompt(cache.stores, detokenizers, rows) if len(rows) else None
-    text = prompt.detokenizer.text(prompt.ids) if prompt else ""
+    parts = decoded(prompt.ids, prompt.images, prompt.detokenizer) if prompt else ()
     values = {
         "query": query,
         "run": run,
         "rollouts": len(rows),
         "solved": int((rows["reward"] >= query.solved).sum()),
         "chart": _chart(run, rows),
-        "prompt": abridged(text, _MOST_CHARACTERS),
+        "prompt": runs_of(parts, _MOST_CHARACTERS),
         "page": page,
         "steps": [
             _played_step(cache.stores, run, rows, step, is_validation, query.solved)
