@@ -247,7 +247,8 @@ def test_grammars_and_images_are_noticed():
     assert sglang(tool_call_parser="inkling2").forces_tokens(tools, called)
     assert not sglang(tool_call_parser="inkling2").forces_tokens(tools, Reply())
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
-    assert sglang().makes_own_prompt({"messages": [image]})
+    assert not sglang().takes_prompt_ids({"messages": [image]})
+    assert sglang().makes_own_prompt({"messages": [image | {"content": [{"type": "video_url"}]}]})
     assert not sglang().makes_own_prompt({"messages": [1, *MESSAGES]})
 
 

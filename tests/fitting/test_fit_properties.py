@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollfit.core.images import images_in
 from rollfit.fitting.fit import Unfit
 from rollfit.fitting.tasks import find_task
 from rollfit.fitting.texts import OMITTED
@@ -57,6 +58,7 @@ budgets = st.fixed_dictionaries(
         "response_cap": st.none() | st.integers(1, 300),
         "observation_cap": st.none() | st.none() | st.integers(16, 200),
         "user_observations": st.booleans(),
+        "max_images": st.none() | st.none() | st.integers(1, 8),
         "truncate": st.sampled_from(["all", "all", "history", "off"]),
     }
 )
@@ -73,6 +75,16 @@ def served(history, budget, limit, **options):
     return None if isinstance(result, Unfit) else result
 
 
+def has_few_images(messages, budget):
+    return len(images_in(messages)) <= (budget["max_images"] or 1000)
+
+
+def without_image(message):
+    if isinstance(message["content"], list):
+        return message | {"content": message["content"][:1]}
+    return message
+
+
 @cases
 def test_the_result_fits_with_or_without_a_tokenizer(history, budget, limit):
     before = copy.deepcopy(history)
@@ -81,6 +93,7 @@ def test_the_result_fits_with_or_without_a_tokenizer(history, budget, limit):
             tokens, reply = count(result.body), result.body["max_tokens"]
             assert result.counts.forwarded == (tokens,)
             assert tokens <= (budget["prompt_cap"] or tokens)
+            assert has_few_images(result.body["messages"], budget)
             assert tokens + (reply or 1) <= budget["window"]
             for ceiling in (limit, budget["response_cap"]):
                 assert ceiling is None or 1 <= reply <= ceiling
@@ -98,7 +111,7 @@ def test_what_fits_is_unchanged(history, budget, limit):
 @cases
 def test_what_can_be_served_is_served(history, budget, limit):
     most = min(budget["window"] - 1, budget["prompt_cap"] or 10**6)
-    if count({"messages": history.messages}) <= most:
+    if count({"messages": history.messages}) <= most and has_few_images(history.messages, budget):
         assert served(history, budget, limit)
 
 
@@ -122,7 +135,7 @@ def test_the_task_is_kept_or_flagged(history, budget, limit):
     assert result.task_cut == (kept != asked)
     assert not result.task_cut or budget["truncate"] == "all"
     assert kept[-1]["at"] == asked[-1]["at"]
-    if kept[-1] != asked[-1]:
+    if without_image(kept[-1]) != without_image(asked[-1]):
         assert [m["role"] for m in kept[:-1]] in ([], ["system"])  # no demonstration is left
 
 
@@ -134,7 +147,8 @@ def test_a_cut_of_user_text_is_flagged_with_or_without_a_task(history, budget, l
         result = fit({"messages": messages, "max_tokens": limit}, task=task, **budget)
         if not isinstance(result, Unfit):
             later = [message for message in messages[start:] if message["role"] == "user"]
-            assert result.user_text_cut == any(m not in result.body["messages"] for m in later)
+            kept = list(map(without_image, result.body["messages"]))
+            assert result.user_text_cut == any(without_image(m) not in kept for m in later)
 
 
 @cases
@@ -146,13 +160,16 @@ def test_pinned_messages_stay_and_the_record_says_what_did_not(history, budget, 
     assert list(kept) == sorted(kept)
     at = {role: [m["at"] for m in messages if m["role"] == role] for role in ("user", "assistant")}
     latest_exchange = range(max([history.first_call, *at["assistant"]]), len(messages))
-    assert {at["user"][-1], *latest_exchange} <= {*kept}
+    after_result = [m["at"] + 1 for m in messages if m["role"] == "tool"]
+    by_a_person = [i for i in at["user"] if i not in after_result or not images_in([messages[i]])]
+    assert {by_a_person[-1], *latest_exchange} <= {*kept}
     assert all(kept[m["at"]] == m for m in messages if m["role"] == "system")
     assert all(m in messages for m in kept.values() if m["role"] == "developer")
     if cut := result.cut:
         removed = [position for span in cut.removed for position in range(*span)]
         assert removed == [m["at"] for m in messages if m["at"] not in kept]
-        assert sorted(cut.replaced + cut.shortened) == [i for i in kept if kept[i] != messages[i]]
+        changed = {*cut.replaced, *cut.shortened, *cut.lost_images}
+        assert changed == {i for i in kept if kept[i] != messages[i]}
         assert cut.replaced == [i for i in kept if kept[i]["content"] == OMITTED]
     else:
         assert result.body["messages"] == messages
@@ -167,7 +184,7 @@ def test_an_agent_that_compacts_gets_its_whole_prompt_and_a_reply_or_nothing(
     reply = min(24, limit or 24, budget["response_cap"] or 24)
     fits = tokens + reply <= budget["window"] and tokens <= (budget["prompt_cap"] or tokens)
     result = served(history, budget, limit)
-    assert bool(result) == fits
+    assert bool(result) == (fits and has_few_images(history.messages, budget))
     assert not result or result.body["messages"] == history.messages
 
 
@@ -181,7 +198,8 @@ def test_the_conversation_stays_valid(history, budget, limit):
         m["tool_call_id"] for m in kept if m["role"] == "tool"
     ]
     assert all(isinstance(json.loads(call["function"]["arguments"]), dict) for call in calls)
-    assert all(m["content"][1] == IMAGE for m in kept if isinstance(m["content"], list))
+    images = [m["content"][1] for m in kept if isinstance(m["content"], list)]
+    assert all(each in (IMAGE, {"type": "text", "text": OMITTED}) for each in images)
     json.dumps(kept, ensure_ascii=False).encode()  # raises on a split character
     roles = [m["role"] for m in kept if m["role"] not in ("system", "developer")]
     assert roles[0] == "user"

@@ -98,7 +98,7 @@ def test_a_chat_whose_images_were_all_cut_is_left_out_of_messages(serve, tmp_pat
     image = {"type": "image_url", "image_url": {"url": url(SENT[0])}}
     history = [{"role": "user", "content": "Go."}]
     ask(agent, "chat/completions", {"messages": history})
-    for content in ([image, {"type": "text", "text": "word " * 200}], "Next."):
+    for content in ([image], "word " * 200):
         history += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": content}]
     ask(agent, "chat/completions", {"messages": history})
     assert agent.calls(2)[-1]["images"] == []

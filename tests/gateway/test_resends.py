@@ -158,10 +158,10 @@ def test_a_call_still_being_fitted_when_a_pause_begins_waits_for_the_resume(serv
     agent, counting, release = serve(), threading.Event(), threading.Event()
     counter = agent.gateway.models.known[0].counter
 
-    def count_chat(body, window, count=counter.count_chat):
+    def count_chat(*arguments, count=counter.count_chat):
         counting.set()
         assert release.wait(60)
-        return count(body, window)
+        return count(*arguments)
 
     with mock.patch.object(counter, "count_chat", count_chat):
         running = ThreadPoolExecutor(1).submit(agent.chat, padding="a" * 300_000)

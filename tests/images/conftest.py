@@ -1,5 +1,6 @@
 import pytest
 
+from tests.gateway.conftest import serve  # noqa: F401
 from tests.support.tiny_vision import tiny_vision
 
 

@@ -17,17 +17,20 @@ import io
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from PIL import Image
 
 from tests.support import servers, tiny_model
 
 NAME = tiny_model.NAME
+PAGE = "docs/images.md"
 WINDOW = 1024
 MAX_IMAGES = 6  # the server's --limit-mm-per-prompt
 TOKEN_PIXELS = 32 * 32
@@ -88,11 +91,15 @@ def _encoded(image):
 def tiny_vision(release="0.32"):
     """On the server that $TEST_VISION_VLLM_URL names, else on a new one."""
     with contextlib.ExitStack() as stack:
-        weights()
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        worker = stack.enter_context(_in_vllm_environment("work", **pipes))
+        worker = stack.enter_context(reference())
         url = os.environ.get("TEST_VISION_VLLM_URL")
         yield TinyVision(url or stack.enter_context(server(release=release)).url, worker)
+
+
+def reference():
+    """The worker that runs the model in transformers."""
+    weights()
+    return _in_vllm_environment("work", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def server(*flags, release="0.32", model=None):
@@ -100,6 +107,8 @@ def server(*flags, release="0.32", model=None):
     flags += ("--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details")
     flags += ("--limit-mm-per-prompt", json.dumps({"image": MAX_IMAGES, "video": 0}))
     flags += ("--skip-mm-profiling", "--max-num-seqs", 8)
+    if release != "0.24":  # which trusts them anyway
+        flags += ("--trust-request-mm-kwargs",)
     env = tiny_model.ENV | with_torchvision()
     return servers.start_vllm(WINDOW, *flags, release=release, model=model or weights(), env=env)
 
@@ -180,22 +189,24 @@ def _build(folder):
 
 
 def _work():
+    """The forward pass is the one that the manual shows."""
+    import numpy as np
     import torch
     import transformers
 
+    page = {}
+    exec(re.search("```python\n(.*?)```", (servers.ROOT / PAGE).read_text(), re.S)[1], page)
     with contextlib.redirect_stdout(sys.stderr):
         model = transformers.AutoModelForImageTextToText.from_pretrained(weights())
-        resize = transformers.AutoProcessor.from_pretrained(weights()).image_processor
+        processor = transformers.AutoProcessor.from_pretrained(weights())
     for line in sys.stdin:
         prompt_ids, reply_ids, files = json.loads(line)
         images = [Image.open(io.BytesIO(base64.b64decode(file))) for file in files]
-        inputs = dict(resize(images, return_tensors="pt")) if images else {}
-        ids = torch.tensor([prompt_ids + reply_ids[:-1]])
-        inputs |= {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE_PAD).int()}
-        model.model.rope_deltas = None  # the last call's, which a call without images would reuse
+        row = SimpleNamespace(prompt=np.array(prompt_ids), response=np.array(reply_ids))
+        row.images = images
         with torch.no_grad():
-            logprobs = model(**inputs, logits_to_keep=len(reply_ids)).logits[0].log_softmax(-1)
-        print(json.dumps(logprobs[range(len(reply_ids)), reply_ids].tolist()), flush=True)
+            logprobs = page["response_logprobs"](model, processor, row)
+        print(json.dumps(logprobs.tolist()), flush=True)
 
 
 def _serve(release="0.32"):

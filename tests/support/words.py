@@ -5,6 +5,8 @@ import json
 from rollfit.fitting import fit as rules
 from rollfit.fitting.budget import Budget, default_min_reply
 
+IMAGE_WORDS = 9
+
 
 def w(count, word="word"):
     """`count` tokens, for the word counter and for SmolLM2 alike."""
@@ -74,7 +76,7 @@ def render(body):
     for message in body["messages"]:
         content = message.get("content") or ""
         if isinstance(content, list):
-            content = " ".join(part.get("text", w(9, "<image>")) for part in content)
+            content = " ".join(part.get("text", w(IMAGE_WORDS, "<image>")) for part in content)
         words += [f"<{message['role']}>", *content.split()]
         for call in message.get("tool_calls", ()):
             words += ["<call>", *call["function"]["arguments"].split()]
@@ -102,5 +104,6 @@ def fit(
     limits.setdefault("min_reply", default_min_reply(window))
     budget = Budget(window, **limits)
     form = "completions" if "prompt" in body else "chat"
-    fitting = rules.fit(body, form, budget, truncate, measure, server_keeps=server_keeps, task=task)
+    known = {"server_keeps": server_keeps, "task": task, "measure_image": lambda _: IMAGE_WORDS}
+    fitting = rules.fit(body, form, budget, truncate, measure, **known)
     return rules.run(fitting, counter)

@@ -59,6 +59,18 @@ def test_what_is_wrong_to_train_on_is_masked_unless_it_is_kept(reason, turn, row
     assert metric(batch, f"turns/{reason}") == metric(kept, f"turns/{reason}") == 1
 
 
+@pytest.mark.parametrize("media", ["keep", "images"])
+@pytest.mark.parametrize("reason", ["linked_image", "altered_image", "stray_pad"])
+def test_an_image_that_no_trainer_can_repeat_is_never_kept(reason, media):
+    odd = rollout(0, call([1], [5, 6], notes=["saw_media", reason]))
+    assert untrained(build(healthy(), odd, media=media)) == {reason: 2}
+
+
+def test_a_trainer_that_takes_only_images_gets_no_sound():
+    heard = rollout(0, call([1], [5, 6], notes=["saw_media"], media=[7]))
+    assert untrained(build(healthy(), heard, media="images")) == {"other_media": 2}
+
+
 @pytest.mark.parametrize("token", [-1, 2**31, 2**70])
 def test_an_id_that_no_vocabulary_has_is_never_kept(token):
     odd = rollout(0, call([1], choice([token], logprobs=[-1.0])))

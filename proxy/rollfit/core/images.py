@@ -24,6 +24,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 _MOST_FILES_KNOWN = 65_536  # each takes about 500 bytes
 _UPRIGHT = 1  # as an EXIF orientation
+_END_OF_JPEG = b"\xff\xd9"
 
 
 class ImagePart(NamedTuple):
@@ -50,11 +51,15 @@ class ImageFile(NamedTuple):
         return self.orientation == _UPRIGHT
 
 
+@derived_once
 def images_in(messages: object) -> list[ImagePart]:
     """In the order of the prompt. What is malformed has none, and is left for the server."""
     if not isinstance(messages, list):
         return []
-    return [image for message in messages for image in images_of(message)]
+    # This runs several times on every turn of every agent, so plain text takes a short cut.
+    objects = [each for each in messages if isinstance(each, dict)]
+    in_parts = [each for each in objects if type(each.get("content")) is list]
+    return [image for message in in_parts for image in images_of(message)]
 
 
 @derived_once
@@ -131,13 +136,17 @@ def file_of(image: ImagePart) -> ImageFile:
 
 
 def _read(data: bytes) -> ImageFile:
-    with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+    """No pixel is decoded, so some damage is left for the server to find."""
+    stream = io.BytesIO(data)
+    with Image.open(stream, formats=FORMATS) as image:
         width, height = image.size
         if width * height > MOST_PIXELS:
             raise Image.DecompressionBombError
+        if image.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:
+            raise EOFError
         digest = hashlib.sha256(data).hexdigest()
         file = ImageFile(digest, width, height, _orientation(image), image.has_transparency_data)
-        _check_whole(image)
+        image.verify()  # a PNG's checksums
     return file
 
 
@@ -146,15 +155,6 @@ def _orientation(image: Image.Image) -> int:
         # The base class reads the header alone. PNG's own method would decode the pixels.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, _UPRIGHT))
     return _UPRIGHT
-
-
-def _check_whole(image: Image.Image) -> None:
-    """Raises if the file is cut short or garbled, as far as that shows without all its pixels."""
-    if image.format in ("JPEG", "MPO"):  # which has no checksums, but can be read at 1/8 scale
-        image.draft("L", (1, 1))
-        image.load()
-    else:
-        image.verify()
 
 
 def _refusal(problem: str) -> HttpError:

@@ -78,6 +78,8 @@ class Engine(ABC):
     keep_stop_field: ClassVar[str]
     # Every field of a chat, beside its messages, that can change the text of its prompt.
     prompt_fields: ClassVar[tuple[str, ...]]
+    # Every field of a chat that changes how its images are decoded or resized.
+    image_fields: ClassVar[tuple[str, ...]]
     # Whether it drops an image's alpha channel. If not, it puts the image on a background.
     drops_alpha: ClassVar[bool] = False
     version: str | None

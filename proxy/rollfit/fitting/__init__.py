@@ -7,6 +7,7 @@
     plan                chooses where the history is cut, the same way on every turn
     estimates           the sizes from which cuts are chosen
     caps, texts         shorten the texts inside a message
+    images              the sizes of images, and the marker that replaces an old one
     exchanges           finds the structure of a conversation
 
 `budget`, `counts` and `result` hold the values that pass between them. `tasks` finds the messages

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeGuard
 
+from rollfit.core.images import images_in
 from rollfit.core.record import CutBy
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, whole_number
@@ -125,6 +126,11 @@ class Terms(NamedTuple):
     limit: ReplyLimit
     truncate: Truncate
     server_keeps: int | None  # the server will itself cut each prompt to this many tokens
+
+    def takes_images_of(self, messages: object) -> bool:
+        """Whether they are within the limit on images."""
+        most = self.budget.max_images
+        return most is None or len(images_in(messages)) <= most
 
     def after_server_cut(self, count: Count | None) -> Count | None:
         """The length of the prompt that the model would see."""

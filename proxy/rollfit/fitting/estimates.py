@@ -12,6 +12,7 @@ from rollfit.fitting import texts
 from rollfit.fitting.caps import text_sizes
 from rollfit.fitting.counts import Count, about
 from rollfit.fitting.exchanges import RESULT_ROLES, Outline
+from rollfit.fitting.images import MeasureImage, image_sizes
 from rollfit.fitting.plan import ExchangeSize
 from rollfit.fitting.texts import FLOOR, OMITTED, Measure
 
@@ -30,10 +31,10 @@ _ASSUMED_DENSITY = 1 / 3
 
 # The overhead is what a template puts around each message: a role, an end mark and line breaks.
 USUAL_OVERHEAD = 8
-# More than this is something that only the first exchange has, such as an image.
+# More than this is something that only the first exchange has, such as a sound.
 _MOST_OVERHEAD = 64
 
-# A guess for an image or a sound. Were they free, old screenshots would be spared for ever.
+# A guess for a sound or a video. Were they free, old ones would be spared for ever.
 _MEDIA_SIZE = 256
 
 
@@ -73,9 +74,16 @@ class Calibration(NamedTuple):
 class Estimates:
     """The sizes of the parts of one conversation, as its template would render them."""
 
-    def __init__(self, outline: Outline, measure: Measure, calibration: Calibration) -> None:
+    def __init__(
+        self,
+        outline: Outline,
+        measure: Measure,
+        measure_image: MeasureImage,
+        calibration: Calibration,
+    ) -> None:
         self._outline = outline
         self._measure = measure
+        self._measure_image = measure_image
         self._marker_size = measure(OMITTED)
         # Cached: the exchange with the latest user message may be asked about at every cut.
         self._over_floor = cache(self._measure_over_floor)
@@ -83,7 +91,8 @@ class Estimates:
         # The measured size of each message's own text.
         self.message_sizes = [texts.size(message, measure) for message in outline.messages]
         self._overhead = self._learn_overhead(calibration)
-        self.opening_size = calibration.opening or self._with_overhead(outline.opening)
+        opening = self._with_overhead(outline.opening) + sum(self._images(outline.opening))
+        self.opening_size = calibration.opening or opening
         # Prompt tokens for each measured token of the history.
         self.scale = self._learn_scale(calibration)
 
@@ -92,16 +101,21 @@ class Estimates:
         for position in exchange:
             if self._outline.messages[position].get("role") in RESULT_ROLES:
                 result_saving += self.saving_if_omitted(position)
+        images = self._images(exchange)
+        image_savings = [max(0, size - self._marker_size) for size in images]
+        markers = sum(images) - sum(image_savings)
         return ExchangeSize(
-            total=self._with_overhead(exchange) * self.scale,
+            total=self._with_overhead(exchange) * self.scale + markers,
             result_saving=result_saving * self.scale,
             # The scale is below 1 if the template hides reasoning. None hides a user's text.
             user_turns=self._user_turns_size(exchange) * max(1, self.scale),
+            images=image_savings,
         )
 
     def demonstration_size(self, demonstration: range) -> int:
         """Not scaled, since the scale is learnt from the history, and this must not move."""
-        return self._text_size(demonstration) + USUAL_OVERHEAD * len(demonstration)
+        size = self._text_size(demonstration) + sum(self._images(demonstration))
+        return size + USUAL_OVERHEAD * len(demonstration)
 
     def saving_if_omitted(self, position: int) -> int:
         """The measured tokens saved by replacing this message's text with the marker."""
@@ -128,10 +142,16 @@ class Estimates:
             message = self._outline.messages[position]
             size += self._overhead
             if message.get("role") == "user":
-                size += self.message_sizes[position] + _MEDIA_SIZE * texts.media_parts(message)
+                size += self.message_sizes[position] + _MEDIA_SIZE * texts.other_media(message)
+                # Its images would be gone, but without them a screenshot would pass for a note.
+                size += sum(image_sizes([message], self._measure_image))
             else:
                 size += self._marker_size
         return size
+
+    def _images(self, positions: range) -> list[int]:
+        messages = self._outline.messages[positions.start : positions.stop]
+        return image_sizes(messages, self._measure_image)
 
     def _text_size(self, positions: range) -> int:
         return sum(self.message_sizes[positions.start : positions.stop])
@@ -144,12 +164,12 @@ class Estimates:
         if not calibration.opening or not calibration.with_first_exchange:
             return USUAL_OVERHEAD
         first = self._outline.exchanges[0]
-        rendered = calibration.with_first_exchange - calibration.opening
+        rendered = calibration.with_first_exchange - calibration.opening - sum(self._images(first))
         per_message = math.ceil((rendered - self._text_size(first)) / len(first))
         return min(max(per_message, 1), _MOST_OVERHEAD)
 
     def _learn_scale(self, calibration: Calibration) -> float:
-        """Some templates leave out old reasoning or tool calls, and media has no text."""
+        """Some templates leave out old reasoning or tool calls, and a sound has no text."""
         if not calibration.opening or not calibration.whole:
             return 1.0
         outline = self._outline
@@ -157,5 +177,5 @@ class Estimates:
             return 1.0
         history = range(outline.opening.stop, len(outline.messages))
         estimated = self._with_overhead(history)
-        rendered = calibration.whole - calibration.opening
+        rendered = calibration.whole - calibration.opening - sum(self._images(history))
         return steady_ratio(rendered / estimated)

@@ -3,6 +3,7 @@
 from itertools import pairwise, repeat
 from typing import NamedTuple, TypeGuard
 
+from rollfit.core.images import images_of
 from rollfit.core.record import Task
 from rollfit.core.wire import Json
 from rollfit.fitting import texts
@@ -48,17 +49,25 @@ class Outline(NamedTuple):
         return [at for at in history if self.messages[at].get("role") == "user"]
 
     def user_turns(self, exchange: range) -> list[int]:
-        """An exchange's user messages, with the replies that keep their roles alternating."""
+        """An exchange's user messages, with the replies that keep their roles alternating.
+
+        OpenAI's tool messages take no images, so agents send a tool's screenshot in a user message
+        right behind its result. That is no person's turn.
+        """
         positions: list[int] = []
         reply: list[int] = []
         for position in exchange:
             role = self.messages[position].get("role")
             if role == "assistant":
                 reply = [position]
-            elif role == "user":
+            elif role == "user" and not self._shows_a_result(position):
                 positions += [*reply, position]
                 reply = []
         return positions
+
+    def _shows_a_result(self, position: int) -> bool:
+        follows_result = self.messages[position - 1].get("role") in RESULT_ROLES
+        return follows_result and bool(images_of(self.messages[position]))
 
 
 def is_message_list(value: object) -> TypeGuard[list[Json]]:

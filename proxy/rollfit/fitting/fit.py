@@ -10,9 +10,10 @@ from rollfit.core.record import Task
 from rollfit.core.request import Form
 from rollfit.core.wire import Json
 from rollfit.fitting.budget import Budget, ReplyLimit, Terms, Truncate
-from rollfit.fitting.chat import fit_chat
+from rollfit.fitting.chat import fit_chat, fit_uncounted_chat
 from rollfit.fitting.completions import fit_completions
 from rollfit.fitting.counts import Count
+from rollfit.fitting.images import MeasureImage, unmeasured
 from rollfit.fitting.result import Counts, Fit, Fitted, Fitting, Unfit, clamp_reply
 from rollfit.fitting.texts import Measure
 
@@ -39,6 +40,7 @@ def fit(
     *,
     server_keeps: int | None = None,
     task: Task | None = None,
+    measure_image: MeasureImage = unmeasured,
 ) -> Fitting:
     """Begin a fitting, for `step` or `run` to drive.
 
@@ -51,14 +53,18 @@ def fit(
     limit = ReplyLimit.of(body, form, budget)
     terms = Terms(budget, limit, truncate, server_keeps)
     if form == "chat":
-        return fit_chat(body, terms, measure, task)
+        return fit_chat(body, terms, measure, measure_image, task)
     return fit_completions(body, terms)
 
 
-def fit_uncounted(body: Json, form: Form, budget: Budget) -> Fitted:
-    """Fit a request whose prompt only the server knows, so that only the response cap applies."""
+def fit_uncounted(
+    body: Json, form: Form, budget: Budget, truncate: Truncate = "off", task: Task | None = None
+) -> Fit:
+    """Fit a request that nobody can count, to the response cap and to the limit on images."""
     limit = ReplyLimit.of(body, form, budget)
-    terms = Terms(budget, limit, truncate="off", server_keeps=None)
+    terms = Terms(budget, limit, "off" if budget.compact else truncate, server_keeps=None)
+    if form == "chat":
+        return fit_uncounted_chat(body, terms, task)
     return clamp_reply(body, terms, counts=None)
 
 

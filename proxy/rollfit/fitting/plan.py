@@ -23,11 +23,15 @@ a conversation's first tool message, which shows that its user messages were a p
 
 A cut gives up, in this order:
 
-1. the tool results of the oldest exchanges that stay, in at most half of them;
-2. as few of the oldest exchanges as will do, though never the latest exchange or the one with the
+1. as few of the oldest images as will do, though not the latest exchange's;
+2. the tool results of the oldest exchanges that stay, in at most half of them;
+3. as few of the oldest exchanges as will do, though never the latest exchange or the one with the
    latest user message. Their user messages stay behind, as far as `_Spared` has room for them;
-3. the middles of the texts of those two, only if the size is still over the high mark. A person's
-   words are left whole if the other texts can give enough.
+4. the middles of the texts of those two, only if the size is still over the high mark. A person's
+   words are left whole if the other texts can give enough. If even that is too little, the latest
+   exchange's images go, but for its last.
+
+A limit on the number of images has a high and a low mark of its own. Passing it costs only images.
 
 A worked example
 ----------------
@@ -80,9 +84,10 @@ _INTRODUCTION_WEIGHT = 1 / 3
 class ExchangeSize(NamedTuple):
     """All that the planner knows of an exchange, in estimated tokens."""
 
-    total: float
+    total: float  # with the marker for each of its images
     result_saving: float  # what it loses when its tool results are replaced by the marker
     user_turns: float  # what its user messages take if they stay behind; 0 if it has none
+    images: Sequence[float] = ()  # what each takes beyond that
 
 
 class Plan(NamedTuple):
@@ -96,9 +101,15 @@ class Plan(NamedTuple):
     excess: float = 0.0  # tokens still to come out of the texts of the protected exchanges
     shortens_users: bool = False  # whether their user messages are among those texts
     spared: frozenset[int] = frozenset()  # the removed exchanges whose user messages stay
+    omit_images: int = 0  # how many of the history's images go, oldest first
 
     def removes(self, index: int) -> bool:
         return index < self.keep_from and index not in self.protected
+
+
+class ImageLimit(NamedTuple):
+    most: int  # in a prompt
+    in_opening: int
 
 
 def low_mark(high_mark: float, fixed: float) -> float:
@@ -121,26 +132,38 @@ class Planner:
         # With running sums, the size of any cut takes constant time.
         self.total_before = _running_sums(each.total for each in exchanges)
         self.saving_before = _running_sums(each.result_saving for each in exchanges)
+        self.images_before = [0, *accumulate(len(each.images) for each in exchanges)]
+        self.size_of_images = _running_sums(size for each in exchanges for size in each.images)
         self._user_turns_before = _running_sums(each.user_turns for each in exchanges)
         self._with_user_before = _running_sums(each.user_turns > 0 for each in exchanges)
 
-    def plan(self, opening: float, high_mark: float, *, force: bool = False) -> Plan | None:
+    def plan(
+        self,
+        opening: float,
+        high_mark: float,
+        image_limit: ImageLimit | None = None,
+        *,
+        force: bool = False,
+    ) -> Plan | None:
         """The last cut of the replay, if any. With `force`, the latest exchange makes one."""
-        replay = _Replay(self, opening, high_mark)
+        replay = _Replay(self, opening, high_mark, image_limit)
         plan = None
         size = opening
         latest_user = None
         last = len(self.exchanges) - 1
         for index, exchange in enumerate(self.exchanges):
-            size += exchange.total
+            size += exchange.total + sum(exchange.images)
             if exchange.user_turns:
                 latest_user = index
+            if replay.has_too_many_images(index):
+                size -= replay.thin_images(index)
+                plan = plan or Plan(index, 0, range(0), frozenset([index]), size)
             if size > high_mark or (force and index == last):
                 plan = replay.cut(index, latest_user)
                 size = plan.size
         if plan is None:
             return None
-        return plan._replace(spared=replay.spared.exchanges)
+        return plan._replace(spared=replay.spared.exchanges, omit_images=replay.omit_images)
 
     def mean_user_turns(self, end: int) -> float:
         """The mean over those of the exchanges before `end` that have a user message."""
@@ -150,13 +173,33 @@ class Planner:
 class _Replay:
     """The cuts of one history, in order. Each begins where the last ended, so work is linear."""
 
-    def __init__(self, planner: Planner, opening: float, high_mark: float) -> None:
+    def __init__(
+        self, planner: Planner, opening: float, high_mark: float, image_limit: ImageLimit | None
+    ) -> None:
         self._planner = planner
         self._opening = opening
         self._high_mark = high_mark
+        self._image_limit = image_limit
+        self.omit_images = 0
         self._keep_from = 0
         self._held: int | None = None  # before `_keep_from`, but has the latest user message
         self.spared = _Spared(from_person=planner.from_person)
+
+    def has_too_many_images(self, made_at: int) -> bool:
+        limit = self._image_limit
+        return limit is not None and limit.in_opening + self._images_kept(made_at) > limit.most
+
+    def thin_images(self, made_at: int) -> float:
+        """Bring the number of images down to the limit's low mark. Returns the tokens saved."""
+        limit, planner, before = self._image_limit, self._planner, self.omit_images
+        if limit is None:
+            return 0
+        # The latest exchange keeps its own, as far as the limit itself allows.
+        room = max(1, limit.most - limit.in_opening)
+        latest = min(room, len(planner.exchanges[made_at].images))
+        keep = max(latest, int(low_mark(limit.most, limit.in_opening)) - limit.in_opening)
+        self.omit_images += max(0, self._images_kept(made_at) - keep)
+        return planner.size_of_images[self.omit_images] - planner.size_of_images[before]
 
     def cut(self, made_at: int, latest_user: int | None) -> Plan:
         """The lightest cut of the exchanges through `made_at` that reaches the target."""
@@ -166,19 +209,37 @@ class _Replay:
         if latest_user is not None:
             protected |= {latest_user}
 
+        self.thin_images(made_at)  # or the limit might call for another cut on the next turn
+        old_images = self._planner.images_before[made_at]
+        while self.omit_images < old_images and self._size(end, 0) > target:
+            self.omit_images += 1
+
         self._remove_exchanges(made_at, protected, target)
         omitted = _least(self._most_omitted(end), lambda n: self._size(end, n) <= target)
         omit_results = range(self._keep_from, self._keep_from + omitted)
         plan = Plan(made_at, self._keep_from, omit_results, protected, self._size(end, omitted))
+        while plan.size > self._high_mark and self._must_lose_an_image(plan):
+            self.omit_images += 1
+            plan = plan._replace(size=self._size(end, omitted))
         if plan.size > self._high_mark:
             return self._shorten_texts(plan, target)
         return plan
+
+    def _images_kept(self, made_at: int) -> int:
+        return self._planner.images_before[made_at + 1] - self.omit_images
+
+    def _must_lose_an_image(self, plan: Plan) -> bool:
+        """Whether the latest exchange has several, and no shortening of texts would be enough."""
+        if self._images_kept(plan.made_at) <= 1:
+            return False
+        return plan.size - self._planner.cuttable(plan.protected, True) > self._high_mark
 
     def _remove_exchanges(self, made_at: int, protected: frozenset[int], target: float) -> None:
         end = made_at + 1
         exchanges = self._planner.exchanges
         mean = self._planner.mean_user_turns(end)
         protected_size = sum(exchanges[index].total for index in protected)
+        protected_size += sum(exchanges[made_at].images)
 
         def remove(index: int) -> None:
             self.spared.offer(index, exchanges[index].user_turns, mean)
@@ -213,6 +274,9 @@ class _Replay:
         size += planner.total_before[end] - planner.total_before[keep_from]
         if self._held is not None:
             size += planner.exchanges[self._held].total
+        # No exchange goes before its images do, so all that are left are in those that stay.
+        size += planner.size_of_images[planner.images_before[end]]
+        size -= planner.size_of_images[self.omit_images]
         saving = planner.saving_before[keep_from + omitted] - planner.saving_before[keep_from]
         return size - saving
 
@@ -227,7 +291,8 @@ class _Replay:
         lands on the low mark on average. The latest exchange stands for a typical one, up to a
         sixteenth of the high mark, so that a huge one cannot use up the room between the marks.
         """
-        typical_exchange = min(self._planner.exchanges[made_at].total, self._high_mark / 16)
+        latest = self._planner.exchanges[made_at]
+        typical_exchange = min(latest.total + sum(latest.images), self._high_mark / 16)
         target = low_mark(self._high_mark, self._opening) + typical_exchange / 2
         return min(self._high_mark, target)
 

@@ -39,6 +39,7 @@ class Unfit:
     limit: ReplyLimit
     asked: tuple[Count, ...]  # one entry per prompt
     first_turn_too_long: bool = False
+    images: int | None = None  # how many it has, if it is their number that no cut could mend
 
 
 Fit = Fitted | Unfit

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rollfit.core.images import is_image
 from rollfit.core.wire import Json, loads, valid_text
 
 Measure = Callable[[str], int]
@@ -73,12 +74,12 @@ def size(message: Json, measure: Measure) -> int:
     return total
 
 
-def media_parts(message: Json) -> int:
-    """How many parts of the message's content have no text, such as images."""
+def other_media(message: Json) -> int:
+    """How many parts of the message's content are neither text nor an image, such as sounds."""
     content = message.get("content")
     if not isinstance(content, list):
         return 0
-    return sum(not texts({"content": [part]}) for part in content)
+    return sum(not is_image(part) and not texts({"content": [part]}) for part in content)
 
 
 def texts(message: Json) -> list[str]:

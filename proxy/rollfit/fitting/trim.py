@@ -8,12 +8,14 @@ opening alone, so that they are the same on every turn.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from rollfit.core.images import images_in
 from rollfit.core.record import Cut
 from rollfit.core.wire import Json
 from rollfit.fitting.caps import cap_texts, cap_to_shed, text_sizes
 from rollfit.fitting.estimates import USUAL_OVERHEAD, Calibration, Estimates
 from rollfit.fitting.exchanges import INSTRUCTION_ROLES, RESULT_ROLES, Outline
-from rollfit.fitting.plan import Plan, Planner, low_mark
+from rollfit.fitting.images import MeasureImage, lost_images, lost_only_images, without_oldest
+from rollfit.fitting.plan import ImageLimit, Plan, Planner, low_mark
 from rollfit.fitting.texts import FLOOR, OMITTED, Measure
 
 
@@ -64,14 +66,16 @@ class Candidate(NamedTuple):
         return list(self.kept.values())
 
     def changes_any(self, positions: list[int], asked: list[Json]) -> bool:
-        """Whether any of these messages was removed or shortened."""
-        return any(self.kept.get(position) is not asked[position] for position in positions)
+        """Whether any of these messages was removed or lost some text."""
+        changed = [at for at in positions if self.kept.get(at) is not asked[at]]
+        return not all(lost_only_images(self.kept.get(at, {}), asked[at]) for at in changed)
 
     def describe(self, asked: list[Json]) -> Cut:
         """How this differs from the messages that were asked, for the record."""
         removed: list[tuple[int, int]] = []
         replaced: list[int] = []
         shortened: list[int] = []
+        with_fewer_images: list[int] = []
         expected = 0
         for position, message in self.kept.items():
             if position > expected:
@@ -83,9 +87,14 @@ class Candidate(NamedTuple):
             # By identity, since an agent's own text may equal the marker.
             if message.get("content") is OMITTED:
                 replaced.append(position)
-            else:
+                continue
+            if lost_images(message, asked[position]):
+                with_fewer_images.append(position)
+            if not lost_only_images(message, asked[position]):
                 shortened.append(position)
-        return Cut(removed=removed, replaced=replaced, shortened=shortened)
+        return Cut(
+            removed=removed, replaced=replaced, shortened=shortened, lost_images=with_fewer_images
+        )
 
 
 class _KeptOpening(NamedTuple):
@@ -101,10 +110,18 @@ class _KeptOpening(NamedTuple):
 
 
 class Trimmer:
-    def __init__(self, outline: Outline, measure: Measure, calibration: Calibration) -> None:
+    def __init__(
+        self,
+        outline: Outline,
+        measure: Measure,
+        measure_image: MeasureImage,
+        calibration: Calibration,
+        max_images: int | None,
+    ) -> None:
         self._outline = outline
         self._measure = measure
-        self._estimates = Estimates(outline, measure, calibration)
+        self._max_images = max_images
+        self._estimates = Estimates(outline, measure, measure_image, calibration)
         self._opening = _KeptOpening.whole(outline, self._estimates)
         sizes = [self._estimates.exchange_size(exchange) for exchange in outline.exchanges]
         self._planner = Planner(sizes, self._estimates.cuttable, from_person=outline.has_results)
@@ -140,7 +157,7 @@ class Trimmer:
         for squeeze, force in _TRIES:
             mark = high_mark * squeeze
             opening = opening_for(mark)
-            plan = self._planner.plan(opening.size, mark, force=force)
+            plan = self._planner.plan(opening.size, mark, self._image_limit(opening), force=force)
 
             kept = opening.kept | self._history(plan)
             candidate = Candidate(kept, task_cut=opening.kept != self._opening.kept)
@@ -148,18 +165,23 @@ class Trimmer:
                 yield candidate
             previous = candidate
 
+    def _image_limit(self, opening: _KeptOpening) -> ImageLimit | None:
+        if self._max_images is None:
+            return None
+        return ImageLimit(self._max_images, len(images_in(list(opening.kept.values()))))
+
     def _history(self, plan: Plan | None) -> dict[int, Json]:
         """The messages after the opening, as the plan leaves them, by position."""
-        messages = self._outline.messages
+        messages, start = self._outline.messages, self._outline.opening.stop
         if plan is None:
-            start = self._outline.opening.stop
             return dict(enumerate(messages[start:], start))
 
+        messages = messages[:start] + without_oldest(messages[start:], plan.omit_images)
         kept: dict[int, Json] = {}
         cap = self._text_cap(plan)
         for index, exchange in enumerate(self._outline.exchanges):
             if index in plan.spared:
-                kept.update(self._user_turns(exchange))
+                kept.update(self._user_turns(messages, exchange))
             if plan.removes(index):
                 continue
             for position in exchange:
@@ -174,10 +196,10 @@ class Trimmer:
                 kept[position] = message
         return kept
 
-    def _user_turns(self, exchange: range) -> Iterator[tuple[int, Json]]:
+    def _user_turns(self, messages: list[Json], exchange: range) -> Iterator[tuple[int, Json]]:
         """What stays of a removed exchange: its user messages, with the marker for a reply."""
         for position in self._outline.user_turns(exchange):
-            message = self._outline.messages[position]
+            message = messages[position]
             if message.get("role") == "assistant":
                 plain = {key: value for key, value in message.items() if key not in _REPLY_FIELDS}
                 if plain != message or self._estimates.saving_if_omitted(position) > 0:

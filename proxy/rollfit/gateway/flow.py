@@ -203,6 +203,7 @@ class Flow:
                     call.notes += found
                     await self._deliver_sample(asked, send)
                     return
+            services.mismatches.check_refusal(send)
             if not resends.may_resend(call.sends, gate.pauses):
                 raise DropError(send.drop)
             if send.setback == "connection_lost":

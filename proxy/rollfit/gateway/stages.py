@@ -37,6 +37,7 @@ from rollfit.gateway.episode import Episode
 from rollfit.gateway.runs.weights import Weights
 from rollfit.gateway.token_in.extendable import Extendable, PromptFacts
 from rollfit.models.model import Model
+from rollfit.models.vision import ImageTokens
 from rollfit.store.delta import Texts
 from rollfit.upstream.replicas import Replica
 
@@ -154,6 +155,7 @@ class Counted(Struct, Generic[F], frozen=True):
     counted_by: CountedBy | None
     adaptations: tuple[Note, ...]  # of the request that was fitted
     source: Source | None = None
+    images: ImageTokens = ImageTokens()
 
     @property
     def prompt_ids(self) -> bytes | None:

@@ -17,6 +17,7 @@ from rollfit.fitting.budget import Budget
 from rollfit.models.discovery import DiscoveredServer, Discovery
 from rollfit.models.model import UNLISTED, Model, Trust
 from rollfit.models.tokenizers import Loading, Tokenizers
+from rollfit.models.vision import Vision
 from rollfit.settings import Settings, flag
 from rollfit.telemetry.log import Warnings, logger, printable
 from rollfit.upstream.answers import key_headers
@@ -56,6 +57,7 @@ class Models:
         self._listed: dict[str, Model] = {}
         self._unlisted: Model | None = None
         self._trusts: dict[tuple[str | None, Loading | None], Trust] = {}
+        self._visions: dict[tuple[str | None, Loading | None], Vision] = {}
         self._sought: LRUCache[str | None, float] = LRUCache(_MOST_NAMES_SOUGHT)
         self._has_looked = False
         self._waiting = 0  # calls, for a tokenizer
@@ -235,6 +237,7 @@ class Models:
         models = [model for model in (*self._listed.values(), self._unlisted) if model]
         self._tokenizers.keep_only({model.loading for model in models})
         self._trusts = {(model.card.base_model, model.loading): model.trust for model in models}
+        self._visions = {(model.card.base_model, model.loading): model.vision for model in models}
 
     def _build(self, name: str, entry: Entry) -> Model:
         card, engine, label, follows_flags = entry
@@ -253,6 +256,7 @@ class Models:
             engine=engine,
             loading=loading,
             trust=self._trusts.setdefault((card.base_model, loading), Trust()),
+            vision=self._visions.setdefault((card.base_model, loading), Vision()),
             image_background=None if engine.drops_alpha else self._settings.image_background,
             all_replicas=self._upstream.replicas,
             look_again=partial(self._look, {}, anew=True),

@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from rollfit.core import abandoning
 from rollfit.core.errors import UncountableError
+from rollfit.core.images import images_in
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json
 from rollfit.engines.base import CannotCountError, Engine, Post
-from rollfit.fitting.counts import Count
+from rollfit.engines.routes import given
+from rollfit.fitting.counts import Count, exact
 from rollfit.fitting.texts import Measure
 from rollfit.models.model import Model
+from rollfit.models.vision import CountProbe, ImageTokens, probe_of
 from rollfit.prompts.pieces import ANY_WINDOW
 from rollfit.telemetry.log import logger
 from rollfit.upstream.answers import UpstreamError
@@ -23,7 +27,7 @@ _SILENT_SECONDS = 10  # in which it gives no count at all, and as long again for
 _MOST_SECONDS = 120
 
 
-def count_locally(model: Model, form: Form, body: Json) -> Count | None:
+def count_locally(model: Model, form: Form, images: ImageTokens, body: Json) -> Count | None:
     """It stops once the count is past the window. None if it cannot be counted here."""
     abandoning.check()
     counter = model.counter
@@ -31,10 +35,24 @@ def count_locally(model: Model, form: Form, body: Json) -> Count | None:
         return None
     try:
         if form == "chat":
-            return counter.count_chat(body, window_of(model))
+            return counter.count_chat(body, window_of(model), images.of)
         return counter.count_prompt(body["prompt"], body, window_of(model))
     except UncountableError:
         return None
+
+
+async def measure_images(model: Model, body: Json, count: CountProbe) -> ImageTokens:
+    """Asks the server only about sizes that it has not yet counted."""
+    images = images_in(body.get("messages"))
+    if not images:
+        return ImageTokens()
+    fields = given(body, model.engine.image_fields)
+    own_tokens = 0  # where nothing is counted here, the sizes only choose cuts, and may be rough
+    if model.counter:
+        with suppress(UncountableError):
+            probe = probe_of(images[0], fields)
+            own_tokens = exact(model.counter.count_chat(probe, measure_image=lambda _: 0)) or 0
+    return await model.vision.measure(images, fields, count, own_tokens)
 
 
 def measure_of(model: Model) -> Measure | None:

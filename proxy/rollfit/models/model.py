@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Raw
 
@@ -13,6 +13,7 @@ from rollfit.core.wire import Json
 from rollfit.engines.base import Card, Engine
 from rollfit.fitting.budget import Budget
 from rollfit.models.tokenizers import Loading
+from rollfit.models.vision import Vision
 from rollfit.prompts.local import LocalCounter
 from rollfit.prompts.pretrained import Pads
 from rollfit.prompts.tokenizers import Vocabulary
@@ -60,6 +61,7 @@ class Model:
     engine: Engine
     loading: Loading | None
     trust: Trust  # shared with its aliases and adapters
+    vision: Vision  # likewise
     image_background: Colour | None  # see `Image` in core/record.py
     all_replicas: Replicas
     look_again: Callable[[], Awaitable[None]]  # asks again which replicas list it
@@ -77,10 +79,12 @@ class Model:
         return any(replica.counts for replica in self.replicas)
 
     def budget_for(self, mode: Mode) -> Budget:
+        budget = self.budget
         if mode == "judge":  # no trainer reads its tokens, so no trainer's cap applies
-            own = self.budget
-            return Budget(own.window, own.min_reply, longest_prompt=own.longest_prompt)
-        return self.budget
+            budget = Budget(budget.window, budget.min_reply, longest_prompt=budget.longest_prompt)
+        if limit := self.vision.limit:
+            budget = replace(budget, max_images=min(limit, budget.max_images or limit))
+        return budget
 
     @property
     def counter(self) -> LocalCounter | None:

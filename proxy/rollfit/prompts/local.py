@@ -6,9 +6,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 from jinja2 import TemplateError
 
 from rollfit.core.errors import UncountableError
+from rollfit.core.images import images_in
 from rollfit.core.request import Form
 from rollfit.core.wire import Json, valid_text
 from rollfit.fitting.counts import Count, plus
+from rollfit.fitting.images import MeasureImage, unmeasured
 from rollfit.prompts.pieces import ANY_WINDOW, PieceCounter, choose_boundary
 from rollfit.prompts.pretrained import (
     GENERATION_CONFIG,
@@ -92,12 +94,18 @@ class LocalCounter:
         except Exception as error:
             raise _uncountable(error) from None
 
-    def count_chat(self, body: Json, window: int = ANY_WINDOW) -> Count:
+    def count_chat(
+        self, body: Json, window: int = ANY_WINDOW, measure_image: MeasureImage = unmeasured
+    ) -> Count:
         """The prompt tokens of a chat completion. Raises only UncountableError."""
-        return self.count_rendered(self.render_chat(body), body, window)
+        text = self.render_chat(body)
+        added = [measure_image(image) for image in images_in(body["messages"])]
+        if None in added:
+            raise UncountableError("an image is not text, and the server has not said its size")
+        return plus(self.count_rendered(text, body, window), sum(filter(None, added)))
 
     def count_rendered(self, text: str, body: Json, window: int) -> Count:
-        """The same, of a chat that has been rendered."""
+        """The same, of a chat with no images that has been rendered."""
         try:
             return self._count(text, body, "chat", window)
         except Exception as error:

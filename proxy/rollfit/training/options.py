@@ -96,7 +96,7 @@ class BatchOptions:
     model: str | None = None
     other_models: KeepOrMask | None = None
     # "images" trains on turns whose media are all in `row.images`. With "keep", the trainer
-    # supplies any others itself.
+    # supplies any audio or video itself.
     media: Media | None = None
     impossible_logprobs: KeepOrMask | None = None
     raw_logprobs: KeepOrMask | None = None

@@ -55,23 +55,23 @@ def bare_url(_urls):
 
 @pytest.fixture(scope="session")
 def gateway(sglang_url, tmp_path_factory):
-    with _gateway(sglang_url, tmp_path_factory) as agent:
+    with gateway_for(sglang_url, tmp_path_factory) as agent:
         yield agent
 
 
 @pytest.fixture(scope="session")
 def bare(bare_url, tmp_path_factory):
-    with _gateway(bare_url, tmp_path_factory, "--token-in") as agent:
+    with gateway_for(bare_url, tmp_path_factory, "--token-in") as agent:
         yield agent
 
 
 @contextlib.contextmanager
-def _gateway(upstream, tmp_path_factory, *flags):
+def gateway_for(upstream, tmp_path_factory, *flags, counts=True):
     store = tmp_path_factory.mktemp("store") / "rollfit.db"
     with servers.rollfit(upstream, store, "--max-drop-rate", 1, *flags) as server:
         agent = Agent(server.url)
         agent.server = server
-        servers.wait_for(lambda: "Counting with" in server.log, 300)
+        servers.wait_for(lambda: not counts or "Counting with" in server.log, 300)
         yield agent
 
 

@@ -8,5 +8,6 @@ from tests.support.servers import environment
 
 if __name__ == "__main__":
     environment("dev")
+    environment("vision")
     hub.download(*hub.ALL_BUT_WEIGHTS, "model.safetensors")
     run_offline(sys.argv[1:])

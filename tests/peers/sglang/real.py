@@ -24,12 +24,12 @@ _ON_A_CPU = (
 )
 
 
-def sglang(model, *flags):
+def sglang(model, *flags, env=None):
     port = free_port()
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, *flags]
     command += ["--host", "127.0.0.1", "--port", port, *_ON_A_CPU.split()]
     command += ["--admin-api-key", ADMIN_KEY, "--enable-cache-report", "--context-length", WINDOW]
-    return Server(command, port, ready="/server_info", env=_ENV, timeout=900)
+    return Server(command, port, ready="/server_info", env=(env or {}) | _ENV, timeout=900)
 
 
 def control(url, route, **body):

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from rollfit.core.errors import UncountableError
+from rollfit.core.images import images_of, is_image
 from rollfit.core.wire import Json, loads
 from rollfit.engines.sglang.rules import Rules
 
@@ -23,7 +24,8 @@ def messages_for_template(body: Json, rules: Rules, *, keeps_parts: bool) -> lis
     for message in messages:
         role, content = message["role"].lower(), message.get("content")
         if type(content) is not str:
-            content = _content(content, keeps_parts and role != "tool")
+            is_joined = role == "tool" and not images_of(message)
+            content = _content(content, keeps_parts and not is_joined)
         entry = {"role": role, "content": content}
         # This loop runs over every message of every turn, so plain text takes a short cut.
         if role != "user" and (len(message) > 2 or type(message.get("content")) is not str):
@@ -43,15 +45,15 @@ def messages_for_template(body: Json, rules: Rules, *, keeps_parts: bool) -> lis
 def _content(parts: list[Json] | None, keeps_parts: bool) -> str | list[Json]:
     if parts is None:
         return ""
-    texts = []
+    kept = []
     for part in parts:
         if part["type"] == "text":
-            texts.append(part["text"])
+            kept.append({"type": "text", "text": part["text"]})
+        elif keeps_parts and is_image(part):
+            kept.append({"type": "image"})
         elif part["type"] not in _THINKING_PARTS:
             raise UncountableError("a content part is not text, and only the server knows its size")
-    if keeps_parts:
-        return [{"type": "text", "text": text} for text in texts]
-    return " ".join(texts)
+    return kept if keeps_parts else " ".join([part["text"] for part in kept])
 
 
 def _other_fields(message: Json, rules: Rules) -> Json:

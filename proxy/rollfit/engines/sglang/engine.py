@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Raw
 
 from rollfit.core.drop import Drop
-from rollfit.core.images import ImagePart
+from rollfit.core.images import ImagePart, images_in
 from rollfit.core.reply import Chunk, Reply
 from rollfit.core.request import Form, ModelRequest
 from rollfit.core.wire import Json, dumps
@@ -46,6 +46,7 @@ class Sglang(Engine):
     sampling_fields = requests.SAMPLING_FIELDS
     keep_stop_field = "no_stop_trim"
     prompt_fields = requests.PROMPT_FIELDS
+    image_fields = vision.IMAGE_FIELDS
     drops_alpha = True
 
     @property
@@ -83,10 +84,13 @@ class Sglang(Engine):
 
     def encode_count(self, request: ModelRequest, headers: Mapping[str, str]) -> Post:
         body = routes.given(request.body, _COUNTED_FIELDS[request.form])
+        if images_in(body.get("messages")):
+            body |= routes.given(request.body, self.image_fields)
+            return vision.encode_count(body, headers)
         return Post("/tokenize", dumps(body), headers)
 
     def decode_count(self, status: int, data: bytes) -> Count | None:
-        return routes.decode_count(status, data)
+        return vision.decode_count(status, data) or routes.decode_count(status, data)
 
     def makes_own_prompt(self, body: Json) -> bool:
         return requests.makes_own_prompt(body)
@@ -177,7 +181,8 @@ class Sglang(Engine):
         return f"SGLang takes a chat's prompt as ids from 0.5.13, and this is {self.version}"
 
     def takes_prompt_ids(self, body: Json) -> bool:
-        return not requests.makes_own_prompt(body)
+        # Given ids, SGLang would silently leave the images out.
+        return not requests.makes_own_prompt(body) and not images_in(body.get("messages"))
 
     def with_prompt_ids(self, body: Json, ids: Raw) -> Json:
         return body | {"input_ids": ids}

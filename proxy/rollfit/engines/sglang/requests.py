@@ -59,7 +59,7 @@ _FORCING_FIELDS = ("regex", "ebnf", "json_schema", "custom_logit_processor")
 # In a chat with tools, these put under a grammar the whole reply, or each tool call.
 _PARSERS_FORCING_REPLIES = ("glm47", "flint")
 _PARSERS_FORCING_CALLS = ("kimi_k3", "inkling", "inkling2", "ergo")
-_MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio")
+_MEDIA_PARTS = ("video_url", "audio_url", "input_audio")
 _REFUSED_IN_A_STREAM = ("return_token_ids", "return_prompt_token_ids")
 
 
@@ -97,7 +97,7 @@ def _renamed(message: Json) -> Json:
 def makes_own_prompt(body: Json) -> bool:
     if body.get("input_ids") is not None or body.get("session_params") is not None:
         return True
-    # /tokenize counts the one token that stands for an image, and not the image's own.
+    # /tokenize counts the one token that stands for a video or a sound, and not its own.
     messages = body.get("messages")
     return isinstance(messages, list) and any(map(_has_media, messages))
 

@@ -1,16 +1,43 @@
 """What SGLang does with a request's images."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from rollfit.core.drop import Drop
 from rollfit.core.images import ImagePart
-from rollfit.core.wire import Json
+from rollfit.core.wire import Json, dumps
+from rollfit.engines import routes
+from rollfit.engines.base import Post
+from rollfit.engines.sglang import replies
+from rollfit.fitting.counts import TOO_MANY, Count
 
 # With these, a request has its images resized in its own way.
 IMAGE_FIELDS = ("mm_processor_kwargs", "images_config", "max_dynamic_patch", "min_dynamic_patch")
 
 _LIMIT = re.compile(r"Image count \d+ exceeds limit (\d{1,9}) per request")
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+
+
+class _Answer(msgspec.Struct):
+    usage: _Usage
+
+
+def encode_count(body: Json, headers: Mapping[str, str]) -> Post:
+    """As a chat of one token, since /tokenize counts an image as one."""
+    return Post("/v1/chat/completions", dumps(body | {"max_tokens": 1}), headers)
+
+
+def decode_count(status: int, data: bytes) -> Count | None:
+    """None for anything but such a chat's answer, or its overflow."""
+    if status == 400 and replies.classify(status, data, None).reason == "prompt_too_long":
+        return TOO_MANY
+    answer = routes.read(data, _Answer)
+    return answer.usage.prompt_tokens if answer else None
 
 
 def alters_images(body: Json, images: Sequence[ImagePart]) -> bool:

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from rollfit.core.errors import UncountableError
+from rollfit.core.images import is_image
 from rollfit.core.messages import derived_once
 from rollfit.core.wire import Json, loads
 from rollfit.engines.vllm.rules import Rules
@@ -23,6 +24,7 @@ _TEXT_KEY = {
     "refusal": "refusal",
 }
 _KNOWN_PART_KEYS = frozenset({"type", "text", "thinking", "refusal", "closed", "name", "uuid"})
+_KNOWN_IMAGE_KEYS = _KNOWN_PART_KEYS | {"image_url", "detail"}
 
 
 def message_for_template(message: Json, rules: Rules, *, as_parts: bool) -> Json:
@@ -54,6 +56,10 @@ def _content(message: Json, rules: Rules, as_parts: bool, wants_parts: bool) -> 
         raise UncountableError("a message's content must be text or a list of parts")
     if message["role"] == "system" and rules.strips_billing_header:
         content = [rest for part in content if (rest := _without_billing_header(part)) is not None]
+    if any(map(is_image, content)):
+        if not as_parts:
+            raise UncountableError("an image is not text, and only vLLM knows its marks here")
+        return [_image_part(p, rules) if is_image(p) else _text_part(p, rules) for p in content]
     parts = [_text_part(part, rules) for part in content]
     if wants_parts:
         return parts
@@ -79,6 +85,13 @@ def _text_part(part: Any, rules: Rules) -> Json:
     result = {"type": "text", "text": part[key]}
     if len(part) > 2 and rules.keeps_part_extras:
         result |= {name: value for name, value in part.items() if name not in _KNOWN_PART_KEYS}
+    return result
+
+
+def _image_part(part: Json, rules: Rules) -> Json:
+    result = {"type": "image"}
+    if rules.keeps_part_extras:
+        result |= {name: value for name, value in part.items() if name not in _KNOWN_IMAGE_KEYS}
     return result
 
 

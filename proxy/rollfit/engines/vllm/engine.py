@@ -39,6 +39,7 @@ class Vllm(Engine):
     sampling_fields = requests.SAMPLING_FIELDS
     keep_stop_field = "include_stop_str_in_output"
     prompt_fields = requests.PROMPT_FIELDS
+    image_fields = vision.IMAGE_FIELDS
 
     @staticmethod
     def recognises(listing: bytes) -> bool:

@@ -7,19 +7,22 @@ from functools import partial
 from msgspec import structs
 
 from rollfit.core.drop import DropError, failure
+from rollfit.core.images import images_in
 from rollfit.core.record import CountedBy
 from rollfit.core.wire import Json
 from rollfit.engines.base import CannotCountError
+from rollfit.engines.routes import given
 from rollfit.fitting import fit as rules
 from rollfit.fitting.budget import Budget
-from rollfit.fitting.counts import Count, about
+from rollfit.fitting.counts import TOO_MANY, Count, about, exact
 from rollfit.fitting.extension import costs_only_old_history, roomy_cap
 from rollfit.fitting.fit import Fit, Fitted, Fitting, Truncate
 from rollfit.gateway.fit import adapting
 from rollfit.gateway.heavy import in_thread_if_heavy
 from rollfit.gateway.stages import Asked, Counted, Prepared
-from rollfit.models.counting import count_by_replica, count_locally, measure_of
+from rollfit.models.counting import count_by_replica, count_locally, measure_images, measure_of
 from rollfit.models.model import Model
+from rollfit.models.vision import ImageTokens
 from rollfit.telemetry.log import Warnings
 from rollfit.upstream.answers import UpstreamError
 from rollfit.upstream.client import Upstream
@@ -37,17 +40,18 @@ class Fitter:
         self._warnings = warnings
 
     async def fit(self, asked: Asked, model: Model, *, prefer_server: bool = False) -> Prepared:
-        """With no count from anyone, only the response cap applies. Raises DropError."""
+        """With no count from anyone, no prompt is cut for its length. Raises DropError."""
         ways = [self._fit_locally, self._fit_by_server]
         if prefer_server or model.prefer_server:
             ways.reverse()
         if model.engine.makes_own_prompt(asked.request.body):
             ways = []
+        images = await self._measure_images(asked, model) if ways else ImageTokens()
         server_fault = None
         for way in ways:
             try:
                 for version in adapting.versions(asked):
-                    if prepared := await way(version, model):
+                    if prepared := await way(version, model, images):
                         return prepared
             except _NoFirstCountError:
                 continue
@@ -55,8 +59,9 @@ class Fitter:
                 server_fault = error
         if server_fault:  # in the middle of a fit, so an overflow would blame the agent for it
             raise DropError(failure("upstream_error", str(server_fault)))
-        fit = rules.fit_uncounted(asked.request.body, asked.request.form, _budget(asked, model))
-        return _prepared(asked, model, fit, counted_by=None)
+        body, form, budget = asked.request.body, asked.request.form, _budget(asked, model)
+        fit = rules.fit_uncounted(body, form, budget, self._truncate_for(asked), asked.task)
+        return _prepared(asked, model, fit, None, images)
 
     async def refit(self, asked: Asked, model: Model) -> Prepared:
         """After an overflow, count on the server. The numbers in its error are no guide."""
@@ -85,7 +90,7 @@ class Fitter:
         budget = replace(usual.budget, prompt_cap=cap)
         body = asked.request.body
         fitting = rules.fit(body, "chat", budget, "history", measure, task=asked.task)
-        count = partial(count_locally, usual.model, "chat")
+        count = partial(count_locally, usual.model, "chat", usual.images)
         fit = await in_thread_if_heavy(asked.received.weight, rules.run, fitting, count)
         if not costs_only_old_history(fit, usual.fit, new_messages):
             return usual
@@ -93,15 +98,26 @@ class Fitter:
 
     async def count(self, asked: Asked, model: Model) -> int | None:
         """The prompt as it would be served, uncut. One far over the window gets an estimate."""
+        images = await self._measure_images(asked, model)
         for version in adapting.versions(asked):
-            if count := about(await self._count(version, model)):
+            if count := about(await self._count(version, model, images)):
                 return count
         return None
 
-    async def _count(self, asked: Asked, model: Model) -> Count | None:
+    async def _measure_images(self, asked: Asked, model: Model) -> ImageTokens:
+        async def count_probe(probe: Json) -> int | None:
+            body = given(asked.request.body, ("model",)) | probe
+            try:
+                return exact(await _count_on_server(self._upstream, asked, model, body))
+            except UpstreamError:
+                return None
+
+        return await measure_images(model, asked.request.body, count_probe)
+
+    async def _count(self, asked: Asked, model: Model, images: ImageTokens) -> Count | None:
         form, body = asked.request.form, asked.request.body
         size = asked.received.weight
-        local = await in_thread_if_heavy(size, count_locally, model, form, body)
+        local = await in_thread_if_heavy(size, count_locally, model, form, images, body)
         if local is None or model.prefer_server:
             with suppress(UpstreamError):
                 count = await _count_on_server(self._upstream, asked, model, body)
@@ -109,18 +125,26 @@ class Fitter:
                     return count
         return local
 
-    async def _fit_locally(self, asked: Asked, model: Model) -> Prepared | None:
-        count = partial(count_locally, model, asked.request.form)
-        fitting = self._fitting(asked, model)
+    async def _fit_locally(
+        self, asked: Asked, model: Model, images: ImageTokens
+    ) -> Prepared | None:
+        count = partial(count_locally, model, asked.request.form, images)
+        fitting = self._fitting(asked, model, images)
         fit = await in_thread_if_heavy(asked.received.weight, rules.run, fitting, count)
-        return _if_counted(_prepared(asked, model, fit, "local"))
+        return _if_counted(_prepared(asked, model, fit, "local", images))
 
-    async def _fit_by_server(self, asked: Asked, model: Model) -> Prepared | None:
-        fitting = self._fitting(asked, model)
+    async def _fit_by_server(
+        self, asked: Asked, model: Model, images: ImageTokens
+    ) -> Prepared | None:
+        fitting = self._fitting(asked, model, images)
+        max_images = _budget(asked, model).max_images
         step = partial(in_thread_if_heavy, asked.received.weight, rules.step, fitting)
         wanted = await step(None)
         is_first = True
         while isinstance(wanted, dict):
+            if max_images and len(images_in(wanted.get("messages"))) > max_images:
+                wanted = await step(TOO_MANY)  # the server might refuse even to count it
+                continue
             try:
                 count = await _count_on_server(self._upstream, asked, model, wanted)
             except UpstreamError:
@@ -129,30 +153,41 @@ class Fitter:
                 raise
             is_first = False
             wanted = await step(count)
-        return _if_counted(_prepared(asked, model, wanted, "server"))
+        return _if_counted(_prepared(asked, model, wanted, "server", images))
 
-    def _fitting(self, asked: Asked, model: Model) -> Fitting:
-        budget = _budget(asked, model)
-        truncate = self._truncate
-        if truncate is None:
-            truncate = "history" if asked.arrival.profile.trains_cut_tasks else "all"
+    def _truncate_for(self, asked: Asked) -> Truncate:
         if asked.arrival.identity.mode == "judge":
-            truncate = "off"  # its verdict on half a transcript would pass for a whole one
+            return "off"  # its verdict on half a transcript would pass for a whole one
+        if self._truncate is None:
+            return "history" if asked.arrival.profile.trains_cut_tasks else "all"
+        return self._truncate
+
+    def _fitting(self, asked: Asked, model: Model, images: ImageTokens) -> Fitting:
+        budget = _budget(asked, model)
         measure = measure_of(model)
         if measure is None and budget.observation_cap:
             message = "With no tokenizer, --max-observation-tokens is estimated from characters."
             self._warnings.once("observations", f"{message} Give --tokenizer to make it exact.")
-        body, form = asked.request.body, asked.request.form
-        kept = model.engine.prompt_tokens_kept(body)
-        return rules.fit(body, form, budget, truncate, measure, server_keeps=kept, task=asked.task)
+        return rules.fit(
+            asked.request.body,
+            asked.request.form,
+            budget,
+            self._truncate_for(asked),
+            measure,
+            server_keeps=model.engine.prompt_tokens_kept(asked.request.body),
+            task=asked.task,
+            measure_image=images.of,
+        )
 
 
 def _budget(asked: Asked, model: Model) -> Budget:
     return model.budget_for(asked.arrival.identity.mode)
 
 
-def _prepared(asked: Asked, model: Model, fit: Fit, counted_by: CountedBy | None) -> Prepared:
-    return Counted(model, _budget(asked, model), fit, counted_by, asked.adaptations)
+def _prepared(
+    asked: Asked, model: Model, fit: Fit, counted_by: CountedBy | None, images: ImageTokens
+) -> Prepared:
+    return Counted(model, _budget(asked, model), fit, counted_by, asked.adaptations, images=images)
 
 
 def _if_counted(prepared: Prepared) -> Prepared | None:

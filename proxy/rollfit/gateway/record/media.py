@@ -37,10 +37,11 @@ class _Run(NamedTuple):
 
 def seen_in(send: Send) -> Seen:
     model, body = send.prepared.model, send.prepared.fit.body
-    digests = digests_in(body)
+    parts = images_in(body.get("messages"))
+    # Only the server can count other media, so a prompt that was counted here has none.
+    digests = digests_in(body) if parts or send.prepared.counted_by != "local" else []
     if not digests and not model.pads.texts:
         return Seen()
-    parts = images_in(body.get("messages"))
     runs = {pad: _runs_of(pad, send.reply.prompt_ids) for pad in model.pads.texts}
 
     notes: list[Note] = ["saw_media"] if digests else []

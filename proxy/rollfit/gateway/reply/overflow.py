@@ -9,6 +9,11 @@ from rollfit.fitting.fit import Unfit
 
 
 def no_cut_fits(unfit: Unfit, budget: Budget, mode: Mode) -> Drop:
+    if unfit.images:
+        problem = f"The prompt has {unfit.images} images, at most {budget.max_images} can be served"
+        remedy = "Send fewer, or raise the server's limit and any --max-images."
+        error = HttpError(400, f"{problem}, and too few of them may be cut. {remedy}")
+        return own_drop("bad_request", error, is_refusal=True)
     message = f"The prompt has {_size(unfit)} tokens{_why_not_served(budget, mode)}"
     return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
 

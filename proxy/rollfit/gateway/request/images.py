@@ -24,7 +24,7 @@ def without_uuids(body: Json) -> Json | None:
     None if no file has one.
     """
     messages = body.get("messages")
-    if not isinstance(messages, list) or not any(map(_without_uuids, messages)):
+    if not messages or not images_in(messages) or not any(map(_without_uuids, messages)):
         return None
     return body | {"messages": [_without_uuids(message) or message for message in messages]}
 

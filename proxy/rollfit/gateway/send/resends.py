@@ -50,6 +50,17 @@ def _overflowed(send: Send) -> bool:
     return send.drop is not None and send.drop.reason == "prompt_too_long"
 
 
+def image_limit(send: Send) -> int | None:
+    """The limit that the server's refusal states. A model that takes no images has none."""
+    if send.drop is None or send.drop.reason != "bad_request":
+        return None
+    return send.prepared.model.engine.image_limit(send.drop) or None
+
+
+def _had_too_many_images(send: Send) -> bool:
+    return image_limit(send) is not None
+
+
 def _calls_for_an_adaptation(send: Send) -> bool:
     return send.adaptation is not None
 
@@ -76,6 +87,8 @@ RULES = (
     Rule(_sampled_nothing, times=1, note="rerun"),
     # The window may have shrunk, or the count was wrong. It goes again only if its fit changes.
     Rule(_overflowed, times=1, note="refitted"),
+    # It is fitted to the limit that the refusal stated. A second replica may have a lower one.
+    Rule(_had_too_many_images, times=2, note="refitted"),
     # A body can be adapted in each way only once, and each way has its own note.
     Rule(_calls_for_an_adaptation, times=None, note=None),
     # The ids may be what is wrong. It goes again as messages, and the record says so.

@@ -179,6 +179,7 @@ def cut(done: Cut, api: str) -> str:
         _listed("removed", noun, removed),
         _listed("replaced by the marker", noun, list(map(str, done.replaced))),
         _listed("shortened", noun, list(map(str, done.shortened))),
+        _listed("omitted images of", noun, list(map(str, done.lost_images))),
     ]
     return "; ".join(filter(None, parts))
 

@@ -219,7 +219,7 @@ def _removed_positions(cut: Cut | None) -> set[int]:
 def _cut_positions(cut: Cut | None) -> set[int]:
     if cut is None:
         return set()
-    return {*_removed_positions(cut), *cut.replaced, *cut.shortened}
+    return {*_removed_positions(cut), *cut.replaced, *cut.shortened, *cut.lost_images}
 
 
 def _message_parts(message: object) -> list[str | Image]:

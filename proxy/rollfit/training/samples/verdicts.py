@@ -81,10 +81,6 @@ def _has_other_media(turn: Turn, _: RolloutFacts) -> bool:
     return "saw_media" in call.notes and not 0 < placed == len(call.media)
 
 
-def _takes_only_images(_: Turn, facts: RolloutFacts) -> bool:
-    return facts.options.media == "images"
-
-
 def _lacks_routes(turn: Turn, facts: RolloutFacts) -> bool:
     return facts.trajectory.asked_for_routes and name_of(turn) not in facts.trajectory.routes
 
@@ -195,7 +191,6 @@ VERDICTS = (
         meaning="an image in its prompt was a link, which rollfit never fetches",
         remedy="let the agent send each image as a data URL",
         applies=_has_note("linked_image"),
-        is_on=lambda _, facts: facts.options.media in (None, "images"),
     ),
     Verdict(
         "altered_image",
@@ -203,7 +198,6 @@ VERDICTS = (
         remedy="give mm_processor_kwargs and the like to the server and the trainer, and not to a "
         "call; for rotated or transparent images, use vLLM 0.24 or later",
         applies=_has_note("altered_image"),
-        is_on=_takes_only_images,
     ),
     Verdict(
         "other_media",
@@ -211,13 +205,12 @@ VERDICTS = (
         remedy="send only images, and give the gateway a --tokenizer with the model's config.json; "
         'if the trainer supplies the media itself, set media="keep"',
         applies=_has_other_media,
-        is_on=_takes_only_images,
+        is_on=lambda _, facts: facts.options.media == "images",
     ),
     Verdict(
         "saw_media",
         meaning="its prompt had an image, audio or video",
-        remedy='if the trainer gives the model row.images, set media="images"; if it supplies all '
-        'media itself, set media="keep"',
+        remedy='if the trainer gives the model row.images and any other media, set media="keep"',
         applies=_has_note("saw_media"),
         option="media",
         is_on=lambda _, facts: facts.options.media in (None, "mask"),

@@ -4,17 +4,24 @@ It starts several processes, so this is a sitecustomize. One kernel is needed an
 the hash that turns a call's seed into dice.
 """
 
+import os
+import runpy
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from unittest.mock import MagicMock
 
-ABSENT = (
+ABSENT = [
     "sgl_kernel",
     "torchvision",
     "sglang.srt.multimodal.exact_gpu_image_preprocess",
     "sglang.kernels.ops.sampling.murmur_hash",
-)
+]
+SEES = "TEST_VISION_PACKAGES" in os.environ
+if SEES:  # such a model needs the real torchvision
+    ABSENT.remove("torchvision")
+    runpy.run_path(Path(__file__).parents[3] / "support/vision_shim/sitecustomize.py")
 
 
 def murmur_hash32(seeds, positions, columns):
@@ -36,8 +43,18 @@ class Empty(ModuleType):
         return MagicMock(name=f"{self.__name__}.{name}")
 
 
+class Kernels:
+    """Qwen3-VL's processor imports other models, which name these. To call one is an error."""
+
+    def __getattr__(self, name):
+        if not name.endswith("_cpu"):
+            raise AttributeError(name)
+
+
 class Finder:
     def find_spec(self, name, path=None, target=None):
+        if name == "sglang.srt.models.qwen3_5" and SEES:
+            sys.modules["torch"].ops.sgl_kernel = Kernels()
         is_absent = name in ABSENT or name.partition(".")[0] in ABSENT
         # transformers must go on finding that there is no torchvision.
         if is_absent and importer().startswith("sglang"):
