@@ -51,3 +51,12 @@ def test_the_limit_holds_where_nobody_can_count():
     body, budget = {"messages": screens(3)}, Budget(None, 1, max_images=12)
     assert numbers(fit_uncounted(body, "chat", budget, "all")) == [0, 2, *[3] * 6]
     assert isinstance(fit_uncounted(body, "chat", budget, "off"), Unfit)
+
+
+def test_a_screenshot_behind_a_result_is_not_kept_as_a_persons_words():
+    first, *exchanges = screens(60, in_tool=False)
+    wish = [assistant("Which one?"), user("The blue one.")]
+    kept = fit([first, *wish, *exchanges], 400).body["messages"]
+    assert kept[:3] == [first, *wish]
+    assert [message["role"] for message in kept[3:6]] == ["assistant", "tool", "user"]
+    assert len(kept) % 3 == 0
