@@ -404,6 +404,8 @@ def test_running_gateways_are_found_and_held_to_the_trainers_caps(client, job, m
         connect(given, dataclasses.replace(job, max_prompt_tokens=64))
     with pytest.raises(ConfigError, match="--max-response-tokens 8 or less"):
         connect(options(serve={"max-response-tokens": 9}), job)
+    with pytest.raises(ConfigError, match="Give it --routed-experts"):
+        connect(given, dataclasses.replace(job, replays_routes=True))
 
 
 def test_a_server_that_would_spoil_every_rollout_is_refused(client, job, upstream):

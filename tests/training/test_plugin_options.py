@@ -27,6 +27,7 @@ GOOD = {"play": "operator:add", "failure_reward": 0}
         (GOOD | {"play": None}, r"function of \(base_url, task\)"),
         (GOOD | {"batch": {"max_prompt_tokens": 8}}, "cannot set 'max_prompt_tokens'"),
         (GOOD | {"batch": {"cut_tasks": "no"}}, "cut_tasks"),
+        (GOOD | {"batch": {"media": "keep"}}, 'media only to "mask"'),
         (GOOD | {"gateways": "http://127.0.0.1:1", "serve": {"truncate": "off"}}, "no effect"),
     ],
 )

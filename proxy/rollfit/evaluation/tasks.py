@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from rollfit.core.errors import ConfigError
+from rollfit.training.plugin.task_images import with_images_in_prompt
 from rollfit.training.plugin.tasks import task_id
 
 _PARQUET_MAGIC = b"PAR1"
@@ -79,6 +80,11 @@ def _check_and_copy(rows: Iterator[_Row], copy: IO[bytes], path: Path) -> dict[s
         if not isinstance(row, dict):
             problem = row if isinstance(row, _Problem) else "it is not a JSON object"
             problems.append(f"{place}: {problem}.")
+            continue
+        try:
+            row = with_images_in_prompt(row)
+        except ConfigError as error:
+            problems.append(f"{place}: {error}")
             continue
         name = task_id(row)
         digest = task_id([row])  # in a list, the column `id` is one more value to digest

@@ -93,6 +93,11 @@ def verdict_options(config: Any, overflow_reward: float, stated: Mapping[str, An
     """The options for the verdicts. The trainer builds the rows itself, so widths are unused."""
     if unknown := sorted(stated.keys() - set(_OPTIONS)):
         raise ConfigError(f"There is no option {unknown[0]}. It takes: {', '.join(_OPTIONS)}.")
+    if stated.get("media") == "images":
+        raise ConfigError(
+            "Agent Lightning builds its own rows, and takes no images from rollfit. To train on "
+            "images, use rollfit's plug-in for verl."
+        )
     overflow_reward = finite(overflow_reward, "overflow_reward")
     if stated.get("failure_reward") is not None:
         finite(stated["failure_reward"], "failure_reward")  # and not "lowest"

@@ -43,13 +43,13 @@ def test_check_prints_what_the_start_of_the_job_prints(capsys):
 
 
 def test_check_names_every_refusal_at_once():
-    status, printed, errors = check("generator.vision_language_generator=true", "generator.typo=1")
+    status, printed, errors = check(f"{ENGINE}.enable_pd=true", "generator.typo=1")
     assert status == 1
     assert kinds(printed) == {"generator.typo": "Unknown to rollfit"}
     assert kinds(errors).keys() == {
         "rollfit",
         "trainer.override_entrypoint",
-        "generator.vision_language_generator",
+        f"{ENGINE}.enable_pd",
         f"{ENGINE}.engine_init_kwargs.tool_call_parser",
     }
 

@@ -57,8 +57,7 @@ def test_the_documented_command_passes_both_checks_and_gives_the_caps():
             "--default-chat-template-kwargs",
         ),
         ("generator.eval_sampling_params.max_generate_length=7", "which is 2048"),
-        ("generator.vision_language_generator=true", "Leave it out"),
-        (f"{ENGINE}.enable_return_routed_experts=true", "Leave it out"),
+        ("rollfit.batch.media=images", "no critic and no language_model_only"),
         (
             f"{ENGINE}.enable_return_sample_support_set=true generator.sampling_params.top_k=5",
             "out",
@@ -179,3 +178,18 @@ def test_raw_logprobs_mask_only_a_loss_that_uses_them(settings, raw_logprobs):
     given = [f"trainer.algorithm.{setting}" for setting in settings.split()]
     cfg, options = read_arguments(documented() + given)
     assert options.batch_options(job_of(cfg, [], 0)).raw_logprobs == raw_logprobs
+
+
+@pytest.mark.parametrize(
+    ("settings", "media"),
+    [
+        ("", "images"),
+        ("generator.vision_language_generator=true", "images"),
+        ("rollfit.batch.media=mask", "mask"),
+        ("trainer.critic.model.path=critic trainer.algorithm.advantage_estimator=gae", None),
+        ("trainer.ref.language_model_only=true", None),
+    ],
+)
+def test_images_are_trained_only_if_each_model_takes_them(settings, media):
+    cfg, options = read_arguments(documented() + settings.split())
+    assert options.batch_options(job_of(cfg, [], 0)).media == media

@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +17,7 @@ from rollfit.training.plugin import PluginOptions
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
 from rollfit.training.trl.configuration import job_of
 from tests.peers.figures import shown_as_logged
-from tests.peers.trainers import cpu, server, shop, tasks
+from tests.peers.trainers import cpu, ranks, server, shop, tasks
 from tests.peers.trainers.reference import (
     advantages,
     assert_step,
@@ -233,22 +230,7 @@ def test_grpo_trainer_stops_before_it_loses_most_of_a_rewritten_history(trainer_
 
 @pytest.fixture(scope="module")
 def two_processes(model, server_url, running):
-    command = [sys.executable, "-m", "tests.peers.trainers.two_processes"]
-    command += [model, server_url, running]
-    env = os.environ | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen(command, env=env | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    try:
-        servers.wait_for(lambda: {rank.poll() for rank in ranks} - {None, 0} or done(ranks), 800)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.wait() for rank in ranks] == [0, 0]
-    return [json.loads(Path(f"seen-{rank}.json").read_text()) for rank in "01"]
-
-
-def done(processes):
-    return all(process.poll() is not None for process in processes)
+    return ranks.run("tests.peers.trainers.two_processes", model, server_url, running)
 
 
 def test_two_processes_train_every_row_with_one_vote_a_rollout(two_processes, model, running):
@@ -416,8 +398,8 @@ def test_raw_logprobs_mask_only_a_loss_that_uses_them(trainer_for, corrects, raw
     assert options.batch_options(job).raw_logprobs == raw_logprobs
 
 
-def test_a_column_of_images_is_refused(trainer_for):
-    with pytest.raises(ConfigError, match="Rename the column"):
+def test_trls_own_trainer_refuses_a_column_of_images(trainer_for):
+    with pytest.raises(ConfigError, match="Use EveryRowTrainer"):
         trainer_for("refused", parts={"train_dataset": IMAGES}).train()
 
 

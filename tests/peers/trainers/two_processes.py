@@ -1,33 +1,25 @@
 """One of two processes that train with EveryRowTrainer. It writes what it saw to a file."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from unittest.mock import patch
-
-import torch
-from trl import GRPOConfig
 
 from rollfit.core.errors import RollfitError
 from rollfit.training import UntrainableError
 from rollfit.training.trl import EveryRowTrainer, RolloutFunc, recorded_reward
 from rollfit.training.trl.driver import Driver
-from tests.peers.trainers import cpu, tasks
+from tests.peers.trainers import cpu, ranks, tasks
 
 
 def trainer_for(fates, run, model, vllm_url, gateway_url):
-    config = GRPOConfig(
-        output_dir=run,
-        use_vllm=True,
-        vllm_mode="server",
-        vllm_server_base_url=vllm_url,
+    config = ranks.config(
+        run,
+        vllm_url,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=4,
         per_device_eval_batch_size=1,
         loss_type="grpo",
-        ddp_backend="gloo",
-        **cpu.SETTINGS,
         **cpu.EVALUATION,
     )
     return EveryRowTrainer(
@@ -42,11 +34,7 @@ def trainer_for(fates, run, model, vllm_url, gateway_url):
     )
 
 
-def main(*arguments):
-    rank = int(os.environ["RANK"])
-    # A file, since the store that torchrun makes listens on every interface.
-    meeting = Path("meeting").absolute().as_uri()
-    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+def main(rank, *arguments):
     trainer = trainer_for(tasks.TRAINING, "every-row", *arguments)
     trainer.train()
     seen = {"logs": trainer.state.log_history, "processes": trainer.accelerator.num_processes}
@@ -63,10 +51,8 @@ def main(*arguments):
     except RollfitError as error:
         seen["error"] = str(error)
     Path(f"seen-{rank}.json").write_text(json.dumps(seen))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    with cpu.without_nccl():
-        main(*sys.argv[1:])
+    with cpu.without_nccl(), ranks.joined() as rank:
+        main(rank, *sys.argv[1:])

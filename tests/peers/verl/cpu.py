@@ -43,3 +43,5 @@ set_platform(Cpu())
 sys.modules["verl.workers.rollout.vllm_rollout.utils"] = types.SimpleNamespace(
     get_vllm_max_lora_rank=int
 )
+# torchvision's environment also has a TRL, for its templates. verl would patch an older one.
+sys.modules["trl"] = None

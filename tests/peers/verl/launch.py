@@ -47,26 +47,27 @@ def vllm_flags(engine_kwargs):
 
 
 @functools.cache
-def server_flags():
+def server_flags(*more):
     """Those of the page's command, once verl has made its trainer, and with it the plug-in."""
     from omegaconf import OmegaConf
     from verl.trainer.ppo.v1 import get_trainer_cls
 
     from rollfit.training.verl.check import composed
 
-    config = composed(documented()[1] + _USERS_VLLM)
+    config = composed([*documented()[1], *_USERS_VLLM, *more])
     get_trainer_cls("sync")(config=config)
     return vllm_flags(OmegaConf.to_container(OmegaConf.select(config, _VLLM)))
 
 
-def start_vllm(model, *more):
-    """The release that verl pins."""
+def start_vllm(model, *more, overrides=()):
+    """The release that verl pins. `more` are its flags, and `overrides` are verl's."""
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     assert not routes, "Ray listens on every interface, so run `scripts/peers verl`."
-    flags = [*server_flags(), *more, "--logprobs-mode", "processed_logprobs"]  # verl's default
+    flags = [*server_flags(*overrides), *more]
+    flags += ["--logprobs-mode", "processed_logprobs"]  # verl's default
     flags += ["--block-size", tiny_model.BLOCK, "--num-gpu-blocks-override", 1024]  # to save memory
     env = {"OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
-    env["PYTHONPATH"] = f"{servers.ROOT / 'proxy'}:{servers.ROOT}"
+    env["PYTHONPATH"] = os.environ["PYTHONPATH"]
     return servers.start_vllm(tiny_model.WINDOW, *flags, release="0.24", model=model, env=env)
 
 

@@ -6,7 +6,6 @@ from functools import partial
 import hydra
 import pytest
 from omegaconf import OmegaConf
-from PIL import Image
 from verl.trainer.config import AlgoConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.dataset.rl_dataset import RLHFDataset
@@ -69,7 +68,7 @@ def test_check_prints_what_the_start_of_the_job_prints(capsys):
 
 
 def test_check_names_every_refusal_at_once():
-    wrong = [f"{ROLLOUT}.ignore_eos=true", "algorithm.adv_estimator=remax", "data.image_key=images"]
+    wrong = [f"{ROLLOUT}.ignore_eos=true", "algorithm.adv_estimator=remax", "data.video_key=videos"]
     status, printed, errors = check(*documented()[1], *wrong, "~rollfit.play", f"{ROLLOUT}.top_k=9")
     assert status == 1
     assert kinds(errors).keys() == {"rollfit", *(each.split("=")[0] for each in wrong)}
@@ -93,12 +92,12 @@ def test_an_argument_that_verl_would_not_take_is_named():
     assert "temprature" in errors
 
 
-def test_a_job_finds_images_in_its_data():
+def test_a_job_finds_a_video_in_its_data():
     dataset = object.__new__(RLHFDataset)
     vars(dataset).update(image_key="images", video_key="videos", audio_key="audios", processor=1)
-    row = {"prompt": [{"role": "user", "content": "<image>What is it?"}]}
-    messages = dataset._build_messages(row | {"images": [Image.new("RGB", (1, 1))]}, "prompt")
-    with pytest.raises(ConfigError, match="A task has an image"):
+    row = {"prompt": [{"role": "user", "content": "<video>What is it?"}]}
+    messages = dataset._build_messages(row | {"videos": ["cat.mp4"]}, "prompt")
+    with pytest.raises(ConfigError, match="A task has a video"):
         object.__new__(Manager)._task({"raw_prompt": messages})
 
 

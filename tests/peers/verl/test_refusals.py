@@ -30,8 +30,8 @@ MENDED = {
     f"{ROLLOUT}.n=1": f"{ROLLOUT}.n=2",
     f"{ROLLOUT}.name=trtllm": f"{ROLLOUT}.name=vllm",
     f"{ROLLOUT}.disaggregation.enabled=true": f"{ROLLOUT}.disaggregation.enabled=false",
-    f"{ROLLOUT}.enable_rollout_routing_replay=true": (
-        f"{ROLLOUT}.enable_rollout_routing_replay=false"
+    f"+data.mm_processor_kwargs.max_pixels=9 +{VLLM}.mm_processor_kwargs.max_pixels=8": (
+        "data.mm_processor_kwargs={max_pixels:8}"
     ),
     f"{RAW_LOGPROBS} algorithm.rollout_correction.rollout_is=token": (
         f"{ROLLOUT}.logprobs_mode=processed_logprobs"

@@ -54,6 +54,11 @@ def test_an_sglang_that_gives_no_ids_is_refused(install, version):
         ("trainer.v1.trainer_mode=colocate_async", "trainer.v1.trainer_mode"),
         (f"{MODEL}.lora_rank=8", f"{MODEL}.lora.merge"),
         (f"{MODEL}.custom_chat_template=text", f"{MODEL}.custom_chat_template"),
+        ("+data.mm_processor_kwargs.max_pixels=4096", "data.mm_processor_kwargs"),
+        (
+            f"{ROLLOUT}.enable_rollout_routing_replay=true",
+            f"{ROLLOUT}.enable_rollout_routing_replay",
+        ),
         (
             f"{ROLLOUT}.top_p=0.9 algorithm.rollout_correction.rollout_is=token",
             "algorithm.rollout_correction",

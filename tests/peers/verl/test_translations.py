@@ -12,7 +12,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from rollfit.training.samples import samples
 from rollfit.training.verl.config import checked_options, job_of
-from rollfit.training.verl.rows import training_rows
+from rollfit.training.verl.rows import training_row
 from rollfit.training.verl.translations import translate
 from tests.peers.verl.in_memory import config
 from tests.peers.verl.test_refusals import MODEL, ROLLOUT, VLLM
@@ -79,7 +79,8 @@ def test_dapos_filter_has_its_acc_from_a_play_that_returns_only_a_reward(scores,
     options = checked_options(composed).batch_options(job_of(composed, None, []))
     played = rollout(1.0, call([1], [2] * 12))
     played.scores.update(scores)
-    ((row,),) = training_rows(samples([played], options), 0, "acc")
+    (sample,) = samples([played], options)
+    row = training_row(sample, 1, 0, "acc")
     assert (row.reward_score, row.extra_fields["reward_extra_info"]) == (0.5, {"acc": acc})
 
 
@@ -106,6 +107,14 @@ def test_template_settings_reach_vllm_and_the_gateways():
     assert (engine.chat_template, engine.enable_tokenizer_info_endpoint) == ("{{ messages }}", True)
     assert engine.default_chat_template_kwargs == serve["chat_template_kwargs"] == {"effort": "low"}
     assert engine.tokenizer == job_of(composed, "policy", []).tokenizer == "other"
+
+
+@pytest.mark.parametrize("section", ["data", VLLM])
+def test_the_servers_and_the_trainer_get_the_same_settings_for_images(section):
+    composed = config(f"{section}.mm_processor_kwargs.max_pixels=4096")
+    checked_options(composed)
+    engine = OmegaConf.select(composed, VLLM)
+    assert composed.data.mm_processor_kwargs == engine.mm_processor_kwargs == {"max_pixels": 4096}
 
 
 @pytest.mark.parametrize("loss_mode", ["vanilla", "bypass_mode"])

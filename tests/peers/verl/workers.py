@@ -31,6 +31,7 @@ FOLDER = Path(os.environ["TEST_VERL_FOLDER"])
 RECORDED = ("uid", "prompts", "responses", "response_mask", "advantages", "old_log_probs")
 RECORDED += ("rollout_log_probs", "extra_fields")
 RECORDED += ("values", "returns", "ref_log_prob", "teacher_logprobs")  # which only some jobs have
+RECORDED += ("routed_experts",)
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp", device="cpu")
@@ -133,6 +134,7 @@ class WeightsByFile(base.BaseRollout):
             save_file(tensors, folder / "model.safetensors")
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         servers.fetch(f"{self._url}/collective_rpc", call, timeout=300)
+        servers.fetch(f"{self._url}/reset_encoder_cache", {})  # as verl does after an update
 
     async def resume(self, tags):
         pass

@@ -7,8 +7,11 @@
     probe     makes one call that shows the servers to be fit for training
     plays     finds the user's function and runs it, whatever it raises and however long it hangs
     tasks     names each task
+    task_images  puts a data set's images into its prompts
     player    opens, plays and finishes rollouts, replays failed tries, and reads samples
     steps     the checks and the metrics of a whole step
+    vision    checks a row's images against the trainer's processor
+    experts   a row's routed experts, and a stand-in where it has none
     joining   lays a rollout's rows end to end, for the trainer's own advantages
 
 Rollouts have random ids and are read by id, so no row can come from before a restart. This package

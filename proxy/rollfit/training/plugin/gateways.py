@@ -74,7 +74,7 @@ def connect(
             sandboxes.check_gateways(options.public_url, statuses)
         if options.gateways is not None:
             for url, status in statuses.items():
-                _check_caps(status, job, f"The gateway at {url}")
+                _check_fit(status, job, f"The gateway at {url}")
             if job.upstreams:
                 client.set_upstreams(job.upstreams)
         undo.pop_all()
@@ -84,7 +84,7 @@ def connect(
 def _start(options: PluginOptions, job: Job, store: Path | None, *, on_ray: bool) -> Client:
     run = options.run or job.run
     flags = _flags(options, job)
-    _check_caps(flags, job, "The option serve")
+    _check_fit(flags, job, "The option serve")
     if "host" in flags:
         raise ConfigError("Leave host out of serve, and give it as rollfit's own option host.")
     folder = None
@@ -127,12 +127,19 @@ def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:
         "max_drop_rate": options.batch_options(job).max_drop_rate,
         "require_open": True,
     }
+    if job.replays_routes:
+        own["routed_experts"] = True
     if options.host is not None or options.public_url is not None:
         own |= sandboxes.flags_for(options.public_url, options.serve)
     return own | options.serve
 
 
-def _check_caps(settings: dict[str, Any], job: Job, whose: str) -> None:
+def _check_fit(settings: dict[str, Any], job: Job, whose: str) -> None:
+    if job.replays_routes and not settings.get("routed_experts"):
+        raise ConfigError(
+            f"{whose} does not record routed experts, and the trainer replays them. Give it "
+            "--routed-experts."
+        )
     for name in _CAPS:
         needed = getattr(job, name)
         allowed = settings[name]

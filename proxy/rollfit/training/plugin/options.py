@@ -28,6 +28,7 @@ _REQUIRED = {
 _RENDERING_FLAGS = {
     "chat_template_content_format": "chat_template_content_format",
     "default_chat_template_kwargs": "chat_template_kwargs",
+    "media_io_kwargs": "media_io_kwargs",
     "trust_remote_code": "trust_remote_code",
 }
 
@@ -50,6 +51,8 @@ class Job:
     pad_token_id: int = 0
     normalize_std: bool = True  # its advantages are divided by their group's spread
     uses_logprobs: bool = True  # the server's enter its loss
+    takes_images: bool = True  # it gives the model `row.images`
+    replays_routes: bool = False  # it needs `row.routed_experts`
 
 
 _ANY_JOB = Job(run="any", model="any", upstreams=(), prompt_width=1, response_width=1)
@@ -100,6 +103,8 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         batch = self.batch
         if not job.uses_logprobs:
             batch = {"raw_logprobs": "keep"} | batch
+        if job.takes_images and batch.get("media") is None:
+            batch = batch | {"media": "images"}
         return BatchOptions(
             max_prompt_tokens=job.prompt_width,
             max_response_tokens=job.response_width,
@@ -123,6 +128,12 @@ class PluginOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise ConfigError(
                 f"batch cannot set {min(refused)!r}. The trainer's configuration gives the widths, "
                 f"the model and the advantages. It can set: {', '.join(_BATCH_FREE)}."
+            )
+        if self.batch.get("media") not in (None, "mask"):
+            raise ConfigError(
+                'batch can set media only to "mask", or a turn might be trained without what it '
+                "saw. Leave it out, and images are trained wherever the trainer takes them: under "
+                "verl, TRL's EveryRowTrainer, and SkyRL with no critic and no language_model_only."
             )
         self.batch_options(_ANY_JOB)
         load_play(self.play)

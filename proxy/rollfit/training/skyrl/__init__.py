@@ -7,6 +7,7 @@
     entry       the experiment that SkyRL runs on Ray
     generator   plays a batch of prompts, and keeps the groups until a step takes them
     rows        samples as SkyRL's step-wise rows
+    images      the pixels of a step's rows
     advantages  SkyRL's own estimators, run on whole rollouts
     trainers    SkyRL's two loops, with the gateways following their weights and steps
 

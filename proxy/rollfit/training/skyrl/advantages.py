@@ -15,9 +15,9 @@ from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.trainer import RayPPOTrainer
 
 from rollfit.training.plugin.joining import Join
-from rollfit.training.samples import Row, minimal_row
+from rollfit.training.samples import Row
 from rollfit.training.skyrl.refusals import ESTIMATORS_BY_GROUP
-from rollfit.training.skyrl.rows import RewardedRollout
+from rollfit.training.skyrl.rows import RewardedRollout, rows_of
 
 Boundaries = Sequence[tuple[int, int]]
 
@@ -36,7 +36,7 @@ class JoinedStep:
         self._plain.cfg = copy.deepcopy(trainer.cfg)
         self._plain.cfg.generator.step_wise_trajectories = False
         self._rollouts = rollouts
-        self._first_rows = list(accumulate(map(_row_count, rollouts), initial=0))
+        self._first_rows = list(accumulate((len(rows_of(each)) for each in rollouts), initial=0))
         self._join = self._join_of(rows["response_mask"])
         self._mask = self._join.mask.flip(-1)  # SkyRL pads on the left
         self._batch = self._batch_of(rows)
@@ -80,8 +80,11 @@ class JoinedStep:
             if each.scored.reward is None:
                 masks[len(turns)] = 0
                 turns.append([])
-            else:
-                turns += map(_turns_of, each.scored.rows or [minimal_row(0)])
+                continue
+            for row in rows_of(each):
+                own = masks[len(turns)].nonzero().flatten()
+                masks[len(turns), own[len(row.response) :]] = 0  # a blank image's: see images.py
+                turns.append(_turns_of(row))
         rollouts = [range(start, end) for start, end in pairwise(self._first_rows)]
         return Join(rollouts, masks.unbind(), turns)
 
@@ -117,10 +120,6 @@ class JoinedStep:
     def _in_rows(self, lines: torch.Tensor) -> torch.Tensor:
         joined = torch.zeros_like(lines).masked_scatter(self._join.mask, lines[self._mask])
         return torch.stack(self._join.in_rows(joined))
-
-
-def _row_count(rollout: RewardedRollout) -> int:
-    return len(rollout.scored.rows) or 1
 
 
 def _turns_of(row: Row) -> list[tuple[int, int]]:

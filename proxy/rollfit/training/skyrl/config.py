@@ -23,6 +23,8 @@ def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOp
     """rollfit's options stay out of the configuration, which SkyRL logs: they may hold keys."""
     options = check(arguments)
     skyrls = [argument for argument in arguments if not argument.startswith(_NOT_SKYRLS)]
+    # It chooses one of SkyRL's own generators, and SkyRL would refuse routing replay beside it.
+    skyrls.append("generator.vision_language_generator=false")
     cfg = SkyRLTrainConfig.from_cli_overrides(skyrls)
     generator = cfg.generator
     # Once any of evaluation's sampling is set, SkyRL gives it a cap of its own.
@@ -30,6 +32,8 @@ def read_arguments(arguments: Sequence[str]) -> tuple[SkyRLTrainConfig, PluginOp
     generator.eval_sampling_params.max_generate_length = cap
     generator.max_turns = sys.maxsize  # with one, SkyRL holds every prompt to the dataset's limit
     generator.merge_stepwise_output = False
+    if cfg.trainer.policy.megatron_config.moe_enable_routing_replay:
+        generator.inference_engine.enable_return_routed_experts = True
     _set_up_the_servers(generator)
     # SkyRL refuses step-wise rows under GAE and REINFORCE++, which advantages.py makes right.
     generator.step_wise_trajectories = False
@@ -54,7 +58,16 @@ def job_of(cfg: SkyRLTrainConfig, server_urls: Sequence[str], pad_token_id: int)
         response_width=prompt_cap + response_cap,
         pad_token_id=pad_token_id,
         uses_logprobs=_uses_logprobs(cfg),
+        takes_images=_takes_images(cfg),
+        replays_routes=cfg.generator.inference_engine.enable_return_routed_experts,
     )
+
+
+def _takes_images(cfg: SkyRLTrainConfig) -> bool:
+    """SkyRL gives none to a critic, nor to a model that it loads without its vision tower."""
+    trainer = cfg.trainer
+    is_blind = trainer.policy.language_model_only or trainer.ref.language_model_only
+    return not (is_blind or trainer.critic.model.path)
 
 
 def _uses_logprobs(cfg: SkyRLTrainConfig) -> bool:

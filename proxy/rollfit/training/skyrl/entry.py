@@ -9,10 +9,12 @@ import ray
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.utils.utils import initialize_ray
+from transformers import AutoConfig
 
 from rollfit.core.errors import ConfigError
 from rollfit.training import keys
 from rollfit.training.plugin import Player, PluginOptions, connect
+from rollfit.training.plugin.experts import stand_in_route
 from rollfit.training.skyrl.config import job_of, read_arguments
 from rollfit.training.skyrl.generator import RollfitGenerator
 from rollfit.training.skyrl.trainers import AsyncTrainer, SyncTrainer
@@ -33,7 +35,12 @@ class Experiment(BasePPOExp):  # type: ignore[misc]
     ) -> RollfitGenerator:
         self._job = job_of(cfg, inference_engine_client.server_urls, tokenizer.pad_token_id)
         self._client = self._on_exit.enter_context(connect(self._options, self._job, on_ray=True))
-        return RollfitGenerator(Player(self._client, self._options, self._job), cfg.generator)
+        stand_in = None
+        if self._job.replays_routes:
+            path = cfg.trainer.policy.model.path
+            stand_in = stand_in_route(AutoConfig.from_pretrained(path, trust_remote_code=True))
+        player = Player(self._client, self._options, self._job)
+        return RollfitGenerator(player, cfg.generator, stand_in)
 
     def get_trainer(self, **skyrls: Any) -> SyncTrainer:
         if self.cfg.trainer.fully_async.enabled:

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.base import (
     GeneratorInput,
@@ -15,6 +17,7 @@ from skyrl.train.generators.base import (
 
 from rollfit.core.record import RolloutMode
 from rollfit.training.plugin import Played, Player
+from rollfit.training.plugin.task_images import with_images_in_prompt
 from rollfit.training.samples import Samples, ScoredRollout
 from rollfit.training.samples.checks import UntrainableError
 from rollfit.training.samples.scoring import drop_counts
@@ -36,8 +39,12 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
     SkyRL would add up the metrics of several calls by their names, which is wrong for a rate.
     """
 
-    def __init__(self, player: Player, config: GeneratorConfig) -> None:
+    def __init__(
+        self, player: Player, config: GeneratorConfig, stand_in_route: NDArray[np.uint8] | None
+    ) -> None:
+        """`stand_in_route` is None unless SkyRL replays routed experts."""
         self._player = player
+        self._stand_in_route = stand_in_route
         self._pins = {
             "train": pin_of(vars(config.sampling_params)),
             "val": pin_of(vars(config.eval_sampling_params)),
@@ -49,9 +56,11 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         if input_batch["batch_metadata"].training_phase == "eval":
             rewarded = await self._evaluate(input_batch)
-        else:
-            rewarded = await self._train(input_batch)
-        return await asyncio.to_thread(rows.generator_output, rewarded, self._player.batch_options)
+            options = self._player.batch_options
+            return await asyncio.to_thread(rows.generator_output, rewarded, options)
+        played = await self._play(input_batch, "train")
+        uids = await self._read(input_batch["trajectory_ids"], played)
+        return await asyncio.to_thread(self.output_of, uids)
 
     async def judged_again(self, uid: str, weight_version: int) -> GeneratorOutput:
         """Score a group again when its step comes, against the weights that train on it."""
@@ -75,7 +84,8 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
         return [each for group in groups for each in rows.for_training(group)]
 
     def output_of(self, uids: Iterable[str]) -> GeneratorOutput:
-        return rows.generator_output(self.rollouts_of(uids), self._player.batch_options)
+        options = self._player.batch_options
+        return rows.generator_output(self.rollouts_of(uids), options, self._stand_in_route)
 
     def pass_over(self, uids: Iterable[str], reason: str) -> None:
         """Train none of these groups, and count their tokens under `reason`."""
@@ -97,10 +107,6 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
 
     async def aclose(self) -> None:
         await self._player.aclose()
-
-    async def _train(self, batch: GeneratorInput) -> list[rows.RewardedRollout]:
-        uids = await self._read(batch["trajectory_ids"], await self._play(batch, "train"))
-        return self.rollouts_of(uids)
 
     async def _read(
         self,
@@ -126,24 +132,24 @@ class RollfitGenerator(GeneratorInterface):  # type: ignore[misc]
         return rewarded
 
     async def _play(self, batch: GeneratorInput, mode: RolloutMode) -> list[Played]:
-        columns = zip(
-            batch["trajectory_ids"],
-            batch["prompts"],
-            batch["env_classes"],
-            batch["env_extras"],
-            strict=True,
-        )
+        names = batch["trajectory_ids"]
+        columns = zip(batch["prompts"], batch["env_classes"], batch["env_extras"], strict=True)
+        tasks: dict[str, dict[str, Any]] = {}  # by SkyRL's uid
+        for name, (prompt, env_class, extras) in zip(names, columns, strict=True):
+            if name.instance_id not in tasks:
+                task = {**extras, "prompt": prompt, "env_class": env_class}
+                tasks[name.instance_id] = await asyncio.to_thread(with_images_in_prompt, task)
         async with asyncio.TaskGroup() as plays:
             playing = [
                 plays.create_task(
                     self._player.play(
-                        {**extras, "prompt": prompt, "env_class": env_class},
+                        tasks[name.instance_id],
                         group_id=name.instance_id,
                         step=batch["batch_metadata"].global_step,
                         mode=mode,
                         sampling=self._pins[mode],
                     )
                 )
-                for name, prompt, env_class, extras in columns
+                for name in names
             ]
         return [each.result() for each in playing]

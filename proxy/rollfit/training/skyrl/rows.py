@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+from skyrl.backends.skyrl_train.utils.routed_experts import compact_routed_expert_indices
 from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
 from skyrl.train.generators.utils import get_rollout_metrics
 
 from rollfit.training.options import BatchOptions
+from rollfit.training.plugin.experts import routes_of
 from rollfit.training.samples import Row, ScoredRollout, minimal_row
 from rollfit.training.samples.turns import is_cut
 
@@ -36,13 +40,21 @@ def for_training(group: Group) -> list[RewardedRollout]:
     return rewarded(group) or [RewardedRollout(*group[0], reward=0.0)]
 
 
-def generator_output(rollouts: Sequence[RewardedRollout], options: BatchOptions) -> GeneratorOutput:
-    filler = minimal_row(options.pad_token_id)
+def rows_of(rollout: RewardedRollout, pad_token_id: int = 0) -> Sequence[Row]:
+    return rollout.scored.rows or [minimal_row(pad_token_id)]
+
+
+def generator_output(
+    rollouts: Sequence[RewardedRollout],
+    options: BatchOptions,
+    stand_in_route: NDArray[np.uint8] | None = None,
+) -> GeneratorOutput:
+    """With `stand_in_route`, each row has its routed experts."""
     rows: list[Row] = []
     owners: list[RewardedRollout] = []
     is_last_step = []
     for owner in rollouts:
-        own = owner.scored.rows or [filler]
+        own = rows_of(owner, options.pad_token_id)
         rows += own
         owners += [owner] * len(own)
         is_last_step += [False] * (len(own) - 1) + [True]
@@ -53,12 +65,16 @@ def generator_output(rollouts: Sequence[RewardedRollout], options: BatchOptions)
     logprobs = None
     if options.logprobs:
         logprobs = [row.logprobs.tolist() for row in rows]
+    routes = None
+    if stand_in_route is not None:
+        routes = [compact_routed_expert_indices(routes_of(row, stand_in_route)) for row in rows]
     return GeneratorOutput(
         prompt_token_ids=[row.prompt.tolist() for row in rows],
         response_ids=responses,
         loss_masks=masks,
         rewards=rewards,
         rollout_logprobs=logprobs,
+        rollout_expert_indices=routes,
         stop_reasons=list(map(_stop_reason, rows, owners)),
         trajectory_ids=[owner.id for owner in owners],
         is_last_step=is_last_step,

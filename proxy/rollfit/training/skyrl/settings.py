@@ -12,6 +12,7 @@ from rollfit.training.plugin.findings import (
 
 _TEMPLATE = translated("The servers and the gateways render prompts with it.")
 _ROWS = translated("Turns that extend each other share a row, and any other starts a new one.")
+_ROUTES = translated("The servers and the gateways give each row its routed experts.")
 _CUT = "A rollout that ended on a cut reply, or on a prompt that did not fit,"
 
 _SAMPLING = {
@@ -37,16 +38,14 @@ _GENERATOR = {
     "batched use_conversation_multi_turn append_eos_token_after_stop_str_in_multi_turn": replaced(
         "play is the agent, and makes its own messages."
     ),
-    "vision_language_generator": refused(
-        "Rows hold no images, so the trainer would not see what the model saw. Leave it out."
-    ),
+    "vision_language_generator": replaced("play sends the images, and each row gets its own."),
 }
 
 _ENGINE = {
     "backend model_dtype served_model_name engine_init_kwargs speculative_config": HONOURED,
     "external_proxy_url external_server_urls": HONOURED,
     "router_init_kwargs": unused("The gateways choose the server of each call."),
-    "enable_return_routed_experts": refused("Rows hold no routed experts. Leave it out."),
+    "enable_return_routed_experts": _ROUTES,
     "enable_return_sample_support_set": refused("Rows hold no candidate tokens. Leave it out."),
     "enable_pd": refused(
         "It needs SkyRL's router, and the gateways call the servers directly. Leave it out."
@@ -79,6 +78,7 @@ _ALGORITHM = {
 _TRAINER = {
     "policy.model.path policy.model.lora critic.model.path fully_async mtp": HONOURED,
     "train_batch_size policy_mini_batch_size critic_mini_batch_size max_prompt_length": HONOURED,
+    "policy.megatron_config.moe_enable_routing_replay": _ROUTES,
     "project_name run_name": translated("They name the run in the gateways' stores."),
     "fully_async.simulate_training": refused(
         "It builds no model, so there is nothing to train. Leave it out."

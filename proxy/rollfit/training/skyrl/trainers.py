@@ -12,6 +12,7 @@ from skyrl.train.generators.base import GeneratorOutput
 from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.callbacks import TrainingCallback
 from skyrl.train.utils.trainer_utils import zero_variance_filter
+from skyrl.utils.tok import check_is_vlm
 
 from rollfit.core.errors import RollfitError
 from rollfit.training.client import Client
@@ -26,6 +27,8 @@ from rollfit.training.plugin import (
     step_metrics,
 )
 from rollfit.training.skyrl.advantages import Boundaries, JoinedStep
+from rollfit.training.skyrl.images import Pixels
+from rollfit.training.skyrl.rows import rows_of
 
 
 class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
@@ -34,6 +37,7 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
     def __init__(self, client: Client, options: PluginOptions, job: Job, **skyrls: Any) -> None:
         super().__init__(**skyrls)
         self._gateways = client
+        self._pixels = Pixels(self.cfg)
         self.add_callback(_Events(client, options, job))
         # SkyRL's own filter would take each row for a rollout, so it is applied here.
         algorithm = self.cfg.trainer.algorithm
@@ -48,11 +52,14 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
         """No callback brackets a weight update, so the dispatcher's own method is wrapped."""
         super().init_weight_sync_state()
         update = self.dispatch.save_weights_for_sampler
+        is_vlm = check_is_vlm(self.cfg.trainer.policy.model.path)
 
         async def update_between_calls() -> None:
             # SkyRL keeps the calls in flight across an update, so nothing waits for them.
             await asyncio.to_thread(self._gateways.pause, timeout=0)
             await update()
+            if is_vlm:  # SkyRL leaves vLLM with what older weights made of images
+                await self.inference_engine_client._call_all_servers("/reset_encoder_cache")
             await asyncio.to_thread(self._gateways.resume, self.global_step)
 
         self.dispatch.save_weights_for_sampler = update_between_calls
@@ -85,6 +92,12 @@ class SyncTrainer(RayPPOTrainer):  # type: ignore[misc]
         self._step = self.generator.take_step(groups, weight_version=self.global_step - 1)
         self.all_metrics.update(step_metrics(self._step))
         return super().postprocess_generator_output(generator_output, uids, **for_metrics)
+
+    def convert_to_training_input(
+        self, generator_output: GeneratorOutput, uids: list[str]
+    ) -> TrainingInputBatch:
+        rows = [row for each in self._in_batch for row in rows_of(each)]
+        return super().convert_to_training_input(self._pixels.added(generator_output, rows), uids)
 
     def _execute_forward_pass(
         self,

@@ -10,6 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 from rollfit.core.errors import ConfigError
 from rollfit.training.plugin import Job, PluginOptions
 from rollfit.training.plugin.findings import Finding, Refusal, changed, judge
+from rollfit.training.trl.every_row import EveryRowTrainer
 from rollfit.training.trl.rows import recorded_reward
 from rollfit.training.trl.settings import SETTINGS
 
@@ -101,6 +102,7 @@ def job_of(trainer: GRPOTrainer) -> Job:
         response_width=window,
         pad_token_id=trainer._tokenizer.pad_token_id,
         uses_logprobs=_compares_logprobs(args),
+        takes_images=isinstance(trainer, EveryRowTrainer),
     )
 
 

@@ -24,10 +24,11 @@ from rollfit.training.plugin import (
     start_from,
     step_metrics,
 )
+from rollfit.training.plugin.task_images import with_images_in_prompt
 from rollfit.training.samples import Row, Samples, ScoredRollout
 from rollfit.training.trl import rows
 from rollfit.training.trl.configuration import job_of, sampling_of
-from rollfit.training.trl.every_row import ROWS, EveryRowTrainer, ids_of
+from rollfit.training.trl.every_row import ROWS, EveryRowTrainer
 
 T = TypeVar("T")
 Task = dict[str, Any]
@@ -107,7 +108,10 @@ class Driver(TrainerCallback):
     def _follow_the_trainer(self) -> None:
         """TRL has just sent its weights, if they changed, and no rollout is being played."""
         # A LoRA adapter that is sent by itself gets a new name each time.
-        self._player.model = self.trainer.vllm_generation.vllm_client.model
+        server = self.trainer.vllm_generation.vllm_client
+        self._player.model = server.model
+        if self.trainer._is_vlm:  # TRL 1.20 leaves vLLM with what older weights made of images
+            server.session.post(f"{server.base_url}/reset_encoder_cache").raise_for_status()
         state = self.trainer.state
         taken = state.global_step
         # Each `train()` has a new state. An `evaluate()` by itself must discard nothing.
@@ -131,7 +135,7 @@ class Driver(TrainerCallback):
         self._unrecorded = _PlayedBatch(number, step, [row for own in chosen for row in own])
         output = rows.training_output(step.rollouts, chosen, metrics, self._options)
         if isinstance(trainer, EveryRowTrainer):
-            output[ROWS] = [list(map(ids_of, own)) for own in chosen]
+            output[ROWS] = trainer.portable(chosen)
         return output
 
     def _evaluate(self, tasks: Sequence[Task]) -> dict[str, Any]:
@@ -147,11 +151,13 @@ class Driver(TrainerCallback):
         """TRL's groups are runs of tasks, and a step may have several batches of them."""
         batch = next(self._batches)
         sampling = sampling_of(self.trainer.args)
+        sendable = [with_images_in_prompt(task) for task in tasks[::group_size]]
 
         async def play(index: int) -> Played:
-            group_id = f"{batch}-{index // group_size}"
+            group = index // group_size
+            task, group_id = sendable[group], f"{batch}-{group}"
             return await self._player.play(
-                tasks[index], group_id=group_id, step=step, mode=mode, sampling=sampling
+                task, group_id=group_id, step=step, mode=mode, sampling=sampling
             )
 
         return self._run(lambda: asyncio.gather(*map(play, range(len(tasks)))))

@@ -15,6 +15,7 @@ from rollfit.training.plugin import PluginOptions
 from rollfit.training.plugin.findings import announce, refuse
 from rollfit.training.trl.configuration import findings_of
 from rollfit.training.trl.driver import Driver, Task
+from rollfit.training.trl.every_row import EveryRowTrainer
 from rollfit.training.trl.tasks import check_no_images, current_tasks
 
 
@@ -31,8 +32,9 @@ class RolloutFunc:
 
     def __call__(self, prompts: Sequence[Any], trainer: GRPOTrainer) -> dict[str, Any]:
         refuse("TRL", findings_of(trainer, self._options))
-        tasks = gather_object(current_tasks())
-        check_no_images(tasks)
+        tasks = gather_object(current_tasks(trainer))
+        if not isinstance(trainer, EveryRowTrainer):
+            check_no_images(tasks)
         output = None
         if trainer.accelerator.is_main_process:
             try:

@@ -15,6 +15,11 @@ from rollfit.training.options import BatchOptions
 from rollfit.training.samples import Row, Samples, ScoredRollout, minimal_row, samples
 from rollfit.training.samples.checks import UntrainableError
 
+ONLY_EVERY_ROW = (
+    "GRPOTrainer takes no images from a rollout_func. Use EveryRowTrainer from "
+    "rollfit.training.trl, which takes the same arguments."
+)
+
 
 def rollout_rows(
     rollouts: Iterable[Rollout | PackedRollout], rollout_ids: Sequence[str], options: BatchOptions
@@ -25,6 +30,8 @@ def rollout_rows(
     several attempts the last that has a reward. One that is in no group gives a minimal row and
     None, which TRL leaves out. The drop rate and the metrics are those of all `rollouts`.
     """
+    if options.media == "images":
+        raise ConfigError(ONLY_EVERY_ROW)
     found = samples(rollouts, options)
     rewarded_last = sorted(found.rollouts, key=lambda scored: scored.reward is not None)
     by_id = {scored.rollout.rollout_id: scored for scored in rewarded_last}

@@ -31,6 +31,7 @@ _SETTINGS = {
         "It looks only at a rollout's last token, and the ledger would not show it. Give rollfit "
         'batch={"cut_rollouts": "mask"} instead.'
     ),
+    "log_multimodal": unused("TRL's tables have no images. `rollfit view` shows them."),
     "remove_unused_columns": refused(
         "play needs the dataset's columns. Set remove_unused_columns=False."
     ),
@@ -55,7 +56,7 @@ _SETTINGS = {
     vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
     sync_ref_model ref_model_mixup_alpha ref_model_sync_steps entropy_coef use_adaptive_entropy
     entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target log_completions
-    log_multimodal num_completions_to_print log_unique_prompts log_completions_hub_repo
+    num_completions_to_print log_unique_prompts log_completions_hub_repo
     """: UNRELATED,
 }
 

@@ -13,14 +13,16 @@ from typing import Any
 from trl import GRPOTrainer
 
 from rollfit.core.errors import ConfigError
+from rollfit.training.plugin.task_images import column_images, parts_of
+from rollfit.training.trl.every_row import EveryRowTrainer
+from rollfit.training.trl.rows import ONLY_EVERY_ROW
 
-_SCORING = GRPOTrainer._generate_and_score_completions.__code__
-_IMAGE_COLUMNS = ("image", "images")
 
-
-def current_tasks() -> list[dict[str, Any]]:
+def current_tasks(trainer: GRPOTrainer) -> list[dict[str, Any]]:
+    """EveryRowTrainer hides the images from TRL's own method, so its call has the whole rows."""
+    kind = EveryRowTrainer if isinstance(trainer, EveryRowTrainer) else GRPOTrainer
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is _SCORING:
+        if frame.f_code is kind._generate_and_score_completions.__code__:
             return [dict(row) for row in frame.f_locals["inputs"]]
     raise ConfigError(
         "RolloutFunc found no batch of GRPOTrainer's. Give it to the trainer as its rollout_func, "
@@ -29,9 +31,11 @@ def current_tasks() -> list[dict[str, Any]]:
 
 
 def check_no_images(tasks: Sequence[dict[str, Any]]) -> None:
-    for column in _IMAGE_COLUMNS:
-        if any(task.get(column) not in (None, []) for task in tasks):
+    """TRL would add a column's images to rows that may have others, or none."""
+    for task in tasks:
+        messages = task["prompt"] if isinstance(task["prompt"], list) else []
+        if column_images(task) or parts_of(messages, "image", "image_url"):
             raise ConfigError(
-                f"TRL would add the images in the column {column!r} to rows that have no place for "
-                "them. Rename the column. Turns that saw an image are not trained on."
+                f"A task has an image. {ONLY_EVERY_ROW} If a column `image` or `images` holds "
+                "something else, rename it."
             )

@@ -13,6 +13,7 @@ manager is given the prompts, and only the sampler's numbers reach verl's logger
     worker        plays a group, and puts its rows into verl's queue
     grading       has verl's reward workers score a play that returned no reward
     rows          samples as verl's rows
+    attachments   the images of tasks and of rows, and the routed experts of rows
     sampler       follows each group into a step, checks the step and logs it
     weights       pauses the gateways around verl's updates, and tells them of its servers
     advantages    runs verl's estimators on whole rollouts

@@ -14,8 +14,8 @@ from rollfit.training.verl.config import checked_options, config_folder
 from rollfit.training.verl.switch import PLUGIN, switch_on
 
 # Their defaults are the usual names of these columns, so a recipe shows only by naming one that
-# its data has media. A job that starts looks at the data itself.
-_MEDIA_COLUMNS = ("data.image_key", "data.video_key", "data.audio_key")
+# its data has video or audio. A job that starts looks at the data itself.
+_MEDIA_COLUMNS = ("data.video_key", "data.audio_key")
 
 
 def check(arguments: Sequence[str]) -> None:

@@ -65,6 +65,7 @@ def job_of(config: DictConfig, model: str, upstreams: Sequence[str]) -> Job:
         response_width=rollout.response_length,
         normalize_std=config.algorithm.norm_adv_by_std_in_grpo,
         uses_logprobs=uses_logprobs(config),
+        replays_routes=rollout.enable_rollout_routing_replay,
     )
 
 

@@ -16,9 +16,10 @@ from rollfit.core.errors import ConfigError
 from rollfit.core.middleware import VERLS_ADAPTER
 from rollfit.core.record import RolloutMode
 from rollfit.training.plugin import PluginOptions, check_servers, connect
+from rollfit.training.plugin.task_images import parts_of
 from rollfit.training.samples import ScoredRollout
 from rollfit.training.verl.config import checked_options, group_size, job_of
-from rollfit.training.verl.refusals import check_no_media, check_windows, serves_an_adapter
+from rollfit.training.verl.refusals import check_only_images, check_windows, serves_an_adapter
 from rollfit.training.verl.worker import Group, PlayedGroup, Worker
 
 # What verl adds to a row of the dataset.
@@ -129,9 +130,12 @@ class Manager(AgentLoopManager):  # type: ignore[misc]
         self._validating: list[tuple[Group, ray.ObjectRef]] = []
 
     def _task(self, columns: dict[str, Any]) -> dict[str, Any]:
-        check_no_media(columns["raw_prompt"])
+        messages = columns["raw_prompt"]
+        check_only_images(messages)
         task = {name: value for name, value in columns.items() if name not in _VERLS_COLUMNS}
-        return task | {"prompt": columns.get(self.config.data.prompt_key, columns["raw_prompt"])}
+        if parts_of(messages, "image"):
+            return task | {"prompt": messages}
+        return task | {"prompt": columns.get(self.config.data.prompt_key, messages)}
 
 
 def policy_on(upstream: str, *, is_adapter: bool) -> str:

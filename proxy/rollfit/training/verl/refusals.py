@@ -13,6 +13,7 @@ from rollfit.core.errors import ConfigError
 from rollfit.engines.sglang.rules import rules_for
 from rollfit.training.plugin import Job, PluginOptions
 from rollfit.training.plugin.findings import Refusal
+from rollfit.training.plugin.task_images import parts_of
 from rollfit.training.verl.switch import HOOKS, LINE, vllm_takes_the_middleware
 
 _MODEL = "actor_rollout_ref.model"
@@ -51,15 +52,13 @@ def check_windows(statuses: Mapping[str, Mapping[str, Any]], job: Job) -> None:
                 )
 
 
-def check_no_media(messages: Sequence[Mapping[str, Any]]) -> None:
+def check_only_images(messages: Sequence[Mapping[str, Any]]) -> None:
     """Only the data shows this. verl puts a row's media into the messages of its `raw_prompt`."""
-    for message in messages:
-        content = message.get("content")
-        if isinstance(content, list) and any(part.get("type") != "text" for part in content):
-            raise ConfigError(
-                "A task has an image, a video or audio. Rows hold none, so the trainer would not "
-                "see what the model saw. Take such tasks out of the data."
-            )
+    if parts_of(messages, "video", "audio", "video_url", "audio_url", "input_audio"):
+        raise ConfigError(
+            "A task has a video or audio. Rows hold none, so the trainer would not see what the "
+            "model saw. Take such tasks out of the data."
+        )
 
 
 def uses_logprobs(config: DictConfig) -> bool:
@@ -188,6 +187,12 @@ def _of_vllm(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
             f"and +{_VLLM}.tool_call_parser to your model's, such as hermes. If your agent sends "
             "no tools, set +rollfit.tools=false.",
         )
+    if (engine.get("mm_processor_kwargs") or {}) != (config.data.mm_processor_kwargs or {}):
+        yield (
+            "data.mm_processor_kwargs",
+            "The servers have others, so the trainer would not see what the model saw. Leave out "
+            f"{_VLLM}.mm_processor_kwargs.",
+        )
     is_raw = engine.get("logprobs_mode", rollout.logprobs_mode) != "processed_logprobs"
     if uses_logprobs(config) and is_raw and rollout.temperature != 1:
         yield (
@@ -226,6 +231,17 @@ def _of_sglang(config: DictConfig, options: PluginOptions) -> Iterator[Refusal]:
         yield (
             f"{_MODEL}.custom_chat_template",
             f"SGLang takes only a file. Put it in one, and name that in +{_SGLANG}.chat_template.",
+        )
+    if config.data.mm_processor_kwargs:
+        yield (
+            "data.mm_processor_kwargs",
+            "It does not reach SGLang, so the trainer would not see what the model saw. Put these "
+            "settings into the model's preprocessor_config.json.",
+        )
+    if rollout.enable_rollout_routing_replay:
+        yield (
+            f"{_ROLLOUT}.enable_rollout_routing_replay",
+            f"The gateways get routed experts only from vLLM. Set {_ROLLOUT}.name=vllm.",
         )
     if uses_logprobs(config) and (rollout.top_p < 1 or rollout.top_k > 0):
         yield (

@@ -6,41 +6,21 @@ from typing import Any
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 
 from rollfit.core.record import Call, Rollout
-from rollfit.training.samples import Row, Sample, Samples
+from rollfit.training.samples import Row, Sample
 
 # In a rollout's metadata: what verl's reward function returned that is no number.
 TEXT_SCORES = "text_scores"
 
 
-def training_rows(
-    group: Samples, weight_version: int, filtered_by: str | None
-) -> list[list[AgentLoopOutput]]:
-    """The rows of each rollout that is in the group. `filtered_by` is DAPO's metric."""
-    return [
-        [
-            _training_row(sample, len(scored.calls), weight_version, filtered_by)
-            for sample in samples
-        ]
-        for scored in group.rollouts
-        if (samples := group.of(scored))
-    ]
-
-
 def validation_row(
-    calls: Sequence[Call],
-    reward: float,
-    scores: dict[str, Any],
-    weight_version: int,
-    pad_token_id: int,
+    calls: Sequence[Call], reward: float, scores: dict[str, Any], weight_version: int
 ) -> AgentLoopOutput:
     """One row with the reward, and with the last served call for verl's tables of generations."""
     own = [call for call in calls if call.mode != "judge"]
     served = [call for call in own if not call.is_drop]
-    prompt = response = [pad_token_id]
-    if served:
-        prompt = served[-1].prompt_token_ids or prompt
-        response = served[-1].choices[0].token_ids or response
-    row = _row(prompt, response, [weight_version])
+    prompt = served[-1].prompt_token_ids if served else None
+    response = served[-1].choices[0].token_ids if served else None
+    row = _row(prompt or [], response or [], [weight_version])
     row.reward_score = reward
     row.num_turns = len(own)
     row.extra_fields["reward_extra_info"] = scores
@@ -54,9 +34,10 @@ def scores_of(rollout: Rollout) -> dict[str, Any]:
     return scores
 
 
-def _training_row(
+def training_row(
     sample: Sample, calls: int, weight_version: int, filtered_by: str | None
 ) -> AgentLoopOutput:
+    """`filtered_by` is DAPO's metric."""
     versions = _versions(sample.row) or [weight_version]
     row = _row(sample.row.prompt.tolist(), sample.row.response.tolist(), versions)
     row.response_mask = sample.row.mask.tolist()

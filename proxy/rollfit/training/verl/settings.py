@@ -23,8 +23,8 @@ _OVERLONG = translated(
 )
 _NOT_READ = unused("verl's main_ppo does not read it either.")
 _MEDIA = refused(
-    "Rows hold no images, video or audio, so the trainer would not see what the model saw. If "
-    "your data has none, leave it out."
+    "Rows hold no video or audio, so the trainer would not see what the model saw. If your data "
+    "has none, leave it out."
 )
 
 _ROLLOUT = {
@@ -55,7 +55,9 @@ _ROLLOUT = {
     "full_determinism": refused(
         "Plays reach the servers in any order, so a run cannot be repeated. Set it to false."
     ),
-    "enable_rollout_routing_replay": refused("Rows hold no routed experts. Set it to false."),
+    "enable_rollout_routing_replay": translated(
+        "The gateways record the routed experts, and each row has its own."
+    ),
     "disaggregation.enabled": refused(
         "A call over HTTP would reach only the prefill server. Set it to false."
     ),
@@ -87,8 +89,11 @@ _DATA = {
     "prompt_key": translated('play gets this column as task["prompt"].'),
     "apply_chat_template_kwargs": _TEMPLATE,
     "train_batch_size gen_batch_size val_batch_size filter_overlong_prompts custom_cls": HONOURED,
+    "image_patch_size": HONOURED,
     "tool_config_path function_tool_path": _AGENT,
-    "image_key video_key audio_key image_patch_size mm_processor_kwargs": _MEDIA,
+    "image_key": translated('play gets these images in task["prompt"], as data URLs.'),
+    "mm_processor_kwargs": translated("The servers and the trainer both process images with them."),
+    "video_key audio_key": _MEDIA,
     "truncation reward_fn_key tokenizer return_multi_modal_inputs": _NOT_READ,
     "return_raw_input_ids return_raw_chat return_full_prompt": _NOT_READ,
     """

@@ -41,6 +41,8 @@ def translate(config: DictConfig) -> None:
     _overlong_buffer(config)
     _turn_limits(config)
     _templates(config)
+    _images(config)
+    _routes(config)
     _bypass_mode(config)
 
 
@@ -98,6 +100,23 @@ def _templates(config: DictConfig) -> None:
         settings["chat_template"] = model.custom_chat_template
         settings["enable_tokenizer_info_endpoint"] = True
     _offer(config, _VLLM, settings)
+
+
+def _images(config: DictConfig) -> None:
+    """verl sends its processor's arguments with each of its own calls, and an agent sends none."""
+    if config.actor_rollout_ref.rollout.get("name") != "vllm":
+        return
+    if trainers := config.data.get("mm_processor_kwargs"):
+        _offer(config, _VLLM, {"mm_processor_kwargs": trainers})
+    elif servers := OmegaConf.select(config, f"{_VLLM}.mm_processor_kwargs"):
+        OmegaConf.update(config, "data.mm_processor_kwargs", servers, force_add=True)
+
+
+def _routes(config: DictConfig) -> None:
+    """R3 replays the routes of the servers, which verl starts with vLLM's flag only if told to."""
+    actor = config.actor_rollout_ref.actor
+    if OmegaConf.select(actor, f"{actor.strategy}.router_replay.mode") == "R3":
+        config.actor_rollout_ref.rollout.enable_rollout_routing_replay = True
 
 
 def _bypass_mode(config: DictConfig) -> None:

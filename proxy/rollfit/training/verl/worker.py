@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,16 +11,18 @@ import transfer_queue as tq
 from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 from verl.trainer.ppo.v1 import AgentLoopWorkerTQ
 
-from rollfit.core.record import RolloutMode
+from rollfit.core.record import Call, RolloutMode
 from rollfit.training.client import Client
 from rollfit.training.plugin import Job, Played, Player, PluginOptions
-from rollfit.training.samples import Samples, ScoredRollout
+from rollfit.training.samples import Sample, Samples, ScoredRollout
+from rollfit.training.verl.attachments import Attachments
 from rollfit.training.verl.config import sampling_of
 from rollfit.training.verl.grading import grade
-from rollfit.training.verl.rows import scores_of, training_rows, validation_row
+from rollfit.training.verl.rows import scores_of, training_row, validation_row
 
 # The dataset's columns that verl reads back from a row.
 _COLUMNS = ("data_source", "reward_model")
+_LOADED_AT_ONCE = 8  # rollouts whose images or routes a worker holds, on their way to the queue
 
 
 class Group(NamedTuple):
@@ -43,6 +45,8 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         job = replace(job, pad_token_id=self.tokenizer.pad_token_id)
         grader = partial(grade, self) if self.reward_loop_worker_handles else None
         self._player = Player(client, options, job, grader)
+        self._attachments = Attachments(self, replays_routes=job.replays_routes)
+        self._loading = asyncio.Semaphore(_LOADED_AT_ONCE)
         tq.init()
 
     async def train(self, group: Group) -> PlayedGroup:
@@ -56,14 +60,17 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         return PlayedGroup(group, played, samples)
 
     async def put(self, scored: PlayedGroup) -> None:
-        metric = self.config.algorithm.filter_groups.metric
-        rows = training_rows(scored.samples, scored.group.weight_version, metric)
-        await self._put(scored.group, rows)
+        group, _, samples = scored
+        in_group = [each for each in samples.rollouts if samples.of(each)]
+        puts = [
+            self._put_samples(group, seat, samples.of(each), len(each.calls))
+            for seat, each in enumerate(in_group)
+        ]
+        await _end(group, puts)
 
     async def validate(self, group: Group) -> list[ScoredRollout]:
         trainer = self.config.trainer
         is_shown = trainer.log_val_generations or trainer.validation_data_dir
-        pad = self.tokenizer.pad_token_id
         rollouts = await self._player.validated(await self._play(group))
         rows = []
         for scored in rollouts:
@@ -72,20 +79,19 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
             calls = scored.calls  # without ids
             if is_shown:
                 calls = await self._player.client.calls(scored.rollout.rollout_id)
-            scores = scores_of(scored.rollout)
-            rows.append([validation_row(calls, scored.reward, scores, group.weight_version, pad)])
-        await self._put(group, rows)
+            rows.append(self._shown(group, calls, scored.reward, scores_of(scored.rollout)))
+        await _end(group, [self._put(group, seat, [row]) for seat, row in enumerate(rows)])
         return rollouts
 
     async def put_unscored(self, group: Group) -> None:
         """Queue a stand-in row for the group, since verl cannot validate a batch that has none."""
-        row = validation_row([], math.nan, {}, group.weight_version, self.tokenizer.pad_token_id)
-        await self._put(group, [[row]])
+        await _end(group, [self._put(group, 0, [self._shown(group, [], math.nan, {})])])
 
     async def _play(self, group: Group) -> list[Played]:
+        task = await self._attachments.sendable(group.task)
         plays = [
             self._player.play(
-                group.task,
+                task,
                 group_id=group.uid,
                 step=group.step,
                 mode=group.mode,
@@ -95,23 +101,49 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
         ]
         return await asyncio.gather(*plays)
 
-    async def _put(self, group: Group, rollouts: Sequence[list[AgentLoopOutput]]) -> None:
+    def _shown(
+        self, group: Group, calls: Sequence[Call], reward: float, scores: dict[str, Any]
+    ) -> AgentLoopOutput:
+        row = validation_row(calls, reward, scores, group.weight_version)
+        pad = [self.tokenizer.pad_token_id]
+        row.prompt_ids = self._attachments.without_pads(row.prompt_ids) or pad
+        row.response_ids = self._attachments.without_pads(row.response_ids) or pad
+        row.response_mask = [0] * len(row.response_ids)
+        return row
+
+    async def _put_samples(
+        self, group: Group, seat: int, samples: list[Sample], calls: int
+    ) -> None:
+        metric = self.config.algorithm.filter_groups.metric
+        rows = [training_row(each, calls, group.weight_version, metric) for each in samples]
+        if not self._attachments.any_in([each.row for each in samples]):
+            await self._put(group, seat, rows)
+            return
+        async with self._loading:
+            for row, sample in zip(rows, samples, strict=True):
+                await asyncio.to_thread(self._attachments.add, row, sample.row)
+            await self._put(group, seat, rows)
+
+    async def _put(self, group: Group, seat: int, rows: list[AgentLoopOutput]) -> None:
+        """The rows of one rollout. `seat` is its place in its group."""
         names = [*_COLUMNS, self.config.distillation.teacher_key]
         columns = {name: group.task[name] for name in names if name in group.task}
         is_validation = group.mode == "val"
+        for row in rows:
+            row.mm_processor_kwargs = self._get_mm_processor_kwargs()  # for a teacher
         # With distillation, verl has its teacher score a rollout's last row, and no other.
-        earlier = (row for rows in rollouts for row in rows[:-1])
         teach = partial(
             self._compute_teacher_logprobs, validate=is_validation, sample_kwargs=columns
         )
-        await asyncio.gather(*(teach(row, row.prompt_ids, row.response_ids) for row in earlier))
+        await asyncio.gather(*(teach(row, row.prompt_ids, row.response_ids) for row in rows[:-1]))
         # verl's own way into its queue. It is an actor's method, and no class can inherit one.
         put_rows = AgentLoopWorkerTQ.__ray_actor_class__._agent_loop_postprocess
         of_group = {"uid": group.uid, "global_steps": group.step, **columns}
-        puts = [
-            put_rows(self, rows, is_validation, session_id=session_id, **of_group)
-            for session_id, rows in enumerate(rollouts)
-        ]
-        await asyncio.gather(*puts)
-        status = "finished" if rollouts else "failure"
-        await tq.async_kv_put(key=group.uid, partition_id=group.mode, tag={"status": status})
+        await put_rows(self, rows, is_validation, session_id=seat, **of_group)
+
+
+async def _end(group: Group, puts: Sequence[Awaitable[None]]) -> None:
+    """Wait for its rollouts' rows, and tell the queue that the group is whole."""
+    await asyncio.gather(*puts)
+    status = "finished" if puts else "failure"
+    await tq.async_kv_put(key=group.uid, partition_id=group.mode, tag={"status": status})

@@ -4,6 +4,7 @@ They train with SkyRL's losses. New weights reach vLLM through a folder, in plac
 prefix cache is left as it is.
 """
 
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,17 +15,30 @@ from peft import LoraConfig, get_peft_model
 from skyrl.backends.skyrl_train.distributed.dispatch import ActorInfo, MeshRank, WorkerOutput
 from skyrl.backends.skyrl_train.inference_servers.utils import SKYRL_LORA_ADAPTER_NAME
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, ppo_critic_loss
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.servers import fetch
 
 RANKS = 2  # so that SkyRL pads an odd number of rows
 
 
+def _skyrls_wrapper(path):
+    """Its module imports FlashAttention, which only packing uses."""
+    sys.modules["flash_attn.bert_padding"] = SimpleNamespace(pad_input=None, unpad_input=None)
+    from skyrl.backends.skyrl_train.workers.model_wrapper import HFModelWrapper
+
+    return HFModelWrapper(path, bf16=False)
+
+
 class PolicyWorker:
     def __init__(self, cfg, path):
         self.cfg = cfg
-        self.model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        self.wrapper = None
+        if hasattr(AutoConfig.from_pretrained(path), "vision_config"):
+            self.wrapper = _skyrls_wrapper(path)
+            self.model = self.wrapper.model
+        else:
+            self.model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
         if rank := cfg.policy.model.lora.rank:
             lora = LoraConfig(r=rank, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
             self.model = get_peft_model(self.model, lora)
@@ -77,8 +91,21 @@ class PolicyWorker:
         return ray.get_runtime_context().get_node_id()
 
     def _logprobs(self, data):
+        if self.wrapper:
+            return torch.cat([self._with_images(micro_batch) for micro_batch in data.chunk(1)])
         logprobs = (self._logits(data) / self.cfg.algorithm.temperature).log_softmax(-1)
         return logprobs.gather(-1, data["sequences"][:, -logprobs.shape[1] :, None])[..., 0]
+
+    def _with_images(self, data):
+        """As SkyRL's worker calls its wrapper."""
+        return self.wrapper(
+            data["sequences"],
+            data.metadata["response_length"],
+            data["attention_mask"],
+            temperature=self.cfg.algorithm.temperature,
+            pixel_values=data.get("pixel_values"),
+            image_grid_thw=data.get("image_grid_thw"),
+        )
 
     def _logits(self, data):
         width = data.metadata["response_length"]
