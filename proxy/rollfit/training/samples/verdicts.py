@@ -77,8 +77,9 @@ def _has_unknown_token(turn: Turn, facts: RolloutFacts) -> bool:
 def _has_other_media(turn: Turn, _: RolloutFacts) -> bool:
     """Anything but image files whose places in the prompt are known."""
     call = turn.call
-    placed = sum(image.start is not None for image in call.images)
-    return "saw_media" in call.notes and not 0 < placed == len(call.media)
+    # A record places all of its images or none, so the last one tells.
+    are_placed = bool(call.images) and call.images[-1].start is not None
+    return "saw_media" in call.notes and not (are_placed and len(call.images) == len(call.media))
 
 
 def _lacks_routes(turn: Turn, facts: RolloutFacts) -> bool:
