@@ -55,7 +55,7 @@ def version_of(path):
         return db.execute("PRAGMA user_version").fetchone()[0]
 
 
-@pytest.mark.parametrize("format_version", [1, 2])
+@pytest.mark.parametrize("format_version", [1, 2, 3])
 def test_a_store_opens_whole_as_it_is_and_after_serving(tmp_path, format_version):
     path = fixture(tmp_path, format_version)
     before = path.read_bytes()
@@ -71,14 +71,21 @@ def test_a_store_opens_whole_as_it_is_and_after_serving(tmp_path, format_version
         assert (reader.unfinished(), reader.stray_calls()) == counts
 
 
-def test_a_migrated_store_has_the_tables_of_a_new_one(tmp_path):
+def test_a_store_of_format_3_has_its_images(tmp_path):
+    with Reader(fixture(tmp_path, 3)) as reader:
+        names = {image.file for _, call in reader.calls() for image in call.images}
+        assert [reader.file(name)[:4] for name in names] == [b"\x89PNG"] * 4
+
+
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_a_migrated_store_has_the_tables_of_a_new_one(tmp_path, format_version):
     def shape(path):
         Writer(path).close()
         with contextlib.closing(sqlite3.connect(path)) as db:
             names = db.execute("SELECT type, name FROM sqlite_master ORDER BY 2").fetchall()
             return [(n, db.execute(f"PRAGMA {kind}_info({n})").fetchall()) for kind, n in names]
 
-    assert shape(fixture(tmp_path)) == shape(tmp_path / "new.db")
+    assert shape(fixture(tmp_path, format_version)) == shape(tmp_path / "new.db")
 
 
 def test_a_migration_keeps_cursors_even_where_retention_took_the_latest(tmp_path):

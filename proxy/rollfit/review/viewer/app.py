@@ -62,6 +62,11 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-store",
 }
+# A browser shows an image alone in a page of its own making, which has inline styles.
+_IMAGE_HEADERS = _HEADERS | {
+    "content-security-policy": "default-src 'none'; img-src 'self'; style-src 'unsafe-inline'; "
+    "frame-ancestors 'none'"
+}
 _HERE = Path(__file__).parent
 _STATIC_FILES = {
     _HERE.parent / "display/style.css": "text/css",
@@ -88,7 +93,7 @@ class _Site:
                 status = error.status if isinstance(error, HttpError) else 500
                 page = WebPage("error.html", {"message": str(error)})
         if isinstance(page, bytes):
-            return Response(page, headers=_HEADERS, media_type="image/png")
+            return Response(page, headers=_IMAGE_HEADERS, media_type="image/png")
         if isinstance(page, str):
             return RedirectResponse(page, headers=_HEADERS)
         template = self._templates.get_template(page.template)
