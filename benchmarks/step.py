@@ -82,7 +82,7 @@ def _write(store: Path, steps: list[Step]) -> None:
 
 
 @contextmanager
-def _gateway(store: Path) -> Iterator[Gateway]:
+def gateway_on(store: Path) -> Iterator[Gateway]:
     with socket.socket() as upstream:  # which refuses every connection, since reading needs none
         upstream.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{upstream.getsockname()[1]}"
@@ -108,7 +108,7 @@ def _read(gateway: Gateway, how: str, step: Step) -> Cost:
 
 def _read_first(store: Path, step: Step) -> Cost:
     """From a new gateway, whose peak no other read has raised."""
-    with _gateway(store) as gateway:
+    with gateway_on(store) as gateway:
         return _read(gateway, "batch", step)
 
 
@@ -125,7 +125,7 @@ def measure(folder: Path, sizes: Sizes, repeats: int) -> dict[str, Cost]:
     log("Writing the store.")
     _write(store, list(steps.values()))
     costs = {name: _read_first(store, steps[name]) for name in ("one dense", "one long")}
-    with _gateway(store) as gateway:
+    with gateway_on(store) as gateway:
 
         def read_each(reads: list[tuple[str, str]]) -> dict[str, Cost]:
             return {f"{how}: {name}": _read(gateway, how, steps[name]) for how, name in reads}

@@ -33,6 +33,16 @@ def _through_client(job: dict) -> dict[str, float]:
     return cost | {"peak_mb": _peak_megabytes(), "rows": len(found)}
 
 
+def _with_images(job: dict) -> dict[str, float]:
+    """A batch, and then the images of one row after another."""
+    client = Client(job["url"], timeout=600)
+    started = time.process_time()
+    batch = client.batch(job["step"], BatchOptions(**job["widths"], media="images"))
+    cost = {"batch_cpu_s": time.process_time() - started, "rows": len(batch)}
+    cost["images"] = sum(len(row.images) for row in batch.rows)
+    return cost | {"cpu_s": time.process_time() - started}
+
+
 def _through_command(job: dict) -> dict[str, float]:
     out = Path(job["store"]).with_suffix(".npz")
     flags = {"store": job["store"], "step": job["step"], "out": out, **job["widths"]}
@@ -54,5 +64,5 @@ def _peak_megabytes() -> float:
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    read = _through_command if job["how"] == "command" else _through_client
+    read = {"command": _through_command, "images": _with_images}.get(job["how"], _through_client)
     print(json.dumps(read(job)))

@@ -42,7 +42,7 @@ def write(store: Path, run: str | None, step: int, rollouts: int, turns: int, gr
         for number in range(rollouts):
             name = uuid.uuid4().hex
             db.execute("BEGIN")
-            for call in itertools.islice(_calls(name, growth, draw), turns):
+            for call in itertools.islice(calls(name, growth, draw), turns):
                 tables.insert(call)
             group = str(number // GROUP)
             reward = draw.random()
@@ -51,7 +51,7 @@ def write(store: Path, run: str | None, step: int, rollouts: int, turns: int, gr
             db.execute("COMMIT")
 
 
-def _calls(rollout_id: str, growth: int, draw: np.random.Generator) -> Iterator[NewCall]:
+def calls(rollout_id: str, growth: int, draw: np.random.Generator) -> Iterator[NewCall]:
     reply_tokens = round(growth * _REPLY_SHARE)
     prompt = json.encode(_ids(growth, draw))
     messages = [{"role": "user", "content": _text(growth, draw)}]

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import model, page, step, table, upstream
+from benchmarks import model, page, screenshots, step, table, upstream
 from benchmarks.gateways import Rollfit, UnfairRunError
 from benchmarks.load import Load, Target
 from benchmarks.rollouts import GROUP, rollouts
@@ -140,3 +140,13 @@ def test_reading_a_step_is_measured_against_each_target(tmp_path):
     text = " ".join(step.tables(costs, sizes).split())
     assert "20 rollouts: peak | 3,001 MB | < 3,000 | **missed** |" in text
     assert "MB | < 0.5 | met |" in text
+
+
+def test_reading_screenshots_is_measured_against_each_target(tmp_path):
+    """tests/images has the store's size, which takes real vLLM."""
+    files = [screenshots.screenshot(number) for number in range(10)]
+    cpu = screenshots.trainer_cpu(tmp_path / "s.db", files, rollouts=1, repeats=1)
+    assert all(seconds > 0 for pair in cpu.values() for seconds in pair)
+    text = " ".join(screenshots.tables(10**6, {"Store": 1_300_000}, cpu).split())
+    assert "| Store | 1.3 times (1.3 / 1 MB) | ≤ 1.2 | **missed** |" in text
+    assert text.count("≤ 12 |") == 3
