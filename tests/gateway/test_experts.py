@@ -1,4 +1,4 @@
-"""Routed experts, from the fake to a row. test_experts_real.py has real vLLM and its router."""
+"""Routed experts, from the fake to a row. tests/peers/experts has real vLLM and its router."""
 
 import base64
 import io
@@ -89,14 +89,16 @@ def test_each_tokens_route_is_sent_and_stored_once(serve, fake, server, stream):
         assert fake.state["route_bytes"] < 1.4 * once  # as base64
 
 
-@both
-@pytest.mark.parametrize("api", ["responses", "messages"])
 @pytest.mark.parametrize("middleware", [False, True])
-def test_the_other_apis_get_routes(serve, fake, api, middleware, stream):
+def test_every_api_gets_routes_plain_and_streamed(serve, fake, middleware):
     fake.configure(middleware=middleware)
     agent = serve(routed_experts=True)
-    assert play(agent, 2, api=api, stream=stream)[-1] == assistant("Go on")
+    history = []
+    for api, stream in itertools.product(APIS, [False, True]):
+        history = play(agent, 1, api=api, stream=stream, messages=history)
+        assert history[-1] == assistant("Go on")
     (row,) = rows_of(agent)
+    assert len(row.entries) == 2 * len(APIS)
     assert_true_routes([row])
 
 
@@ -252,10 +254,10 @@ def _header_alone(shape):
 
 FLAWED = {
     "none": lambda _: None,
-    "no base64": lambda _: "!" * 100,
-    "no array": lambda _: "A" * 100,
-    "a list": lambda array: array.tolist(),
-    "an archive": lambda _: _archive(),
+    "no-base64": lambda _: "!" * 100,
+    "no-array": lambda _: "A" * 100,
+    "a-list": lambda array: array.tolist(),
+    "an-archive": lambda _: _archive(),
     "vast": lambda _: _header_alone((1 << 50, 6, 4)),
     "short": lambda array: fake_experts.encoded(array[1:]),
     "long": lambda array: fake_experts.encoded(np.concatenate([array, array[:1]])),
@@ -265,19 +267,34 @@ FLAWED = {
 }
 
 
-@pytest.mark.parametrize("flaw", FLAWED)
-def test_a_turn_without_whole_routes_is_served_left_out_and_counted(serve, fake, flaw):
+def test_a_turn_without_whole_routes_is_served_left_out_and_counted(serve, fake):
     agent = serve(routed_experts=True, token_in=False)
     play(agent, 3, rollout="whole")
     second = agent.calls(3)[1]
     array = fake_experts.routes(second["prompt_token_ids"] + second["choices"][0]["token_ids"])
-    fake.script({"text": "Go on"}, {"text": "Go on", "routes": FLAWED[flaw](array)})
-    play(agent, 3)
-    assert [call["notes"] for call in agent.calls(6)[3:]] == [[], ["routes_missing"], []]
-    found = samples_of(agent, "whole", "r")
-    assert [len(sample.row.entries) for sample in found] == [3, 2]
+    for name, spoil in FLAWED.items():
+        fake.script({"text": "Go on"}, {"text": "Go on", "routes": spoil(array)})
+        play(agent, 3, rollout=name)
+        notes = [call["notes"] for call in agent.calls(3, rollout_id=name)]
+        assert notes == [[], ["routes_missing"], []], name
+    found = samples_of(agent, "whole", *FLAWED)
+    assert [len(sample.row.entries) for sample in found] == [3] + [2] * len(FLAWED)
     assert_true_routes(sample.row for sample in found)
-    assert found.metrics["rollfit/tokens/untrained/routes_missing"] == second["reply_tokens"]
+    left_out = found.metrics["rollfit/tokens/untrained/routes_missing"]
+    assert left_out == len(FLAWED) * second["reply_tokens"]
+
+
+def test_routes_that_litellm_has_moved_are_found_and_kept_from_the_agent(serve, fake):
+    array = fake_experts.routes([5, 6, 7, 8])
+    moved = {"token_ids": [7, 8], "routed_experts": fake_experts.encoded(array)}
+    choice = {"message": {"content": "a"}, "finish_reason": "stop"}
+    body = {"choices": [choice | {"provider_specific_fields": moved}], "prompt_token_ids": [5, 6]}
+    fake.script({"status": 200, "body": body})
+    agent = serve(routed_experts=True)
+    assert moved["routed_experts"] not in agent.chat(rollout="r").raise_for_status().text
+    name = agent.call()["choices"][0]["routes"]["file"]
+    stored = agent.get(f"/rollfit/files/{name}").content
+    np.testing.assert_array_equal(np.load(io.BytesIO(stored)), array)
 
 
 def test_a_server_that_gives_no_routes_fails_the_batch_with_the_remedy(serve, fake, caplog):

@@ -55,6 +55,8 @@ def test_what_is_wrong_gets_a_400_and_the_engine_lives(reciter, stream):
         (">= 0", {"rollfit": {"prompt_ids": [-1]}}),
         ("got `bool`", {"rollfit": {"prompt_ids": [True]}}),
         ("got `float`", {"rollfit": {"prompt_ids": [1.5]}}),
+        (">= 0", {"rollfit": {"routes": {"start": -1}}}),
+        ("unknown field `end`", {"rollfit": {"routes": {"end": 1}}}),
         ("not below", {"rollfit": {"prompt_ids": [vocabulary]}}),
         ("not below", {"rollfit": {"prompt_ids": [2**70]}}),
         ("not below", {"rollfit": SO_FAR | {"reply_ids": [1, vocabulary]}}),

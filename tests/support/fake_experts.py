@@ -2,17 +2,18 @@
 
 import base64
 import io
+import math
 
 import numpy as np
 
 LAYERS, TOP_K = 6, 4
 
 
-def routes(ids, weights=0, experts=128):
+def routes(ids, weights=0, experts=128, shape=(LAYERS, TOP_K)):
     """Of all but the last id. Each depends on every id up to its own, and on the weights."""
     ids = np.array(ids[:-1], np.int64)
     context = np.cumsum((ids + 1) * np.arange(1, len(ids) + 1)) * 31 + weights
-    places = np.arange(LAYERS * TOP_K).reshape(LAYERS, TOP_K)
+    places = np.arange(math.prod(shape)).reshape(shape)
     return ((context[:, None, None] + places) % experts).astype(np.min_scalar_type(experts - 1))
 
 

@@ -35,7 +35,8 @@ of /fake/config is taken off every logprob. With `middleware` there, it has the
 routes and fields of rollfit.middleware.
 
 With a number of `experts` there, it gives the routed experts of fake_experts.py, as under
---enable-return-routed-experts. `route_bytes` of /fake/state counts their base64.
+--enable-return-routed-experts. `route_shape` is its layers and its top-k. `route_bytes` of
+/fake/state counts their base64.
 
 A probe's logprobs follow a temperature near 0, unless /fake/config has `raw_logprobs`. With
 `rendered_sampling` there, /v1/completions/render gives those fields.
@@ -243,7 +244,9 @@ class Fake:
         if wanted is not None:
             start = fake_experts.first_token(wanted, prompt, earlier)
         weights = self.config.get("weights", 0) if weights is None else weights
-        text = fake_experts.encoded(fake_experts.routes(prompt + ids, weights, experts)[start:])
+        shape = self.config.get("route_shape", (fake_experts.LAYERS, fake_experts.TOP_K))
+        array = fake_experts.routes(prompt + ids, weights, experts, shape)
+        text = fake_experts.encoded(array[start:])
         self.route_bytes += len(text)
         return {"routed_experts": script.get("routes", text)}
 

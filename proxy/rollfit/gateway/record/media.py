@@ -88,16 +88,18 @@ def _runs_of(pad: int, prompt_ids: bytes | None) -> list[_Run]:
 
 
 class Files(Mapping[str, bytes]):
-    """A prompt's image files, by SHA-256. Each is decoded only if the store asks for it.
+    """A call's files, by SHA-256. An image is decoded only if the store asks for it.
 
     The store knows best which it lacks, even after a failed write, a repair or its retention.
     """
 
-    def __init__(self, images: Iterable[ImagePart]) -> None:
-        self._parts = {file_of(part).sha256: part for part in images if part.is_file}
+    def __init__(self, images: Iterable[ImagePart], others: Mapping[str, bytes]) -> None:
+        self._parts: dict[str, ImagePart | bytes] = dict(others)
+        self._parts.update({file_of(part).sha256: part for part in images if part.is_file})
 
     def __getitem__(self, sha256: str) -> bytes:
-        return bytes_of(self._parts[sha256])
+        part = self._parts[sha256]
+        return part if isinstance(part, bytes) else bytes_of(part)
 
     def __contains__(self, sha256: object) -> bool:
         return sha256 in self._parts

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -89,10 +88,6 @@ class Recorder:
             request_base=placement.request_base,
             files=_files(call, record, texts),
         )
-        if call.send and call.send.routes and not record.is_drop:
-            routes = {each.routes.file: each.file for each in call.send.routes if each}
-            files = ChainMap(routes, new_call.files)  # type: ignore[arg-type]  # it is only read
-            new_call = new_call._replace(files=files)
         model = call.model
         label = model.label if model else UNLISTED
         tokenizer = self._new_tokenizer(model) if model else None
@@ -225,13 +220,14 @@ class Recorder:
 
 
 def _files(call: CallState, record: Call, texts: Texts) -> Mapping[str, bytes]:
-    """The images that its rows need, and those that its text names. No rollout, no row."""
+    """What its rows need, and the images that its text names. No rollout, no row."""
     images = []
     if call.send and record.rollout_id is not None and record.images:
         images += images_in(call.send.prepared.fit.body.get("messages"))
     if texts.request and call.received and call.received.document:
         images += images_taken_out(call.received.document)
-    return Files(images)
+    routes = call.send.routes if call.send and not record.is_drop else []
+    return Files(images, {each.routes.file: each.file for each in routes if each})
 
 
 def _most_bytes(new: NewCall) -> int:
