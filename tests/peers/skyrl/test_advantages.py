@@ -13,6 +13,7 @@ from skyrl.train.trainer import RayPPOTrainer
 
 from rollfit.training import samples
 from rollfit.training.skyrl import rows
+from rollfit.training.skyrl.images import Pixels
 from rollfit.training.skyrl.trainers import SyncTrainer
 from tests.training.records import call, failure, options, placeholder, rollout
 
@@ -89,6 +90,7 @@ def through_rollfit(rollouts, settings):
     trainer = trainer_of(SyncTrainer, settings, ranks=7)
     trainer._in_batch = [each for group in groups.values() for each in rows.for_training(group)]
     trainer._step = step
+    trainer._pixels = Pixels(trainer.cfg)
     trainer._gateways = SimpleNamespace(record_step=lambda *_, **__: None)
     output = rows.generator_output(trainer._in_batch, OPTIONS)
     uids = [name.instance_id for name in output["trajectory_ids"]]
