@@ -8,7 +8,7 @@ a pause ends a trial.
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -33,22 +33,36 @@ def start_due(upstream: Upstream, gate: Gate, asked: Asked, model: Model) -> Non
             upstream.in_background(_hold_trial(upstream, gate, replica, _one_token(asked, model)))
 
 
+class _Repeating:
+    """A function that scheduled itself would be a cycle, which keeps a request after its end."""
+
+    def __init__(self, seconds: float, job: Callable[[], None]) -> None:
+        self._seconds, self._job = seconds, job
+        self._schedule()
+
+    def _schedule(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._seconds, self._run)
+
+    def _run(self) -> None:
+        self._schedule()
+        self._job()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+
 @contextmanager
 def watching(
     upstream: Upstream, gate: Gate, replica: Replica, asked: Asked, model: Model
 ) -> Iterator[None]:
     """While a call waits, find out whether its replica has hung, which is not its agent's fault."""
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
 
     def look() -> None:
-        nonlocal timer
-        timer = loop.call_later(_SILENT_SECONDS, look)
         if not gate.paused and replica.health.begin_trial_if_silent(_SILENT_SECONDS):
             post = _one_token(asked, model)
             upstream.in_background(_try_the_silent(upstream, gate, replica, post))
 
-    timer = loop.call_later(_SILENT_SECONDS, look)
+    timer = _Repeating(_SILENT_SECONDS, look)
     replica.health.waiting.append(asked.arrival.identity.rollout_id)
     try:
         yield
