@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import resource
 import signal
 import sqlite3
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
+from rollfit.gateway.stages import Asked
 from rollfit.store.reader import Reader
 from rollfit.store.tables import Tables
 from tests.support import servers
@@ -30,13 +32,16 @@ def used_bytes(path):
         return Tables(db).used_bytes()
 
 
-def test_an_answered_call_survives_sigkill_and_so_does_what_a_retry_needs(fake, tmp_path):
-    with servers.rollfit(fake.url, tmp_path / "s.db") as server, Agent(server.url) as agent:
+@pytest.mark.parametrize("flags", [(), ("--token-in", "--lean-replies")], ids=["plain", "fast"])
+def test_an_answered_call_survives_sigkill_and_so_does_what_a_retry_needs(fake, tmp_path, flags):
+    fake.configure(middleware=bool(flags))
+    with servers.rollfit(fake.url, tmp_path / "s.db", *flags) as server, Agent(server.url) as agent:
         agent.post("/rollfit/resume", json={"weight_version": 3})
         answered = [agent.chat(rollout="r", stream=stream) for stream in (True, False)]
         server.stop(signal.SIGKILL)
         ids = [response.headers["x-request-id"] for response in answered]
         assert [call.id for call in stored(tmp_path / "s.db")] == ids
+        assert all(call.choices[0].logprobs for call in stored(tmp_path / "s.db"))
         server.start()
         agent.chat(rollout="r", stream=False, headers={"x-stainless-retry-count": "1"})
         retry = agent.calls()[-1]
@@ -60,6 +65,25 @@ def test_sigterm_drains_and_ends_what_is_held_or_overdue(fake, tmp_path):
         assert "Traceback" not in server.log
     reasons = [str(call.drop_reason) for call in stored(tmp_path / "s.db")]
     assert sorted(reasons) == ["None", "aborted", "aborted"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_is_freed_without_the_collector(serve, fake, stream):
+    """The collector seldom runs, so a cycle would keep thousands of whole requests."""
+
+    def requests():
+        return sum(type(each) is Asked for each in gc.get_objects())
+
+    agent = serve(fake.url)
+    gc.collect()
+    gc.disable()
+    try:
+        before = requests()
+        for _ in range(5):
+            agent.chat(rollout="r", stream=stream).raise_for_status()
+        wait_for(lambda: requests() <= before, timeout=10)
+    finally:
+        gc.enable()
 
 
 def test_the_store_keeps_to_its_limit(serve, fake, monkeypatch):

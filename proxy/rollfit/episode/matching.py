@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from rollfit.core.record import Call, Lineage, Link
 from rollfit.core.wire import dumps
 from rollfit.episode.lineage import reply_marks
@@ -55,6 +57,11 @@ def shared_bytes(one: bytes, other: bytes | memoryview) -> int:
     return equal
 
 
+def _commas(ids: bytes | memoryview) -> int:
+    """In a long prompt, `bytes.count` takes many times as long."""
+    return int(np.count_nonzero(np.frombuffer(ids, np.uint8) == ord(",")))
+
+
 def closest_to(text: bytes, earlier: Mapping[int, bytes]) -> tuple[int | None, int]:
     """The latest of the texts that have most leading bytes in common with it, and how many."""
     matches = [(shared_bytes(text, other), position) for position, other in earlier.items()]
@@ -81,7 +88,7 @@ class ExactRule:
         self, prompt: bytes, earlier: Mapping[int, bytes], alike: Callable[[int], Sequence[int]]
     ) -> Overlap:
         """`earlier` has some calls' prompts. `alike` gives all calls with one call's history."""
-        tokens = prompt.count(b",") + 1
+        tokens = _commas(prompt) + 1
         closest, size = closest_to(prompt, earlier)
         text = b"" if closest is None else earlier[closest]
         shared = ids_in_common(prompt, text, size)
@@ -155,19 +162,19 @@ class ExactRule:
 def ids_in_common(prompt: bytes, other: bytes, size: int) -> int:
     """How many leading ids two prompts share, given that their first `size` bytes are equal."""
     if prompt == other:
-        return prompt.count(b",") + 1
+        return _commas(prompt) + 1
     # One may end just where the other goes on.
     ends_an_id = {prompt[size : size + 1], other[size : size + 1]} == {b",", b"]"}
-    return prompt.count(b",", 0, size) + ends_an_id
+    return _commas(memoryview(prompt)[:size]) + ends_an_id
 
 
 def _has_grown(prompt: bytes, earlier: bytes, size: int) -> bool:
     """Whether all of the earlier prompt that follows their common start is at this one's end."""
-    if prompt.count(b",") <= earlier.count(b","):
+    if _commas(prompt) <= _commas(earlier):
         return False
     if size == len(earlier) - 1 and prompt[size : size + 1] == b",":
         return True
-    seam = SEAM if earlier.count(b",") + 1 >= LONG_PROMPT else 0
+    seam = SEAM if _commas(earlier) + 1 >= LONG_PROMPT else 0
     ids = earlier[max(earlier.rfind(b",", 0, size), 0) + 1 :].split(b",", seam)
     return len(ids) <= seam or prompt.endswith(b"," + ids[seam])
 

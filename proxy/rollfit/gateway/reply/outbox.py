@@ -51,7 +51,7 @@ class Outbox:
     def __init__(self, agent: Agent, arrival: Arrival, *, is_lean: bool) -> None:
         self._agent = agent
         self._arrival = arrival
-        self._is_lean = is_lean and not arrival.profile.traces_replies
+        self.is_lean = is_lean and not arrival.profile.traces_replies
         self._lean: Lean | None = None
         self._takes_one_call = False
         self._writer: ReplyWriter | None = None
@@ -82,7 +82,7 @@ class Outbox:
             self._writer = self._stream = api.stream(asked.document)
         else:
             self._writer = api.plain(asked.document)
-        if self._is_lean:
+        if self.is_lean:
             self._lean = Lean(asked.request)
         self._takes_one_call = asked.takes_one_call
 
@@ -153,6 +153,7 @@ class Outbox:
     def _stop_pinging(self) -> None:
         if self._pinging:
             self._pinging.cancel()
+        self._pinging = None  # the task refers back to this call, and would keep it in memory
 
     async def _begin_once(self, headers: dict[str, str]) -> None:
         if not self.has_begun:
