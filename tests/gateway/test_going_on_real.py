@@ -71,7 +71,7 @@ class Cutter(Transport):
 @pytest.mark.parametrize(("api", "stream"), KINDS)
 def test_a_reply_that_is_cut_at_any_token_equals_the_uncut_one(serve, reciter, api, stream):
     cutter = Cutter()
-    gateway = serve(reciter.url, transport=cutter)
+    gateway = serve(reciter.url, transport=cutter, lean_replies=True)  # as under a plug-in
     control(gateway, "resume", weight_version=0)
     uncut = recite(gateway, api, stream, "uncut")
     assert (uncut.reasoning.strip(), uncut.text.strip()) == (REASONING, TEXT)

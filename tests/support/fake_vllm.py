@@ -227,6 +227,9 @@ class Fake:
                     for token, logprob in zip(tokens, logprobs, strict=False)
                 ]
                 choice["logprobs"] = {"content": content}
+                if self.own_fields(body).get("bare_logprobs"):
+                    numbers = [each["logprob"] for each in content]
+                    choice["logprobs"] = {"content": None, "token_logprobs": numbers}
         else:
             choice["text"] = "".join(pieces)
             if body.get("logprobs") is not None:

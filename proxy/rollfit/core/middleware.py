@@ -2,7 +2,7 @@
 
 A server that has the middleware answers `GET /rollfit_middleware`:
 
-    {"version": "0.3.0", "fields": ["prompt_ids", "reply_ids", "reply_logprobs", "routes"]}
+    {"version": "0.3.0", "fields": ["prompt_ids", "reply_ids", "reply_logprobs", ...]}
 
 A chat may then have the field `rollfit`:
 
@@ -46,6 +46,8 @@ class Fields(Struct, frozen=True, forbid_unknown_fields=True):
     # What an earlier send sampled before it was aborted. Each id has one logprob.
     reply_ids: list[_Id] = []
     reply_logprobs: list[float] = []
+    # Give the logprobs as the one array `token_logprobs`, as a completion has them.
+    bare_logprobs: bool = False
 
 
 class RoutesWanted(Struct, frozen=True, forbid_unknown_fields=True):
@@ -90,6 +92,10 @@ def with_routes(body: Json, start: int, known_ids: bytes) -> Json:
     """The call, asking for routes as `RoutesWanted` says. `known_ids` is a JSON array."""
     wanted = {"start": start, "known_ids": Raw(known_ids)}
     return body | {FIELD: body.get(FIELD, {}) | {ROUTES: wanted}}
+
+
+def with_bare_logprobs(body: Json) -> Json:
+    return body | {FIELD: body.get(FIELD, {}) | {"bare_logprobs": True}}
 
 
 def refuse_if_from_agent(document: Json) -> None:

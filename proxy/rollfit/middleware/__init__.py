@@ -6,6 +6,7 @@ read the whole reply, so there is no code here for any model. core/middleware.py
 chat       reads those fields, and replaces the prompt
 going_on   makes one reply of the earlier tokens and the new ones
 experts    cuts the routed experts to those that are new, and puts them into streams
+shortcuts  spares the server work on every token
 adapter    lists the LoRA adapter that verl has loaded
 
 These use private parts of vLLM, so the server does not start unless a trial of them passes. All of
@@ -53,8 +54,9 @@ class Middleware:
 
 
 async def _install(state: Any) -> None:
-    from rollfit.middleware import chat, experts  # which import vLLM
+    from rollfit.middleware import chat, experts, shortcuts  # which import vLLM
 
+    shortcuts.install()
     await chat.Chat(state.openai_serving_chat).install()
     experts.Experts(state.openai_serving_chat, "create_chat_completion").install()
     experts.Experts(state.openai_serving_completion, "create_completion").install()

@@ -5,10 +5,11 @@ that. Both steps are wrapped, and a request without the field passes through the
 """
 
 import math
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any
 
 import msgspec
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionLogProbs
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.outputs import RequestOutput
@@ -27,6 +28,9 @@ _RESTARTING = (
     "repetition_detection",
     "structured_outputs",
 )
+_NO_MESSAGES = [{"role": "user", "content": "Hi."}]  # stands in for those that ids replace
+_BARE = object()  # stands in for a request's choice of how its logprobs spell their tokens
+_LEAST_LOGPROB = -9999.0  # that vLLM gives
 
 
 class Chat:
@@ -36,6 +40,8 @@ class Chat:
         self._serving = serving  # vLLM's OpenAIServingChat
         self._engine = serving.engine_client
         self._render = serving.render_chat_request
+        self._tokenise = serving.renderer.render_chat_async
+        self._write_logprobs = serving._create_chat_logprobs
         self._vocabulary_size = serving.model_config.get_vocab_size()
         self._going_on = GoingOn(self._engine, serving.renderer, serving.model_config)
 
@@ -44,6 +50,8 @@ class Chat:
         _check_sampling(SamplingParams(), Fields())
         await self._going_on.try_out()
         self._serving.render_chat_request = self.render
+        self._serving.renderer.render_chat_async = self.tokenise
+        self._serving._create_chat_logprobs = self.write_logprobs
         self._serving.engine_client = self
 
     def __getattr__(self, name: str) -> Any:
@@ -54,11 +62,13 @@ class Chat:
         if FIELD not in request.model_extra:
             return await self._render(request, *arguments, **options)
         fields = self._read(request)
+        if fields.bare_logprobs:
+            request.return_tokens_as_token_ids = _BARE
         messages = request.messages
         if fields.prompt_ids:
             # Rendering also sets a request up for the parsers, so it still runs. But the messages
             # would be tokenised for nothing, and could be too long where the ids are not.
-            request.messages = [{"role": "user", "content": "Hi."}]
+            request.messages = _NO_MESSAGES
         try:
             rendered = await self._render(request, *arguments, **options)
         finally:
@@ -72,6 +82,19 @@ class Chat:
         if fields.reply_ids:
             prompt = prompt | {FIELD: fields}  # `generate` takes them out again
         return conversation, [prompt]
+
+    async def tokenise(self, conversations: list[Any], *arguments: Any, **options: Any) -> Any:
+        """The part of rendering that applies the template, which ids have no need of."""
+        if conversations[0] is _NO_MESSAGES:
+            return [[]], [None]
+        return await self._tokenise(conversations, *arguments, **options)
+
+    def write_logprobs(self, token_ids: Sequence[int], top_logprobs: Any, **options: Any) -> Any:
+        if options["return_as_token_id"] is not _BARE:
+            return self._write_logprobs(token_ids, top_logprobs, **options)
+        tables = zip(token_ids, top_logprobs, strict=False)
+        numbers = [max(table[token_id].logprob, _LEAST_LOGPROB) for token_id, table in tables]
+        return ChatCompletionLogProbs(token_logprobs=numbers)
 
     def generate(
         self, prompt: Json, params: SamplingParams, request_id: str, **options: Any
@@ -100,7 +123,7 @@ class Chat:
         for message in request.messages:
             if isinstance(message.get("content"), Iterator):  # pydantic reads parts lazily
                 message["content"] = list(message["content"])
-        if looks_like_media(request.messages):
+        if (fields.prompt_ids or fields.reply_ids) and looks_like_media(request.messages):
             raise refusal("Ids cannot stand for media.")
         if fields.reply_ids and request.use_beam_search:
             raise _cannot_go_on("use_beam_search")

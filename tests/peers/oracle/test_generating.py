@@ -18,6 +18,9 @@ from tests.middleware.test_fields import (  # noqa: F401
     test_ids_are_run_in_place_of_the_messages,
     test_what_is_wrong_gets_a_400_and_the_engine_lives,
 )
+from tests.middleware.test_shortcuts import (  # noqa: F401
+    test_json_that_only_python_takes_is_still_taken,
+)
 from tests.peers.oracle.official import ENV
 from tests.support import by_heart, servers
 from tests.support.clients import Agent

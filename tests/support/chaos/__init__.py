@@ -20,7 +20,8 @@ def run(folder, calls, agents, seed, rounds, timeout):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     store = folder / "s.db"
-    flags = ["--token-in", "--timeout", timeout / 6, "--stall-timeout", timeout / 12]
+    flags = ["--token-in", "--lean-replies"]
+    flags += ["--timeout", timeout / 6, "--stall-timeout", timeout / 12]
     one, two = (servers.fake_vllm("--version", "0.32.0", "--middleware") for _ in range(2))
     with one, two, servers.rollfit(one.url, store, "--upstream", two.url, *flags) as gateway:
         world = World(gateway, [one, two], calls, timeout)

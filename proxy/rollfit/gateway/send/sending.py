@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from rollfit.core import middleware
 from rollfit.core.drop import Drop, DropError, failure
 from rollfit.core.record import Note, Segment
 from rollfit.core.reply import Chunk, Gatherer, Reply
@@ -106,7 +107,17 @@ class Sending:
             body = body | {"model": model.card.called_as}
         if ids := earlier.reply.prompt_ids if earlier else self._prepared.prompt_ids:
             body = model.with_prompt_ids(body, ids, self._replica)
-        return continuing.with_reply_so_far(body, earlier.reply) if earlier else body
+        if earlier:
+            return continuing.with_reply_so_far(body, earlier.reply)
+        return middleware.with_bare_logprobs(body) if self._needs_only_numbers else body
+
+    @property
+    def _needs_only_numbers(self) -> bool:
+        """Whether the logprobs are for the record alone, and the server can give just those."""
+        request = self._asked.request
+        if request.asks_for_logprobs or not self._outbox.is_lean:
+            return False
+        return request.form == "chat" and self._replica.has_middleware
 
     async def run(self, timeout: float | None, unreachable: UnreachableError | None) -> None:
         """`unreachable` is a failure to connect that the call has already waited for."""

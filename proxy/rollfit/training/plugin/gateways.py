@@ -126,6 +126,7 @@ def _flags(options: PluginOptions, job: Job) -> dict[str, Any]:
         "max_response_tokens": job.max_response_tokens,
         "max_drop_rate": options.batch_options(job).max_drop_rate,
         "require_open": True,
+        "lean_replies": True,
     }
     if job.replays_routes:
         own["routed_experts"] = True
