@@ -21,19 +21,18 @@ from tests.support.servers import ROOT, environment
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     for flag, names in [("--rows", list(table.ROWS)), ("--gateways", list(GATEWAYS))]:
-        summary = f"of {', '.join(names)} (default: all)"
-        parser.add_argument(
-            flag, nargs="+", choices=names, default=names, metavar="NAME", help=summary
-        )
+        summary = f"of {', '.join(names)}"
+        parser.add_argument(flag, nargs="+", choices=names, metavar="NAME", help=summary)
+    parser.set_defaults(rows=list(table.PAGE_ROWS), gateways=list(GATEWAYS))
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument(
         "--seconds", type=float, default=Turns.seconds, help="for each CPU figure (default: 2)"
     )
     parser.add_argument("--write", action="store_true", help="update docs/measurements.md")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every sample")
-    parser.add_argument("--profile", type=Path, metavar="DIR", help="save rollfit's py-spy stacks")
+    parser.add_argument("--profile", type=Path, metavar="DIR", help="save py-spy's stacks")
     options = parser.parse_args()
-    whole = set(options.rows) == set(table.ROWS) and set(options.gateways) == set(GATEWAYS)
+    whole = set(options.rows) == set(table.PAGE_ROWS) and set(options.gateways) == set(GATEWAYS)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     if options.write and (not whole or options.repeats < 3 or options.profile):

@@ -16,10 +16,6 @@ class Api(NamedTuple):
     reply_tokens: bytes = b'"output_tokens":'
 
 
-def _without_asking_for_ids(body: bytes) -> bytes:
-    return body.replace(b',"logprobs":true,"return_token_ids":true', b"", 1)
-
-
 def _with_seed_as_priority(body: bytes) -> bytes:
     """The seed chooses upstream's reply, and a pin would remove it."""
     return body.replace(b',"seed":', b',"priority":', 1)
@@ -87,7 +83,6 @@ def _message(message: Json) -> Json:
 
 
 CHAT = Api("chat/completions", bytes, b'"prompt_tokens":', b'"completion_tokens":')
-BARE_CHAT = CHAT._replace(from_chat=_without_asking_for_ids)
 PINNED_CHAT = CHAT._replace(from_chat=_with_seed_as_priority)
 RESPONSES = Api("responses", _as_responses)
 MESSAGES = Api("messages", _as_messages)

@@ -10,6 +10,8 @@ from benchmarks.apis import CHAT, Api
 from benchmarks.load import Target
 from benchmarks.model import NAME
 from benchmarks.rollouts import Rollout
+from rollfit.store.reader import Reader
+from rollfit.training import Client
 from tests.support import servers
 from tests.support.servers import Server, environment, fetch, free_port
 
@@ -47,9 +49,8 @@ class Gateway:
         command = [environment(self.pins) / "bin" / program, *arguments]
         return Server(command, self.port, cwd=self.folder, **options)
 
-    def announce(self, some: list[Rollout]) -> float:
-        """Name the rollouts to come. Returns the CPU seconds that this cost the trainer."""
-        return 0.0
+    def announce(self, some: list[Rollout]) -> None:
+        """Name the rollouts to come."""
 
     def recorded(self, rollout_id: str) -> int:
         """How many of a rollout's calls a recording peer holds."""
@@ -67,30 +68,28 @@ class Rollfit(Gateway):
         window: int | None = None,
         api: Api = CHAT,
         opens: bool = False,
-        flags: tuple[str, ...] = (),
     ) -> None:
         """With a `window`, every measured call has to be truncated."""
         self.store, self._window = folder / "rollfit.db", window
-        self._opens, self._flags = opens, flags
+        self._opens = opens
         super().__init__(upstream, folder)
         self.target = Target(self.port, f"/rollouts/{{id}}/v1/{api.route}", api=api)
 
     def _server(self) -> Server:
         flags = ["--max-model-len", self._window] if self._window else []
-        return servers.rollfit(self.upstream, self.store, *flags, *self._flags, port=self.port)
+        return servers.rollfit(self.upstream, self.store, *flags, port=self.port)
 
-    def announce(self, some: list[Rollout]) -> float:
-        return self.as_trainer("open", some)["cpu_s"] if self._opens else 0.0
-
-    def as_trainer(self, part: str, some: list[Rollout]) -> dict[str, float]:
-        """Run a part of trainer.py."""
-        groups = {rollout.id: rollout.group_id for rollout in some}
-        return run_job("trainer", {"url": self.server.url, "part": part, "groups": groups})
+    def announce(self, some: list[Rollout]) -> None:
+        """As a plug-in does, which also pins the sampling and salts the prefix cache."""
+        if not self._opens:
+            return
+        with Client(self.server.url) as client:
+            client.resume(1)
+            for each in some:
+                client.open(each.id, group_id=each.group_id, step=1, sampling={"temperature": 1.0})
 
     def audit(self, rollout_ids: set[str], calls: int) -> None:
         """Raise unless the answered calls were all counted here, exactly, and recorded."""
-        from rollfit.store.reader import Reader
-
         with Reader(self.store) as reader:
             records = [
                 call
@@ -104,9 +103,6 @@ class Rollfit(Gateway):
             raise UnfairRunError(f"expected {calls} records like {expected}, found {found}")
         if self._opens and not all(call.sampling_pinned and call.cache_salt for call in records):
             raise UnfairRunError("a call was not held to its opened rollout")
-        rendered = Counter(call.rollout_id for call in records if call.prompt_source != "extended")
-        if "--token-in" in self._flags and max(rendered.values()) > 1:
-            raise UnfairRunError("a turn after its rollout's first was not extended")
 
 
 class Rllm(Gateway):
@@ -135,11 +131,10 @@ class AgentLightning(Gateway):
         settings = ["host=127.0.0.1", f"port={self.port}", f"default_proxy.model_name={NAME}"]
         return self._peer("agl-server", *settings, ready="/healthz")
 
-    def announce(self, some: list[Rollout]) -> float:
+    def announce(self, some: list[Rollout]) -> None:
         api = f"{self.server.url}/api"
         fetch(f"{api}/models", [{"model": NAME, "endpoint": f"{self.upstream}/v1"}])
         fetch(f"{api}/rollouts", [{"input": {}, "rollout_id": each.id} for each in some])
-        return 0.0
 
     def recorded(self, rollout_id: str) -> int:
         return len(fetch(f"{self.server.url}/api/rollouts/{rollout_id}/events"))

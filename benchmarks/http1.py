@@ -1,14 +1,11 @@
 """Just enough HTTP/1.1 for load and upstream to share one core; a library would cost it twice."""
 
 from asyncio import StreamReader
-from collections.abc import Callable
 
 BUFFER = 1 << 22  # holds the largest body, so that reading never pauses
 
 
-async def read_message(
-    reader: StreamReader, on_chunk: Callable[[bytes], None] = lambda _: None
-) -> tuple[list[bytes], bytes]:
+async def read_message(reader: StreamReader) -> tuple[list[bytes], bytes]:
     """The words of the first line, and the body, of a request or a reply."""
     first, _, headers = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")
     headers = b"\r\n" + headers.lower()
@@ -18,7 +15,6 @@ async def read_message(
     if b"\r\ntransfer-encoding: chunked" in headers:
         while size := int(await reader.readline(), 16):
             parts.append((await reader.readexactly(size + 2))[:-2])
-            on_chunk(parts[-1])
         await reader.readline()
     return first.split(), b"".join(parts)
 

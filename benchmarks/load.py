@@ -34,7 +34,6 @@ class Result:
     seconds: float = 0.0
     prompt_tokens: int = 0  # of all answered calls, by upstream's count
     latencies: list[float] = field(default_factory=list)  # of the answered calls
-    first_tokens: list[float] = field(default_factory=list)  # seconds, of the streams
     abandoned: list[float] = field(default_factory=list)  # ages of the calls open at the deadline
     errors: Counter[str] = field(default_factory=Counter)
 
@@ -118,21 +117,13 @@ class _Run:
         port, stream, result = self._target.port, self._load.stream, self._result
         path = self._target.path.format(id=rollout.id).encode()
         api = self._target.api
-        sent, writer, has_token = self._now(), None, False
-
-        def time_first_token(chunk: bytes) -> None:
-            nonlocal has_token
-            if not has_token and b'"logprob"' in chunk:
-                has_token = True
-                result.first_tokens.append(self._now() - sent)
-
+        sent, writer = self._now(), None
         try:
             reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=http1.BUFFER)
             for turn in range(len(rollout.seeds))[self._load.turns]:
                 body = api.from_chat(rollout.body(turn, stream=stream))
-                has_token = False
                 writer.write(_REQUEST % (path, port, self._key, len(body), body))
-                (_, status, *_), reply = await http1.read_message(reader, time_first_token)
+                (_, status, *_), reply = await http1.read_message(reader)
                 result.prompt_tokens += _prompt_tokens(status, reply, api)
                 result.latencies.append(self._now() - sent)
                 if (sent := self._now()) >= self._load.seconds:

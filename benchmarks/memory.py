@@ -1,40 +1,39 @@
-"""rollfit's memory over many calls, of rollouts that it has never seen.
+"""rollfit's memory over many calls, of rollouts that it has never seen and that nobody finishes."""
 
-scripts/python -m benchmarks.memory [--calls 100000]
-"""
-
-import argparse
 import itertools
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from benchmarks import model, process, upstream
-from benchmarks.gateways import Rollfit, UnfairRunError
+from benchmarks import process
+from benchmarks.gateways import Gateway, UnfairRunError
 from benchmarks.load import Load
+from benchmarks.model import Model
 from benchmarks.rollouts import rollouts
+from benchmarks.works import Figures
 
-TURNS, AGENTS, READINGS = 4, 64, 10
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=100_000)
-    per_reading = parser.parse_args().calls // READINGS // TURNS
-    with tempfile.TemporaryDirectory() as scratch:
-        built = model.build(Path(scratch, "model"))
-        endless = rollouts(built, "r", first_prompt=0, turns=TURNS)
-        with upstream.server(built) as server:
-            gateway, calls = Rollfit(server.url, Path(scratch)), 0
-            with gateway.server:
-                for _ in range(READINGS):
-                    load = Load(AGENTS, deadline=1800)
-                    result = load.run(gateway.target, itertools.islice(endless, per_reading))
-                    if result.errors or result.abandoned:
-                        raise UnfairRunError(f"calls failed: {dict(result.errors)}")
-                    calls += result.calls
-                    megabytes = process.rss_megabytes(gateway.server)
-                    print(f"{calls:>7} calls {megabytes:5.0f} MB", flush=True)
+_TURNS = 4
+_AGENTS = 64
+_READINGS = 30
 
 
-if __name__ == "__main__":
-    main()
+@dataclass(frozen=True)
+class LongRun:
+    calls: int
+
+    def measure(self, gateway: Gateway, model: Model, report: Callable[[Figures], None]) -> Figures:
+        """The growth is from the least to the most of the readings over the last third."""
+        endless = rollouts(model, "r", first_prompt=0, turns=_TURNS)
+        per_reading = -(-self.calls // (_READINGS * _TURNS))
+        calls = 0
+        readings = []
+        for _ in range(_READINGS):
+            some = itertools.islice(endless, per_reading)
+            result = Load(_AGENTS, deadline=1800).run(gateway.target, some)
+            if result.errors or result.abandoned:
+                raise UnfairRunError(f"calls failed: {dict(result.errors)}")
+            calls += result.calls
+            readings.append(process.rss_megabytes(gateway.server))
+            report({"calls": calls, "mb": readings[-1]})
+        last_third = readings[2 * _READINGS // 3 - 1 :]
+        growth = max(last_third) / min(last_third) - 1
+        return {"growth_percent": 100 * growth, "mb": readings[-1], "calls": calls}

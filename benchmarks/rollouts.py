@@ -15,8 +15,8 @@ RESULT_TOKENS = 480  # on average
 _MARKUP_TOKENS = 24  # what the template puts around an exchange
 EXCHANGE_TOKENS = REPLY_TOKENS + RESULT_TOKENS + _MARKUP_TOKENS
 
-_SYSTEM = {"role": "system", "content": "You maintain a Python code base. Work with the tools."}
-_TOOLS = [
+SYSTEM = {"role": "system", "content": "You maintain a Python code base. Work with the tools."}
+TOOLS = [
     {
         "type": "function",
         "function": {
@@ -41,7 +41,7 @@ _TOOLS = [
     ]
 ]
 _FIELDS = {"model": NAME, "max_tokens": REPLY_TOKENS, "logprobs": True, "return_token_ids": True}
-_OPENING = json.encode({**_FIELDS, "tools": _TOOLS})[:-1]
+_OPENING = json.encode({**_FIELDS, "tools": TOOLS})[:-1]
 _STREAM = b',"stream":true,"stream_options":{"include_usage":true}'
 
 
@@ -58,7 +58,7 @@ class Rollout:
         return b'%s%s,"seed":%d,"messages":[%s]}' % fields
 
 
-class _Reader:
+class Reader:
     """Reads on through the corpus."""
 
     def __init__(self, model: Model, offset: int) -> None:
@@ -83,13 +83,13 @@ def rollouts(
 
     The first call already has the history that brings it to about `first_prompt` tokens.
     """
-    reader, sizes = _Reader(model, offset), random.Random(0)
-    opening = len(model.encode(model.render([_SYSTEM], _TOOLS))) + TASK_TOKENS
+    reader, sizes = Reader(model, offset), random.Random(0)
+    opening = len(model.encode(model.render([SYSTEM], TOOLS))) + TASK_TOKENS
     history = max(0, round((first_prompt - opening) / EXCHANGE_TOKENS))
     for number in itertools.count():
         if number % GROUP == 0:
             task = json.encode({"role": "user", "content": reader.text(TASK_TOKENS)})
-        messages, seeds = [json.encode(_SYSTEM), task], []
+        messages, seeds = [json.encode(SYSTEM), task], []
         for _ in range(history + turns - 1):
             seeds.append(reader.offset)
             messages += reader.exchange(round(RESULT_TOKENS * sizes.uniform(0.2, 1.8)))

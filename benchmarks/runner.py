@@ -1,50 +1,48 @@
 """A run: which gateway gets which work, each time as a new process, taking turns."""
 
+import asyncio
 import contextlib
 import itertools
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import apis
+from benchmarks import apis, process, whole_path
 from benchmarks.gateways import GATEWAYS, Gateway, Rollfit, UnfairRunError
 from benchmarks.load import Load
+from benchmarks.memory import LongRun
 from benchmarks.model import Model
 from benchmarks.rollouts import rollouts
-from benchmarks.works import (
-    Agents,
-    Disk,
-    Figures,
-    FirstToken,
-    Prepared,
-    Steps,
-    TrainingStep,
-    Turns,
-    Work,
-)
-from tests.support.servers import Server, environment
+from benchmarks.whole_path import Comparison, WholePath
+from benchmarks.works import Agents, Disk, Figures, Prepared, Steps, Turns, Work
+from tests.support.servers import Server
 
 # work -> contender -> one sample for each repeat
 Samples = dict[str, dict[str, list[Figures]]]
 
-WORKS: dict[str, Work] = {
+Works = dict[str, Work | WholePath | LongRun]
+
+WORKS: Works = {
+    "whole 20k": WholePath(20_000, turns=14),
+    "whole 64k": WholePath(64_000, turns=14),
+    "whole stream": WholePath(20_000, turns=14, stream=True),
+    "whole, no middleware": WholePath(20_000, turns=14, middleware=False),
     "8k": Turns(8_000, groups=24),
     "64k": Turns(64_000, groups=10),
     "80k": Turns(80_000, groups=10),
     # The slowest gateway keeps up with four streams at this pace, so chunks arrive one by one.
     "stream": Turns(8_000, groups=1, turns=1, chunk_gap=0.008),
-    "first token": FirstToken(48),
-    "step": TrainingStep(16, turns=40),
     "1000 agents": Agents(1000, seconds=8, deadline=20),
     "256 agents": Agents(256, seconds=5, deadline=7),
     "disk": Disk(8, turns=40),
+    "long run": LongRun(500_000),
 }
 # A contender is a gateway, or one of these variants of rollfit.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -53,8 +51,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "opened": {"opens": True, "api": apis.PINNED_CHAT},
     "responses": {"api": apis.RESPONSES},
     "messages": {"api": apis.MESSAGES},
-    "token-in": {"flags": ("--token-in",)},
-    "lean": {"api": apis.BARE_CHAT, "flags": ("--lean-replies",)},
 }
 RECORDS = {"1,000 records": 1000, "10,000 records": 10_000}
 # LiteLLM holds no records and takes longer to start than all the others together. So one process
@@ -64,6 +60,10 @@ _KEPT = "litellm"
 
 def log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def log_sample(title: str, figures: Figures) -> None:
+    log(f"{title:26} " + "  ".join(f"{key} {value:.6g}" for key, value in figures.items()))
 
 
 def _interleaved(steps: dict[str, Steps]) -> Iterator[tuple[str, Figures]]:
@@ -95,8 +95,45 @@ class Runner:
         self._profiles = profiles
         self._stores: dict[int, Path] = {}
 
-    def run(self, plan: dict[str, list[str]], repeats: int, works: dict[str, Work]) -> Samples:
-        return {name: self._repeat(name, works[name], plan[name], repeats) for name in plan}
+    def run(self, plan: dict[str, list[str]], repeats: int, works: Works) -> Samples:
+        whole = {name: works[name] for name in plan if isinstance(works[name], WholePath)}
+        samples = self._on_real_vllm(whole, repeats)
+        for name in plan:
+            if isinstance(works[name], LongRun):
+                samples[name] = {"rollfit": [self._once(name, works[name])]}
+            elif name not in whole:
+                samples[name] = self._repeat(name, works[name], plan[name], repeats)
+        return samples
+
+    def _on_real_vllm(self, works: dict[str, WholePath], repeats: int) -> Samples:
+        samples: Samples = {}
+        with contextlib.ExitStack() as stack:
+
+            @cache
+            def vllm(*, middleware: bool) -> Server:
+                return stack.enter_context(whole_path.server(self._model, middleware=middleware))
+
+            for name, work in works.items():
+                servers = {"rollfit": vllm(middleware=work.middleware)}
+                servers["direct"] = vllm(middleware=False)
+                profiled = partial(self._profiled, name)
+                comparison = Comparison(work, self._model, servers)
+                samples[name] = asyncio.run(comparison.run(repeats, profiled))
+                for side, figures in samples[name].items():
+                    for each in figures:
+                        log_sample(f"{name} {side}", each)
+        return samples
+
+    def _profiled(
+        self, name: str, side: str, pids: dict[str, int]
+    ) -> contextlib.AbstractContextManager[None]:
+        titled = {f"{name} {side} {whose}": pid for whose, pid in pids.items()}
+        return process.profiled(self._profiles, titled)
+
+    def _once(self, name: str, work: LongRun) -> Figures:
+        with contextlib.ExitStack() as stack:
+            gateway = self._start(stack, ["rollfit"])["rollfit"]
+            return work.measure(gateway, self._model, partial(log_sample, name))
 
     def _repeat(
         self, name: str, work: Work, contenders: list[str], repeats: int
@@ -118,13 +155,14 @@ class Runner:
         return samples
 
     def _sample(self, prepared: Prepared, gateway: Gateway, title: str) -> Steps:
+        folder = self._profiles if isinstance(gateway, Rollfit) else None
         try:
-            with self._profiled(gateway, title):
+            with process.profiled(folder, {title: gateway.server.process.pid}):
                 figures = yield from prepared.sample(gateway)
         except Exception as error:
             error.add_note(f"{title}; its log ends:\n{gateway.server.log[-3000:]}")
             raise
-        log(f"{title:26} " + "  ".join(f"{key} {value:.5g}" for key, value in figures.items()))
+        log_sample(title, figures)
         return figures
 
     def _start(self, stack: contextlib.ExitStack, contenders: list[str]) -> dict[str, Gateway]:
@@ -158,19 +196,3 @@ class Runner:
                 raise UnfairRunError(f"stored {result.calls} of {records}: {result.errors}")
             self._stores[records] = gateway.store
         return self._stores[records]
-
-    @contextlib.contextmanager
-    def _profiled(self, gateway: Gateway, title: str) -> Iterator[None]:
-        if not (self._profiles and isinstance(gateway, Rollfit)):
-            yield
-            return
-        self._profiles.mkdir(parents=True, exist_ok=True)
-        output = self._profiles / f"{title.replace(' ', '-')}.txt"
-        command = [environment("bench") / "bin/py-spy", "record", "--format", "raw", "--function"]
-        command += ["--nonblocking", "--rate", "250"]
-        command += ["--output", output, "--pid", str(gateway.server.process.pid)]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
-            try:
-                yield
-            finally:
-                spy.send_signal(signal.SIGINT)

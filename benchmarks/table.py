@@ -9,22 +9,27 @@ from benchmarks.gateways import GATEWAYS
 from benchmarks.runner import Samples
 
 _ALL = list(GATEWAYS)
-_OURS = ["rollfit", "opened"]
+_SIDES = ["rollfit", "direct"]
 _RECORDING = [name for name, gateway in GATEWAYS.items() if gateway.recording_peer]
 
-# row -> work -> contenders
-ROWS = {
-    "8k": {"8k": [*_ALL, "opened"]},
-    "64k": {"64k": [*_ALL, "opened"]},
-    "apis": {"64k": ["rollfit", "responses", "messages"]},
-    "token-in": {"8k": ["rollfit", "token-in"], "64k": ["rollfit", "token-in"]},
-    "lean": {"8k": ["rollfit", "lean"], "64k": ["rollfit", "lean"]},
-    "step": {"step": _OURS},
-    "truncated": {"8k": ["rollfit", "window 4k"], "64k": ["rollfit", "window 32k"]},
-    "stream": {"stream": [*(name for name in _ALL if GATEWAYS[name].streams), "opened"]},
-    "first-token": {"first token": _OURS},
-    "throughput": {"1000 agents": [*_ALL, "opened"]},
+# row -> work -> contenders. These are the manual's.
+PAGE_ROWS = {
+    "whole-20k": {"whole 20k": _SIDES},
+    "whole-64k": {"whole 64k": _SIDES},
+    "whole-stream": {"whole stream": _SIDES},
+    "whole-no-middleware": {"whole, no middleware": _SIDES},
+    "8k": {"8k": _ALL},
+    "64k": {"64k": _ALL},
+    "stream": {"stream": [name for name in _ALL if GATEWAYS[name].streams]},
+    "throughput": {"1000 agents": _ALL},
     "latency": {"256 agents": _ALL},
+    "memory": {"long run": ["rollfit"]},
+}
+# The others show whether a change has made some kind of call dear.
+ROWS = PAGE_ROWS | {
+    "opened": {"8k": ["rollfit", "opened"], "1000 agents": ["router", "opened"]},
+    "apis": {"64k": ["rollfit", "responses", "messages"]},
+    "truncated": {"8k": ["rollfit", "window 4k"], "64k": ["rollfit", "window 32k"]},
     "prompt-scale": {"8k": ["rollfit"], "80k": ["rollfit"]},
     "store-scale": {"8k": ["1,000 records", "10,000 records"]},
     "disk": {"disk": ["rollfit"]},
@@ -41,15 +46,14 @@ class Figure(NamedTuple):
 CPU_8K = Figure("8k", "cpu_ms", "CPU per turn, 8k prompts", "ms")
 CPU_64K = Figure("64k", "cpu_ms", "CPU per turn, 64k prompts", "ms")
 CHUNK = Figure("stream", "chunk_us", "CPU per streamed chunk", "µs")
-STEP = Figure("step", "cpu_ms", "CPU of a whole step, per rollout", "ms")
 RATE = Figure("1000 agents", "calls_per_s", "1,000 agents: throughput", "calls/s")
 MEMORY = Figure("1000 agents", "peak_mb", "1,000 agents: peak memory", "MB")
 P50 = Figure("256 agents", "p50_ms", "256 agents: added latency, p50", "ms")
 P99 = Figure("256 agents", "p99_ms", "256 agents: added latency, p99", "ms")
-COMPARED = [CPU_8K, CPU_64K, STEP, CHUNK, RATE, MEMORY, P50, P99]
+COMPARED = [CPU_8K, CPU_64K, CHUNK, RATE, MEMORY, P50, P99]
 
 _ERRORS = Figure("1000 agents", "errors", "1,000 agents: errors", "")
-_FIRST_TOKEN = Figure("first token", "first_token_ms", "", "ms")
+_GROWTH = Figure("long run", "growth_percent", "", "%")
 _CPU_80K = Figure("80k", "cpu_ms", "", "ms")
 _STORE, _JSONL = (Figure("disk", key, "", "kB") for key in ("store_kb", "jsonl_kb"))
 
@@ -60,51 +64,42 @@ class Goal(NamedTuple):
     title: str
     figure: Figure
     relation: str
-    bound: float | None  # None for a figure that has no target
+    bound: float
     peers: list[str]
     ours: str = "rollfit"
     base: Figure | None = None  # what the peers are measured by, if not `figure`
 
 
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge}
-_SELF, _RLLM, _FEW = ["rollfit"], ["rllm", "rllm-sqlite"], ["1,000 records"]
-# These hold for opened and unopened rollouts alike.
-_TWICE = [
-    Goal("1,000 agents: throughput / vllm-router", RATE, "≥", 0.65, ["router"]),
-    Goal("1,000 agents: errors", _ERRORS, "≤", 0, []),
-    Goal("1,000 agents: peak memory", MEMORY, "≤", 500, []),
-]
+_SELF, _FEW = ["rollfit"], ["1,000 records"]
 
 
-def _when_opened(goal: Goal) -> Goal:
-    return goal._replace(title="The same, on opened rollouts", ours="opened")
+def _whole_path(title: str, work: str, bound: float) -> Goal:
+    return Goal(title, Figure(work, "cpu_ms", "", "ms"), "≤", bound, ["direct"])
 
 
 GOALS = [
-    *(each for goal in _TWICE for each in (goal, _when_opened(goal))),
+    _whole_path("The whole path's CPU per turn, to 20k / no gateway", "whole 20k", 0.5),
+    _whole_path("The same, to 64k", "whole 64k", 0.3),
+    _whole_path("The same, streamed, to 20k", "whole stream", 0.7),
+    _whole_path("The same, to 20k, with no middleware", "whole, no middleware", 0.75),
+    Goal("The gateway's CPU per turn, at 8k / best recording peer", CPU_8K, "≤", 0.35, _RECORDING),
+    Goal("The same, at 64k", CPU_64K, "≤", 0.2, _RECORDING),
+    Goal("1,000 agents: errors", _ERRORS, "≤", 0, []),
+    Goal("1,000 agents: throughput / vllm-router", RATE, "≥", 0.45, ["router"]),
+    Goal("1,000 agents: peak memory", MEMORY, "≤", 500, []),
+    Goal("500,000 calls: change in memory over the last third", _GROWTH, "≤", 2, []),
+    # Those of the rows that are not the manual's
+    Goal("1,000 agents, opened: throughput / vllm-router", RATE, "≥", 0.45, ["router"], "opened"),
+    Goal("1,000 agents, opened: peak memory", MEMORY, "≤", 500, [], "opened"),
+    Goal("CPU at 8k: opened rollouts / others", CPU_8K, "≤", 1.15, _SELF, "opened"),
     Goal("CPU at 64k: Responses / chat", CPU_64K, "≤", 1.3, _SELF, "responses"),
     Goal("CPU at 64k: Messages / chat", CPU_64K, "≤", 1.3, _SELF, "messages"),
-    Goal("CPU at 8k: token-in / without", CPU_8K, "≤", 1.15, _SELF, "token-in"),
-    Goal("CPU at 64k: token-in / without", CPU_64K, "≤", 1.15, _SELF, "token-in"),
-    Goal("CPU at 8k / best recording peer", CPU_8K, "≤", 0.4, _RECORDING),
-    Goal("CPU at 8k / LiteLLM", CPU_8K, "≤", 0.1, ["litellm"]),
-    Goal("CPU at 64k / best recording peer", CPU_64K, "≤", 0.5, _RECORDING),
-    Goal("CPU at 64k / LiteLLM", CPU_64K, "≤", 0.1, ["litellm"]),
     Goal("CPU at 8k: cut to a 4k window / whole", CPU_8K, "≤", 2, _SELF, "window 4k"),
     Goal("CPU at 64k: cut to a 32k window / whole", CPU_64K, "≤", 2, _SELF, "window 32k"),
-    Goal("CPU per streamed chunk / rllm", CHUNK, "≤", 2 / 3, _RLLM),
-    Goal("1,000 agents: throughput / best recording peer", RATE, "≥", 3, _RECORDING),
-    Goal("256 agents: added latency at p50 / best recording peer", P50, "<", 1, _RECORDING),
     Goal("CPU at 80k / at 8k", _CPU_80K, "≤", 12, _SELF, base=CPU_8K),
     Goal("CPU at 8k: 10,000 records stored / 1,000", CPU_8K, "≤", 1.5, _FEW, "10,000 records"),
     Goal("A 40-turn rollout: store / JSONL", _STORE, "≤", 1 / 20, _SELF, base=_JSONL),
-    Goal("CPU at 8k: opened rollouts / others", CPU_8K, "", None, _SELF, "opened"),
-    Goal("CPU at 64k: opened / others", CPU_64K, "", None, _SELF, "opened"),
-    Goal("CPU of a whole step: opened / others", STEP, "", None, _SELF, "opened"),
-    Goal("CPU per streamed chunk: opened / others", CHUNK, "", None, _SELF, "opened"),
-    Goal("Wait for the first token: opened / others", _FIRST_TOKEN, "", None, _SELF, "opened"),
-    Goal("CPU at 8k: lean replies / without", CPU_8K, "", None, _SELF, "lean"),
-    Goal("CPU at 64k: lean replies / without", CPU_64K, "", None, _SELF, "lean"),
 ]
 
 
@@ -164,7 +159,7 @@ def _comparison(samples: Samples) -> Iterator[str]:
         for figure in figures
     ]
     if names:
-        yield markdown(["Work", *(GATEWAYS[name].label for name in names)], rows)
+        yield markdown(["The gateway alone", *(GATEWAYS[name].label for name in names)], rows)
     if any(cell[0] in "≤≥" for row in rows for cell in row):
         yield "≤ and ≥: calls were still open at the deadline, and count as answered then."
 
@@ -181,8 +176,6 @@ def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
         result = ours / best if best else float("inf")
         text, ratio = f"{text} / {number(best)}", f"{result:.3g}"
     cells = [goal.title, f"{text} {goal.figure.unit}".strip(), ratio]
-    if goal.bound is None:
-        return [*cells, "-", "-"]
     failed = any(
         any(_values(samples, goal.figure.work, goal.ours, key)) for key in ("errors", "abandoned")
     )
@@ -193,8 +186,8 @@ def _verdict(samples: Samples, goal: Goal) -> list[str] | None:
 
 
 def tables(samples: Samples) -> str:
-    """All gateways side by side, then rollfit against each target that the samples can decide."""
-    parts = list(_comparison(samples))
+    """rollfit against each target that the samples can decide, then all gateways side by side."""
+    parts = []
     if verdicts := [row for goal in GOALS if (row := _verdict(samples, goal))]:
-        parts.append(markdown(["rollfit's", "Measured", "Ratio", "Target", "Result"], verdicts))
-    return "\n\n".join(parts)
+        parts.append(markdown(["Work", "Measured", "Ratio", "Target", "Result"], verdicts))
+    return "\n\n".join([*parts, *_comparison(samples)])

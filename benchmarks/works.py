@@ -3,8 +3,7 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,7 +47,6 @@ class Work:
     """The same rollouts go to every gateway in every repeat: a new process has seen none."""
 
     stream = False
-    announces = False  # its rollouts itself, as a part of what it measures
 
     def rollouts(self, model: Model) -> list[Rollout]:
         raise NotImplementedError
@@ -106,64 +104,6 @@ class Turns(Work):
         if self.stream:
             figures["chunk_us"] = cpu / calls / REPLY_TOKENS * 1e6
         return figures
-
-
-@dataclass(frozen=True)
-class FirstToken(Work):
-    """The wait for a stream's first token at 8k, for one agent, where upstream has it at once."""
-
-    calls: int
-    stream = True
-
-    def rollouts(self, model: Model) -> list[Rollout]:
-        return _take(model, self.calls, first_prompt=8000 - EXCHANGE_TOKENS, turns=2)
-
-    def steps(self, trial: Trial, some: list[Rollout]) -> Steps:
-        waits = []
-        for rollout in some:
-            yield
-            trial.run(Load(1, turns=slice(1)), [rollout])
-            with upstream.paced(trial.gateway.upstream, after_first_token=0.02):
-                waits += trial.run(Load(1, turns=slice(1, 2), stream=True), [rollout]).first_tokens
-        return {"first_token_ms": float(np.median(waits)) * 1e3, "calls": len(waits)}
-
-
-@dataclass(frozen=True)
-class TrainingStep(Work):
-    """CPU of the gateway and the trainer together, from the first opening to the batch."""
-
-    count: int
-    turns: int
-    announces = True
-
-    def rollouts(self, model: Model) -> list[Rollout]:
-        return _take(model, self.count, first_prompt=0, turns=self.turns)
-
-    def steps(self, trial: Trial, some: list[Rollout]) -> Steps:
-        gateway = trial.gateway
-        assert isinstance(gateway, Rollfit)
-        spent = Counter[str]()
-
-        @contextmanager
-        def counted() -> Iterator[None]:
-            spent["gateway"] -= trial.cpu_seconds()
-            yield
-            spent["gateway"] += trial.cpu_seconds()
-
-        with counted():
-            spent["trainer"] += gateway.announce(some)
-        for start in range(0, len(some), GROUP):
-            yield
-            with counted():
-                trial.run(Load(GROUP), some[start : start + GROUP])
-        yield
-        with counted():
-            batch = gateway.as_trainer("batch", some)
-        spent["trainer"] += batch["cpu_s"]
-        if batch["trained_tokens"] != len(some) * self.turns * REPLY_TOKENS:
-            raise UnfairRunError(f"the batch does not train on every sampled token: {batch}")
-        each = {f"{who}_ms": seconds / len(some) * 1e3 for who, seconds in spent.items()}
-        return {"cpu_ms": sum(each.values()), **each, "calls": trial.calls, "rows": batch["rows"]}
 
 
 @dataclass(frozen=True)
@@ -233,7 +173,7 @@ class Prepared:
         Load(GROUP).run(Target(upstream_server.port), self._warm_up + self._rollouts)
 
     def sample(self, gateway: Gateway) -> Steps:
-        gateway.announce(self._warm_up + ([] if self._work.announces else self._rollouts))
+        gateway.announce(self._warm_up + self._rollouts)
         if not isinstance(self._work, Disk):
             self._warm(gateway)
         trial = Trial(gateway)

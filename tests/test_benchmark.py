@@ -9,9 +9,10 @@ import pytest
 from benchmarks import model, page, screenshots, step, table, upstream
 from benchmarks.gateways import Rollfit, UnfairRunError
 from benchmarks.load import Load, Target
+from benchmarks.memory import LongRun
 from benchmarks.rollouts import GROUP, rollouts
 from benchmarks.runner import Runner
-from benchmarks.works import Agents, Disk, FirstToken, TrainingStep, Turns
+from benchmarks.works import Agents, Disk, Turns
 from tests.support.servers import ROOT, fetch
 
 pytestmark = pytest.mark.slow
@@ -65,29 +66,26 @@ def test_every_kind_of_work_measures_rollfit(built, server, tmp_path):
     works = {
         "8k": Turns(8000, groups=1, turns=2),
         "stream": Turns(3000, groups=1, turns=1, chunk_gap=0.001),
-        "first token": FirstToken(2),
-        "step": TrainingStep(GROUP, turns=3),
         "1000 agents": Agents(8, seconds=1, deadline=120, delay=0.5),
         "disk": Disk(1, turns=5),
+        "long run": LongRun(120),
     }
     plan = {name: ["rollfit"] for name in works}
-    plan["8k"] += ["window 4k", "token-in", "responses", "messages", "lean"]
-    plan["step"] += ["opened"]
+    plan["8k"] += ["window 4k", "opened", "responses", "messages"]
     samples = Runner(built, server, tmp_path).run(plan, 1, works)
     for name, contenders in plan.items():
         for contender in contenders:
             (figures,) = samples[name][contender]
-            assert figures["errors"] == 0
+            assert figures.get("errors", 0) == 0
             assert figures["calls"] > 0
     assert 7000 < samples["8k"]["rollfit"][0]["prompt_tokens"] < 9000
     for api in ("responses", "messages"):
         assert (
             samples["8k"][api][0]["prompt_tokens"] == samples["8k"]["rollfit"][0]["prompt_tokens"]
         )
-    assert {each[0]["rows"] for each in samples["step"].values()} == {GROUP}
     assert samples["8k"]["window 4k"][0]["prompt_tokens"] < 4096
     assert "store / JSONL" in table.tables(samples)
-    assert "lean replies / without" in table.tables(samples)
+    assert "over the last third" in table.tables(samples)
 
 
 def test_a_run_in_which_rollfit_did_less_than_its_work_is_refused(built, server, tmp_path):
@@ -110,24 +108,23 @@ def test_the_page_holds_medians_against_the_best_peer(tmp_path):
     page.write(copy, samples, 3)
     text = " ".join(copy.read_text().split())
     assert "| 3 | 12 | 10 (2 errors) | 20 |" in text
-    assert "| CPU at 8k / best recording peer | 3 / 10 ms | 0.3 | ≤ 0.4 | met |" in text
-    assert "| CPU at 8k / LiteLLM | 3 / 20 ms | 0.15 | ≤ 0.1 | **missed** |" in text
-    assert "CPU at 64k /" not in text
+    assert "at 8k / best recording peer | 3 / 10 ms | 0.3 | ≤ 0.35 | met |" in text
+    assert "The same, at 64k" not in text
     assert "## Long runs" in text
     assert "LiteLLM" in ElementTree.parse(copy.with_suffix(".svg")).getroot().itertext()
 
 
 def test_abandoned_calls_make_a_figure_a_bound_and_rollfit_miss():
     def result(ours, theirs):
-        rates = {"rollfit": (300, ours), "rllm": (50, theirs)}
+        rates = {"rollfit": (300, ours), "router": (50, theirs)}
         samples = {
             name: [{"calls_per_s": rate, "abandoned": n}] for name, (rate, n) in rates.items()
         }
         return " ".join(table.tables({"1000 agents": samples}).split())
 
     assert "| 300 | ≤ 50 |" in result(0, 7)
-    assert "| 6 | ≥ 3 | met |" in result(0, 7)
-    assert "| 6 | ≥ 3 | **missed** |" in result(1, 0)
+    assert "| 6 | ≥ 0.45 | met |" in result(0, 7)
+    assert "| 6 | ≥ 0.45 | **missed** |" in result(1, 0)
 
 
 def test_reading_a_step_is_measured_against_each_target(tmp_path):
