@@ -28,14 +28,16 @@ SMALL = """
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, model, server_url):
     """The folder of the logs, and the table that was printed."""
-    folder = tmp_path_factory.mktemp("gpu")
-    (folder / "reward.py").write_text(REWARD)
     command = [sys.executable, "-m", "examples.gpu", "--steps", "2", "--model", str(model)]
-    command += ["--out", "the logs", *SMALL]
+    command += ["--out", "the logs", *SMALL, "reward.custom_reward_function.path=../../reward.py"]
     command += [each for each in launch._ON_THE_CPU if not re.search("attn_|external_lib", each)]
-    command += [f"reward.custom_reward_function.path={folder}/reward.py"]
-    status = launch._run(command, folder, server_url)
-    output = (folder / "output").read_text()
+    for _ in range(5):  # Ray gives a node a fixed time to start, which a busy machine can miss
+        folder = tmp_path_factory.mktemp("gpu")
+        (folder / "reward.py").write_text(REWARD)
+        status = launch._run(command, folder, server_url)
+        output = (folder / "output").read_text()
+        if "timed out during startup" not in output:
+            break
     assert status == 0, output
     rows = re.findall(r"^(\S.*?)  +(\S+) +(\S+)$", output, re.M)
     return folder / "the logs", {name: tuple(map(float, pair)) for name, *pair in rows}
