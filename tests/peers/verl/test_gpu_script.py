@@ -9,7 +9,9 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
+from examples.gpu import __main__ as script
 from examples.gpu import sums
+from tests.peers import findings
 from tests.peers.verl import launch
 from tests.peers.verl.versions import weights_of
 from tests.support import servers
@@ -43,6 +45,14 @@ def ran(tmp_path_factory, model, server_url):
     return folder / "the logs", {name: tuple(map(float, pair)) for name, *pair in rows}
 
 
+def test_rollfit_accepts_its_job(tmp_path):
+    options = script.parse([])
+    settings = script.command("with rollfit", options, tmp_path / "tasks.parquet")[3:]
+    status, printed, errors = findings.check("verl", *settings)
+    assert (status, errors) == (0, ""), printed
+
+
+@pytest.mark.variant
 @pytest.mark.parametrize(("column", "job"), [(0, "without-rollfit"), (1, "with-rollfit")])
 def test_each_column_has_the_figures_of_its_job(ran, column, job):
     folder, table = ran
