@@ -9,11 +9,13 @@ from PIL import ImageFile
 
 from rollfit.core.images import MOST_PIXELS
 from tests.images.screen_agent import ask
+from tests.support.screens import encoded, noise
 from tests.support.servers import MODEL
 from tests.support.tiny_vision import part, picture, rotated_jpeg
 from tests.support.words import user
 
 PNG, JPEG = picture(1), rotated_jpeg(1)
+OTHERS = [encoded(noise(1), kind) for kind in ("GIF", "BMP", "WEBP")]
 
 
 def claiming(width, height):
@@ -45,6 +47,7 @@ def test_each_kind_of_bad_image_has_its_own_error(serve, fake):
         (url_of(PNG[:-900]), "cut short"),
         (url_of(PNG[:500] + b"x" * 9 + PNG[509:]), "damaged"),
         (url_of(JPEG[:-900]), "cut short"),
+        *[(url_of(file[:-100]), "cut short") for file in OTHERS],
         (url_of(claiming(9000, 9000)), f"over {MOST_PIXELS:,} pixels"),
         (url_of(claiming(12_000, 12_000)), f"over {MOST_PIXELS:,} pixels"),
         (url_of(claiming(2**30, 2**30)), f"over {MOST_PIXELS:,} pixels"),
@@ -56,6 +59,14 @@ def test_each_kind_of_bad_image_has_its_own_error(serve, fake):
         assert problem in error["message"] and "image 2 of the request's 2" in error["message"]
     assert {call["drop_reason"] for call in agent.calls(10)} == {"bad_request"}
     assert not fake.bodies
+
+
+def test_whole_files_of_the_other_formats_are_served(serve):
+    files = [*OTHERS, *(file + bytes(3) for file in OTHERS)]
+    images = [{"type": "image_url", "image_url": {"url": url_of(file)}} for file in files]
+    agent = serve()
+    agent.chat([user(images)]).raise_for_status()
+    assert len(agent.call()["images"]) == len(files)
 
 
 @pytest.mark.parametrize("api", ["responses", "messages"])

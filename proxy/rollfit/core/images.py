@@ -25,6 +25,8 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MOST_FILES_KNOWN = 65_536  # each takes about 500 bytes
 _UPRIGHT = 1  # as an EXIF orientation
 _END_OF_JPEG = b"\xff\xd9"
+_END_OF_GIF = b"\x00;"
+_PADDING = b"\x00\r\n "  # which may follow that end
 
 
 class ImagePart(NamedTuple):
@@ -142,12 +144,21 @@ def _read(data: bytes) -> ImageFile:
         width, height = image.size
         if width * height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        if image.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:
+        if _is_cut_short(data, image.format, stream.tell()):
             raise EOFError
         digest = hashlib.sha256(data).hexdigest()
         file = ImageFile(digest, width, height, _orientation(image), image.has_transparency_data)
         image.verify()  # a PNG's checksums
     return file
+
+
+def _is_cut_short(data: bytes, kind: str | None, end_of_header: int) -> bool:
+    """Pillow itself notices this of a PNG or a WebP."""
+    if kind == "JPEG":
+        return data.find(_END_OF_JPEG, end_of_header) < 0
+    if kind == "GIF":
+        return not data.rstrip(_PADDING).endswith(_END_OF_GIF)
+    return kind == "BMP" and len(data) < int.from_bytes(data[2:6], "little")  # its stated size
 
 
 def _orientation(image: Image.Image) -> int:
