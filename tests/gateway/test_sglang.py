@@ -6,7 +6,9 @@ import httpx
 import pytest
 
 from rollfit.core.errors import ConfigError
+from tests.images.screen_agent import exchange
 from tests.support.servers import wait_for
+from tests.support.tiny_vision import picture
 from tests.support.words import user
 
 UPSTREAM = "http://127.0.0.1:9"  # never dialled: the transport answers
@@ -116,3 +118,22 @@ def test_routed_experts_are_refused_and_no_agent_can_ask_for_them(behind):
 
     with pytest.raises(ConfigError, match="only with vLLM"):
         behind(server, routed_experts=True, engine="sglang")
+
+
+def test_images_that_it_may_sort_with_their_tool_results_are_noted_as_altered(behind):
+    calls, results = zip(*(exchange("chat", turn, picture(turn)) for turn in range(3)), strict=True)
+    reply = {"role": "assistant", "tool_calls": [each["tool_calls"][0] for each in calls]}
+    first, second, text = *results[:2], results[2] | {"content": "Done."}
+    gateway = behind(Server())
+    for count, (rest, is_altered) in enumerate(
+        [
+            ([first, second, text], False),
+            ([text, first, second], False),
+            ([second, text, reply, first], False),
+            ([second, text, first], True),
+            ([second, first, reply, first, second], True),
+        ],
+        1,
+    ):
+        gateway.chat([user("Go."), reply, *rest], model="base").raise_for_status()
+        assert ("altered_image" in gateway.calls(count)[-1]["notes"]) == is_altered

@@ -51,7 +51,7 @@ Note = Literal[
     "spans_update",  # the weights were updated while it was generating, or may have been
     "saw_media",  # its forwarded prompt had an image, audio or video
     "linked_image",  # one of its images was no file, so the store lacks it
-    "altered_image",  # the server may have made other pixels of a file than a trainer would
+    "altered_image",  # the server may have decoded, resized or ordered its images unlike a trainer
     "stray_pad",  # its prompt or its reply has an image's or a video's id, with nothing behind it
     "uuid_left_out",  # an image's `uuid` was not forwarded, since its file was
     "forced_tokens",  # a grammar or a budget chose some of the reply's tokens

@@ -221,7 +221,7 @@ class Engine(ABC):
 
     @abstractmethod
     def alters_images(self, body: Json, images: Sequence[ImagePart]) -> bool:
-        """Whether the model may get other pixels of these than their records tell a trainer."""
+        """Whether the model may get other pixels, or another order, than their records tell."""
 
     @abstractmethod
     def image_limit(self, drop: Drop) -> int | None:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from rollfit.core.drop import Drop
-from rollfit.core.images import ImagePart
+from rollfit.core.images import ImagePart, images_of
 from rollfit.core.wire import Json, dumps
 from rollfit.engines import routes
 from rollfit.engines.base import Post
@@ -41,7 +42,30 @@ def decode_count(status: int, data: bytes) -> Count | None:
 
 
 def alters_images(body: Json, images: Sequence[ImagePart]) -> bool:
-    return any(body.get(name) for name in IMAGE_FIELDS) or any(each.settings for each in images)
+    if any(body.get(name) for name in IMAGE_FIELDS) or any(each.settings for each in images):
+        return True
+    return _may_reorder_images(body["messages"])
+
+
+def _may_reorder_images(messages: list[Any]) -> bool:
+    """With some templates, SGLang sorts a reply's tool results into the order of its calls."""
+    places: dict[str, int] = {}  # of the latest reply's calls, by id
+    last = 0  # the place of the latest of their results that has an image
+    for message in _objects(messages):
+        if calls := _objects(message.get("tool_calls")):
+            places = {str(call.get("id")): place for place, call in enumerate(calls)}
+            last = 0
+        elif images_of(message):
+            place = places.get(str(message.get("tool_call_id")), last)
+            if place < last:
+                return True
+            last = place
+    return False
+
+
+def _objects(value: Any) -> list[Json]:
+    """A request that the server refused is recorded too, and may be malformed."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def image_limit(drop: Drop) -> int | None:

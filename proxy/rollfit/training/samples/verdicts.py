@@ -195,9 +195,10 @@ VERDICTS = (
     ),
     Verdict(
         "altered_image",
-        meaning="the server may have made other pixels of an image than the trainer would",
+        meaning="the server may have decoded, resized or ordered its images unlike the trainer",
         remedy="give mm_processor_kwargs and the like to the server and the trainer, and not to a "
-        "call; for rotated or transparent images, use vLLM 0.24 or later",
+        "call; for rotated or transparent images, use vLLM 0.24 or later; on SGLang, send tool "
+        "results in the order of their calls",
         applies=_has_note("altered_image"),
     ),
     Verdict(
