@@ -59,7 +59,8 @@ class Admission:
     def _check_size(self, size: int) -> None:
         most = self._intake.max_body_bytes
         if size > most:
-            raise HttpError(413, f"The body is over {most} bytes. Raise --max-body-bytes.")
+            remedy = "Raise --max-body-bytes, or leave old images out of the history."
+            raise HttpError(413, f"The body is over {most} bytes. {remedy}")
         if self._intake.bytes > max(most * _BODIES_AT_ONCE, 1 << 30):
             message = "The bodies of the calls in flight fill their memory. Raise --max-body-bytes"
             raise HttpError(429, f"{message}, or add a sidecar.", retry_after="1")

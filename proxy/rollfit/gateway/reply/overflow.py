@@ -9,13 +9,24 @@ from rollfit.fitting.fit import Unfit
 
 
 def no_cut_fits(unfit: Unfit, budget: Budget, mode: Mode) -> Drop:
-    if unfit.images:
-        problem = f"The prompt has {unfit.images} images, at most {budget.max_images} can be served"
+    if unfit.images and budget.max_images:
+        return _too_many_images(unfit, unfit.images, budget.max_images, budget)
+    message = f"The prompt has {_size(unfit)} tokens{_why_not_served(budget, mode)}"
+    return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
+
+
+def _too_many_images(unfit: Unfit, images: int, most: int, budget: Budget) -> Drop:
+    problem = f"The prompt has {images} images, at most {most} can be served"
+    if not budget.compact:
         remedy = "Send fewer, or raise the server's limit and any --max-images."
         error = HttpError(400, f"{problem}, and too few of them may be cut. {remedy}")
         return own_drop("bad_request", error, is_refusal=True)
-    message = f"The prompt has {_size(unfit)} tokens{_why_not_served(budget, mode)}"
-    return own_drop("prompt_too_long", HttpError(400, message), is_refusal=True)
+    # An agent compacts to a length, so it is told the share of its prompt that has few enough.
+    tokens = max(filter(None, map(at_least, unfit.asked)), default=budget.window)
+    limit = min(tokens * most // images, budget.high_mark or tokens) if tokens else None
+    cause = f"{problem}, and under --on-overflow compact the agent leaves out the rest."
+    error = _overflow(_in_known_words(tokens, limit) if tokens else "", cause, tokens, limit)
+    return Drop("prompt_too_long", error, cause, is_refusal=True)
 
 
 def _size(unfit: Unfit) -> str:
@@ -43,18 +54,25 @@ def _why_not_served(budget: Budget, mode: Mode) -> str:
 
 
 def for_agent(drop: Drop, asked_tokens: int | None, budget: Budget, remedy: str) -> HttpError:
-    """In the one wording that LangChain, LiteLLM, OpenHands and verifiers all recognise."""
-    tokens = limit = None
+    if isinstance(drop.error, PromptTooLongError):  # of too many images
+        return drop.error
     if budget.window is None:
-        problem = drop.error.message
-    else:
-        tokens = asked_tokens or budget.window + 1
-        limit = _limit_that_binds(tokens, budget.window, budget)
-        problem = (
-            f"This model's maximum context length is {limit} tokens. However, your "
-            f"messages resulted in {tokens} tokens. Please reduce the length of the messages."
-        )
-    message = f"{problem} (context_length_exceeded) {remedy}".rstrip()
+        return _overflow(drop.error.message, remedy, None, None)
+    tokens = asked_tokens or budget.window + 1
+    limit = _limit_that_binds(tokens, budget.window, budget)
+    return _overflow(_in_known_words(tokens, limit), remedy, tokens, limit)
+
+
+def _in_known_words(tokens: int, limit: int | None) -> str:
+    """The one wording that LangChain, LiteLLM, OpenHands and verifiers all recognise."""
+    return (
+        f"This model's maximum context length is {limit} tokens. However, your "
+        f"messages resulted in {tokens} tokens. Please reduce the length of the messages."
+    )
+
+
+def _overflow(problem: str, more: str, tokens: int | None, limit: int | None) -> HttpError:
+    message = f"{problem} (context_length_exceeded) {more}".strip()
     return PromptTooLongError(message, tokens=tokens, limit=limit)
 
 
