@@ -9,7 +9,6 @@ from tests.middleware.chats import ask, post
 from tests.support import servers
 from tests.support.by_heart import CHAT
 from tests.support.clients import events
-from tests.support.words import user
 
 EXACT = 1e-3
 
@@ -23,7 +22,7 @@ def test_bare_logprobs_are_the_numbers_of_whole_ones(fake, reciter, stream):
         chunks = events(answer)[:-1] if stream else [answer.json()]
         found = [each.get("logprobs") for chunk in chunks for each in chunk["choices"]]
         found = [each for each in found if each]
-        assert {each["content"] for each in found} == {None}
+        assert {each.get("content") for each in found} == {None}
         numbers = [number for each in found for number in each["token_logprobs"]]
         assert numbers == pytest.approx(ask(server, **asked)["logprobs"], abs=EXACT)
 
@@ -40,19 +39,29 @@ class Spy(Transport):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_fast_path_records_the_models_own_logprobs(serve, reciter, stream):
     spy = Spy(reuses_connections=False)
-    gateway = serve(reciter.url, transport=spy, token_in=True, lean_replies=True)
-    messages = [user("Hi.")]
-    sent = []
-    for asks_for_logprobs in (False, False, True):
-        body = {"model": CHAT["model"], "messages": messages, "max_tokens": 12, "temperature": 0}
-        body |= {"stream": stream, "logprobs": asks_for_logprobs}
+    flags = {"token_in": True, "lean_replies": True, "keep_reasoning": True}
+    gateway = serve(reciter.url, transport=spy, **flags)
+
+    def take_turn(**fields):
+        body = CHAT | {"stream": stream} | fields
         answer = gateway.post("/rollouts/r/v1/chat/completions", json=body).raise_for_status()
-        assert ('"bytes":[' in answer.text) == asks_for_logprobs
-        sent.append(sorted(spy.fields))
-        call = gateway.calls(len(sent))[-1]
+        assert ('"bytes":[' in answer.text) == ("logprobs" in fields)
+        call = gateway.calls(1)[-1]
         (choice,) = call["choices"]
-        own = reciter.logprobs(reciter.weights(0), call["prompt_token_ids"], choice["token_ids"])
+        ids = call["prompt_token_ids"], choice["token_ids"]
+        own = reciter.logprobs(reciter.weights(0), *ids)
         assert choice["logprobs"] == pytest.approx(own, abs=EXACT)
-        said = {"role": "assistant", "content": choice["text"], "reasoning": choice["reasoning"]}
-        messages = [*messages, said, user("Go on.")]
-    assert sent == [["bare_logprobs"], ["bare_logprobs", "prompt_ids"], ["prompt_ids"]]
+        return choice
+
+    first = take_turn()
+    assert spy.fields.keys() == {"bare_logprobs"}
+    said = {"role": "assistant", "content": first["text"], "tool_calls": first["tool_calls"]}
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": "Sunny."}
+        for call in first["tool_calls"]
+    ]
+    follow_up = {"messages": [*CHAT["messages"], said, *results], "max_tokens": 12}
+    take_turn(**follow_up)
+    assert spy.fields.keys() == {"bare_logprobs", "prompt_ids"}
+    take_turn(**follow_up, logprobs=True)
+    assert spy.fields.keys() == {"prompt_ids"}
