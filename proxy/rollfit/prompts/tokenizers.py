@@ -1,6 +1,7 @@
 """The fastest way to tokenise that gives the same ids as transformers."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ def choose_library(tokenizer: Any) -> Library:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or _ids(backend.encode_batch_fast, probes) != expected:
         return _transformers(tokenizer)
+    # By default it starts a thread for each core, and each fills a cache of about 17 MB.
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
     # fastokens refuses the kinds of tokenizer that it does not implement.
     with contextlib.suppress(Exception):
         # Not tokenizer.json: transformers rebuilds parts of that as it loads.
@@ -66,7 +69,6 @@ def _fastokens(fast: Any, fallback: Library) -> Library:
         return len(memoryview(ids).cast("I"))
 
     def count(texts: list[str]) -> list[int]:
-        """One by one, since waking the library's threads costs more than a turn's new text."""
         return list(map(count_one, texts))
 
     def encode(text: str) -> list[int]:
