@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -144,6 +145,13 @@ def test_the_fast_path_counts_as_transformers_does(counter, reference, text):
     assert (counter.library, counter.boundary) == ("fastokens", "<|im_start|>")
     expected = len(reference.encode(text))
     assert counter.count_prompt(text, {}) == counter.count_text(text) == expected
+
+
+def test_a_long_text_starts_no_threads_that_would_each_fill_a_cache(counter):
+    assert counter.count_text("Many words here. " * 50_000) > 150_000
+    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    assert names
+    assert not [name for name in names if name.startswith("fastokens")]
 
 
 def test_a_lower_bound_is_one_however_the_slices_fall():
