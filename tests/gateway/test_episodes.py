@@ -132,10 +132,10 @@ def test_no_prompt_is_stored_as_an_addition_to_one_that_was_not_stored(serve):
     talk.turn(50)
     encode, faults = Codec.encode, [ValueError()]
 
-    def fail_once(codec, call):
+    def fail_once(*arguments):
         if faults:
             raise faults.pop()
-        return encode(codec, call)
+        return encode(*arguments)
 
     talk.messages.append(user(" ".join(map(str, range(60)))))
     with mock.patch.object(Codec, "encode", fail_once):
