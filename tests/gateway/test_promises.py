@@ -206,6 +206,6 @@ def test_a_call_that_cannot_be_committed_is_not_answered_or_counted(serve, strea
 
 def test_a_request_that_cannot_be_stored_leaves_a_record_without_it(serve):
     agent = serve(store_text=True)
-    with mock.patch("rollfit.gateway.record.recorder._request_text", side_effect=ZeroDivisionError):
+    with mock.patch("rollfit.gateway.record.recorder.request_text", side_effect=ZeroDivisionError):
         assert agent.chat().status_code == 500
     assert (agent.call()["drop_reason"], agent.call()["request"]) == ("gateway_fault", None)
