@@ -14,10 +14,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 SUMS = Path(__file__).with_name("sums.py")
+POLLING = Path(__file__).with_name("polling.py")
 TASKS_PER_STEP = 32
 # Only these lines differ between the two jobs.
 JOBS = {
-    "without rollfit": [],
+    "without rollfit": [
+        f"trainer.v1.sampler.custom_sampler.path='{POLLING}'",
+        "trainer.v1.sampler.custom_sampler.name=QuickPolling",
+    ],
     "with rollfit": [
         "+hydra.callbacks.rollfit._target_=rollfit.training.verl.Plugin",
         f"+rollfit.play='{SUMS}:play'",
@@ -26,6 +30,7 @@ JOBS = {
     ],
 }
 # PyTorch's own attention, on padded rows, spares the hours that FlashAttention takes to build.
+# verl's actors reserve CPUs that they hardly use, and would wait for ever on a small machine.
 RECIPE = f"""
     algorithm.adv_estimator=grpo
     data.train_batch_size={TASKS_PER_STEP} data.shuffle=false
@@ -42,6 +47,7 @@ RECIPE = f"""
     actor_rollout_ref.rollout.gpu_memory_utilization=0.4
     actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8
     trainer.n_gpus_per_node=1 trainer.val_before_train=false trainer.logger=[console,file]
+    transfer_queue.backend.SimpleStorage.num_data_storage_units=1 ray_kwargs.ray_init.num_cpus=8
 """.split()
 NO_TELEMETRY = {
     "VLLM_NO_USAGE_STATS": "1",

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from openai import OpenAI
+from openai import DefaultHttpxClient, OpenAI
 
-# One client for all plays, so that they share its connections.
-CLIENT = OpenAI(api_key="none")
+# One client for all plays, so that they share its connections. It ignores HTTP_PROXY, since a
+# proxy could not reach the gateway on this machine.
+CLIENT = OpenAI(api_key="none", http_client=DefaultHttpxClient(trust_env=False))
 
 
 def tasks(count: int, seed: int) -> Iterator[dict[str, Any]]:

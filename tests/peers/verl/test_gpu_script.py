@@ -23,7 +23,7 @@ SMALL = """
     data.train_batch_size=2 actor_rollout_ref.actor.ppo_mini_batch_size=2
     data.max_response_length=12 data.dataloader_num_workers=0
     actor_rollout_ref.actor.optim.lr=0.01 actor_rollout_ref.rollout.agent.num_workers=1
-    transfer_queue.backend.SimpleStorage.num_data_storage_units=1 reward.num_workers=1
+    reward.num_workers=1
 """.split()  # noqa: SIM905
 
 
