@@ -77,7 +77,8 @@ class Chat:
             return rendered
         conversation, (prompt,) = rendered
         if fields.prompt_ids:
-            conversation = []
+            # vLLM 0.24 numbers Kimi K2's tool calls by those in the conversation.
+            conversation = [] if request.echo else messages
             prompt = tokens_input(fields.prompt_ids, cache_salt=request.cache_salt)
         if fields.reply_ids:
             prompt = prompt | {FIELD: fields}  # `generate` takes them out again
