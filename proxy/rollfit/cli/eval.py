@@ -46,7 +46,7 @@ _METAVARS |= {"serve": "JSON", "batch": "JSON", "run": "NAME", "failure_reward":
 _READ_AS = {"gateways": list[str], "serve": str, "batch": str, "failure_reward": str}
 # A server with no tool parser is no mistake here: the first call with tools shows whether it is.
 _OPTION_DEFAULTS: dict[str, Any] = {"tools": False}
-_SERVE_DEFAULTS = {"store_text": True, "require_open": True}
+_SERVE_DEFAULTS = {"store_text": True, "require_open": True, "lean_replies": True}
 _SERVE_HELP = {
     "port": "port to listen on (default: a free one)",
     "store": "the SQLite file for the records (default: in the run's folder)",
