@@ -1,5 +1,6 @@
 """The command line, as SkyRL's own parser reads it."""
 
+import importlib.metadata
 import re
 import shlex
 import sys
@@ -91,6 +92,20 @@ def test_an_agent_without_tools_needs_no_parser():
     cfg, _ = read_arguments([*arguments, "rollfit.tools=false"])
     engine = cfg.generator.inference_engine.engine_init_kwargs
     assert engine == {"middleware": ["rollfit.middleware.Middleware"]}
+
+
+@pytest.mark.parametrize("given", ["a.A", "[a.A]"])
+@pytest.mark.parametrize(
+    ("release", "own"), [("0.24.0", ["rollfit.middleware.Middleware"]), ("0.18.1", [])]
+)
+def test_the_middleware_joins_the_users_own_where_vllm_takes_it(monkeypatch, given, release, own):
+    version = importlib.metadata.version
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: release if name == "vllm" else version(name)
+    )
+    setting = f"generator.inference_engine.engine_init_kwargs.middleware={given}"
+    cfg, _ = read_arguments([*documented(), setting])
+    assert cfg.generator.inference_engine.engine_init_kwargs["middleware"] == ["a.A", *own]
 
 
 def test_all_of_the_sampling_is_pinned():

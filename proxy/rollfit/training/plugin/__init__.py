@@ -2,6 +2,7 @@
 
     options   what the user sets, and the `Job` that a plug-in reads from its trainer
     findings  what becomes of each of the trainer's settings, and which are refused
+    releases  which releases of vLLM get the middleware
     gateways  starts the job's gateways, or finds them and checks their caps
     sandboxes how an agent in a sandbox reaches its gateway
     probe     makes one call that shows the servers to be fit for training

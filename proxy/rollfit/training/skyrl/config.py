@@ -14,6 +14,7 @@ from skyrl.train.utils.utils import validate_cfg
 
 from rollfit.core import middleware
 from rollfit.training.plugin import Job, PluginOptions, rendering_as_vllm
+from rollfit.training.plugin.releases import vllm_takes_the_middleware
 from rollfit.training.skyrl.check import check
 
 _NOT_SKYRLS = ("rollfit.", "rollfit=", "trainer.override_entrypoint=")
@@ -83,7 +84,10 @@ def _uses_logprobs(cfg: SkyRLTrainConfig) -> bool:
 def _set_up_the_servers(generator: GeneratorConfig) -> None:
     """Give them rollfit's middleware, and the template that SkyRL would have rendered itself."""
     engine = generator.inference_engine.engine_init_kwargs
-    engine["middleware"] = list(dict.fromkeys([*engine.get("middleware", []), middleware.NAME]))
+    given = engine.get("middleware") or []
+    theirs = [given] if isinstance(given, str) else given
+    own = [middleware.NAME] if vllm_takes_the_middleware() else []
+    engine["middleware"] = list(dict.fromkeys([*theirs, *own]))
     if file := generator.chat_template.name_or_path:
         engine.setdefault("chat_template", str(Path(file).absolute()))
     if generator.chat_template_kwargs:

@@ -13,8 +13,9 @@ from rollfit.core.errors import ConfigError
 from rollfit.engines.sglang.rules import rules_for
 from rollfit.training.plugin import Job, PluginOptions
 from rollfit.training.plugin.findings import Refusal
+from rollfit.training.plugin.releases import vllm_takes_the_middleware
 from rollfit.training.plugin.task_images import parts_of
-from rollfit.training.verl.switch import HOOKS, LINE, vllm_takes_the_middleware
+from rollfit.training.verl.switch import HOOKS, LINE
 
 _MODEL = "actor_rollout_ref.model"
 _ROLLOUT = "actor_rollout_ref.rollout"

@@ -1,15 +1,14 @@
 """The one line that switches the plug-in on, and what it sets in verl's configuration."""
 
-import importlib.metadata
 import sys
 from typing import Any
 
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
-from packaging.specifiers import SpecifierSet
 
 from rollfit.core import middleware
 from rollfit.core.errors import ConfigError
+from rollfit.training.plugin.releases import vllm_takes_the_middleware
 
 PLUGIN = "rollfit.training.verl.Plugin"
 LINE = f"+hydra.callbacks.rollfit._target_={PLUGIN}"
@@ -18,7 +17,6 @@ HOOKS = {
     "trainer.v1.sampler.custom_sampler.path": "pkg://rollfit.training.verl",
     "trainer.v1.sampler.custom_sampler.name": "Sampler",
 }
-VLLM_RELEASES = ">=0.24,<0.37"  # in which the middleware works
 _MIDDLEWARE = "actor_rollout_ref.rollout.engine_kwargs.vllm.middleware"
 
 
@@ -45,15 +43,6 @@ def switch_on(config: DictConfig) -> None:
         if theirs not in (None, value):
             raise ConfigError(f"rollfit needs {key} for itself, and it is {theirs}. Leave it out.")
         OmegaConf.update(config, key, value, force_add=True)
-
-
-def vllm_takes_the_middleware() -> bool:
-    """Where vLLM is not installed, as it need not be for `rollfit check`, it is verl's own pin."""
-    try:
-        installed = importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        return True
-    return SpecifierSet(VLLM_RELEASES).contains(installed, prereleases=True)
 
 
 def add_middleware(config: DictConfig) -> None:
