@@ -132,7 +132,8 @@ class Runner:
 
     def _once(self, name: str, work: LongRun) -> Figures:
         with contextlib.ExitStack() as stack:
-            gateway = self._start(stack, ["rollfit"])["rollfit"]
+            gateway = self._start(stack, ["opened"])["opened"]
+            assert isinstance(gateway, Rollfit)
             return work.measure(gateway, self._model, partial(log_sample, name))
 
     def _repeat(
