@@ -99,7 +99,7 @@ class Agent:
         self.messages += [assistant(text or w(5)), user(w(rng.choice([10, 30, 60])))]
 
     async def call(self, sdk, script, stream):
-        fields = {"fake": script}
+        fields = {"fake": script, "return_token_ids": True}  # to compare with the record
         if self.rng.random() < 0.2:  # such a plain reply cannot go on, and is sent again whole
             fields |= {"logprobs": True, "top_logprobs": 1}
         response = await sdk.chat.completions.with_raw_response.create(
