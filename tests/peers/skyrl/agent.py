@@ -26,6 +26,7 @@ REWARDS = {
     "outlasts": 0.0,
     "lingers": 0.0,
 }
+WITH_IDS = {"return_token_ids": True}
 _turns = defaultdict(itertools.count)
 _first_calls = []
 
@@ -41,7 +42,7 @@ class Rollout:
     def chat(self, messages, loss=True, **more):
         # The trainer's sampling and model must win over these.
         reply = self.client.chat.completions.create(
-            model="tiny", messages=messages, temperature=0.1, **more
+            model="tiny", messages=messages, temperature=0.1, extra_body=WITH_IDS, **more
         )
         (choice,) = reply.choices
         self.replies.append((choice.message.content, choice.finish_reason))
@@ -63,7 +64,8 @@ class Rollout:
         self.turn("Go on.")
         prompt, reply, _ = self.calls[-1]
         longer = [*prompt, *reply, 100, 101, 102]
-        (choice,) = self.client.completions.create(model="tiny", prompt=longer).choices
+        answer = self.client.completions.create(model="tiny", prompt=longer, extra_body=WITH_IDS)
+        (choice,) = answer.choices
         self.calls.append((longer, choice.token_ids, True))
 
     def cut_history(self):

@@ -12,6 +12,7 @@ import openai
 
 from tests.peers.verl.faults import FATAL_LIMIT
 
+WITH_IDS = {"return_token_ids": True}
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 
 
@@ -98,7 +99,7 @@ def play(base_url, task):
     def ask(messages, **more):
         # Neither the model nor the temperature is the trainer's.
         asked = {"model": "any", "temperature": 0, "max_tokens": 5} | more
-        reply = client.chat.completions.create(messages=messages, **asked)
+        reply = client.chat.completions.create(messages=messages, extra_body=WITH_IDS, **asked)
         (choice,) = reply.choices
         print(json.dumps([reply.prompt_token_ids, choice.token_ids]), file=log)
         messages.append({"role": "assistant", "content": choice.message.content or ""})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import openai
 
-from tests.peers.verl.agent import take_a_seat, words
+from tests.peers.verl.agent import WITH_IDS, take_a_seat, words
 from tests.peers.verl.faults import FATAL_LIMIT
 from tests.peers.verl.versions import SHARE, newest_version
 
@@ -28,7 +28,7 @@ def play(base_url, task):
     def ask(max_tokens=TURN, **more):
         prompt, reply, text = None, [], ""
         asked = {"model": "any", "messages": messages, "max_tokens": max_tokens, "stream": True}
-        for chunk in client.chat.completions.create(**asked, **more):
+        for chunk in client.chat.completions.create(**asked, extra_body=WITH_IDS | more):
             prompt = prompt or chunk.prompt_token_ids
             reply += getattr(chunk.choices[0], "token_ids", None) or []
             text += chunk.choices[0].delta.content or ""
@@ -38,7 +38,7 @@ def play(base_url, task):
 
     with client, log:
         if task["fate"] == "linger":
-            ask(3 * SHARE, extra_body={"vllm_xargs": {"lingers_in": str(folder)}})
+            ask(3 * SHARE, vllm_xargs={"lingers_in": str(folder)})
         else:
             ask()
         if task["fate"] == "server_fault":
