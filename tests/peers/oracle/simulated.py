@@ -24,6 +24,7 @@ from rollfit.gateway.token_in import joining
 from rollfit.gateway.token_in.extendable import Extendable
 from rollfit.gateway.token_in.sampled import as_rendered, sampled
 from rollfit.models.model import Model, Trust
+from rollfit.models.vision import Vision
 from tests.peers.oracle.compare import VERSION
 from tests.peers.oracle.naive import reference_tokenizer
 
@@ -51,6 +52,8 @@ class Simulation:
             engine=Vllm(VERSION),
             loading=SimpleNamespace(counter=counter),
             trust=Trust(),
+            vision=Vision(),
+            image_background=None,
             all_replicas=None,
             look_again=None,
         )
