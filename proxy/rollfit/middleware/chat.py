@@ -28,9 +28,16 @@ _RESTARTING = (
     "repetition_detection",
     "structured_outputs",
 )
-_NO_MESSAGES = [{"role": "user", "content": "Hi."}]  # stands in for those that ids replace
 _BARE = object()  # stands in for a request's choice of how its logprobs spell their tokens
 _LEAST_LOGPROB = -9999.0  # that vLLM gives
+
+
+class _Rendered(list[Json]):
+    """Stands in for the messages that ids replace, and brings those ids to `Chat.tokenise`."""
+
+    def __init__(self, prompt: Any) -> None:
+        super().__init__([{"role": "user", "content": "Hi."}])
+        self.prompt = prompt
 
 
 class Chat:
@@ -68,7 +75,8 @@ class Chat:
         if fields.prompt_ids:
             # Rendering also sets a request up for the parsers, so it still runs. But the messages
             # would be tokenised for nothing, and could be too long where the ids are not.
-            request.messages = _NO_MESSAGES
+            ids = tokens_input(fields.prompt_ids, cache_salt=request.cache_salt)
+            request.messages = _Rendered(ids)
         try:
             rendered = await self._render(request, *arguments, **options)
         finally:
@@ -79,15 +87,15 @@ class Chat:
         if fields.prompt_ids:
             # vLLM 0.24 numbers Kimi K2's tool calls by those in the conversation.
             conversation = [] if request.echo else messages
-            prompt = tokens_input(fields.prompt_ids, cache_salt=request.cache_salt)
+            prompt = ids  # also where vLLM renders without `tokenise`, as for gpt-oss
         if fields.reply_ids:
             prompt = prompt | {FIELD: fields}  # `generate` takes them out again
         return conversation, [prompt]
 
     async def tokenise(self, conversations: list[Any], *arguments: Any, **options: Any) -> Any:
         """The part of rendering that applies the template, which ids have no need of."""
-        if conversations[0] is _NO_MESSAGES:
-            return [[]], [None]
+        if isinstance(conversations[0], _Rendered):
+            return [[]], [conversations[0].prompt]  # from 0.36, the parsers are set up by it
         return await self._tokenise(conversations, *arguments, **options)
 
     def write_logprobs(self, token_ids: Sequence[int], top_logprobs: Any, **options: Any) -> Any:

@@ -26,8 +26,6 @@ from tests.support import by_heart, servers
 from tests.support.clients import Agent
 from tests.support.words import assistant, user
 
-pytestmark = pytest.mark.variant
-
 FLAGS = ["--distributed-executor-backend", "tests.peers.oracle.executor.OnTransformers"]
 FLAGS += ["--dtype", "float32"]
 
