@@ -68,7 +68,7 @@ def _commands(shape: Shape) -> dict[str, list[str]]:
 def _viewer(store: Path) -> servers.Server:
     port = servers.free_port()
     command = [*_ROLLFIT, "view", "--store", store, "--port", port]
-    return servers.Server(command, port, ready="/icon.svg")
+    return servers.Server(command, port, ready="/favicon.ico")
 
 
 def _get(viewer: servers.Server, path: str) -> Cost:

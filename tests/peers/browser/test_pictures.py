@@ -57,6 +57,7 @@ def test_each_image_is_in_its_place_as_the_model_saw_it(page):
     with page.expect_response("**/image?*") as opened:
         page.locator(".picture").first.click()
     assert opened.value.headers["content-type"] == "image/png"
+    assert page.request.get("/favicon.ico").ok  # which Chromium asks for beside an image alone
 
     page.goto("/compare?step=1&left=adds&right=replaces")
     assert shown(page, "#right-turn-2 .added") == [SIGN_IN]

@@ -69,9 +69,10 @@ _IMAGE_HEADERS = _HEADERS | {
 }
 _HERE = Path(__file__).parent
 _STATIC_FILES = {
-    _HERE.parent / "display/style.css": "text/css",
-    _HERE / "static/viewer.js": "text/javascript",
-    _HERE / "static/icon.svg": "image/svg+xml",
+    "/style.css": (_HERE.parent / "display/style.css", "text/css"),
+    "/viewer.js": (_HERE / "static/viewer.js", "text/javascript"),
+    # A browser asks for this name on a page that names no icon, such as an image alone.
+    "/favicon.ico": (_HERE / "static/icon.svg", "image/svg+xml"),
 }
 
 
@@ -181,7 +182,7 @@ def create_app(stores: Stores, detokenizers: Detokenizers) -> Starlette:
         yield
         reading.cancel()
 
-    routes = [Route(f"/{file.name}", _static(file, kind)) for file, kind in _STATIC_FILES.items()]
+    routes = [Route(path, _static(file, kind)) for path, (file, kind) in _STATIC_FILES.items()]
     return Starlette(
         routes=[*routes, Route("/{page:path}", site.respond)],
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=_HOSTS, www_redirect=False)],
