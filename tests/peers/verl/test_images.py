@@ -1,13 +1,19 @@
 """verl's own main_ppo trains a tiny Qwen3-VL on real vLLM, with no option for images."""
 
+import asyncio
 import json
+import threading
 from itertools import groupby
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
 
 from rollfit.training import Client
+from rollfit.training.verl.attachments import Attachments
 from tests.peers import seeing
 from tests.peers.verl import launch
 from tests.peers.verl.test_main_ppo import RUN
@@ -95,3 +101,21 @@ def test_a_step_trains_the_vision_tower(run):
 def test_validation_scores_tasks_with_images(run):
     assert run.logged(2)["val-core/screens/reward/mean@1"] == 0
     assert len(pd.read_json(run.folder / "generations/2.jsonl", lines=True)) == 2
+
+
+def test_the_processor_is_used_only_on_verls_thread():
+    """Its tokenizer would now and then end the job with "Already borrowed"."""
+    ids, threads = np.array([tiny_vision.IMAGE_PAD]), []
+
+    def processor(**_):
+        threads.append(threading.current_thread())
+        return {"input_ids": ids}
+
+    processor.image_token = "<image>"
+    worker = SimpleNamespace(processor=processor, _get_mm_processor_kwargs=dict)
+    row = SimpleNamespace(prompt=ids, response=ids, images=[Image.new("RGB", (32, 32))])
+    row.image_spans = [SimpleNamespace(start=0, tokens=1)]
+
+    asyncio.run(Attachments(worker, replays_routes=False).add(SimpleNamespace(), row))
+
+    assert threads == [threading.current_thread()]

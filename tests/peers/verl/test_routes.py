@@ -1,5 +1,6 @@
 """Routed experts, as far as verl's own rows. Their replay needs Megatron or VeOmni."""
 
+import asyncio
 import os
 from types import SimpleNamespace
 
@@ -42,7 +43,7 @@ def samples(tmp_path_factory):
 
 def queued(sample, model_config=routed.CONFIG):
     row = training_row(sample, 1, 0, None)
-    attachments_for(model_config).add(row, sample.row)
+    asyncio.run(attachments_for(model_config).add(row, sample.row))
     return row.as_dict()
 
 

@@ -18,7 +18,11 @@ _SIZES_KEPT = 4096
 
 
 class Vision:
-    """A trainer's processor of transformers, with the arguments that the trainer gives it."""
+    """A trainer's processor of transformers, with the arguments that the trainer gives it.
+
+    Use it on the thread that the trainer does. Its tokenizer fails with "Already borrowed" if one
+    thread changes the padding while another encodes.
+    """
 
     def __init__(self, processor: Any, arguments: Mapping[str, Any], remedy: str) -> None:
         """`remedy` says how to give this trainer and its servers the same settings."""
@@ -38,13 +42,6 @@ class Vision:
                 'batch option media="mask".'
             )
         return self._processor
-
-    def images_of(self, row: Row) -> list[PIL.Image.Image]:
-        """`row.images`, checked."""
-        images = row.images
-        if images:
-            self.check(row, zip(images, row.image_spans, strict=True))
-        return images
 
     def check(self, row: Row, images: Iterable[tuple[PIL.Image.Image, Image]]) -> None:
         """Check some of a row's images, each with its place in `row.image_spans`."""

@@ -41,7 +41,8 @@ class Pixels:
         output = {name: copy(field) for name, field in output.items()}
         output |= {name: [] for name in _TAKEN}
         for index, row in enumerate(rows):
-            images = self._vision.images_of(row)
+            images = row.images
+            self._vision.check(row, zip(images, row.image_spans, strict=True))
             if not images:
                 _lengthen(output, index, blank_ids)
             for name, tensor in _taken(self._vision.inputs(images or [blank])).items():

@@ -40,12 +40,16 @@ class Attachments:
     def any_in(self, rows: Sequence[Row]) -> bool:
         return self._stand_in is not None or any(row.image_spans for row in rows)
 
-    def add(self, output: AgentLoopOutput, row: Row) -> None:
+    async def add(self, output: AgentLoopOutput, row: Row) -> None:
         """This fetches files. verl makes the pixels and the positions, and a teacher's inputs."""
-        if images := self._vision.images_of(row):
+        if row.image_spans:
+            images = await asyncio.to_thread(lambda: row.images)
+            # Not in that thread, since verl uses the same processor on this one.
+            self._vision.check(row, zip(images, row.image_spans, strict=True))
             output.multi_modal_data = {"images": images}
         if self._stand_in is not None:
-            output.routed_experts = routes_of(row, self._stand_in).astype(np.int16)
+            routes = await asyncio.to_thread(routes_of, row, self._stand_in)
+            output.routed_experts = routes.astype(np.int16)
 
     def without_pads(self, ids: Sequence[int]) -> list[int]:
         """For a row that is only shown. verl would look for an image behind each run of pads."""

@@ -121,7 +121,7 @@ class Worker(AgentLoopWorker):  # type: ignore[misc]
             return
         async with self._loading:
             for row, sample in zip(rows, samples, strict=True):
-                await asyncio.to_thread(self._attachments.add, row, sample.row)
+                await self._attachments.add(row, sample.row)
             await self._put(group, seat, rows)
 
     async def _put(self, group: Group, seat: int, rows: list[AgentLoopOutput]) -> None:
