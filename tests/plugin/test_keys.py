@@ -12,6 +12,7 @@ from rollfit.core.errors import ConfigError, ConflictError
 from rollfit.training import Client, keys
 from rollfit.training.launching import job_folder, node_folder
 from rollfit.training.plugin import Job, Player, PluginOptions, check_servers, connect
+from tests.support.processes import of_own_threads
 from tests.support.servers import MODEL, fake_vllm, fetch, free_port
 
 EXPORTED = {"ROLLFIT_ADMIN_KEY": "canary-admin", "ROLLFIT_UPSTREAM_KEY": "canary-upstream"}
@@ -81,8 +82,7 @@ def test_no_tool_inherits_an_exported_key_and_the_gateway_has_it_by_a_pipe(job, 
 
 
 def _children():
-    lists = Path("/proc/self/task").glob("*/children")
-    return [pid for each in lists for pid in each.read_text().split()]
+    return " ".join(of_own_threads("children")).split()
 
 
 def test_with_no_option_the_files_are_private_and_no_other_key_is_sent(

@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,6 +9,7 @@ from rollfit.core.errors import UncountableError
 from rollfit.prompts import tokenizers as libraries
 from rollfit.prompts.pieces import GENERATION, PieceCounter, choose_boundary
 from rollfit.prompts.tokenizers import choose_library
+from tests.support.processes import of_own_threads
 
 
 class Characters:
@@ -149,7 +149,7 @@ def test_the_fast_path_counts_as_transformers_does(counter, reference, text):
 
 def test_a_long_text_starts_no_threads_that_would_each_fill_a_cache(counter):
     assert counter.count_text("Many words here. " * 50_000) > 150_000
-    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    names = of_own_threads("comm")
     assert names
     assert not [name for name in names if name.startswith("fastokens")]
 

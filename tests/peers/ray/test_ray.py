@@ -14,6 +14,7 @@ from rollfit.core.errors import ConfigError
 from rollfit.training import BatchOptions, GatewayError, UntrainableError
 from rollfit.training.ray import start_gateways
 from rollfit.training.supervisor import Launch, Supervisor
+from tests.support.processes import command_lines
 from tests.support.servers import MODEL, fetch, free_port, wait_for
 from tests.training.pages import run_block
 
@@ -38,16 +39,6 @@ def names_by_gateway(gateways, prefix, count):
     """For each gateway, `count` rollout ids that map to it."""
     names = [f"{prefix}-{index}" for index in range(200)]
     return [[n for n in names if gateways.gateway(n) == url][:count] for url in gateways.urls]
-
-
-def command_lines():
-    found = {}
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            found[int(path.parent.name)] = path.read_text(errors="replace")
-        except OSError:
-            continue
-    return found
 
 
 def pids(store):
@@ -97,6 +88,7 @@ def test_after_a_kill_mid_run_the_batch_holds_every_answered_call_once(gateways,
             answered.append((name, reply))
             if gateways.gateway(name) == url and next(answered_there) == 20:  # of its 48
                 os.kill(doomed, signal.SIGKILL)
+                wait_for(lambda: before not in pids(store))  # or the run might end before it does
         gateways.finish(name, 1.0, group_id="all", step=step)
 
     (before,) = pids(store)

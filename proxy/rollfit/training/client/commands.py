@@ -140,9 +140,9 @@ def _groups_below(pid: int) -> set[int]:
     groups = set()
     with suppress(OSError):  # it has just ended
         groups.add(os.getpgid(pid))
-        for listed in Path(f"/proc/{pid}/task").glob("*/children"):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
-                for child in listed.read_text().split():
+                for child in (thread / "children").read_text().split():
                     groups |= _groups_below(int(child))
     return groups
 
