@@ -49,6 +49,10 @@ VLLM_ENV = {
     "OMP_NUM_THREADS": str(min(os.cpu_count() or 1, 8)),
     "VLLM_SERVER_DEV_MODE": "1",  # for /pause, /resume and /collective_rpc
 }
+# Above Ray's workers' ports, and below those that the kernel gives to any program that wants one.
+_PORTS = range(20_000, 30_000)
+# All test processes count here, with a byte for each port. An append is atomic.
+_PORTS_GIVEN = Path(tempfile.gettempdir(), f"rollfit-test-ports-{os.getuid()}")
 
 
 @functools.cache
@@ -59,9 +63,15 @@ def environment(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that stays free while its server starts or restarts: no other test is given it."""
+    for _ in _PORTS:
+        with _PORTS_GIVEN.open("ab", buffering=0) as given:
+            given.write(b".")
+            port = _PORTS[given.tell() % len(_PORTS)]
+        with socket.socket() as probe, contextlib.suppress(OSError):  # another program has it
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError(f"No port in {_PORTS} is free on loopback.")
 
 
 def made_key(url):
