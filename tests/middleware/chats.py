@@ -27,9 +27,9 @@ def ask(reciter, **fields):
     usage = chunks[-1]["usage"]
     details = usage.pop("prompt_tokens_details", None) or {}
     assert details.get("cached_tokens", 0) <= usage["prompt_tokens"]
-    if fields.get("stream") and fields.get("stop"):
-        # vLLM 0.36 counts a reasoning token only if its chunk has text. A stop string holds text
-        # back, so the count depends on how many tokens a busy server puts in each chunk.
+    if fields.get("stream"):
+        # vLLM counts a reasoning token only if its chunk has text. Some tokens have none, or theirs
+        # is held back, so the count depends on how many a busy server puts in each chunk.
         usage.pop("completion_tokens_details", None)
     return {
         "prompt_ids": chunks[0]["prompt_token_ids"],
