@@ -27,17 +27,20 @@ def ask(reciter, **fields):
     usage = chunks[-1]["usage"]
     details = usage.pop("prompt_tokens_details", None) or {}
     assert details.get("cached_tokens", 0) <= usage["prompt_tokens"]
+    reasoning = "".join(message.get("reasoning") or "" for message in messages)
+    content = "".join(message.get("content") or "" for message in messages)
     if fields.get("stream"):
-        # vLLM counts a reasoning token only if its chunk has text. Some tokens have none, or theirs
-        # is held back, so the count depends on how many a busy server puts in each chunk.
+        # A busy vLLM puts several tokens in a chunk. That changes its count of reasoning tokens,
+        # and which of the line ends beside a tag its parsers keep.
         usage.pop("completion_tokens_details", None)
+        reasoning, content = reasoning.strip("\n"), content.strip("\n")
     return {
         "prompt_ids": chunks[0]["prompt_token_ids"],
         "ids": [each for choice in choices for each in choice.get("token_ids") or []],
         "logprobs": [token["logprob"] for token in tokens],
         "spelling": [(token["token"], token["bytes"]) for token in tokens],
-        "reasoning": "".join(message.get("reasoning") or "" for message in messages),
-        "content": "".join(message.get("content") or "" for message in messages),
+        "reasoning": reasoning,
+        "content": content,
         "calls": _calls(messages),
         "finish_reason": choices[-1]["finish_reason"],
         "stop_reason": choices[-1].get("stop_reason"),
