@@ -43,6 +43,11 @@ class Vision:
             )
         return self._processor
 
+    def check_all(self, row: Row, images: list[PIL.Image.Image]) -> None:
+        """`images` are `row.images`, which the caller has fetched."""
+        if images:
+            self.check(row, zip(images, row.image_spans, strict=True))
+
     def check(self, row: Row, images: Iterable[tuple[PIL.Image.Image, Image]]) -> None:
         """Check some of a row's images, each with its place in `row.image_spans`."""
         ids = row.prompt.tolist() + row.response.tolist()

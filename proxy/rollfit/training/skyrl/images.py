@@ -42,7 +42,7 @@ class Pixels:
         output |= {name: [] for name in _TAKEN}
         for index, row in enumerate(rows):
             images = row.images
-            self._vision.check(row, zip(images, row.image_spans, strict=True))
+            self._vision.check_all(row, images)
             if not images:
                 _lengthen(output, index, blank_ids)
             for name, tensor in _taken(self._vision.inputs(images or [blank])).items():

@@ -45,7 +45,7 @@ class Attachments:
         if row.image_spans:
             images = await asyncio.to_thread(lambda: row.images)
             # Not in that thread, since verl uses the same processor on this one.
-            self._vision.check(row, zip(images, row.image_spans, strict=True))
+            self._vision.check_all(row, images)
             output.multi_modal_data = {"images": images}
         if self._stand_in is not None:
             routes = await asyncio.to_thread(routes_of, row, self._stand_in)
