@@ -35,6 +35,12 @@ NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # Ray reports even that reporting is off
 }
+# Read when Ray is imported.
+RAY_ENV = {
+    # Otherwise Ray finds its address by routing to an outside one, and listens there.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # it kills workers for the memory that others take
+}
 # On a CPU, vLLM 0.32 dies when it splits the prompt of a call that has a seed.
 WHOLE_PREFILLS = "--no-enable-chunked-prefill"
 # The environment of each release that generates on a CPU. verl pins 0.24.

@@ -6,13 +6,7 @@ import pytest
 
 from tests.support import servers
 
-# Read when Ray is imported. Without it Ray finds its address by routing to an outside one, and
-# listens there.
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-# With usage statistics off, Ray still reports that they are off, unless it has no URL to send to.
-os.environ.update(servers.NO_TELEMETRY, RAY_USAGE_STATS_REPORT_URL="nowhere")
-# Ray would kill the suite's workers for the memory that other programs on the machine take.
-os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+os.environ.update(servers.NO_TELEMETRY | servers.RAY_ENV)
 
 
 def add_node(nodes, tries=3):

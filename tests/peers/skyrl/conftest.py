@@ -7,11 +7,7 @@ import pytest
 from tests.peers.skyrl.relay import relay
 from tests.support import servers, tiny_model
 
-# Read when Ray is imported. Without it Ray looks for an address that routes to the outside.
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-os.environ.update(OMP_NUM_THREADS="1", RAY_AUTH_MODE="disabled")
-# Ray would kill the suite's workers for the memory that other programs on the machine take.
-os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+os.environ.update(servers.RAY_ENV, OMP_NUM_THREADS="1", RAY_AUTH_MODE="disabled")
 
 
 @pytest.fixture(scope="session")

@@ -149,10 +149,8 @@ def _run(command, folder, server_url):
             "HOME": home,
             "RAY_TMPDIR": home,
             "TMPDIR": str(folder),  # which gets the gateways' stores
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # its address is then loopback
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
-            "RAY_memory_monitor_refresh_ms": "0",  # it kills workers for what others use
             "RAY_worker_register_timeout_seconds": "300",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
@@ -165,7 +163,7 @@ def _run(command, folder, server_url):
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env=os.environ | servers.NO_TELEMETRY | env,
+            env=os.environ | servers.NO_TELEMETRY | servers.RAY_ENV | env,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
